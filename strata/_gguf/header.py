@@ -161,7 +161,7 @@ class _Parser:
         return name, format, shape, offset
 
     def check_layout(self, tensors: list[Tensor], start: int, alignment: int) -> None:
-        """Tensors follow each other with padding alone between, which exposes a type id that a fork reuses."""
+        """Only padding may lie between tensors. That also exposes a type id which a fork has reused."""
         if tensors[0].offset != start:
             raise self.error(f"the first tensor, {tensors[0].name!r}, is not at the start of the data")
         for tensor, following in pairwise(tensors):

@@ -1,0 +1,1 @@
+"""Block formats, and conversion from Hugging Face safetensors to GGUF."""
