@@ -1,0 +1,48 @@
+"""How each family of byte-level vocabularies splits text into words, which a GGUF only names."""
+
+from typing import NamedTuple
+
+
+class Family(NamedTuple):
+    patterns: tuple[str, ...]  # each splits the pieces that the one before it left
+    ignore_merges: bool = False  # a word that is a token as a whole skips the merges
+    nfc: bool = False  # unless the file says otherwise
+    add_bos: bool = False  # unless the file says otherwise
+
+
+_CONTRACTION = r"'s|'t|'re|'ve|'m|'ll|'d"
+_SPACES = r"\s+(?!\S)|\s+"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+
+_GPT2 = _CONTRACTION + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|" + _SPACES
+_LLAMA3 = (
+    f"(?i:{_CONTRACTION})|{_LEAD}" + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|" + _SPACES
+)
+_QWEN2 = f"(?i:{_CONTRACTION})|{_LEAD}" + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|" + _SPACES
+_QWEN35 = (
+    f"(?i:{_CONTRACTION})|{_LEAD}"
+    r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|" + _SPACES
+)
+_TEKKEN = (
+    f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|" + _SPACES
+)
+
+# By `tokenizer.ggml.pre`.
+FAMILIES = {
+    name: family
+    for names, family in [
+        ("default", Family((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", r"[0-9]{3}"))),
+        ("gpt-2 phi-2", Family((_GPT2,))),
+        ("smollm refact starcoder command-r", Family((r"\p{N}", _GPT2))),
+        ("llama-bpe llama3 llama-v3", Family((_LLAMA3,), ignore_merges=True, add_bos=True)),
+        ("chatglm-bpe dbrx smaug-bpe", Family((_LLAMA3,))),
+        ("glm4", Family((_LLAMA3,), ignore_merges=True)),
+        ("qwen2 deepseek-r1-qwen", Family((_QWEN2,), nfc=True)),
+        ("qwen35", Family((_QWEN35,), nfc=True)),
+        ("tekken", Family((_TEKKEN,), ignore_merges=True, add_bos=True)),
+    ]
+    for name in names.split()
+}

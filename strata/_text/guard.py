@@ -1,0 +1,49 @@
+"""Keeps a caller's strings from becoming markers, whatever a template does with them.
+
+A template's output is one string, in which its own `<|im_end|>` looks like a user's. So before rendering,
+`GUARD` is put into the caller's strings wherever a marker could form. The tokenizer finds the markers,
+drops the guards, and only then merges, so harmless text gets the ids it would have had without them.
+"""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+# Two Byzantine musical symbols: printable, caseless and not space, so that no filter alters them.
+# A caller who writes the pair gains nothing; it is dropped like any other.
+GUARD = "\U0001d0f5\U0001d0f4"
+
+_SYMBOL = re.compile(r"[^\w\s](?=.)")
+_FIRST_WORD = re.compile(r"\W*+(\w+)")
+_TAG = re.compile(r"""<[^<>\s'"]+>|\[[A-Z/_]+\]""")
+_NAME = re.compile(r"""['".]/?(\w+)""")
+
+
+class Guard:
+    def __init__(self, markers: Collection[str], source: str) -> None:
+        for marker in markers:
+            source = source.replace(marker, " ")
+
+        # Every `<` is guarded, not only whole markers: a template may join strings or cut text out of
+        # one. Tags that are no marker here and that the template may look for are left whole.
+        openers = {found[0] if (found := _SYMBOL.search(marker)) else marker[0] for marker in markers}
+        tags = {tag for tag in _TAG.findall(source) if not any(tag in marker for marker in markers)}
+        spared = "|".join(map(re.escape, tags)) or "(?!)"
+        self._openers = re.compile(f"(?!{spared})(?:{'|'.join(map(re.escape, openers)) or '(?!)'})")
+
+        # A template may supply the opener itself, as in `'<' ~ key ~ '>'`, so a string that starts like
+        # a marker's inside is guarded too, unless that word is a key or a value that the template names.
+        self._insides = {found[1] for marker in markers if (found := _FIRST_WORD.match(marker))}
+        self._insides -= set(_NAME.findall(source))
+
+    def __call__(self, value: Any) -> Any:
+        """A copy of JSON data with every string guarded, keys too."""
+        if isinstance(value, dict):
+            return {self(key): self(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(self, value))
+        if not isinstance(value, str):
+            return value
+        if (found := _FIRST_WORD.match(value)) and found[1] in self._insides:
+            value = found[0] + GUARD + value[found.end() :]
+        return self._openers.sub(rf"\g<0>{GUARD}", value)

@@ -1,0 +1,184 @@
+"""Text to token ids and back, from the vocabulary in a GGUF.
+
+Tokens come in three sorts. *Markers* structure a prompt: control tokens, and added tokens such as
+`</think>`. *Added words* are the other added tokens, such as runs of spaces, and match in any text.
+Everything else is reached by merging.
+"""
+
+import operator
+import re
+from collections.abc import Iterable, Mapping
+from itertools import dropwhile
+from typing import Any
+
+from strata._errors import ModelFileError
+from strata._text.bpe import SPACE, byte_level_bpe, sentencepiece_bpe
+from strata._text.families import FAMILIES
+from strata._text.vocabulary import BYTE, CONTROL, UNKNOWN, UNUSED, USER_DEFINED, Vocabulary
+
+_END_MARKERS = (
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|im_end|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|eot|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<｜end▁of▁sentence｜>",
+    "</s>",
+)
+_WORD = re.compile(rf"[\w\s{SPACE}]+")
+
+# Byte-level tokens spell each byte that is not a visible Latin-1 character with one from U+0100 on.
+_INVISIBLE_BYTES = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
+_TO_LATIN1 = dict(enumerate(_INVISIBLE_BYTES, start=0x100))
+
+
+class Tokenizer:
+    """Immutable, so any thread may use it."""
+
+    def __init__(self, metadata: Mapping[str, Any]) -> None:
+        vocabulary = Vocabulary(metadata)
+        self._tokens = vocabulary.tokens
+        self._types = vocabulary.types.astype("uint8").tobytes()
+        self.size = len(self._tokens)
+
+        model = vocabulary.value("model", str)
+        if model == "gpt2":
+            name = vocabulary.value("pre", str, "default")
+            if name not in FAMILIES:
+                raise ModelFileError(f"unknown pre-tokenizer {name!r}: strata has {', '.join(FAMILIES)}")
+            self._bpe = byte_level_bpe(vocabulary, FAMILIES[name])
+            usually_adds_bos = FAMILIES[name].add_bos
+        elif model == "llama":
+            self._bpe = sentencepiece_bpe(vocabulary)
+            usually_adds_bos = True
+        else:
+            raise ModelFileError(f"unknown tokenizer model {model!r}: strata has gpt2 and llama")
+        self._sentencepiece = model == "llama"
+        self.add_space_prefix = self._sentencepiece and vocabulary.value("add_space_prefix", bool, True)
+        self._prefix_scheme = vocabulary.value("metaspace.prepend_scheme", str, "")
+
+        self.bos_id = vocabulary.token_id("bos")
+        self.add_bos = vocabulary.value("add_bos_token", bool, usually_adds_bos and self.bos_id is not None)
+        if self.add_bos and self.bos_id is None:
+            raise ModelFileError("the model file asks for a BOS token and has no tokenizer.ggml.bos_token_id")
+        self.eos_id = vocabulary.value("eos_token_id", int)
+        ends = {token for role in ("eos", "eot", "eom") if (token := vocabulary.token_id(role)) is not None}
+
+        added = vocabulary.of_type(USER_DEFINED)
+        self._words = {self._spell(token): token for text, token in added.items() if _WORD.fullmatch(text)}
+        self.markers = {text: token for text, token in added.items() if not _WORD.fullmatch(text)}
+        self.markers |= vocabulary.of_type(CONTROL, UNKNOWN)
+        # Some files type their BOS or EOS as an ordinary token.
+        self.markers |= {
+            self._tokens[t]: t for t in (*ends, self.bos_id) if t is not None and self._is_tag(t)
+        }
+        self._word_pattern = _any_of(self._words)
+        self._marker_pattern = _any_of(self.markers)
+        self._forbidden = frozenset(t for t in self.markers.values() if self._types[t] != UNKNOWN)
+        self.stop_ids = frozenset(
+            ends | {self.markers[text] for text in _END_MARKERS if text in self.markers}
+        )
+
+    def encode(self, text: str, special: bool) -> list[int]:
+        """Never adds BOS. Markers in the text become their own tokens only if `special`."""
+        check_text(text, "the text")
+        return self._encode_marked(text, "") if special else self._encode_plain(text, first=True)
+
+    def encode_prompt(self, text: str, guard: str = "") -> list[int]:
+        """With markers, and one BOS if the model uses one. `guard` is dropped once markers are found."""
+        check_text(text, "the prompt")
+        ids = self._encode_marked(text, guard)
+        if self.add_bos and self.bos_id is not None:
+            return [self.bos_id, *dropwhile(self.bos_id.__eq__, ids)]
+        return ids
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """Markers are spelled out, and bytes that are not UTF-8 become U+FFFD."""
+        text = b"".join(map(self.piece, ids)).decode(errors="replace")
+        return text.removeprefix(" ") if self.add_space_prefix else text
+
+    def piece(self, token: int) -> bytes:
+        """The bytes of a token, which may be part of a character. Padding tokens have none."""
+        kind = self._type(token)
+        text = self._tokens[token]
+        if kind == UNUSED:
+            return b""
+        if text in self.markers:
+            return text.encode()
+        if self._sentencepiece and kind == BYTE:
+            return bytes.fromhex(text[3:5])
+        if self._sentencepiece or kind == USER_DEFINED:
+            return self._spell(token).encode()
+        try:
+            return text.translate(_TO_LATIN1).encode("latin-1")
+        except UnicodeEncodeError:  # an added token that the file types as ordinary
+            return text.encode()
+
+    def is_control(self, token: int) -> bool:
+        return self._type(token) in (CONTROL, UNKNOWN)
+
+    def _type(self, token: int) -> int:
+        if not 0 <= operator.index(token) < self.size:
+            raise ValueError(f"token id {token} is outside the vocabulary of {self.size} tokens")
+        return self._types[token]
+
+    def _is_tag(self, token: int) -> bool:
+        return self._tokens[token].startswith("<") and self._tokens[token].endswith(">")
+
+    def _spell(self, token: int) -> str:
+        return self._tokens[token].replace(SPACE, " ") if self._sentencepiece else self._tokens[token]
+
+    def _encode_marked(self, text: str, guard: str) -> list[int]:
+        ids: list[int] = []
+        for index, part in enumerate(self._marker_pattern.split(text)):
+            if index % 2:
+                ids.append(self.markers[part])
+            else:
+                ids += self._encode_plain(part.replace(guard, ""), first=index == 0)
+        return ids
+
+    def _encode_plain(self, text: str, first: bool) -> list[int]:
+        if self._needs_space(text, first):
+            text = " " + text
+        ids: list[int] = []
+        for index, part in enumerate(self._word_pattern.split(text) if self._words else [text]):
+            ids += [self._words[part]] if index % 2 else self._merge(part)
+        return ids
+
+    def _needs_space(self, text: str, first: bool) -> bool:
+        """SentencePiece puts a space before every text; Hugging Face's schemes make exceptions."""
+        if self._prefix_scheme and text.startswith((" ", SPACE)):
+            return False
+        return self.add_space_prefix and text != "" and (first or self._prefix_scheme != "first")
+
+    def _merge(self, text: str) -> list[int]:
+        ids = self._bpe.encode(text.replace(" ", SPACE) if self._sentencepiece else text)
+        if self._forbidden.isdisjoint(ids):
+            return ids
+        # Merges lead to a marker in this vocabulary: write it a character at a time instead.
+        spelled: list[int] = []
+        for token in ids:
+            if token in self._forbidden:
+                spelled += [part for letter in self._tokens[token] for part in self._bpe.encode(letter)]
+            else:
+                spelled.append(token)
+        return spelled
+
+
+def check_text(text: str, where: str) -> None:
+    if not isinstance(text, str):
+        raise TypeError(f"{where} should be a str, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"{where} has a lone surrogate, {text[error.start]!r}, at position {error.start}"
+        ) from None
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Captures the longest of `texts`, so that `split` puts the matches at odd positions."""
+    return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=len, reverse=True))) or '(?!)'})")
