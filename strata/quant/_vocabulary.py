@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from strata._errors import ModelFileError
+from strata._text.families import FAMILIES
 from strata.quant._sentencepiece import (
     BYTE,
     CONTROL,
@@ -18,31 +19,10 @@ from strata.quant._sentencepiece import (
 )
 from strata.quant._settings import Settings, read_bytes
 
-_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_LEAD, _UPPER, _LOWER = (
-    r"[^\r\n\p{L}\p{N}]?",
-    r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]",
-    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]",
-)
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LLAMA3 = _CONTRACTIONS + "|" + _LEAD + r"\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
-_QWEN2 = _CONTRACTIONS + "|" + _LEAD + r"\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
-_QWEN35 = _CONTRACTIONS + "|" + _LEAD + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + _SPACES
-_TEKKEN = (
-    f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|" + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|" + _SPACES
-)
-
-# GGUF stores a name, which stands for the patterns that split the text, and for whether a word found
-# whole in the vocabulary skips the merges.
+# GGUF stores only a name for how text is split into words. Where several mean the same, these are written.
 _PRE_TOKENIZERS = {
-    ((_GPT2,), False): "gpt-2",
-    ((r"\p{N}", _GPT2), False): "smollm",
-    ((_LLAMA3,), True): "llama-bpe",
-    ((_LLAMA3,), False): "dbrx",
-    ((_QWEN2,), False): "qwen2",
-    ((_QWEN35,), False): "qwen35",
-    ((_TEKKEN,), True): "tekken",
+    (FAMILIES[name].patterns, FAMILIES[name].ignore_merges): name
+    for name in ("gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "qwen35", "tekken")
 }
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 
@@ -108,10 +88,10 @@ def _byte_level(spec: Settings) -> tuple[dict[int, Token], Metadata]:
     keys["pre"] = _PRE_TOKENIZERS.get((patterns, model.get("ignore_merges", False)))
     if keys["pre"] is None:
         raise spec.error(f"strata knows no GGUF name for the pre-tokenizer that splits by {patterns}")
-    for step in _steps(spec.get("normalizer")):
-        if step["type"] != "NFC":
-            raise spec.error(f"the normalizer {step} cannot be converted")
-        keys["normalizer.nfc"] = True
+    normalizers = {step["type"] for step in _steps(spec.get("normalizer"))}
+    if normalizers - {"NFC"}:
+        raise spec.error(f"the normalizers {sorted(normalizers)} cannot be converted; only NFC can")
+    keys["normalizer.nfc"] = "NFC" in normalizers
     return {id: Token(text) for text, id in model["vocab"].items()}, keys
 
 
@@ -119,7 +99,7 @@ def _pattern(step: dict[str, Any], spec: Settings) -> str | None:
     """The regular expression whose matches this step makes into words, if it splits at all."""
     match step:
         case {"type": "ByteLevel", "add_prefix_space": False}:
-            return _GPT2 if step.get("use_regex", True) else None
+            return FAMILIES["gpt-2"].patterns[0] if step.get("use_regex", True) else None
         case {"type": "Digits", "individual_digits": True}:
             return r"\p{N}"
         case {"type": "Split", "pattern": {"Regex": str(pattern)}} if (

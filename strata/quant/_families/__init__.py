@@ -1,0 +1,32 @@
+"""What `convert` knows of each architecture. To add one, write a `Family` and list it here."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+
+from strata.quant._families.base import Family
+from strata.quant._families.granitemoe import GraniteMoe
+from strata.quant._families.llama import Llama, Mixtral
+from strata.quant._families.qwen4exp import Qwen4Exp
+from strata.quant._settings import Settings
+
+# By the class that config.json names.
+_FAMILIES: Mapping[str, type[Family]] = MappingProxyType(
+    {
+        "LlamaForCausalLM": Llama,
+        "MistralForCausalLM": Llama,
+        "MixtralForCausalLM": Mixtral,
+        "GraniteMoeForCausalLM": GraniteMoe,
+        "Qwen4ExpForCausalLM": Qwen4Exp,
+        "Qwen4ExpForConditionalGeneration": Qwen4Exp,
+    }
+)
+
+
+def find_family(config: Settings) -> type[Family]:
+    if config.get("quantization_config"):
+        raise config.error("the weights are already quantized; convert the F32, F16 or BF16 checkpoint")
+    match config.get("architectures"):
+        case [str(name), *_] if name in _FAMILIES:
+            return _FAMILIES[name]
+        case other:
+            raise config.error(f"the architecture {other} cannot be converted; {', '.join(_FAMILIES)} can")
