@@ -26,10 +26,10 @@ class Guard:
 
         # Every `<` is guarded, not only whole markers: a template may join strings or cut text out of
         # one. Tags that are no marker here and that the template may look for are left whole.
-        openers = {found[0] if (found := _SYMBOL.search(marker)) else marker[0] for marker in markers}
+        openers = "|".join(set(map(_opener, markers))) or "(?!)"
         tags = {tag for tag in _TAG.findall(source) if not any(tag in marker for marker in markers)}
         spared = "|".join(map(re.escape, tags)) or "(?!)"
-        self._openers = re.compile(f"(?!{spared})(?:{'|'.join(map(re.escape, openers)) or '(?!)'})")
+        self._openers = re.compile(f"(?!{spared})(?:{openers})")
 
         # A template may supply the opener itself, as in `'<' ~ key ~ '>'`, so a string that starts like
         # a marker's inside is guarded too, unless that word is a key or a value that the template names.
@@ -47,3 +47,10 @@ class Guard:
         if (found := _FIRST_WORD.match(value)) and found[1] in self._insides:
             value = found[0] + GUARD + value[found.end() :]
         return self._openers.sub(rf"\g<0>{GUARD}", value)
+
+
+def _opener(marker: str) -> str:
+    """A pattern for the character that the guard follows. A letter counts only where the rest comes too."""
+    if symbol := _SYMBOL.search(marker):
+        return re.escape(symbol[0])
+    return f"{re.escape(marker[0])}(?={re.escape(marker[1:])})"

@@ -21,6 +21,7 @@ _REWRITES = (
     (r"\|\s*tojson\b", "|tojson|restyle_json"),
     (r"""\bmap\(\s*['"]tojson['"]""", "map('tojson')|map('restyle_json'"),
 )
+_EXCERPT = re.compile(r"\n-+ <string> -+\n.*", re.DOTALL)  # of the preamble, so of the whole conversation
 
 
 def render(source: str, variables: Mapping[str, Any]) -> str:
@@ -45,7 +46,8 @@ def render(source: str, variables: Mapping[str, Any]) -> str:
     except TemplateError:
         raise
     except Exception as error:  # minijinja's own, or whatever the template made one of our functions raise
-        raise TemplateError(f"the chat template failed: {str(error).replace(GUARD, '')}") from None
+        reason = _EXCERPT.sub("", str(error)).replace(GUARD, "")
+        raise TemplateError(f"the chat template failed: {reason}") from None
 
 
 def _fuel(messages: int, characters: int) -> int:
