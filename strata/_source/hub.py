@@ -25,7 +25,7 @@ class Repository:
         self.name = name
         with self._calling():
             try:
-                info = huggingface_hub.model_info(name, files_metadata=True, timeout=_TIMEOUT_SECONDS)
+                info = huggingface_hub.HfApi().model_info(name, files_metadata=True, timeout=_TIMEOUT_SECONDS)
                 self.revision = info.sha
                 self.files = {file.rfilename: file.size for file in info.siblings or []}
             except Exception as error:
@@ -73,6 +73,8 @@ class Repository:
     @contextmanager
     def _calling(self) -> Iterator[None]:
         """Explains the client's failures, and moves this thread's messages from its console to our log."""
+        from huggingface_hub.utils.logging import get_logger  # importing it installs the console handler
+
         thread = threading.get_ident()
 
         def divert(record: logging.LogRecord) -> bool:
@@ -80,7 +82,7 @@ class Repository:
                 _log.info("%s", record.getMessage())
             return record.thread != thread
 
-        handlers = list(logging.getLogger("huggingface_hub").handlers)
+        handlers = list(get_logger().handlers)
         for handler in handlers:
             handler.addFilter(divert)
         try:

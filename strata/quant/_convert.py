@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from strata._errors import ModelFileError
 from strata._events import Progress
 from strata._gguf import FORMATS, Format
 from strata._source import hub
@@ -46,6 +47,10 @@ def convert(
     origin = parse_source(source)
     if isinstance(origin, HubName) and origin.variant:
         raise ValueError(f"name the repository alone, as {origin.repository!r}, and pass `format`")
+    if isinstance(origin, Path) and not origin.is_dir():
+        raise ModelFileError(
+            f"{origin}: not a folder; name the one that holds config.json and the safetensors"
+        )
     if out.is_dir():
         raise ValueError(f"out must name a file, and {out} is a folder")
     out.parent.mkdir(parents=True, exist_ok=True)

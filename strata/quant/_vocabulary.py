@@ -147,7 +147,7 @@ def _scored_by_merges(spec: Settings) -> dict[int, Token]:
     for text, id in model["vocab"].items():
         if re.fullmatch("<0x[0-9A-F]{2}>", text):
             tokens[id] = Token(text, BYTE)
-        elif text == model.get("unk_token"):
+        elif text == (model.get("unk_token") or "<unk>"):
             tokens[id] = Token(text, UNKNOWN)
         else:
             tokens[id] = Token(text, score=-ranks.get(text, len(ranks)))
