@@ -222,7 +222,7 @@ def test_a_cached_name_needs_neither_the_hub_nor_its_client(hub, checkpoint):
     hub.repositories |= {"org/tiny": contents(checkpoint), "org/pack": {"m.gguf": b"GGUF"}}
     paths = [str(resolve(name)) for name in hub.repositories]
     hub.requests.clear()
-    result = python("print(resolve('org/tiny'), resolve('org/pack'), 'huggingface_hub' in sys.modules)")
+    result = python("print(resolve('org/tiny:Q8_0'), resolve('org/pack'), 'huggingface_hub' in sys.modules)")
     assert result.stdout.split() == [*paths, "False"]
     assert not hub.requests
 

@@ -16,7 +16,7 @@ from strata._source.names import HubName, files_of, gguf_models, matching, parse
 
 _CACHE_VERSION = 1  # raise it when `convert` starts to write something else for the same checkpoint
 _DEFAULT_FORMAT = "Q8_0"
-_CHECKPOINT_SUFFIXES = (".safetensors", ".json", ".jinja", ".model")
+_SOURCES = ("*.safetensors", "*.json", "*.model", "*.jinja", "*/*.jinja")
 _CANNOT_WRITE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR)
 
 Callback = Callable[[Progress], object]
@@ -32,16 +32,10 @@ def resolve(source: str | os.PathLike[str], progress: Callback | None = None) ->
 
 
 def _from_folder(folder: Path, progress: Callback) -> Path:
-    def files(pattern: str) -> list[str]:
-        found = (path.relative_to(folder).as_posix() for path in folder.glob(pattern))
-        return [name for name in found if not name.startswith(".") and "/." not in name]
-
-    models = gguf_models(files("*"))
-    if not models and files("*.safetensors"):
-        return _converted(
-            folder, [n for n in files("*") + files("*/*.jinja") if n.endswith(_CHECKPOINT_SUFFIXES)], progress
-        )
-    models = models or gguf_models(files("*/*"))
+    models = gguf_models(_visible(folder, "*"))
+    if not models and _visible(folder, "*.safetensors"):
+        return _convert_folder(folder.resolve(), progress)
+    models = models or gguf_models(_visible(folder, "*/*"))
     if not models:
         raise ModelFileError(f"{folder}: the folder holds neither a GGUF model nor safetensors")
     if len(models) > 1:
@@ -49,15 +43,18 @@ def _from_folder(folder: Path, progress: Callback) -> Path:
     return folder / models[0]
 
 
-def _converted(folder: Path, files: list[str], progress: Callback) -> Path:
-    """The file is named for the state of its sources, so a change is a miss."""
-    folder = folder.resolve()
+def _visible(folder: Path, pattern: str) -> list[str]:
+    names = (path.relative_to(folder).as_posix() for path in folder.glob(pattern))
+    return sorted(name for name in names if "/." not in f"/{name}")
+
+
+def _convert_folder(folder: Path, progress: Callback) -> Path:
+    """The result is named for the state of its sources, so a change is a miss."""
     try:
-        states = [
-            (name, (s := (folder / name).stat()).st_size, s.st_mtime_ns, s.st_ino) for name in sorted(files)
-        ]
+        files = {name: (folder / name).stat() for pattern in _SOURCES for name in _visible(folder, pattern)}
     except OSError as error:
         raise ModelFileError(f"{error.filename}: cannot be read: {error.strerror}") from error
+    states = [(name, file.st_size, file.st_mtime_ns, file.st_ino) for name, file in files.items()]
     target = _cache() / f"{folder.name[:64]}-{_digest(str(folder))}" / f"{_digest(states)}.gguf"
     if target.exists():
         return target
@@ -74,57 +71,58 @@ def _converted(folder: Path, files: list[str], progress: Callback) -> Path:
 
 
 def _from_hub(name: HubName, progress: Callback) -> Path:
-    """An entry lists the files that a name stood for, so that the hub is asked only once."""
-    variant = (name.variant or "default").replace("/", "--")
-    entry = _cache() / name.repository.replace("/", "--") / f"{variant}.txt"
-    if found := _recall(entry):
+    folder = _cache() / name.repository.replace("/", "--")
+    format = (name.variant or _DEFAULT_FORMAT).upper()
+    converted = folder / f"{name.name}-{format}.gguf"
+    # Downloads stay in the hub's cache. This lists them, so that the hub is asked only once.
+    record = folder / f"{name.variant or 'default'}.txt".replace("/", "--").lower()
+    if found := _recall(record):
         return found
+    if converted.exists():
+        return converted
+
     repository = Repository(name.repository)
     models = gguf_models(repository.files)
-    # A named variant is taken from the publisher where they have it. Otherwise ambiguity favours safetensors.
     published = matching(models, name.variant) if name.variant else models
-    convertible = any(file.endswith(".safetensors") for file in repository.files)
-    with _writing(entry.parent), claim(entry) as draft:
-        if found := _recall(entry):
-            return found
-        if len(published) == 1:
-            names = files_of(published[0], repository.files)
-            folder = repository.download(names, progress)
-            paths = [folder / file for file in names]
-        elif convertible and not (published and name.variant):
-            paths = [_convert_repository(repository, name, entry.parent, progress)]
-        elif models:
-            problem = "several files match" if published else f"no file matches {name.variant!r}"
-            choices = ", ".join(published or models)
-            raise repository.error(f'{problem}; name one as "{name.repository}:VARIANT" from {choices}')
-        else:
-            raise repository.error("it holds neither a GGUF model nor safetensors")
-        draft.path.write_bytes(b"\n".join(map(os.fsencode, paths)))
+    if len(published) == 1:
+        return _download(repository, published[0], record, progress)
+    if any(file.endswith(".safetensors") for file in repository.files) and not (published and name.variant):
+        return _convert_repository(repository, format, converted, progress)
+    if not models:
+        raise repository.error("it holds neither a GGUF model nor safetensors")
+    problem = "several files match" if published else f"no file matches {name.variant!r}"
+    choices = ", ".join(published or models)
+    raise repository.error(f'{problem}; name one as "{name.repository}:VARIANT" from {choices}')
+
+
+def _download(repository: Repository, model: str, record: Path, progress: Callback) -> Path:
+    names = files_of(model, repository.files)
+    snapshot = repository.download(names, progress).absolute()
+    with _writing(record.parent), claim(record) as draft:
+        draft.path.write_bytes(b"\n".join(os.fsencode(snapshot / name) for name in names))
         draft.publish()
-    return paths[0]
+    return snapshot / model
 
 
-def _convert_repository(repository: Repository, name: HubName, folder: Path, progress: Callback) -> Path:
+def _convert_repository(repository: Repository, format: str, target: Path, progress: Callback) -> Path:
     from strata.quant._blocks import WRITABLE
     from strata.quant._convert import download_checkpoint, write_converted
 
-    format = (name.variant or _DEFAULT_FORMAT).upper()
     if format not in WRITABLE:
-        raise repository.error(
-            f"its safetensors can be converted to {', '.join(WRITABLE)}, not {name.variant}"
-        )
-    target = folder / f"{name.name}-{format}.gguf"
-    with claim(target) as draft:
+        raise repository.error(f"its safetensors can be converted to {', '.join(WRITABLE)}, not {format}")
+    with _writing(target.parent), claim(target) as draft:
         if not target.exists():
             checkpoint = download_checkpoint(repository, progress)
-            write_converted(checkpoint, draft.path, name.name, FORMATS[format], progress)
+            write_converted(
+                checkpoint, draft.path, repository.name.partition("/")[2], FORMATS[format], progress
+            )
             draft.publish()
     return target
 
 
-def _recall(entry: Path) -> Path | None:
+def _recall(record: Path) -> Path | None:
     try:
-        paths = [Path(os.fsdecode(line)) for line in entry.read_bytes().splitlines()]
+        paths = [Path(os.fsdecode(line)) for line in record.read_bytes().splitlines()]
     except OSError:
         return None
     return paths[0] if paths and all(path.exists() for path in paths) else None

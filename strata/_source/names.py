@@ -30,7 +30,7 @@ def parse_source(source: str | os.PathLike[str]) -> Path | HubName:
     text = os.fspath(source)
     if not text:
         raise ValueError("the model's path or name is empty")
-    path = Path(os.path.abspath(os.path.expanduser(text)))
+    path = Path(os.path.expanduser(text)).absolute()
     if os.path.exists(path):
         return path
     match = _HUB_NAME.fullmatch(text) if isinstance(source, str) else None

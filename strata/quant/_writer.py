@@ -106,5 +106,7 @@ def _write_header(path: Path, metadata: Mapping[str, Any], outputs: Sequence[Out
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
+    except UnicodeEncodeError as error:
+        raise ModelFileError(f"the name or token {error.object[:80]!r} is not valid Unicode") from None
     finally:
         writer.close()
