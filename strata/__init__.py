@@ -1,0 +1,1 @@
+from strata._errors import ModelFileError

@@ -1,6 +1,10 @@
-"""What a stream yields, and what a `progress` callback receives."""
+"""What a call returns, and what a stream yields on the way."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+Message: TypeAlias = dict[str, Any]
+FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "cancelled"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -10,3 +14,88 @@ class Progress:
     stage: str
     done: int
     total: int
+
+
+@dataclass(frozen=True, slots=True)
+class Reasoning:
+    """The next piece of the model's thinking."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    """The next piece of the answer."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A call as the model wrote it (`raw`) and as it was understood. `error` says why it cannot be run."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+    raw: str
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """A token's log-probability before penalties and temperature, and the likeliest tokens' by their ids."""
+
+    token: int
+    logprob: float
+    top: dict[int, float]
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """Counts of tokens. `prompt_tokens` includes `cached_tokens`, which did not have to be read again."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Timings:
+    """Seconds spent queued, up to the first token, and after it; and tokens per second in the last two."""
+
+    queue_seconds: float
+    prompt_seconds: float
+    decode_seconds: float
+    prompt_rate: float
+    decode_rate: float
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Reply:
+    """A finished turn. `tokens` holds everything generated, with reasoning and the end token."""
+
+    text: str
+    finish_reason: FinishReason
+    usage: Usage
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    parsed: Any = None
+    tokens: list[int] = field(repr=False)
+    logprobs: list[Logprob] | None = field(repr=False)
+    timings: Timings = field(repr=False)
+    message: Message = field(repr=False)
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True, slots=True)
+class Done:
+    """The last event of a stream."""
+
+    reply: Reply
+
+
+Event: TypeAlias = Progress | Reasoning | Text | ToolCall | Done

@@ -1,0 +1,59 @@
+cmake_minimum_required(VERSION 3.20)
+project(strata LANGUAGES CXX)
+
+option(STRATA_WERROR "Treat warnings as errors" OFF)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+
+find_package(Threads REQUIRED)
+find_package(Python REQUIRED COMPONENTS Interpreter)
+
+set(headers ${PROJECT_SOURCE_DIR}/include/strata.h ${PROJECT_SOURCE_DIR}/include/strata_backend.h)
+set(generated ${PROJECT_BINARY_DIR}/generated)
+add_custom_command(
+  OUTPUT ${generated}/codebooks.h ${generated}/__init__.py
+  COMMAND Python::Interpreter ${PROJECT_SOURCE_DIR}/tools/generate.py ${PROJECT_SOURCE_DIR}/include ${generated}
+  DEPENDS tools/generate.py ${headers})
+add_custom_target(generate DEPENDS ${generated}/codebooks.h)
+
+# The libraries are a package of their own, so `import strata` also works from the root of a clone.
+set(package _strata_native)
+install(FILES ${generated}/__init__.py DESTINATION ${package})
+install(FILES ${headers} DESTINATION ${package}/include)
+
+function(strata_library name)
+  add_library(${name} SHARED ${ARGN} quant/decode.cpp)
+  add_dependencies(${name} generate)
+  target_include_directories(${name} PRIVATE . include ${generated})
+  # Kernels fuse multiply-adds by hand: left to the compiler, a row's rounding would depend on its batch.
+  target_compile_options(${name} PRIVATE -Wall -Wextra $<$<BOOL:${STRATA_WERROR}>:-Werror> -ffp-contract=off
+                                         -fno-math-errno -fno-strict-aliasing)
+  target_link_options(${name} PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/exports.map)
+  install(TARGETS ${name} LIBRARY DESTINATION ${package})
+endfunction()
+
+file(GLOB engine_sources CONFIGURE_DEPENDS engine/*.cpp)
+strata_library(strata ${engine_sources} quant/encode.cpp)
+target_link_libraries(strata PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+
+# One library for each instruction set, so that no code of a build is even loaded on a CPU that lacks it.
+file(GLOB cpu_sources CONFIGURE_DEPENDS cpu/*.cpp)
+function(strata_cpu_build name)
+  strata_library(strata-cpu-${name} ${cpu_sources})
+  target_compile_options(strata-cpu-${name} PRIVATE ${ARGN})
+endfunction()
+
+strata_cpu_build(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c -mbmi -mbmi2 -mtune=haswell)
+  strata_cpu_build(avx2 ${avx2})
+  strata_cpu_build(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  strata_cpu_build(neon -march=armv8.2-a+dotprod)
+endif()

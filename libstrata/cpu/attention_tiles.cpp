@@ -1,0 +1,169 @@
+// Flash attention for prompt rows. Queries are the lanes of panels, so the softmax never adds across lanes,
+// and each page of keys and values is widened once for all the panels of a task.
+#include <span>
+
+#include "cpu/attention.h"
+#include "cpu/tile.h"
+
+namespace strata::cpu {
+namespace {
+
+constexpr int kKeys = STRATA_PAGE_TOKENS, kTaskQueries = 128, kTaskPanels = kTaskQueries / kPanel;
+
+// Queries of one span and key head, counted over the span's rows and then the heads that share the key head.
+struct Task {
+  const strata_span* span;
+  int key_head, first, count;
+};
+
+struct Panel {
+  PanelRow position, top, total, fade;
+  PanelRow weights[kKeys];
+  int first_position, last_position;
+};
+
+class Tiles {
+ public:
+  Tiles(const Attention& a, const Task& task, Panel* panels, PanelRow* columns, float* page)
+      : a_(a), task_(task), count_(divide_up(task.count, kPanel)), padded_(a.groups * 32), panels_(panels),
+        queries_(columns), sums_(columns + count_ * a.width), page_(page) {}
+
+  template <class Cell>
+  void run() {
+    begin();
+    for (int base = 0; base <= panels_[count_ - 1].last_position; base += kKeys) {
+      const uint8_t* cells = a_.key(*task_.span, task_.key_head, base);
+      widen_page<Cell>(cells, base);
+      for (int p = 0; p < count_; ++p) weigh(p, base);
+      widen_page<Cell>(cells + a_.to_values, base);
+      for (int p = 0; p < count_; ++p) blend(p, base);
+    }
+    finish();
+  }
+
+ private:
+  static float& lane(PanelRow& row, int i) { return reinterpret_cast<float*>(&row)[i]; }
+  int row_of(int query) const { return (task_.first + query) / a_.sharing; }
+  int head_of(int query) const { return task_.key_head * a_.sharing + (task_.first + query) % a_.sharing; }
+  int keys_for(int p, int base) const { return std::min(kKeys, panels_[p].last_position + 1 - base); }
+
+  void begin() {
+    for (int i = 0; i < count_ * kPanel; ++i) {
+      const int query = std::min(i, task_.count - 1), position = task_.span->position + row_of(query);
+      Panel& panel = panels_[i / kPanel];
+      if (i % kPanel == 0) panel.first_position = position;
+      panel.last_position = position;
+      lane(panel.position, i % kPanel) = float(position);
+      lane(panel.top, i % kPanel) = -INFINITY;
+      lane(panel.total, i % kPanel) = 0;
+      const float* from = at(a_.op.in[0], task_.span->row + row_of(query)) + head_of(query) * a_.width;
+      PanelRow* to = queries_ + i / kPanel * a_.width;
+      for (int d = 0; d < a_.width; ++d) lane(to[d], i % kPanel) = from[d] * a_.op.scale;
+    }
+    std::fill_n(sums_, count_ * a_.width, PanelRow{});
+  }
+
+  template <class Cell>
+  void widen_page(const uint8_t* group, int base) {
+    float* to = page_;
+    for (int left = keys_for(count_ - 1, base) * a_.groups; left > 0; --left, group += Cell::kGroupBytes) {
+      const Floats scale = Cell::scale(group);
+      STRATA_UNROLL for (int i = 0; i < 4; ++i, to += 8) store(to, Cell::eight(group, i) * scale);
+    }
+  }
+
+  [[gnu::noinline]] void weigh(int p, int base) {
+    Panel& panel = panels_[p];
+    const int keys = keys_for(p, base);
+    if (keys <= 0) return;
+    for_tiles<kTileRows>(keys, [&](int first, auto some) {
+      PanelRow scores[some] = {};
+      const float* key = page_ + first * padded_;
+      multiply_tile(scores, queries_ + p * a_.width, a_.width, [&](size_t i, size_t d) { return key[i * padded_ + d]; });
+      STRATA_UNROLL for (int i = 0; i < some.value * kVectors; ++i) {
+        panel.weights[first + i / kVectors].v[i % kVectors] = scores[i / kVectors].v[i % kVectors];
+      }
+    });
+    for (int j = std::max(0, panel.first_position + 1 - base); j < keys; ++j) {
+      for (int v = 0; v < kVectors; ++v) {
+        Vec& score = panel.weights[j].v[v];
+        score = panel.position.v[v] < float(base + j) ? splat<Vec>(-INFINITY) : score;
+      }
+    }
+    Vec top[kVectors], total[kVectors] = {};
+    STRATA_UNROLL for (int v = 0; v < kVectors; ++v) top[v] = panel.top.v[v];
+    for (int j = 0; j < keys; ++j) {
+      STRATA_UNROLL for (int v = 0; v < kVectors; ++v) top[v] = maximum(top[v], panel.weights[j].v[v]);
+    }
+    for (int j = 0; j < keys; ++j) {
+      STRATA_UNROLL for (int v = 0; v < kVectors; ++v) total[v] += panel.weights[j].v[v] = exp(panel.weights[j].v[v] - top[v]);
+    }
+    STRATA_UNROLL for (int v = 0; v < kVectors; ++v) {
+      panel.fade.v[v] = exp(panel.top.v[v] - top[v]);
+      panel.total.v[v] = fma(panel.total.v[v], panel.fade.v[v], total[v]);
+      panel.top.v[v] = top[v];
+    }
+  }
+
+  [[gnu::noinline]] void blend(int p, int base) {
+    const Panel& panel = panels_[p];
+    const int keys = keys_for(p, base);
+    if (keys <= 0) return;
+    for_tiles<kTileRows>(a_.width, [&](int first, auto some) {
+      PanelRow added[some] = {}, *sums = sums_ + p * a_.width + first;
+      const float* value = page_ + first;
+      multiply_tile(added, panel.weights, keys, [&](size_t i, size_t j) { return value[j * padded_ + i]; });
+      STRATA_UNROLL for (int i = 0; i < some.value * kVectors; ++i) {
+        Vec& sum = sums[i / kVectors].v[i % kVectors];
+        sum = fma(sum, panel.fade.v[i % kVectors], added[i / kVectors].v[i % kVectors]);
+      }
+    });
+  }
+
+  void finish() {
+    for (int query = 0; query < task_.count; ++query) {
+      const int row = task_.span->row + row_of(query);
+      const float factor = 1 / lane(panels_[query / kPanel].total, query % kPanel);
+      PanelRow* from = sums_ + query / kPanel * a_.width;
+      float* out = at(a_.op.out, row) + head_of(query) * a_.width;
+      for (int d = 0; d < a_.width; ++d) out[d] = lane(from[d], query % kPanel) * factor;
+      a_.gate(row, head_of(query));
+    }
+  }
+
+  const Attention& a_;
+  const Task& task_;
+  const int count_;
+  const size_t padded_;
+  Panel* const panels_;
+  PanelRow *const queries_, *const sums_;
+  float* const page_;
+};
+
+}  // namespace
+
+void attend_by_tiles(const Attention& a, const Step& step) {
+  if (step.rows == step.decode_rows) return;
+  const size_t most = a.op.key_heads * (step.rows * a.sharing / kTaskQueries + step.batch.span_count);
+  Task* tasks = step.allocate<Task>(most);
+  int count = 0;
+  for (int key_head = 0; key_head < int(a.op.key_heads); ++key_head) {
+    for (const strata_span& span : std::span(step.batch.spans, step.batch.span_count)) {
+      if (int(span.row) < step.decode_rows) continue;
+      const int queries = std::clamp<int>(a.dense_end() - int(span.position), 0, span.rows) * a.sharing;
+      // Later rows see more keys, and the threads finish closer together if the long tasks come first.
+      for (int first = (divide_up(queries, kTaskQueries) - 1) * kTaskQueries; first >= 0; first -= kTaskQueries) {
+        tasks[count++] = {&span, key_head, first, std::min(kTaskQueries, queries - first)};
+      }
+    }
+  }
+  const auto panels = step.allocate_per_thread<Panel>(kTaskPanels);
+  const auto columns = step.allocate_per_thread<PanelRow>(2 * kTaskPanels * a.width);
+  const auto page = step.allocate_per_thread<float>(kKeys * a.groups * 32);
+  step.parallel(count, [&](int index, int thread) {
+    Tiles tiles(a, tasks[index], panels[thread], columns[thread], page[thread]);
+    a.with_cell([&]<class Cell>(Cell) { tiles.run<Cell>(); });
+  });
+}
+
+}  // namespace strata::cpu

@@ -1,0 +1,146 @@
+// EXPERTS: rows are grouped by expert, so that each expert's weights are read and unpacked once in a step.
+// A dense feed-forward block is the case of one expert that takes every row.
+#include "cpu/matrix.h"
+
+namespace strata::cpu {
+namespace {
+
+struct Visit {
+  int row;
+  int hidden;  // its row of hidden activations
+  float gain;
+};
+
+// The visits to one expert, by rising row, which puts decode rows first.
+struct Visits {
+  int expert;
+  const Visit *begin, *end;
+
+  const Visit* from(int row) const {
+    return std::partition_point(begin, end, [&](const Visit& visit) { return visit.row < row; });
+  }
+  Visits within(const RowRanges& ranges, int range) const {
+    return {expert, from(ranges.begin(range)), from(ranges.begin(range + 1))};
+  }
+  size_t size() const { return end - begin; }
+};
+
+class Experts {
+ public:
+  explicit Experts(const strata_op& op)
+      : op_(op), gate_(op.weights[0]), up_(op.weights[1]), down_(op.weights[2]), used_(std::max(1u, op.in[1].width / 2)) {}
+
+  void operator()(const Step& step) const {
+    if (!(op_.flags & STRATA_ACCUMULATE)) {
+      step.for_rows(op_.out.width, [&](int row) { std::fill_n(at(op_.out, row), op_.out.width, 0.0f); });
+    }
+    const std::span<const Visits> groups = group_by_expert(step);
+    if (groups.empty()) return;
+    size_t most = 0;
+    for (const Visits& visits : groups) most = std::max(most, visits.size());
+    const Work work{step,
+                    groups,
+                    step.rows * used_ / int(groups.size()),
+                    PackedRows(step, down_, step.rows * used_, step.decode_rows * used_),
+                    step.allocate_per_thread<Token>(most),
+                    step.allocate_per_thread<uint8_t>(kProductScratch)};
+    expand(work, most);
+    contract(work);
+  }
+
+ private:
+  struct Work {
+    const Step& step;
+    std::span<const Visits> groups;
+    int mean_visits;
+    PackedRows hidden;
+    PerThread<Token> tokens;
+    PerThread<uint8_t> scratch;
+  };
+
+  std::span<const Visits> group_by_expert(const Step& step) const {
+    const int experts = gate_.weight.count;
+    const bool routed = op_.in[1].width > 0;
+    auto for_routes = [&](auto visit) {
+      for (int row = 0; row < step.rows; ++row) {
+        for (int i = 0; i < used_; ++i) {
+          const float id = routed ? at(op_.in[1], row)[i] : 0;
+          if (id >= 0 && id < float(experts)) visit(int(id), row, i);
+        }
+      }
+    };
+    int* next = step.allocate<int>(experts);
+    std::fill_n(next, experts, 0);
+    for_routes([&](int expert, int, int) { ++next[expert]; });
+
+    Visit* visits = step.allocate<Visit>(step.rows * used_);
+    Visits* groups = step.allocate<Visits>(experts);
+    size_t active = 0;
+    for (int expert = 0, first = 0; expert < experts; ++expert) {
+      const int count = std::exchange(next[expert], first);
+      if (count) groups[active++] = {expert, visits + first, visits + first + count};
+      first += count;
+    }
+    for_routes([&](int expert, int row, int i) {
+      float gain = routed ? op_.scale * at(op_.in[1], row)[used_ + i] : op_.scale;
+      if (op_.in[2].width) gain *= sigmoid(*at(op_.in[2], row));
+      visits[next[expert]++] = {row, row * used_ + i, gain};
+    });
+    return {groups, active};
+  }
+
+  // A task computes some columns of silu(gate x) * (up x) and packs them, so they never leave its cache as floats.
+  void expand(const Work& work, size_t most_visits) const {
+    const Step& step = work.step;
+    const PackedRows gate_inputs(step, gate_, op_.in[0]);
+    const PackedRows up_inputs = up_.takes_inputs_of(gate_) ? gate_inputs : PackedRows(step, up_, op_.in[0]);
+    const auto results = step.allocate_per_thread<float>(most_visits * 2 * kTaskRows);
+    const int tasks = int(work.groups.size()) * gate_.tasks();
+    const RowRanges ranges(step, tasks, work.mean_visits);
+    step.parallel(tasks * ranges.count(), [&](int index, int thread) {
+      const Visits visits = work.groups[index % tasks / gate_.tasks()].within(ranges, index / tasks);
+      const int task = index % gate_.tasks(), columns = gate_.rows_of(task);
+      auto multiply = [&](const Matrix& matrix, const PackedRows& inputs, int offset) {
+        for (size_t i = 0; i < visits.size(); ++i) {
+          work.tokens[thread][i] = {inputs[visits.begin[i].row], results[thread] + i * 2 * kTaskRows, 1};
+        }
+        matrix.multiply(visits.expert, task, {work.tokens[thread], visits.size()},
+                        int(visits.from(step.decode_rows) - visits.begin), offset, false, work.scratch[thread]);
+      };
+      multiply(gate_, gate_inputs, 0);
+      multiply(up_, up_inputs, kTaskRows);
+      for (size_t i = 0; i < visits.size(); ++i) {
+        float* both = results[thread] + i * 2 * kTaskRows;
+        for_lanes(columns, [&](auto lanes) { lanes.set(both, silu(lanes(both)) * lanes(both + kTaskRows)); });
+        work.hidden.pack(visits.begin[i].hidden, both, task * kTaskRows, columns);
+      }
+    });
+  }
+
+  // A task owns some columns of the output and adds the experts to them by rising id, whatever the batch.
+  void contract(const Work& work) const {
+    const RowRanges ranges(work.step, down_.tasks(), work.mean_visits);
+    work.step.parallel(down_.tasks() * ranges.count(), [&](int index, int thread) {
+      const int task = index % down_.tasks();
+      for (const Visits& all : work.groups) {
+        const Visits visits = all.within(ranges, index / down_.tasks());
+        std::transform(visits.begin, visits.end, work.tokens[thread], [&](const Visit& visit) {
+          return Token{work.hidden[visit.hidden], at(op_.out, visit.row), visit.gain};
+        });
+        down_.multiply(visits.expert, task, {work.tokens[thread], visits.size()},
+                       int(visits.from(work.step.decode_rows) - visits.begin), task * kTaskRows, true,
+                       work.scratch[thread]);
+      }
+    });
+  }
+
+  const strata_op& op_;
+  Matrix gate_, up_, down_;
+  int used_;
+};
+
+}  // namespace
+
+Runner prepare_experts(const strata_op& op) { return Experts(op); }
+
+}  // namespace strata::cpu

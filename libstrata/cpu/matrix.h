@@ -1,0 +1,94 @@
+// A weight matrix as ops use it: decode rows go to one kernel, and prompt rows to the other.
+#pragma once
+
+#include "cpu/op.h"
+#include "cpu/product.h"
+
+namespace strata::cpu {
+
+constexpr int kTaskRows = 64;  // of a matrix
+
+struct Matrix {
+  explicit Matrix(const strata_weight& weight)
+      : weight(weight),
+        row_bytes(quant::geometry(weight.format).bytes_of(weight.columns)),
+        decode(decode_kernel(weight.format)),
+        prompt(prompt_kernel(weight.format)) {}
+
+  int tasks() const { return divide_up(weight.rows, kTaskRows); }
+  int rows_of(int task) const { return std::min<int>(kTaskRows, weight.rows - task * kTaskRows); }
+
+  // Multiplies one task's rows of one expert. The first `decode_tokens` of `tokens` are decode rows.
+  void multiply(int expert, int task, std::span<const Token> tokens, int decode_tokens, int offset,
+                bool accumulate, uint8_t* scratch) const {
+    const uint8_t* rows =
+        static_cast<const uint8_t*>(weight.data) + expert * weight.stride + size_t(task) * kTaskRows * row_bytes;
+    auto run = [&](const Kernel& kernel, std::span<const Token> some) {
+      if (!some.empty()) kernel.multiply({rows, rows_of(task), int(weight.columns), some, offset, accumulate, scratch});
+    };
+    run(decode, tokens.first(decode_tokens));
+    run(prompt, tokens.subspan(decode_tokens));
+  }
+
+  bool takes_inputs_of(const Matrix& other) const {
+    return decode.layout == other.decode.layout && prompt.layout == other.prompt.layout;
+  }
+
+  const strata_weight& weight;
+  size_t row_bytes;
+  Kernel decode, prompt;
+};
+
+// Rows of activations, packed for a matrix.
+class PackedRows {
+ public:
+  PackedRows() = default;
+  PackedRows(const Step& step, const Matrix& matrix, int rows, int decode_rows)
+      : matrix_(&matrix),
+        decode_rows_(decode_rows),
+        decode_bytes_(padded(matrix.decode.layout->row_bytes(matrix.weight.columns))),
+        prompt_bytes_(padded(matrix.prompt.layout->row_bytes(matrix.weight.columns))),
+        data_(step.allocate<uint8_t>(offset(rows))) {}
+
+  // Packs every row of a view.
+  PackedRows(const Step& step, const Matrix& matrix, const strata_view& view)
+      : PackedRows(step, matrix, step.rows, step.decode_rows) {
+    step.for_rows(view.width, [&](int row) { pack(row, at(view, row), 0, view.width); });
+  }
+
+  uint8_t* operator[](int row) const { return data_ + offset(row); }
+
+  void pack(int row, const float* values, int first, int count) const {
+    const Kernel& kernel = row < decode_rows_ ? matrix_->decode : matrix_->prompt;
+    kernel.layout->pack(values, first, count, matrix_->weight.columns, (*this)[row]);
+  }
+
+ private:
+  // An odd number of cache lines, so that a tile's rows fall into different sets.
+  static size_t padded(size_t bytes) { return ((bytes + 63) / 64 | 1) * 64; }
+  size_t offset(int row) const {
+    const int decoded = std::min(row, decode_rows_);
+    return decoded * decode_bytes_ + (row - decoded) * prompt_bytes_;
+  }
+
+  const Matrix* matrix_ = nullptr;
+  int decode_rows_ = 0;
+  size_t decode_bytes_ = 0, prompt_bytes_ = 0;
+  uint8_t* data_ = nullptr;
+};
+
+// Cuts a step's rows into ranges when a matrix alone makes too few tasks to keep the threads level. Each
+// range unpacks the weights again, so it must keep enough tokens to pay for that.
+class RowRanges {
+ public:
+  RowRanges(const Step& step, int tasks, int tokens_per_matrix)
+      : rows_(step.rows),
+        count_(std::max(1, std::min(divide_up(8 * step.host.threads, tasks), tokens_per_matrix / 96))) {}
+  int count() const { return count_; }
+  int begin(int range) const { return rows_ * range / count_; }
+
+ private:
+  int rows_, count_;
+};
+
+}  // namespace strata::cpu

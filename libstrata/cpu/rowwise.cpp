@@ -1,0 +1,162 @@
+// Ops that take each row by itself, and have neither a matrix nor state.
+#include "cpu/op.h"
+
+namespace strata::cpu {
+namespace {
+
+// A runner that calls visit(step, row, out) on every row.
+template <class Visit>
+Runner by_row(const strata_op& op, Visit visit) {
+  return [&op, visit = std::move(visit)](const Step& step) {
+    step.for_rows(op.out.width, [&](int row) { visit(step, row, at(op.out, row)); });
+  };
+}
+
+}  // namespace
+
+Runner prepare_embed(const strata_op& op) {
+  return by_row(op, [&op](const Step& step, int row, float* out) {
+    const strata_weight& table = op.weights[0];
+    quant::decode(table.format, row_of(table, step.span(row).tokens[step.position(row)]), table.columns, out);
+    for_lanes(table.columns, [&](auto lanes) { lanes.set(out, lanes(out) * op.scale); });
+    for (uint32_t i = table.columns; i < op.out.width; i += table.columns) std::copy_n(out, table.columns, out + i);
+  });
+}
+
+Runner prepare_ngram_embed(const strata_op& op) {
+  return by_row(op, [&op](const Step& step, int row, float* out) {
+    const strata_weight &table = op.weights[0], &multipliers = op.weights[1], &heads = op.weights[2];
+    auto constant = [](const strata_weight& weight, uint32_t i) {
+      return load<uint64_t>(static_cast<const uint64_t*>(weight.data) + i);
+    };
+    const int32_t* tokens = step.span(row).tokens;
+    const uint32_t position = step.position(row), heads_each = heads.columns / (multipliers.columns - 1);
+    uint64_t hash = tokens[position] * constant(multipliers, 0);
+    bool ended = false;
+    for (uint32_t back = 1, head = 0; back < multipliers.columns; ++back) {
+      ended = ended || back > position || uint32_t(tokens[position - back]) == op.boundary;
+      hash ^= (ended ? op.boundary : tokens[position - back]) * constant(multipliers, back);
+      for (; head < back * heads_each; ++head, out += table.columns) {
+        const uint64_t entry = constant(heads, head) + hash % constant(heads, heads.columns + head);
+        quant::decode(table.format, row_of(table, entry), table.columns, out);
+      }
+    }
+  });
+}
+
+Runner prepare_angles(const strata_op& op) {
+  return by_row(op, [&op, rates = widen(op.weights[0])](const Step& step, int row, float* out) {
+    for (size_t i = 0; i < rates.size(); ++i) {
+      const float angle = float(step.position(row) - int(op.step)) * rates[i];
+      out[i] = op.scale * std::cos(angle);
+      out[rates.size() + i] = op.scale * std::sin(angle);
+    }
+  });
+}
+
+Runner prepare_norm(const strata_op& op) {
+  return by_row(op, [&op, weight = widen(op.weights[0])](const Step&, int row, float* out) {
+    const int width = op.out.width / op.heads;
+    for (uint32_t i = 0; i < op.out.width; i += width) {
+      normalize(at(op.in[0], row) + i, &weight[i % weight.size()], width, op.epsilon, out + i);
+    }
+  });
+}
+
+Runner prepare_add(const strata_op& op) {
+  return by_row(op, [&op, bias = widen(op.weights[0])](const Step&, int row, float* out) {
+    const float* term = bias.empty() ? at(op.in[0], row) : bias.data();
+    for_lanes(op.out.width, [&](auto lanes) { lanes.set(out, lanes(out) + lanes(term)); });
+  });
+}
+
+Runner prepare_silu(const strata_op& op) {
+  return by_row(op, [&op](const Step&, int row, float* out) {
+    for_lanes(op.out.width, [&](auto lanes) { lanes.set(out, silu(lanes(at(op.in[0], row)))); });
+  });
+}
+
+Runner prepare_rotate(const strata_op& op) {
+  return by_row(op, [&op, norm = widen(op.weights[0])](const Step&, int row, float* out) {
+    const int width = op.out.width / op.heads, pairs = op.in[1].width / 2;
+    const float *cos = at(op.in[1], row), *sin = cos + pairs, *in = at(op.in[0], row);
+    for (uint32_t head = 0; head < op.heads; ++head, in += op.in[0].width / op.heads, out += width) {
+      if (norm.empty()) {
+        std::copy_n(in, width, out);
+      } else {
+        normalize(in, norm.data(), width, op.epsilon, out);
+      }
+      auto turn = [&](int i, float& a, float& b) {
+        const float x = a, y = b;
+        a = x * cos[i] - y * sin[i], b = y * cos[i] + x * sin[i];
+      };
+      if (op.flags & STRATA_ADJACENT) {
+        for (int i = 0; i < pairs; ++i) turn(i, out[2 * i], out[2 * i + 1]);
+      } else {
+        for (int i = 0; i < pairs; ++i) turn(i, out[i], out[pairs + i]);
+      }
+    }
+  });
+}
+
+Runner prepare_route(const strata_op& op) {
+  return by_row(op, [&op](const Step&, int row, float* ids) {
+    const float* scores = at(op.in[0], row);
+    const int used = op.out.width / 2;
+    float* best = ids + used;  // kept in falling order
+    for (int expert = 0; expert < int(op.in[0].width); ++expert) {
+      int place = std::min(expert, used);
+      for (; place > 0 && scores[expert] > best[place - 1]; --place) {
+        if (place < used) best[place] = best[place - 1], ids[place] = ids[place - 1];
+      }
+      if (place < used) best[place] = scores[expert], ids[place] = float(expert);
+    }
+    float total = 0;
+    for (int i = used - 1; i >= 0; --i) total += best[i] = std::exp(best[i] - best[0]);
+    for (int i = 0; i < used; ++i) best[i] *= op.scale / total;
+  });
+}
+
+Runner prepare_hyper_mix(const strata_op& op) {
+  return by_row(op, [&op](const Step&, int row, float* out) {
+    const float *streams = at(op.in[0], row), *gates = at(op.in[1], row);
+    const float share = float(op.out.width) / float(op.in[0].width);
+    for_lanes(op.out.width, [&](auto lanes) {
+      Floats total{};
+      for (uint32_t i = 0; i < op.in[0].width; i += op.out.width) {
+        total = fma(lanes(streams + i), sigmoid(lanes(gates + i)), total);
+      }
+      lanes.set(out, total * share);
+    });
+  });
+}
+
+Runner prepare_hyper_write(const strata_op& op) {
+  return by_row(op, [&op](const Step&, int row, float* out) {
+    const float* block = at(op.in[0], row);
+    for (uint32_t stream = 0; stream < op.in[1].width; ++stream, out += op.in[0].width) {
+      const Floats gain = splat<Floats>(2 * sigmoid(at(op.in[1], row)[stream]));
+      for_lanes(op.in[0].width, [&](auto lanes) { lanes.set(out, fma(gain, lanes(block), lanes(out))); });
+    }
+  });
+}
+
+Runner prepare_match_gate(const strata_op& op) {
+  return by_row(op, [&op](const Step&, int row, float* out) {
+    const int width = op.in[2].width;
+    for (uint32_t i = 0; i < op.out.width; i += width) {
+      const float match = dot(at(op.in[0], row) + i, at(op.in[1], row) + i, width) / std::sqrt(float(width));
+      const float root = std::sqrt(std::max(std::abs(match), op.epsilon));
+      const float gain = sigmoid(match == 0 ? 0 : std::copysign(root, match));
+      for_lanes(width, [&](auto lanes) { lanes.set(out + i, lanes(at(op.in[2], row)) * gain); });
+    }
+  });
+}
+
+Runner prepare_gather(const strata_op& op) {
+  return by_row(op, [&op](const Step& step, int row, float* out) {
+    std::copy_n(at(op.in[0], step.batch.output_rows[row]), op.out.width, out);
+  });
+}
+
+}  // namespace strata::cpu

@@ -1,0 +1,170 @@
+// The functions of strata.h. No exception gets past them.
+#include <cstdio>
+
+#include "engine/engine.h"
+#include "engine/failure.h"
+#include "quant/decode.h"
+#include "quant/encode.h"
+
+using namespace strata;
+
+namespace {
+
+strata_status guard(strata_error* error, auto body) {
+  auto report = [&](strata_status status, const char* message) {
+    if (error) std::snprintf(error->message, sizeof error->message, "%s", message);
+    return status;
+  };
+  try {
+    body();
+    return STRATA_OK;
+  } catch (const Failure& failure) {
+    return report(failure.status, failure.what());
+  } catch (const std::bad_alloc&) {
+    return report(STRATA_OUT_OF_MEMORY, "the engine ran out of host memory");
+  } catch (const std::exception& other) {
+    return report(STRATA_BACKEND_FAILED, other.what());
+  }
+}
+
+void require_given(const auto*... pointers) { require((pointers && ...), "an argument is NULL"); }
+
+void require_blocks(uint32_t format, uint64_t count) {
+  const quant::Geometry block = quant::geometry(format);
+  require(block.weights, "format ", format, " is unknown");
+  require(count % block.weights == 0, count, " weights are no whole number of blocks of ", block.weights);
+}
+
+}  // namespace
+
+uint32_t strata_abi_version(void) { return STRATA_ABI_VERSION; }
+
+strata_status strata_dequantize(uint32_t format, const void* blocks, uint64_t count, float* values, strata_error* error) {
+  return guard(error, [&] {
+    if (count) require_given(blocks, values);
+    require_blocks(format, count);
+    quant::decode(format, static_cast<const uint8_t*>(blocks), count, values);
+  });
+}
+
+strata_status strata_quantize(uint32_t format, const float* values, uint64_t count, void* blocks, strata_error* error) {
+  return guard(error, [&] {
+    if (count) require_given(blocks, values);
+    require_blocks(format, count);
+    require(quant::encode(format, values, count, static_cast<uint8_t*>(blocks)), "format ", format, " has no encoder");
+  });
+}
+
+strata_status strata_machine_describe(strata_machine* machine, strata_error* error) {
+  return guard(error, [&] {
+    sized(machine, "strata_machine") = {sizeof *machine, os::usable_cores(), os::usable_memory(), {}};
+    std::string names;
+    for (const std::string& build : os::cpu_builds()) names += (names.empty() ? "" : " ") + build;
+    names.copy(machine->cpu_builds, sizeof machine->cpu_builds - 1);
+  });
+}
+
+strata_status strata_engine_open(const strata_config* config, strata_engine** engine, strata_error* error) {
+  return guard(error, [&] {
+    const strata_backend* table = sized(config, "strata_config").backend;
+    auto guest = table ? std::make_unique<Device>(*table) : nullptr;
+    require_given(engine);
+    *engine = new strata_engine(*config, std::move(guest));
+  });
+}
+
+void strata_engine_close(strata_engine* engine) { delete engine; }
+
+strata_status strata_engine_describe(const strata_engine* engine, strata_engine_info* info, strata_error* error) {
+  return guard(error, [&] {
+    require_given(engine);
+    engine->describe(sized(info, "strata_engine_info"));
+  });
+}
+
+void strata_engine_yield(strata_engine* engine) { engine->yield(); }
+
+void strata_engine_abort(strata_engine* engine) { engine->abort(); }
+
+strata_status strata_sequence_create(strata_engine* engine, strata_sequence** sequence, strata_error* error) {
+  return guard(error, [&] {
+    require_given(engine, sequence);
+    *sequence = engine->create();
+  });
+}
+
+strata_status strata_sequence_fork(const strata_sequence* source, strata_sequence** fork, strata_error* error) {
+  return guard(error, [&] {
+    require_given(source, fork);
+    *fork = source->engine->adopt(*source);
+  });
+}
+
+void strata_sequence_free(strata_sequence* sequence) {
+  if (sequence) sequence->engine->free(sequence);
+}
+
+uint32_t strata_sequence_tokens(const strata_sequence* sequence, int32_t* tokens, uint32_t capacity) {
+  std::copy_n(sequence->tokens.begin(), std::min(capacity, sequence->length()), tokens);
+  return sequence->length();
+}
+
+uint32_t strata_sequence_floor(const strata_sequence* sequence) { return sequence->floor(); }
+
+strata_status strata_sequence_keep(strata_sequence* sequence, uint32_t length, strata_error* error) {
+  return guard(error, [&] {
+    require_given(sequence);
+    sequence->keep(length);
+  });
+}
+
+strata_status strata_sequence_export(const strata_sequence* sequence, void* bytes, uint64_t capacity, uint64_t* needed,
+                                     strata_error* error) {
+  return guard(error, [&] {
+    require_given(sequence, needed);
+    *needed = sequence->engine->export_to(*sequence, bytes, capacity);
+  });
+}
+
+strata_status strata_sequence_import(strata_engine* engine, const void* bytes, uint64_t count,
+                                     strata_sequence** sequence, strata_error* error) {
+  return guard(error, [&] {
+    require_given(engine, bytes, sequence);
+    *sequence = engine->import_from({static_cast<const uint8_t*>(bytes), count});
+  });
+}
+
+strata_status strata_sampler_create(const strata_engine* engine, const strata_sampling* sampling,
+                                    strata_sampler** sampler, strata_error* error) {
+  return guard(error, [&] {
+    require_given(engine, sampler);
+    *sampler = new strata_sampler(sized(sampling, "strata_sampling"), engine->vocabulary());
+  });
+}
+
+void strata_sampler_free(strata_sampler* sampler) { delete sampler; }
+
+uint32_t strata_sampler_read(strata_sampler* sampler, strata_token* tokens, uint32_t* count, uint32_t timeout_ms) {
+  return sampler->read(tokens, *count, timeout_ms);
+}
+
+uint32_t strata_sampler_state(const strata_sampler* sampler) { return sampler->state(); }
+
+int32_t strata_sampler_last(const strata_sampler* sampler) { return sampler->last(); }
+
+void strata_sampler_cancel(strata_sampler* sampler) { sampler->cancel(); }
+
+strata_status strata_step(strata_engine* engine, const strata_work* work, uint32_t count, strata_error* error) {
+  return guard(error, [&] {
+    require_given(engine, work);
+    engine->step({work, count});
+  });
+}
+
+strata_status strata_decode(strata_engine* engine, strata_sequence* const* sequences, strata_sampler* const* samplers,
+                            uint32_t count, strata_error* error) {
+  return guard(error, [&] {
+    require_given(engine, sequences, samplers);
+    engine->decode({sequences, count}, {samplers, count});
+  });
+}

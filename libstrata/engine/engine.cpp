@@ -1,0 +1,149 @@
+#include "engine/engine.h"
+
+#include <algorithm>
+
+#include "engine/failure.h"
+#include "engine/step.h"
+
+using namespace strata;
+
+namespace {
+
+constexpr uint32_t kMostThreads = 1024, kMostRows = 1 << 16;
+constexpr uint32_t kMostContext = 1 << 24;  // kernels hold positions in floats
+
+uint32_t in_range(uint32_t value, uint32_t most, const char* name) {
+  require(value >= 1 && value <= most, name, " must be from 1 to ", most, ", not ", value);
+  return value;
+}
+
+std::string choose_build(const char* wanted) {
+  const std::vector<std::string> builds = os::cpu_builds();
+  if (!wanted) return builds.front();
+  if (std::ranges::count(builds, wanted)) return wanted;
+  std::string names;
+  for (const std::string& build : builds) names += (names.empty() ? "" : ", ") + build;
+  fail(STRATA_BACKEND_FAILED, "this processor cannot run the CPU build '", wanted, "'; it can run: ", names);
+}
+
+}  // namespace
+
+strata_engine::strata_engine(const strata_config& config, std::unique_ptr<Device> guest)
+    : context_(in_range(config.context, kMostContext, "context")),
+      max_rows_(in_range(config.max_rows, kMostRows, "max_rows")),
+      max_outputs_(in_range(config.max_outputs, max_rows_, "max_outputs")),
+      program_(config),
+      threads_(in_range(config.threads ? config.threads : os::usable_cores(), kMostThreads, "threads")),
+      pool_(threads_),
+      host_{sizeof(strata_host), STRATA_ABI_VERSION, threads_, &pool_,
+            [](void* pool, uint32_t count, Pool::Task task, void* context) {
+              static_cast<Pool*>(pool)->run(count, task, context);
+            }},
+      cpu_build_(choose_build(config.cpu)),
+      cpu_(Device::load("strata-cpu-" + cpu_build_, host_)),
+      guest_(std::move(guest)),
+      executor_(program_, *cpu_, guest_.get(), config),
+      store_(executor_, config.state_limit) {}
+
+void strata_engine::describe(strata_engine_info& info) const {
+  const StateLayout &host = executor_.layout(kHost), &device = executor_.layout(kDevice);
+  info = {sizeof info, threads_, vocabulary(), executor_.declined_ops(), host.page + device.page,
+          host.recurrent + device.recurrent, store_.used_bytes(), cpu_build_.c_str()};
+}
+
+strata_sequence* strata_engine::adopt(Sequence sequence) {
+  const std::lock_guard lock(sequences_mutex_);
+  sequences_.push_front({std::move(sequence), this, {}});
+  sequences_.front().entry = sequences_.begin();
+  return &sequences_.front();
+}
+
+void strata_engine::free(strata_sequence* sequence) {
+  std::list<strata_sequence> freed;  // its memory is released after the lock is
+  const std::lock_guard lock(sequences_mutex_);
+  freed.splice(freed.end(), sequences_, sequence->entry);
+}
+
+uint64_t strata_engine::export_to(const strata_sequence& sequence, void* bytes, uint64_t capacity) {
+  const uint64_t needed = store_.exported_size(sequence.length());
+  if (bytes && capacity >= needed) {
+    const std::lock_guard lock(turn_);
+    store_.export_to(sequence, static_cast<uint8_t*>(bytes));
+  }
+  return needed;
+}
+
+strata_sequence* strata_engine::import_from(std::span<const uint8_t> bytes) {
+  const std::lock_guard lock(turn_);
+  Sequence sequence = store_.import_from(bytes);
+  require(std::ranges::all_of(sequence.tokens, [&](uint32_t id) { return id < program_.token_limit(); }),
+          "the exported sequence holds a token outside the vocabulary");
+  return adopt(std::move(sequence));
+}
+
+void strata_engine::check(std::span<const strata_work> all) const {
+  uint64_t rows = 0, outputs = 0;
+  for (const strata_work& given : all) {
+    const strata_work& work = sized(&given, "a strata_work");
+    require(work.sequence && work.sequence->engine == this, "a sequence is NULL, or belongs to another engine");
+    require(work.flags <= (STRATA_DECODE | STRATA_TENTATIVE), "a strata_work has an unknown flag");
+    for (const strata_work* other = all.data(); other < &work; ++other) {
+      require(other->sequence != work.sequence && (!work.sampler || other->sampler != work.sampler),
+              "a sequence or a sampler appears twice in one step");
+    }
+    require(work.tokens ? work.token_count > 0 : work.sampler && work.sampler->last() >= 0, "there is no token to add");
+    require(!work.sampler || work.sampler->vocabulary() == vocabulary(), "the sampler has another vocabulary");
+
+    const uint32_t count = row_count(work);
+    require((rows += count) <= max_rows_, "a step holds at most ", max_rows_, " rows");
+    require((outputs += output_count(work)) <= max_outputs_, "a step gives at most ", max_outputs_, " rows of logits");
+    require(work.logit_rows <= count && (work.logits || !work.logit_rows), "logit_rows does not fit");
+    for (uint32_t i = 0; i < count; ++i) {
+      require(uint32_t(token_of(work, i)) < program_.token_limit(), "token id ", token_of(work, i),
+              " is outside the vocabulary of ", program_.token_limit());
+    }
+    if (work.sequence->length() + count > context_) {
+      fail(STRATA_CONTEXT_FULL, "the sequence needs ", work.sequence->length() + count,
+           " tokens, and the context holds ", context_);
+    }
+    require(!(work.flags & STRATA_TENTATIVE) || (count <= STRATA_WINDOW_ROWS && !work.snapshot_count),
+            "a tentative window has at most ", STRATA_WINDOW_ROWS, " rows, and no snapshots");
+    require(!work.snapshot_count || (work.snapshot_rows && work.snapshots), "an array is NULL");
+    for (uint32_t i = 0; i < work.snapshot_count; ++i) {
+      require(work.snapshot_rows[i] > (i ? work.snapshot_rows[i - 1] : 0) && work.snapshot_rows[i] <= count,
+              "snapshot_rows must rise from 1 to token_count");
+    }
+  }
+  require(rows > 0, "a step needs a row");
+}
+
+void strata_engine::run(std::span<const strata_work> work) {
+  check(work);
+  Step step(work, store_);
+  executor_.execute(step.batches(executor_.abort_word()));
+  if (std::atomic_ref(*executor_.abort_word()).exchange(0)) fail(STRATA_ABORTED, "the step was aborted");
+  step.read_logits(executor_, vocabulary());
+
+  std::list<strata_sequence> snapshots = step.commit(this);
+  const std::lock_guard lock(sequences_mutex_);
+  sequences_.splice(sequences_.end(), snapshots);
+}
+
+void strata_engine::step(std::span<const strata_work> work) {
+  const std::lock_guard lock(turn_);
+  run(work);
+}
+
+void strata_engine::decode(std::span<strata_sequence* const> sequences, std::span<strata_sampler* const> samplers) {
+  std::vector<strata_work> work(sequences.size());
+  for (size_t i = 0; i < work.size(); ++i) {
+    require(samplers[i], "a sampler is NULL");
+    work[i].size = sizeof(strata_work), work[i].flags = STRATA_DECODE;
+    work[i].sequence = sequences[i], work[i].sampler = samplers[i];
+  }
+  const std::lock_guard lock(turn_);
+  while (std::ranges::all_of(samplers, [](const Sampler* sampler) { return sampler->state() == STRATA_SAMPLING; })) {
+    run(work);
+    if (yielding_.exchange(false)) break;
+  }
+}

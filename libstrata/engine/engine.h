@@ -1,0 +1,55 @@
+// The objects behind the handles of strata.h.
+#pragma once
+
+#include <list>
+
+#include "engine/pool.h"
+#include "engine/sampler.h"
+#include "engine/sequence.h"
+
+struct strata_sampler : strata::Sampler {
+  using Sampler::Sampler;
+};
+
+struct strata_sequence : strata::Sequence {
+  strata_engine* engine;
+  std::list<strata_sequence>::iterator entry;  // in the engine's list
+};
+
+struct strata_engine {
+  strata_engine(const strata_config& config, std::unique_ptr<strata::Device> guest);
+
+  void describe(strata_engine_info& info) const;
+  void step(std::span<const strata_work> work);
+  void decode(std::span<strata_sequence* const> sequences, std::span<strata_sampler* const> samplers);
+  void yield() { yielding_ = true; }
+  void abort() { std::atomic_ref(*executor_.abort_word()).store(1); }
+
+  strata_sequence* create() { return adopt(store_.empty()); }
+  strata_sequence* adopt(strata::Sequence sequence);
+  void free(strata_sequence* sequence);
+  uint64_t export_to(const strata_sequence& sequence, void* bytes, uint64_t capacity);
+  strata_sequence* import_from(std::span<const uint8_t> bytes);
+
+  uint32_t vocabulary() const { return program_.vocabulary(); }
+
+ private:
+  void check(std::span<const strata_work> work) const;
+  void run(std::span<const strata_work> work);
+
+  // Members are destroyed from the last up, and each uses only those above it.
+  const uint32_t context_, max_rows_, max_outputs_;
+  const strata::Program program_;
+  const uint32_t threads_;
+  strata::Pool pool_;
+  const strata_host host_;
+  const std::string cpu_build_;
+  const std::unique_ptr<strata::Device> cpu_, guest_;
+  strata::Executor executor_;
+  strata::StateStore store_;
+  std::list<strata_sequence> sequences_;
+
+  std::mutex turn_;  // held by whoever uses the backends
+  std::mutex sequences_mutex_;
+  std::atomic<bool> yielding_{false};
+};

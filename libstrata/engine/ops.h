@@ -1,0 +1,26 @@
+// What the engine knows about each kind of op: which shapes are valid, and what state it needs.
+#pragma once
+
+#include <cstdint>
+
+#include "strata.h"
+
+namespace strata {
+
+// Throws unless the op's views, weights and parameters fit together. Backends rely on this.
+void check_op(const strata_op& op);
+
+struct StateNeed {
+  bool paged;
+  uint64_t bytes;  // in each page, or in each sequence
+};
+
+StateNeed state_need(const strata_op& op);
+
+// Whether the op needs its rows' sequences, which rows that come after GATHER no longer name.
+bool needs_sequence(const strata_op& op);
+
+// The bytes of one matrix of a weight, or 0 if its format is unknown or its rows hold no whole blocks.
+uint64_t matrix_bytes(const strata_weight& weight);
+
+}  // namespace strata

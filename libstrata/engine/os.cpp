@@ -1,0 +1,153 @@
+#include "engine/os.h"
+
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <sched.h>
+#include <signal.h>
+#include <sys/auxv.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+#include <algorithm>
+#include <cmath>
+#include <fstream>
+#include <set>
+#include <system_error>
+
+#include "engine/failure.h"
+
+namespace strata::os {
+namespace {
+
+// The numbers at the start of a file. The word "max", like a missing file, gives none.
+std::vector<double> read_numbers(const std::string& path) {
+  std::ifstream file(path);
+  std::vector<double> numbers;
+  for (int64_t number; file >> number;) numbers.push_back(double(number));
+  return numbers;
+}
+
+// The folders of this process's cgroups for a controller, in versions 1 and 2, and of their ancestors.
+std::vector<std::string> cgroup_folders(const std::string& controller) {
+  std::vector<std::string> folders;
+  std::ifstream file("/proc/self/cgroup");
+  for (std::string id, names, path; getline(file, id, ':') && getline(file, names, ':') && getline(file, path);) {
+    if (!names.empty() && ("," + names + ",").find("," + controller + ",") == std::string::npos) continue;
+    const std::string root = names.empty() ? "/sys/fs/cgroup" : "/sys/fs/cgroup/" + controller;
+    for (; path.find('/') != std::string::npos; path.resize(path.rfind('/'))) folders.push_back(root + path);
+    folders.push_back(root);
+  }
+  return folders;
+}
+
+}  // namespace
+
+MappedFile map_file(const std::string& path) {
+  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  struct stat status{};
+  void* data = MAP_FAILED;
+  if (descriptor >= 0 && fstat(descriptor, &status) == 0) {
+    data = mmap(nullptr, status.st_size, PROT_READ, MAP_SHARED, descriptor, 0);
+  }
+  const int cause = errno;
+  if (descriptor >= 0) close(descriptor);
+  if (data == MAP_FAILED) {
+    fail(cause == ENOMEM ? STRATA_OUT_OF_MEMORY : STRATA_BAD_MODEL, "cannot map ", path, ": ",
+         std::generic_category().message(cause));
+  }
+  const uint64_t size = status.st_size;
+  auto unmap = [size](const uint8_t* start) { munmap(const_cast<uint8_t*>(start), size); };
+  return {{static_cast<const uint8_t*>(data), unmap}, size};
+}
+
+void* allocate(uint64_t bytes) {
+  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  return memory == MAP_FAILED ? nullptr : memory;
+}
+
+void release(void* memory, uint64_t bytes) { munmap(memory, bytes); }
+
+std::shared_ptr<void> load_symbol(const std::string& library, const char* symbol) {
+  Dl_info self{};
+  dladdr(reinterpret_cast<void*>(&load_symbol), &self);
+  const std::string own = self.dli_fname ? self.dli_fname : "";
+  const std::string path = own.substr(0, own.rfind('/') + 1) + "lib" + library + ".so";
+  void* handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (!handle) fail(STRATA_BACKEND_FAILED, "cannot load a backend: ", dlerror());
+  const std::shared_ptr<void> loaded(handle, dlclose);
+  void* found = dlsym(handle, symbol);
+  if (!found) fail(STRATA_BACKEND_FAILED, path, " does not export ", symbol);
+  return {loaded, found};
+}
+
+std::vector<std::string> cpu_builds() {
+  std::vector<std::string> builds;
+#if defined(__x86_64__)
+  unsigned a, b, features = 0, d;
+  __get_cpuid(1, &a, &b, &features, &d);
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi") &&
+      __builtin_cpu_supports("bmi2") && (features & bit_F16C)) {
+    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
+      builds.push_back("avx512");
+    }
+    builds.push_back("avx2");
+  }
+#elif defined(__aarch64__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) builds.push_back("neon");
+#endif
+  builds.push_back("portable");
+  return builds;
+}
+
+uint32_t usable_cores() {
+  // A second thread on a core adds no memory bandwidth, and its spinning slows the first.
+  std::set<int> cores;
+  cpu_set_t allowed;
+  const bool known = sched_getaffinity(0, sizeof allowed, &allowed) == 0;
+  for (int cpu = 0; known && cpu < CPU_SETSIZE; ++cpu) {
+    if (!CPU_ISSET(cpu, &allowed)) continue;
+    const auto siblings = read_numbers(text("/sys/devices/system/cpu/cpu", cpu, "/topology/thread_siblings_list"));
+    cores.insert(siblings.empty() ? cpu : int(siblings[0]));
+  }
+  double count = known ? double(cores.size()) : double(sysconf(_SC_NPROCESSORS_ONLN));
+  for (const std::string& folder : cgroup_folders("cpu")) {
+    std::vector<double> quota;  // and its period
+    for (const char* name : {"/cpu.max", "/cpu.cfs_quota_us", "/cpu.cfs_period_us"}) {
+      for (double number : read_numbers(folder + name)) quota.push_back(number);
+    }
+    if (quota.size() == 2 && quota[0] > 0 && quota[1] > 0) count = std::min(count, std::floor(quota[0] / quota[1]));
+  }
+  return uint32_t(std::max(count, 1.0));
+}
+
+uint64_t usable_memory() {
+  double bytes = double(sysconf(_SC_PHYS_PAGES)) * double(sysconf(_SC_PAGESIZE));
+  for (const std::string& folder : cgroup_folders("memory")) {
+    for (const char* name : {"/memory.max", "/memory.limit_in_bytes"}) {
+      for (double limit : read_numbers(folder + name)) bytes = std::min(bytes, limit);
+    }
+  }
+  return uint64_t(bytes);
+}
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+void block_signals() {
+  sigset_t blocked;
+  sigfillset(&blocked);
+  for (int synchronous : {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGPROF}) sigdelset(&blocked, synchronous);
+  pthread_sigmask(SIG_BLOCK, &blocked, nullptr);
+}
+
+}  // namespace strata::os

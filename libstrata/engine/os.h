@@ -1,0 +1,38 @@
+// Everything that the engine asks of the operating system and the processor. A port replaces os.cpp.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace strata::os {
+
+struct MappedFile {
+  std::shared_ptr<const uint8_t> data;
+  uint64_t size;
+};
+
+MappedFile map_file(const std::string& path);
+
+// Zeroed pages that cost nothing until touched, and go back to the system when released. Null on failure.
+void* allocate(uint64_t bytes);
+void release(void* memory, uint64_t bytes);
+
+// A symbol of a library that lies beside this one. The library stays loaded while the pointer lives.
+std::shared_ptr<void> load_symbol(const std::string& library, const char* symbol);
+
+// The builds of the CPU backend that this processor can run, fastest first.
+std::vector<std::string> cpu_builds();
+
+// Physical cores and memory, within this process's affinity and cgroups.
+uint32_t usable_cores();
+uint64_t usable_memory();
+
+// Tells the processor that this thread is spinning.
+void relax();
+
+// Keeps the host's signals off the calling thread.
+void block_signals();
+
+}  // namespace strata::os

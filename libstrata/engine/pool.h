@@ -1,0 +1,48 @@
+// The threads that compute. They spin between the jobs of a step, and sleep when none comes.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace strata {
+
+class Pool {
+ public:
+  using Task = void (*)(void* context, uint32_t index, uint32_t thread);
+
+  explicit Pool(uint32_t threads);  // the caller of run() is one of them
+  ~Pool();
+
+  void run(uint32_t count, Task task, void* context);
+
+ private:
+  // Each thread starts on its own range, which keeps its reads sequential, and then helps with the others.
+  struct alignas(128) Range {
+    std::atomic<uint32_t> next;
+    uint32_t end;
+  };
+
+  // A job's number, whether it can still be joined, and how many workers are in it. A job waits only for
+  // workers that joined, so one that is asleep or descheduled delays nobody.
+  static constexpr uint64_t kJob = 1ull << 32, kOpen = 1ull << 31, kJoined = kOpen - 1;
+
+  void serve(uint32_t thread);
+  uint64_t await_job(uint64_t last);
+  void work(uint32_t thread);
+  void stop();
+
+  std::vector<Range> ranges_;
+  std::vector<std::thread> workers_;
+  alignas(128) std::atomic<uint64_t> state_{0};
+  Task task_ = nullptr;
+  void* context_ = nullptr;
+  alignas(128) std::atomic<uint32_t> sleepers_{0};
+  std::atomic<bool> stopping_{false};
+  std::mutex mutex_;
+  std::condition_variable wake_;
+};
+
+}  // namespace strata

@@ -1,0 +1,92 @@
+#include "engine/program.h"
+
+#include <algorithm>
+
+#include "engine/failure.h"
+#include "engine/ops.h"
+
+namespace strata {
+namespace {
+
+// These keep every size that the engine and the kernels derive well inside its integer type.
+constexpr uint32_t kMostOps = 1 << 16, kMostWidth = 1 << 22, kMostExperts = 1 << 14;
+
+// What a buffer holds at a point of the program.
+enum Contents { kNothing, kStepRows, kOutputRows };
+
+void expect(bool holds, const char* message) {
+  if (!holds) fail(STRATA_BAD_MODEL, message);
+}
+
+}  // namespace
+
+Program::Program(const strata_config& config) {
+  require(config.ops && config.buffer_widths && (config.files || !config.file_count), "an array is NULL");
+  expect(config.op_count > 0 && config.op_count <= kMostOps && config.buffer_count <= kMostOps,
+         "a program has 1 to 65,536 ops, and at most as many buffers");
+  for (uint32_t i = 0; i < config.file_count; ++i) {
+    require(config.files[i], "a file's path is NULL");
+    files_.push_back(os::map_file(config.files[i]));
+  }
+  buffer_widths_.assign(config.buffer_widths, config.buffer_widths + config.buffer_count);
+  for (uint32_t width : buffer_widths_) expect(width <= kMostWidth, "a buffer is wider than 4,194,304 floats");
+
+  std::vector<int> written(buffer_widths_.size(), kNothing);
+  bool gathered = false;
+  for (uint32_t i = 0; i < config.op_count; ++i) {
+    strata_op& op = ops_.emplace_back(sized(config.ops + i, "an op"));
+    try {
+      for (strata_weight& weight : op.weights) locate(weight);
+      expect(op.flags <= (STRATA_ACCUMULATE | STRATA_SILU | STRATA_ADJACENT), "it has an unknown flag");
+      check_op(op);
+      expect(!gathered || !needs_sequence(op), "it cannot come after GATHER");
+      gathered = gathered || op.kind == STRATA_OP_GATHER;
+      if (gathered) op.flags |= STRATA_ON_OUTPUTS;
+      check_views(op, written);
+    } catch (const Failure& failure) {
+      fail(failure.status, "op ", i, " (kind ", op.kind, ") is invalid: ", failure.what());
+    }
+    op.offload = nullptr;
+    if (op.kind == STRATA_OP_EMBED) token_limit_ = std::min(token_limit_, op.weights[0].rows);
+  }
+  expect(gathered, "the program has no GATHER");
+}
+
+void Program::locate(strata_weight& weight) {
+  if (weight.count == 0) return void(weight = {});
+  expect(weight.count <= kMostExperts && weight.columns <= kMostWidth && weight.stride < 1ull << 48,
+         "a weight is too large");
+  const uint64_t each = matrix_bytes(weight);
+  expect(each > 0, "a weight is empty, has an unknown format, or has rows that hold no whole blocks");
+  const uint64_t bytes = (weight.count - 1) * weight.stride + each;
+  if (weight.data) {
+    const auto* given = static_cast<const uint8_t*>(weight.data);
+    weight.data = constants_.emplace_back(given, given + bytes).data();
+    return;
+  }
+  expect(weight.file < files_.size(), "a weight names no file");
+  const os::MappedFile& file = files_[weight.file];
+  expect(bytes <= file.size && weight.offset <= file.size - bytes, "a weight lies past the end of its file");
+  weight.data = file.data.get() + weight.offset;
+}
+
+void Program::check_views(const strata_op& op, std::vector<int>& written) const {
+  auto check_bounds = [&](const strata_view& view) {
+    expect(view.buffer < buffer_widths_.size() && uint64_t(view.offset) + view.width <= buffer_widths_[view.buffer],
+           "a view lies outside its buffer");
+  };
+  const strata_view& out = op.out;
+  const Contents rows = op.flags & STRATA_ON_OUTPUTS ? kOutputRows : kStepRows;
+  check_bounds(out);
+  for (const strata_view& in : op.in) {
+    if (!in.width) continue;
+    check_bounds(in);
+    expect(written[in.buffer] == (op.kind == STRATA_OP_GATHER ? kStepRows : rows), "an input holds nothing yet");
+    const bool apart = in.offset >= out.offset + out.width || out.offset >= in.offset + in.width;
+    expect(in.buffer != out.buffer || (apart && op.kind != STRATA_OP_GATHER), "an input overlaps the output");
+  }
+  expect(!(op.flags & STRATA_ACCUMULATE) || written[out.buffer] == rows, "the output that it adds to holds nothing yet");
+  written[out.buffer] = rows;
+}
+
+}  // namespace strata

@@ -1,0 +1,32 @@
+// A caller's program, checked, with its files mapped and its constants copied.
+#pragma once
+
+#include <deque>
+#include <vector>
+
+#include "engine/os.h"
+#include "strata.h"
+
+namespace strata {
+
+class Program {
+ public:
+  explicit Program(const strata_config& config);
+
+  const std::vector<strata_op>& ops() const { return ops_; }  // each weight's `data` is a host address
+  const std::vector<uint32_t>& buffer_widths() const { return buffer_widths_; }
+  uint32_t vocabulary() const { return ops_.back().out.width; }
+  uint32_t token_limit() const { return token_limit_; }  // ids below this have an embedding
+
+ private:
+  void locate(strata_weight& weight);
+  void check_views(const strata_op& op, std::vector<int>& written) const;
+
+  std::vector<os::MappedFile> files_;
+  std::deque<std::vector<uint8_t>> constants_;
+  std::vector<uint32_t> buffer_widths_;
+  std::vector<strata_op> ops_;
+  uint32_t token_limit_ = INT32_MAX;
+};
+
+}  // namespace strata

@@ -1,0 +1,170 @@
+#include "engine/sampler.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "engine/failure.h"
+
+namespace strata {
+namespace {
+
+// A token this far below the best has under e^-32 of its weight: a whole vocabulary of them has under 1e-8.
+constexpr float kNegligible = 32;
+constexpr float kLargest = 1e38f;
+
+uint64_t mix(uint64_t x) {
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
+  x = (x ^ x >> 27) * 0x94d049bb133111eb;
+  return x ^ x >> 31;
+}
+
+// Keyed by position rather than drawn from a stream, so that drafts and retries cannot shift later draws.
+double uniform(uint64_t seed, uint64_t position) {
+  return double(mix(mix(seed) + (position + 1) * 0x9e3779b97f4a7c15) >> 11) * 0x1p-53;
+}
+
+}  // namespace
+
+Sampler::Sampler(const strata_sampling& o, uint32_t vocabulary) : options_(o), vocabulary_(vocabulary) {
+  require(o.max_tokens > 0, "max_tokens must be at least 1");
+  require(o.temperature >= 0 && std::isfinite(o.temperature), "temperature must be finite and not negative");
+  require(o.top_p >= 0 && o.top_p <= 1 && o.min_p >= 0 && o.min_p <= 1, "top_p and min_p must be from 0 to 1");
+  require(std::isfinite(o.presence_penalty) && std::isfinite(o.frequency_penalty), "penalties must be finite");
+  require(o.repetition_penalty > 0 && std::isfinite(o.repetition_penalty), "repetition_penalty must be above 0");
+  require(o.logprobs >= -1 && o.logprobs <= STRATA_TOP_LOGPROBS, "logprobs must be at most ", STRATA_TOP_LOGPROBS);
+  require((!o.bias_count || (o.bias_tokens && o.bias_values)) && (!o.stop_count || o.stop_tokens), "an array is NULL");
+  for (uint32_t i = 0; i < o.bias_count; ++i) {
+    require(uint32_t(o.bias_tokens[i]) < vocabulary, "the biased token id ", o.bias_tokens[i],
+            " is outside the vocabulary of ", vocabulary);
+    require(o.bias_values[i] < INFINITY, "a token's bias must be finite, or minus infinity");
+    bias_.emplace_back(o.bias_tokens[i], o.bias_values[i]);
+  }
+  stop_tokens_.assign(o.stop_tokens, o.stop_tokens + o.stop_count);
+}
+
+strata_token Sampler::pick(const float* logits, std::span<const int32_t> history, const uint32_t* mask) {
+  strata_token token{};
+  token.id = draw(adjust(logits, history, mask), history.size());
+  if (options_.logprobs >= 0) report(logits, token);
+  return token;
+}
+
+const float* Sampler::adjust(const float* logits, std::span<const int32_t> history, const uint32_t* mask) {
+  const float repetition = options_.repetition_penalty;
+  if (repetition == 1 && !options_.presence_penalty && !options_.frequency_penalty && bias_.empty() && !mask) return logits;
+  scores_.assign(logits, logits + vocabulary_);
+  for (size_t i = 0; repetition != 1 && i < history.size(); ++i) {
+    const uint32_t id = history[i];
+    if (id < vocabulary_) scores_[id] = logits[id] > 0 ? logits[id] / repetition : logits[id] * repetition;
+  }
+  for (const auto& [id, count] : counts_) scores_[id] -= options_.presence_penalty + options_.frequency_penalty * float(count);
+  for (const auto& [id, bias] : bias_) scores_[id] += bias;
+  // Only the mask rules a token out, so a grammar can always go on, whatever the biases.
+  for (float& score : scores_) score = score > -kLargest ? std::min(score, kLargest) : -kLargest;
+  for (uint32_t id = 0; mask && id < vocabulary_; ++id) {
+    scores_[id] = mask[id / 32] >> id % 32 & 1 ? scores_[id] : -INFINITY;
+  }
+  return scores_.data();
+}
+
+// Leaves the `count` best scores in `candidates_`, best first.
+void Sampler::keep_best(const float* scores, size_t count) {
+  candidates_.clear();
+  count = std::min<size_t>(count, vocabulary_);
+  for (uint32_t id = 0; id < count; ++id) candidates_.push_back({scores[id], int32_t(id)});
+  std::make_heap(candidates_.begin(), candidates_.end());
+  for (const float *next = scores + count, *end = scores + vocabulary_; count > 0; ++next) {
+    next = std::find_if(next, end, [worst = candidates_[0].weight](float score) { return score > worst; });
+    if (next == end) break;
+    std::pop_heap(candidates_.begin(), candidates_.end());
+    candidates_.back() = {*next, int32_t(next - scores)};
+    std::push_heap(candidates_.begin(), candidates_.end());
+  }
+  std::sort_heap(candidates_.begin(), candidates_.end());
+}
+
+// Keeps the fewest best candidates whose weight reaches top_p, sorting no more of them than that takes.
+void Sampler::keep_nucleus() {
+  double wanted = 0;
+  for (const Candidate& candidate : candidates_) wanted += candidate.weight;
+  wanted *= options_.top_p;
+  for (size_t kept = 0, sorted = 0; kept < candidates_.size();) {
+    if (kept == sorted) {
+      sorted = std::min(candidates_.size(), 64 + 4 * sorted);
+      std::partial_sort(candidates_.begin() + kept, candidates_.begin() + sorted, candidates_.end());
+    }
+    if ((wanted -= candidates_[kept++].weight) <= 0) candidates_.resize(kept);
+  }
+}
+
+int32_t Sampler::draw(const float* scores, uint64_t position) {
+  const float temperature = options_.temperature;
+  keep_best(scores, temperature > 0 ? std::max(options_.top_k, 1u) : 1);
+  const Candidate best = candidates_[0];
+  if (temperature == 0 || best.weight == -INFINITY) return best.id;
+  if (options_.top_k == 0) {
+    candidates_.clear();
+    const float lowest = best.weight - kNegligible * temperature;
+    for (uint32_t id = 0; id < vocabulary_; ++id) {
+      if (scores[id] >= lowest) candidates_.push_back({scores[id], int32_t(id)});
+    }
+  }
+  for (Candidate& candidate : candidates_) candidate.weight = std::exp((candidate.weight - best.weight) / temperature);
+  if (options_.top_p < 1) keep_nucleus();
+  if (options_.min_p > 0) std::erase_if(candidates_, [&](const Candidate& c) { return c.weight < options_.min_p; });
+
+  double left = 0;
+  for (const Candidate& candidate : candidates_) left += candidate.weight;
+  left *= uniform(options_.seed, position);
+  for (const Candidate& candidate : candidates_) {
+    if ((left -= candidate.weight) < 0) return candidate.id;
+  }
+  return best.id;
+}
+
+void Sampler::report(const float* logits, strata_token& token) {
+  keep_best(logits, std::max(options_.logprobs, 1));
+  const float top = candidates_[0].weight;
+  double total = 0;
+  for (uint32_t id = 0; id < vocabulary_; ++id) total += std::exp(logits[id] - top);
+  const float shift = float(std::log(total));
+  token.logprob = logits[token.id] - top - shift;
+  for (size_t i = 0; i < size_t(options_.logprobs); ++i) {
+    const Candidate entry = i < candidates_.size() ? candidates_[i] : Candidate{-INFINITY, -1};
+    token.top_ids[i] = entry.id, token.top_logprobs[i] = entry.weight - top - shift;
+  }
+}
+
+void Sampler::accept(const strata_token& token) {
+  last_ = token.id;
+  ++counts_[token.id], ++accepted_;
+  {
+    const std::lock_guard lock(mutex_);
+    if (ending_ != STRATA_SAMPLING) return;
+    unread_.push_back(token);
+    if (accepted_ == options_.max_tokens) ending_ = STRATA_AT_LIMIT;
+    if (std::ranges::count(stop_tokens_, token.id)) ending_ = STRATA_STOPPED;
+  }
+  ready_.notify_all();
+}
+
+uint32_t Sampler::state() const {
+  const std::lock_guard lock(mutex_);
+  return ending_ == STRATA_SAMPLING && unread_.size() >= STRATA_RUN_AHEAD ? uint32_t(STRATA_PAUSED) : ending_;
+}
+
+uint32_t Sampler::read(strata_token* tokens, uint32_t& count, uint32_t timeout_ms) {
+  std::unique_lock lock(mutex_);
+  ready_.wait_for(lock, std::chrono::milliseconds(timeout_ms), [&] { return !unread_.empty() || ending_ != STRATA_SAMPLING; });
+  count = uint32_t(std::min<size_t>(count, unread_.size()));
+  std::copy_n(unread_.begin(), count, tokens);
+  unread_.erase(unread_.begin(), unread_.begin() + count);
+  return unread_.empty() ? ending_ : uint32_t(STRATA_SAMPLING);
+}
+
+void Sampler::cancel() {
+  if (const std::lock_guard lock(mutex_); ending_ == STRATA_SAMPLING) ending_ = STRATA_CANCELLED;
+  ready_.notify_all();
+}
+
+}  // namespace strata

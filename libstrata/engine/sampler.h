@@ -1,0 +1,60 @@
+// Picks the tokens of one reply, and queues them for a reader on another thread.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include "strata.h"
+
+namespace strata {
+
+class Sampler {
+ public:
+  Sampler(const strata_sampling& options, uint32_t vocabulary);
+
+  uint32_t vocabulary() const { return vocabulary_; }
+  int32_t last() const { return last_; }  // -1 before the first token
+
+  // The token that follows `history`, from finite logits. Nothing changes until it is accepted.
+  strata_token pick(const float* logits, std::span<const int32_t> history, const uint32_t* mask);
+  void accept(const strata_token& token);
+
+  // These three may be called from any thread.
+  uint32_t state() const;
+  uint32_t read(strata_token* tokens, uint32_t& count, uint32_t timeout_ms);
+  void cancel();
+
+ private:
+  struct Candidate {
+    float weight;
+    int32_t id;
+    bool operator<(const Candidate& other) const { return weight != other.weight ? weight > other.weight : id < other.id; }
+  };
+
+  const float* adjust(const float* logits, std::span<const int32_t> history, const uint32_t* mask);
+  int32_t draw(const float* scores, uint64_t position);
+  void keep_best(const float* scores, size_t count);
+  void keep_nucleus();
+  void report(const float* logits, strata_token& token);
+
+  const strata_sampling options_;  // whose arrays are the caller's, and not to be read
+  const uint32_t vocabulary_;
+  std::vector<std::pair<int32_t, float>> bias_;
+  std::vector<int32_t> stop_tokens_;
+  std::unordered_map<int32_t, uint32_t> counts_;
+  uint32_t accepted_ = 0;
+  int32_t last_ = -1;
+  std::vector<float> scores_;
+  std::vector<Candidate> candidates_;
+
+  mutable std::mutex mutex_;
+  std::condition_variable ready_;
+  std::deque<strata_token> unread_;
+  uint32_t ending_ = STRATA_SAMPLING;
+};
+
+}  // namespace strata

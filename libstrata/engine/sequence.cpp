@@ -1,0 +1,109 @@
+#include "engine/sequence.h"
+
+#include <cstring>
+
+#include "engine/failure.h"
+
+namespace strata {
+namespace {
+
+// An export is this, the tokens, and then each side's pages and recurrent state.
+struct ExportHeader {
+  uint32_t magic = 0x51455353 /* "SSEQ" */, version = 1;
+  uint64_t layout;
+  uint32_t length, replay;
+};
+
+}  // namespace
+
+void Sequence::keep(uint32_t kept) {
+  require(kept >= floor() && kept <= length(), "this sequence can keep ", floor(), " to ", length(), " tokens, not ", kept);
+  replay -= std::min(replay, length() - kept);
+  truncate(kept);
+}
+
+void Sequence::truncate(uint32_t kept) {
+  tokens.resize(kept);
+  for (auto& side : pages) side.resize(pages_for(kept));
+}
+
+StateStore::StateStore(const Executor& executor, uint64_t limit)
+    : executor_(executor), budget_{limit ? limit : UINT64_MAX},
+      pages_{BlockPool(executor.device(kHost), executor.layout(kHost).page, budget_),
+             BlockPool(executor.device(kDevice), executor.layout(kDevice).page, budget_)},
+      recurrent_{BlockPool(executor.device(kHost), executor.layout(kHost).recurrent, budget_),
+                 BlockPool(executor.device(kDevice), executor.layout(kDevice).recurrent, budget_)} {
+  for (Side side : {kHost, kDevice}) zeros_[side] = executor.device(side).zeros(recurrent_[side].bytes());
+}
+
+Sequence StateStore::empty() const { return {{}, {}, {zeros_[kHost], zeros_[kDevice]}}; }
+
+void StateStore::make_room(Sequence& sequence, uint32_t length) {
+  for (Side side : {kHost, kDevice}) {
+    std::vector<Memory>& pages = sequence.pages[side];
+    pages.resize(pages_for(sequence.length()));
+    if (sequence.length() % STRATA_PAGE_TOKENS && pages.back().use_count() > 1) {
+      Memory own = pages_[side].take();
+      executor_.device(side).copy(STRATA_WITHIN_DEVICE, own.get(), pages.back().get(), pages_[side].bytes());
+      executor_.device(side).finish();  // the other owners may free the original at any time
+      pages.back() = std::move(own);
+    }
+    while (pages.size() < pages_for(length)) pages.push_back(pages_[side].take());
+  }
+}
+
+void StateStore::expect_spans(size_t count) {
+  for (BlockPool& pool : recurrent_) pool.keep_spare(count);
+}
+
+uint64_t StateStore::exported_size(uint32_t length) const {
+  uint64_t bytes = sizeof(ExportHeader) + uint64_t(length) * sizeof(int32_t);
+  for (Side side : {kHost, kDevice}) bytes += pages_for(length) * pages_[side].bytes() + recurrent_[side].bytes();
+  return bytes;
+}
+
+void StateStore::for_blocks(const Sequence& sequence, auto visit) const {
+  for (Side side : {kHost, kDevice}) {
+    const Device& device = executor_.device(side);
+    for (uint32_t i = 0; i < pages_for(sequence.length()); ++i) visit(device, sequence.pages[side][i], pages_[side].bytes());
+    visit(device, sequence.recurrent[side], recurrent_[side].bytes());
+    device.finish();
+  }
+}
+
+void StateStore::export_to(const Sequence& sequence, uint8_t* bytes) const {
+  const ExportHeader header{.layout = executor_.layout_hash(), .length = sequence.length(), .replay = sequence.replay};
+  for (auto part : {std::as_bytes(std::span(&header, &header + 1)), std::as_bytes(std::span(sequence.tokens))}) {
+    bytes = std::copy_n(reinterpret_cast<const uint8_t*>(part.data()), part.size(), bytes);
+  }
+  for_blocks(sequence, [&](const Device& device, const Memory& block, uint64_t size) {
+    device.copy(STRATA_TO_HOST, bytes, block.get(), size);
+    bytes += size;
+  });
+}
+
+Sequence StateStore::import_from(std::span<const uint8_t> bytes) {
+  ExportHeader header{};
+  const ExportHeader expected = header;
+  require(bytes.size() >= sizeof header, "the exported sequence is truncated");
+  std::memcpy(&header, bytes.data(), sizeof header);
+  require(header.magic == expected.magic && header.version == expected.version, "these bytes are no exported sequence of version 1");
+  require(header.layout == executor_.layout_hash(), "the exported sequence has another layout of state");
+  require(header.length <= INT32_MAX && bytes.size() == exported_size(header.length) &&
+              header.replay <= std::min<uint32_t>(header.length, STRATA_WINDOW_ROWS),
+          "the exported sequence is damaged");
+
+  Sequence sequence{{}, {}, {take_recurrent(kHost), take_recurrent(kDevice)}, header.replay};
+  make_room(sequence, header.length);
+  sequence.tokens.resize(header.length);
+  const uint8_t* next = bytes.data() + sizeof header;
+  std::copy_n(next, header.length * sizeof(int32_t), reinterpret_cast<uint8_t*>(sequence.tokens.data()));
+  next += header.length * sizeof(int32_t);
+  for_blocks(sequence, [&](const Device& device, const Memory& block, uint64_t size) {
+    device.copy(STRATA_TO_DEVICE, block.get(), next, size);
+    next += size;
+  });
+  return sequence;
+}
+
+}  // namespace strata

@@ -1,0 +1,54 @@
+// A sequence's tokens and state. The engine never looks inside state, so every kind has the same operations.
+#pragma once
+
+#include <array>
+#include <span>
+
+#include "engine/executor.h"
+
+namespace strata {
+
+// Copying a Sequence forks it. A shared page is copied before it is written, and a step writes recurrent
+// state to a new block, so no copy ever sees another change.
+struct Sequence {
+  std::vector<int32_t> tokens;
+  std::vector<Memory> pages[kSides];
+  Memory recurrent[kSides];
+  uint32_t replay = 0;  // rows that `recurrent` has recorded but not applied: see strata_span
+
+  uint32_t length() const { return uint32_t(tokens.size()); }
+  uint32_t floor() const { return recurrent[kHost] || recurrent[kDevice] ? length() - replay : 0; }
+  void keep(uint32_t length);
+  void truncate(uint32_t length);  // tokens and pages alone; recurrent state is the caller's concern
+};
+
+// Where sequences get their state.
+class StateStore {
+ public:
+  StateStore(const Executor& executor, uint64_t limit);
+
+  uint64_t used_bytes() const { return budget_.used; }
+  Sequence empty() const;
+
+  // Gives the sequence pages of its own for its positions up to `length`. Its tokens are unchanged.
+  void make_room(Sequence& sequence, uint32_t length);
+
+  Memory take_recurrent(Side side) { return recurrent_[side].take(); }
+  void expect_spans(size_t count);
+
+  uint64_t exported_size(uint32_t length) const;
+  void export_to(const Sequence& sequence, uint8_t* bytes) const;
+  Sequence import_from(std::span<const uint8_t> bytes);
+
+ private:
+  void for_blocks(const Sequence& sequence, auto visit) const;
+
+  const Executor& executor_;
+  Budget budget_;
+  std::array<BlockPool, kSides> pages_, recurrent_;
+  std::array<Memory, kSides> zeros_;
+};
+
+constexpr uint32_t pages_for(uint32_t length) { return (length + STRATA_PAGE_TOKENS - 1) / STRATA_PAGE_TOKENS; }
+
+}  // namespace strata

@@ -1,0 +1,307 @@
+/* The C interface of the strata engine.
+ *
+ * The caller describes a model as a program of ops, and the engine runs it over sequences of tokens.
+ *
+ * - A call that can fail returns a status and, if `error` is not NULL, writes a UTF-8 message there.
+ *   A failed call changes nothing and leaves nothing to release.
+ * - A struct with a `size` field grows only at its end. Zero it, then set `size` to its sizeof.
+ * - Arguments are borrowed for the length of the call unless their comment says otherwise.
+ * - Calls on one engine may come from any thread and take turns, except those marked "never waits". */
+#ifndef STRATA_H
+#define STRATA_H
+
+#include <stdint.h>
+
+#define STRATA_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum {
+  STRATA_ABI_VERSION = 1,
+  STRATA_PAGE_TOKENS = 64,  /* positions in one page of paged state */
+  STRATA_WINDOW_ROWS = 8,   /* the most rows in a tentative window */
+  STRATA_TOP_LOGPROBS = 20, /* the most alternatives reported with a token */
+  STRATA_RUN_AHEAD = 32     /* the most tokens that a sampler holds unread */
+};
+
+typedef int32_t strata_status;
+enum {
+  STRATA_OK = 0,
+  STRATA_BAD_ARGUMENT = 1,
+  STRATA_BAD_MODEL = 2, /* the program, or a file that it names */
+  STRATA_CONTEXT_FULL = 3,
+  STRATA_OUT_OF_MEMORY = 4,
+  STRATA_BACKEND_FAILED = 5,
+  STRATA_ABORTED = 6
+};
+
+typedef struct strata_error {
+  char message[512];
+} strata_error;
+
+/* The version that this library implements. */
+STRATA_API uint32_t strata_abi_version(void);
+
+/* ---- Formats. A format is a GGUF tensor type id; these are the ones that the interface names. ---- */
+
+enum { STRATA_F32 = 0, STRATA_F16 = 1, STRATA_Q8_0 = 8, STRATA_I64 = 27 };
+
+/* Widens `count` weights, a whole number of blocks, to floats. */
+STRATA_API strata_status strata_dequantize(uint32_t format, const void* blocks, uint64_t count, float* values,
+                                           strata_error* error);
+
+/* Packs `count` finite values, a whole number of blocks, as Q8_0, Q4_K, Q6_K, IQ4_NL or Q2_0. */
+STRATA_API strata_status strata_quantize(uint32_t format, const float* values, uint64_t count, void* blocks,
+                                         strata_error* error);
+
+/* ---- Programs ---- */
+
+/* Columns of a buffer, which holds one row of floats for each row of a step. Absent if `width` is 0. */
+typedef struct strata_view {
+  uint32_t buffer, offset, width;
+  uint32_t stride; /* set by the engine: floats from one row to the next */
+  float* data;     /* set by the engine: the view's first float */
+} strata_view;
+
+/* `count` matrices of `rows` contiguous rows, each of `columns` weights. Absent if `count` is 0. */
+typedef struct strata_weight {
+  uint32_t format, count, rows, columns;
+  uint64_t stride;  /* bytes from one matrix to the next */
+  uint64_t offset;  /* in the file, if `data` is NULL */
+  const void* data; /* a constant, which the engine copies; a backend always finds the weights here */
+  uint32_t file;    /* index into strata_config.files */
+  uint32_t reserved;
+} strata_weight;
+
+/* What each op computes for a row; [x] is optional. docs/ops.md has the shapes and the layout of state, and
+ * strata/backends/_numpy.py is the exact definition. `out` may not overlap an input. */
+enum {
+  STRATA_OP_EMBED = 1,        /* out = scale * w0[token], repeated to fill out */
+  STRATA_OP_NGRAM_EMBED = 2,  /* out = the rows of w0 that hashes (w1, w2) of the last tokens pick */
+  STRATA_OP_ANGLES = 3,       /* out = scale * (cos | sin)((position - step) * w0) */
+  STRATA_OP_NORM = 4,         /* out = rms(in0) * w0, in `heads` groups */
+  STRATA_OP_PROJECT = 5,      /* out = scale * (w0; [w1]; [w2]; [w3]) in0 */
+  STRATA_OP_ADD = 6,          /* out += in0, or w0 */
+  STRATA_OP_SILU = 7,         /* out = silu(in0) */
+  STRATA_OP_ROTATE = 8,       /* out = each head of in0, [normed by w0 and] turned by the angles in1 */
+  STRATA_OP_CONVOLVE = 9,     /* out = causal convolution of in0 with w0, taps `step` positions apart */
+  STRATA_OP_SELECT = 10,      /* out = the blocks of `step` positions whose keys in1 best match in0 */
+  STRATA_OP_ATTEND = 11,      /* out = attention of in0 on keys in1, values in2 [in blocks in3] [gate in4] */
+  STRATA_OP_GATED_DELTA = 12, /* out = the gated delta rule on (q | k | v) in0, (beta | alpha) in1, gate in2 */
+  STRATA_OP_ROUTE = 13,       /* out = (ids | weights) of the experts with the largest scores in0 */
+  STRATA_OP_EXPERTS = 14,     /* out = scale * [sigmoid(in2) *] SwiGLU (w0, w1, w2) of in0 [by routes in1] */
+  STRATA_OP_HYPER_MIX = 15,   /* out = mean over streams of in0 * sigmoid(in1) */
+  STRATA_OP_HYPER_WRITE = 16, /* stream s of out += 2 sigmoid(in1[s]) * in0 */
+  STRATA_OP_MATCH_GATE = 17,  /* stream s of out = in2, gated by how well in0 and in1 agree on s */
+  STRATA_OP_GATHER = 18       /* out = the rows of in0 whose logits are wanted; later ops see only those */
+};
+
+enum {
+  STRATA_ACCUMULATE = 1,    /* add to out: ADD and HYPER_WRITE must; PROJECT, CONVOLVE and EXPERTS may */
+  STRATA_SILU = 2,          /* CONVOLVE: apply silu. GATED_DELTA: gate by silu rather than sigmoid */
+  STRATA_ADJACENT = 4,      /* ROTATE: pair neighbours rather than halves */
+  STRATA_ON_OUTPUTS = 65536 /* set by the engine, on GATHER and after: `out` has a row for each output */
+};
+
+typedef struct strata_op {
+  uint32_t size, kind, flags;
+  uint32_t heads;     /* heads, groups or streams */
+  uint32_t key_heads; /* ATTEND, GATED_DELTA */
+  uint32_t step;      /* a distance in positions: see the op */
+  uint32_t boundary;  /* NGRAM_EMBED: the token that n-grams do not reach across */
+  uint32_t cache;     /* the format of paged state: Q8_0 or F16 for ATTEND, F16 or F32 for SELECT */
+  float scale, epsilon;
+  strata_view out, in[5];
+  strata_weight weights[4];
+  uint64_t state_offset, state_bytes; /* set by the engine: this op's part of a page or of recurrent state */
+  const struct strata_offload* offload; /* set by the engine: see strata_backend.h */
+} strata_op;
+
+/* ---- Engines ---- */
+
+typedef struct strata_engine strata_engine;
+
+typedef struct strata_config {
+  uint32_t size;
+  uint32_t threads;     /* 0: one for each core that affinity and cgroups allow */
+  uint32_t context;     /* the most tokens in a sequence */
+  uint32_t max_rows;    /* the most rows in a step */
+  uint32_t max_outputs; /* the most rows of logits in a step */
+  uint32_t file_count, buffer_count, op_count;
+  uint64_t state_limit; /* bytes of all sequences' state, past which a step fails; 0: no limit */
+  const char* const* files;      /* mapped until the engine closes */
+  const uint32_t* buffer_widths; /* floats in a row of each buffer */
+  const strata_op* ops;          /* exactly one is GATHER, and the last one's `out` is the logits */
+  const char* cpu;               /* a name from strata_machine.cpu_builds, or NULL for the fastest */
+  /* NULL, or a backend that is offered every op before the CPU is. The table is copied. The engine closes
+   * the backend when it closes, or when it fails to open. */
+  const struct strata_backend* backend;
+} strata_config;
+
+typedef struct strata_engine_info {
+  uint32_t size, threads, vocabulary;
+  uint32_t declined_ops;    /* ops that `backend` left to the CPU */
+  uint64_t page_bytes;      /* paged state for STRATA_PAGE_TOKENS positions */
+  uint64_t recurrent_bytes; /* the state of a sequence that does not grow */
+  uint64_t state_bytes;     /* what all sequences hold now */
+  const char* cpu;          /* the build in use; owned by the engine */
+} strata_engine_info;
+
+typedef struct strata_machine {
+  uint32_t size;
+  uint32_t threads;    /* the default of strata_config.threads */
+  uint64_t memory;     /* bytes of RAM, within cgroup limits */
+  char cpu_builds[64]; /* those that this CPU can run, fastest first, separated by spaces */
+} strata_machine;
+
+/* Describes the machine as this process may use it. */
+STRATA_API strata_status strata_machine_describe(strata_machine* machine, strata_error* error);
+
+/* Checks the program, maps its files, and places each op on a backend. */
+STRATA_API strata_status strata_engine_open(const strata_config* config, strata_engine** engine,
+                                            strata_error* error);
+
+/* Frees the engine and all its sequences. No other call on them may be running. NULL is allowed. */
+STRATA_API void strata_engine_close(strata_engine* engine);
+
+/* Fills `info`. Never waits. */
+STRATA_API strata_status strata_engine_describe(const strata_engine* engine, strata_engine_info* info,
+                                                strata_error* error);
+
+/* Makes the running strata_decode, or else the next one, return after its step. Never waits. */
+STRATA_API void strata_engine_yield(strata_engine* engine);
+
+/* Makes the running step, or else the next one, stop between ops with STRATA_ABORTED. Never waits. */
+STRATA_API void strata_engine_abort(strata_engine* engine);
+
+/* ---- Sequences: tokens, and all the state that they produced ---- */
+
+typedef struct strata_sequence strata_sequence;
+
+/* Makes an empty sequence. Never waits. */
+STRATA_API strata_status strata_sequence_create(strata_engine* engine, strata_sequence** sequence,
+                                                strata_error* error);
+
+/* Makes a sequence equal to `source`. They share all state until one writes, so a fork is also a snapshot.
+ * Never waits; `source` may not be part of a running step. */
+STRATA_API strata_status strata_sequence_fork(const strata_sequence* source, strata_sequence** fork,
+                                              strata_error* error);
+
+/* Frees a sequence that is not part of a running step. NULL is allowed. Never waits. */
+STRATA_API void strata_sequence_free(strata_sequence* sequence);
+
+/* Returns the number of tokens, and copies the first `capacity` of them. Never waits. */
+STRATA_API uint32_t strata_sequence_tokens(const strata_sequence* sequence, int32_t* tokens,
+                                           uint32_t capacity);
+
+/* The least length that strata_sequence_keep takes: 0 if the program has no recurrent state, else the
+ * start of the last window if that was tentative, else the present length. Never waits. */
+STRATA_API uint32_t strata_sequence_floor(const strata_sequence* sequence);
+
+/* Drops all but the first `length` tokens. Never waits. */
+STRATA_API strata_status strata_sequence_keep(strata_sequence* sequence, uint32_t length, strata_error* error);
+
+/* Sets `*needed` to the size of the sequence as bytes, and writes them if `capacity` is enough. */
+STRATA_API strata_status strata_sequence_export(const strata_sequence* sequence, void* bytes, uint64_t capacity,
+                                                uint64_t* needed, strata_error* error);
+
+/* Makes a sequence from exported bytes. Another layout of state is refused; other weights are not noticed. */
+STRATA_API strata_status strata_sequence_import(strata_engine* engine, const void* bytes, uint64_t count,
+                                                strata_sequence** sequence, strata_error* error);
+
+/* ---- Samplers: each picks the tokens of one reply, and queues them for a reader on any thread ---- */
+
+typedef struct strata_sampler strata_sampler;
+
+/* Applied in this order: repetition penalty, the other penalties, bias, temperature, top-k, top-p, min-p. */
+typedef struct strata_sampling {
+  uint32_t size;
+  uint32_t max_tokens;
+  uint64_t seed;     /* a draw depends on the seed and the position alone */
+  float temperature; /* 0: the most likely token */
+  uint32_t top_k;    /* 0: off */
+  float top_p;       /* 1: off */
+  float min_p;       /* 0: off */
+  float presence_penalty, frequency_penalty; /* on this sampler's own tokens */
+  float repetition_penalty;                  /* on the whole sequence; 1: off */
+  int32_t logprobs;                          /* alternatives to report; -1: no log-probabilities at all */
+  uint32_t bias_count, stop_count;
+  const int32_t* bias_tokens;
+  const float* bias_values;
+  const int32_t* stop_tokens;
+} strata_sampling;
+
+/* Log-probabilities are the model's own, before penalties, bias and temperature. */
+typedef struct strata_token {
+  int32_t id;
+  float logprob;
+  int32_t top_ids[STRATA_TOP_LOGPROBS];
+  float top_logprobs[STRATA_TOP_LOGPROBS];
+} strata_token;
+
+enum {
+  STRATA_SAMPLING = 0,
+  STRATA_PAUSED = 1,  /* STRATA_RUN_AHEAD tokens wait to be read */
+  STRATA_STOPPED = 2, /* the last token is a stop token */
+  STRATA_AT_LIMIT = 3,
+  STRATA_CANCELLED = 4
+};
+
+/* Makes a sampler for the engine's vocabulary. It may outlive the engine. Never waits. */
+STRATA_API strata_status strata_sampler_create(const strata_engine* engine, const strata_sampling* sampling,
+                                               strata_sampler** sampler, strata_error* error);
+
+/* Frees a sampler that no call is using. NULL is allowed. */
+STRATA_API void strata_sampler_free(strata_sampler* sampler);
+
+/* Waits up to `timeout_ms` for a token or the end, moves up to `*count` tokens out, and sets `*count` to
+ * their number. Returns the state, which is STRATA_SAMPLING for as long as tokens are left to read. */
+STRATA_API uint32_t strata_sampler_read(strata_sampler* sampler, strata_token* tokens, uint32_t* count,
+                                        uint32_t timeout_ms);
+
+/* The state as the engine sees it, whatever is left to read. */
+STRATA_API uint32_t strata_sampler_state(const strata_sampler* sampler);
+
+/* The token picked last, or -1. Only for the thread that runs the steps. */
+STRATA_API int32_t strata_sampler_last(const strata_sampler* sampler);
+
+/* Ends a sampler that has not ended, and wakes its reader. */
+STRATA_API void strata_sampler_cancel(strata_sampler* sampler);
+
+/* ---- Steps ---- */
+
+enum {
+  STRATA_DECODE = 1,   /* decode rows, whose results do not depend on the rest of the step */
+  STRATA_TENTATIVE = 2 /* a window: strata_sequence_keep can take any of these rows back */
+};
+
+/* The rows that one sequence adds to a step. */
+typedef struct strata_work {
+  uint32_t size, flags;
+  strata_sequence* sequence;
+  const int32_t* tokens; /* NULL: one row, the token that `sampler` picked last */
+  uint32_t token_count;
+  uint32_t logit_rows;     /* the logits of this many last rows... */
+  float* logits;           /* ...are written here */
+  strata_sampler* sampler; /* NULL, or it picks the token that follows the last row */
+  const uint32_t* mask;    /* NULL, or the tokens that `sampler` may pick: bit id % 32 of word id / 32 */
+  uint32_t snapshot_count;
+  const uint32_t* snapshot_rows; /* ascending, each from 1 to token_count; not with STRATA_TENTATIVE */
+  strata_sequence** snapshots;   /* receives a new sequence as it stood after each of those counts of rows */
+} strata_work;
+
+/* Extends several sequences in one pass over the weights. If it fails or is aborted, none has changed. */
+STRATA_API strata_status strata_step(strata_engine* engine, const strata_work* work, uint32_t count,
+                                     strata_error* error);
+
+/* Feeds each sequence its sampler's last token, step after step, until a sampler leaves STRATA_SAMPLING or
+ * strata_engine_yield is called. If a step fails, the steps before it stand. */
+STRATA_API strata_status strata_decode(strata_engine* engine, strata_sequence* const* sequences,
+                                       strata_sampler* const* samplers, uint32_t count, strata_error* error);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

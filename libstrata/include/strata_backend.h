@@ -1,0 +1,115 @@
+/* What the engine asks of a backend: a table of functions that grows only at its end.
+ *
+ * The engine decides where ops, weights and state live, and moves data between backends. A backend provides
+ * memory and runs ops. The conventions of strata.h hold here too. */
+#ifndef STRATA_BACKEND_H
+#define STRATA_BACKEND_H
+
+#include "strata.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Consecutive rows of one sequence. A snapshot cuts a sequence's rows into spans that are chained through
+ * their recurrent state, so an op takes the spans in order. */
+typedef struct strata_span {
+  uint32_t row, rows;    /* where it lies in the step */
+  uint32_t position;     /* of its first row */
+  uint32_t replay;       /* how many of the rows recorded in `state_in` were kept, and come first */
+  uint32_t tentative;    /* 1: record the rows' inputs in `state_out` instead of applying them */
+  uint32_t reserved;
+  const int32_t* tokens; /* the sequence from position 0 through this span */
+  void* const* pages;    /* its pages; an op's part of each begins at its `state_offset` */
+  const void* state_in;  /* recurrent state before the span, all zeros for an empty sequence */
+  void* state_out;       /* another block, to fill with the state after it */
+} strata_span;
+
+/* One step. Decode rows come first, among the outputs too. The arrays are in host memory, and stay valid
+ * until the step has ended; pages and recurrent state are in the backend's memory. */
+typedef struct strata_batch {
+  uint32_t size;
+  uint32_t rows, decode_rows;
+  uint32_t outputs, decode_outputs;
+  uint32_t span_count;
+  const strata_span* spans;
+  const uint32_t* row_spans;   /* the span of each row */
+  const uint32_t* output_rows; /* the row of each output */
+  const uint32_t* abort;       /* mapped; read it atomically between ops, and skip the rest if it is not 0 */
+} strata_batch;
+
+/* How the host computes experts that a device does not hold, in the middle of a run. In mapped memory.
+ * If a route has no slot, the device writes every row's input and routes here, with id -1 for those that it
+ * computes itself, then `op`, and then increments `posted`. It does its own share, waits until `served`
+ * equals `posted` or the step is aborted, and adds `output`, which already carries the op's scale. */
+typedef struct strata_mailbox {
+  uint32_t posted, served;
+  uint32_t op;
+  uint32_t reserved;
+  float *input, *routes, *output; /* dense rows, as wide as the op's views */
+} strata_mailbox;
+
+/* On a routed EXPERTS op of a backend with its own memory, this stands in for the weights' `data`. */
+typedef struct strata_offload {
+  uint32_t size;
+  uint32_t op;              /* what to write in the mailbox */
+  const void* const* slots; /* in device memory: the three matrices of each expert, or three NULLs */
+  strata_mailbox* mailbox;
+} strata_offload;
+
+enum { STRATA_DEVICE_MEMORY = 0, STRATA_MAPPED_MEMORY = 1 /* both sides use it at one address */ };
+enum { STRATA_TO_DEVICE = 0, STRATA_TO_HOST = 1, STRATA_WITHIN_DEVICE = 2 };
+/* Each queue works in order. Runs go on the compute queue. */
+enum { STRATA_COMPUTE_QUEUE = 0, STRATA_TRANSFER_QUEUE = 1 };
+
+typedef struct strata_backend {
+  uint32_t size, abi_version;
+  void* self; /* the first argument of every function */
+
+  /* Frees the backend, after all its runs and memory. */
+  void (*close)(void* self);
+  /* Whether the backend takes this op. Its views have no `data` yet, and its weights are the host's. */
+  int32_t (*supports)(void* self, const strata_op* op);
+  /* Readies consecutive ops as one run, to fuse or capture at will. `ops` outlives the run. */
+  strata_status (*prepare)(void* self, const strata_op* ops, uint32_t count, void** run, strata_error* error);
+  /* Computes a run, or queues it if the backend has its own memory. */
+  strata_status (*launch)(void* self, void* run, const strata_batch* batch, strata_error* error);
+  /* Frees a run. */
+  void (*discard)(void* self, void* run);
+
+  /* The rest are all NULL for a backend that computes on host memory before `launch` returns. */
+
+  /* Bytes of device memory that can still be allocated. */
+  uint64_t (*available)(void* self);
+  /* Memory aligned to 64 bytes, with any contents, or NULL. */
+  void* (*allocate)(void* self, uint32_t kind, uint64_t bytes);
+  /* Frees memory that nothing queued uses. The only function that may be called while another runs. */
+  void (*release)(void* self, uint32_t kind, void* memory);
+  /* Queues a copy. Both ends stay valid until a later event of that queue has been reached. */
+  strata_status (*copy)(void* self, uint32_t queue, uint32_t direction, void* to, const void* from,
+                        uint64_t bytes, strata_error* error);
+  /* Names the point after everything queued so far. */
+  strata_status (*record)(void* self, uint32_t queue, uint64_t* event, strata_error* error);
+  /* Waits up to `timeout_us` for an event. Once `*reached` is set or queued work has failed, it is spent. */
+  strata_status (*wait)(void* self, uint64_t event, uint32_t timeout_us, int32_t* reached, strata_error* error);
+} strata_backend;
+
+/* What the engine lends to a backend that it loads. It outlives the backend. */
+typedef struct strata_host {
+  uint32_t size, abi_version;
+  uint32_t threads;
+  void* pool;
+  /* Calls `task` once for each index below `count`, on the engine's threads, numbered below `threads`.
+   * Neighbouring indices tend to share a thread. Only for use inside `launch`, and not from a task. */
+  void (*parallel)(void* pool, uint32_t count, void (*task)(void* context, uint32_t index, uint32_t thread),
+                   void* context);
+} strata_host;
+
+/* The one function that a backend's shared library exports, as `strata_backend_open`. It fills `backend`. */
+typedef strata_status strata_backend_open_function(const strata_host* host, strata_backend* backend,
+                                                   strata_error* error);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,310 @@
+// Every weight format, defined once. Kernels know a format only through these structs.
+//
+// A block is cut into groups of 32 weights, and   weight = scale * (code - kZero) - minimum.
+//   codes(block, g)             the 32 codes of group g, as bytes that wrap
+//   scale(block, g, half)       the scale of its first or second 16 weights (the same if kSpan is 32)
+//   minimum(block, g, half)     likewise, if kHasMinimum
+// For a scale, g is one group's number, or kAllGroups to get all eight of a 256-weight block as lanes.
+#pragma once
+
+#include "codebooks.h"
+#include "simd/simd.h"
+
+namespace strata::quant {
+
+using Block = const uint8_t*;
+
+// ---- Fields of a block, for one group or for all
+
+struct AllGroups {};
+constexpr AllGroups kAllGroups;
+
+STRATA_INLINE int number(int g) { return g; }
+STRATA_INLINE Ints number(AllGroups) { return widen_u8(0x0706050403020100); }
+STRATA_INLINE int byte_of(uint64_t bytes, int g) { return uint8_t(bytes >> 8 * g); }
+STRATA_INLINE Ints byte_of(uint64_t bytes, AllGroups) { return widen_u8(bytes); }
+STRATA_INLINE int short_at(Block b, int g) { return load<uint16_t>(b + 2 * g); }
+STRATA_INLINE Ints short_at(Block b, AllGroups) { return widen_u16(b); }
+STRATA_INLINE int word_at(Block b, int g) { return load<int32_t>(b + 4 * g); }
+STRATA_INLINE Ints word_at(Block b, AllGroups) { return load<Ints>(b); }
+
+// The g-th field of `width` bits.
+STRATA_INLINE auto field_of(int32_t word, int width, auto g) {
+  return (word >> (number(g) * width)) & ((1 << width) - 1);
+}
+
+// Moves `width` bits of each byte from bit `from` to bit `to`, and clears the rest.
+STRATA_INLINE Bytes bits(Bytes bytes, int from, int width, int to = 0) {
+  const Ints words = std::bit_cast<Ints>(bytes);
+  const Ints moved = from >= to ? words >> (from - to) : words << (to - from);
+  return std::bit_cast<Bytes>(moved) & uint8_t(((1 << width) - 1) << to);
+}
+
+STRATA_INLINE Bytes negate(Bytes bytes, Bytes masks) { return (bytes ^ masks) - masks; }
+
+// Four codebook entries of eight bytes; index(i) picks the i-th.
+STRATA_INLINE Bytes entries(const uint64_t* table, auto index) {
+  return join(table[index(0)], table[index(1)], table[index(2)], table[index(3)]);
+}
+
+// Signs in four fields of seven bits; the eighth makes their parity even.
+STRATA_INLINE Bytes even_signs(uint32_t word) {
+  return entries(kEvenSigns, [&](int i) { return word >> 7 * i & 127; });
+}
+
+// `kLowest` and `kHighest` bound code - kZero.
+template <uint32_t id, int weights, int bytes, int lowest, int highest, int zero = 0, int span = 32>
+struct Quantized {
+  static constexpr uint32_t kId = id;
+  static constexpr int kWeights = weights, kBytes = bytes, kLowest = lowest, kHighest = highest;
+  static constexpr int kZero = zero, kSpan = span;
+  static constexpr bool kHasMinimum = false;
+  STRATA_INLINE static float scale(Block b, int, int) { return load_half(b); }
+};
+
+// ---- Blocks with one scale
+
+struct Q2_0 : Quantized<42, 64, 18, -1, 2, 1> {
+  STRATA_INLINE static Bytes codes(Block b, int g) {
+    const Ints bytes = widen_u8(load<uint64_t>(b + 2 + 8 * g)), twice = bytes | bytes << 12;
+    return std::bit_cast<Bytes>(twice | twice << 6) & 3;
+  }
+};
+
+struct Q4_0 : Quantized<2, 32, 18, -8, 7, 8> {
+  STRATA_INLINE static Bytes codes(Block b, int) { return nibbles(b + 2); }
+};
+
+struct Q4_1 : Quantized<3, 32, 20, 0, 15> {
+  static constexpr bool kHasMinimum = true;
+  STRATA_INLINE static Bytes codes(Block b, int) { return nibbles(b + 4); }
+  STRATA_INLINE static float minimum(Block b, int, int) { return -load_half(b + 2); }
+};
+
+struct Q5_0 : Quantized<6, 32, 22, -16, 15, 16> {
+  STRATA_INLINE static Bytes codes(Block b, int) { return nibbles(b + 6) | (bit_masks(b + 2) & 16); }
+};
+
+struct Q5_1 : Quantized<7, 32, 24, 0, 31> {
+  static constexpr bool kHasMinimum = true;
+  STRATA_INLINE static Bytes codes(Block b, int g) { return Q5_0::codes(b + 2, g); }
+  STRATA_INLINE static float minimum(Block b, int, int) { return -load_half(b + 2); }
+};
+
+struct Q8_0 : Quantized<8, 32, 34, -128, 127> {
+  STRATA_INLINE static Bytes codes(Block b, int) { return load<Bytes>(b + 2); }
+};
+
+struct IQ4_NL : Quantized<20, 32, 18, -127, 113> {
+  static constexpr int8_t kLevels[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+  STRATA_INLINE static Bytes codes(Block b, int) { return lookup(kLevels, nibbles(b + 2)); }
+};
+
+struct MXFP4 : Quantized<39, 32, 17, -12, 12> {
+  static constexpr int8_t kDoubled[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+  STRATA_INLINE static Bytes codes(Block b, int) { return lookup(kDoubled, nibbles(b + 1)); }
+  STRATA_INLINE static float scale(Block b, int, int) {  // 2 ** (byte - 128); the lowest two are subnormal
+    return std::bit_cast<float>(b[0] < 2 ? 0x200000 << b[0] : (b[0] - 1) << 23);
+  }
+};
+
+// ---- K-quants
+
+struct Q2_K : Quantized<10, 256, 84, 0, 3, 0, 16> {
+  static constexpr bool kHasMinimum = true;
+  STRATA_INLINE static Bytes codes(Block b, int g) { return bits(load<Bytes>(b + 16 + g / 4 * 32), g % 4 * 2, 2); }
+  STRATA_INLINE static auto scale(Block b, auto g, int half) {
+    return load_half(b + 80) * to_floats(short_at(b, g) >> 8 * half & 15);
+  }
+  STRATA_INLINE static auto minimum(Block b, auto g, int half) {
+    return load_half(b + 82) * to_floats(short_at(b, g) >> (8 * half + 4) & 15);
+  }
+};
+
+struct Q3_K : Quantized<11, 256, 110, -4, 3, 4, 16> {
+  STRATA_INLINE static Bytes codes(Block b, int g) {
+    return bits(load<Bytes>(b + 32 + g / 4 * 32), g % 4 * 2, 2) | bits(load<Bytes>(b), g, 1, 2);
+  }
+  STRATA_INLINE static auto scale(Block b, auto g, int half) {
+    // Scale i has its low bits in nibble i / 8 of byte i % 8, and its high ones in pair i / 4 of byte i % 4.
+    const Block s = b + 96 + half;
+    const int32_t low = s[0] | s[2] << 8 | s[4] << 16 | s[6] << 24, high = s[8] | s[10] << 8;
+    const auto n = number(g);
+    const auto code = (low >> ((n & 3) * 8 + (n & 4)) & 15) | (high >> ((n & 1) * 8 + (n & 6)) & 3) << 4;
+    return load_half(b + 108) * to_floats(code - 32);
+  }
+};
+
+struct Q4_K : Quantized<12, 256, 144, 0, 15> {
+  static constexpr bool kHasMinimum = true;
+  STRATA_INLINE static Bytes codes(Block b, int g) { return bits(load<Bytes>(b + 16 + g / 2 * 32), g % 2 * 4, 4); }
+  STRATA_INLINE static auto scale(Block b, auto g, int) { return factor(b, g, 0); }
+  STRATA_INLINE static auto minimum(Block b, auto g, int) { return factor(b, g, 1); }
+
+ private:
+  // Six bits each: the first four fill a byte's low bits, and the rest are a nibble and those bytes' high bits.
+  template <class G>
+  STRATA_INLINE static auto factor(Block b, G g, int which) -> decltype(to_floats(number(g))) {
+    const uint32_t first = load<uint32_t>(b + 4 + 4 * which), last = load<uint32_t>(b + 12) >> 4 * which;
+    const uint64_t rest = (last & 0x0f0f0f0f) | (first >> 2 & 0x30303030);
+    return load_half(b + 2 * which) * to_floats(byte_of((first & 0x3f3f3f3f) | rest << 32, g));
+  }
+};
+
+struct Q5_K : Q4_K {
+  static constexpr uint32_t kId = 13;
+  static constexpr int kBytes = 176, kHighest = 31;
+  STRATA_INLINE static Bytes codes(Block b, int g) {
+    return Q4_K::codes(b + 32, g) | bits(load<Bytes>(b + 16), g, 1, 4);
+  }
+};
+
+struct Q6_K : Quantized<14, 256, 210, -32, 31, 32, 16> {
+  STRATA_INLINE static Bytes codes(Block b, int g) {
+    return bits(load<Bytes>(b + g / 4 * 64 + g % 2 * 32), g / 2 % 2 * 4, 4) |
+           bits(load<Bytes>(b + 128 + g / 4 * 32), g % 4 * 2, 2, 4);
+  }
+  STRATA_INLINE static auto scale(Block b, auto g, int half) {
+    return load_half(b + 208) * to_floats(short_at(b + 192, g) << (24 - 8 * half) >> 24);
+  }
+};
+
+// ---- Codebooks
+
+struct IQ1_S : Quantized<19, 256, 50, -9, 9> {
+  STRATA_INLINE static Bytes codes(Block b, int g) {
+    const int high = short_at(b + 34, g);
+    const Bytes lower = entries(kGridIQ1_S, [&](int i) { return b[2 + 4 * g + i] | (high >> 3 * i & 7) << 8; });
+    const uint8_t raise = ~high >> 14 & 2;
+    return lower + raise;
+  }
+  STRATA_INLINE static auto scale(Block b, auto g, int) {
+    return load_half(b) * 0.125f * to_floats((short_at(b + 34, g) >> 11 & 14) + 1);
+  }
+};
+
+struct IQ1_M : Quantized<29, 256, 56, -9, 9, 0, 16> {
+  STRATA_INLINE static Bytes codes(Block b, int g) {
+    static constexpr uint64_t kRaise[2] = {0x0202020202020202, 0};
+    const int high = short_at(b + 32, g);
+    return entries(kGridIQ1_S, [&](int i) { return b[4 * g + i] | (high >> 4 * i & 7) << 8; }) +
+           entries(kRaise, [&](int i) { return high >> (4 * i + 3) & 1; });
+  }
+  STRATA_INLINE static auto scale(Block b, auto g, int half) {
+    // Each of four shorts holds two groups' scales in six bits each, and a nibble of the block's on top.
+    const uint64_t s = load<uint64_t>(b + 48);
+    const uint16_t d = (s >> 12 & 15) | (s >> 24 & 0xf0) | (s >> 36 & 0xf00) | (s >> 48 & 0xf000);
+    const uint64_t bytes = (s & 0x003f003f003f003f) | (s << 2 & 0x3f003f003f003f00);
+    return load_half(&d) * 0.125f * to_floats((byte_of(bytes, g) >> 3 * half & 7) * 2 + 1);
+  }
+};
+
+struct IQ2_XXS : Quantized<16, 256, 66, -43, 43> {
+  STRATA_INLINE static Bytes codes(Block b, int g) {
+    const Block group = b + 2 + 8 * g;
+    return negate(entries(kGridIQ2_XXS, [&](int i) { return group[i]; }), even_signs(load<uint32_t>(group + 4)));
+  }
+  STRATA_INLINE static auto scale(Block b, auto g, int) {
+    uint64_t tops = 0;
+    STRATA_UNROLL for (int i = 0; i < 8; ++i) tops |= uint64_t(b[9 + 8 * i]) << 8 * i;
+    return load_half(b) * 0.125f * to_floats(byte_of(tops, g) >> 3 | 1);
+  }
+};
+
+struct IQ2_XS : Quantized<17, 256, 74, -43, 43, 0, 16> {
+  STRATA_INLINE static Bytes codes(Block b, int g) {
+    return negate(entries(kGridIQ2_XS, [&](int i) { return short_at(b + 2, 4 * g + i) & 511; }),
+                  entries(kEvenSigns, [&](int i) { return b[3 + 8 * g + 2 * i] >> 1; }));
+  }
+  STRATA_INLINE static auto scale(Block b, auto g, int half) {
+    return load_half(b) * 0.125f * to_floats((byte_of(load<uint64_t>(b + 66), g) >> 4 * half & 15) * 2 + 1);
+  }
+};
+
+struct IQ2_S : Quantized<22, 256, 82, -43, 43, 0, 16> {
+  STRATA_INLINE static Bytes codes(Block b, int g) {
+    return negate(entries(kGridIQ2_S, [&](int i) { return b[2 + 4 * g + i] | (b[66 + g] << (8 - 2 * i) & 0x300); }),
+                  bit_masks(b + 34 + 4 * g));
+  }
+  STRATA_INLINE static auto scale(Block b, auto g, int half) {
+    return load_half(b) * 0.125f * to_floats((byte_of(load<uint64_t>(b + 74), g) >> 4 * half & 15) * 2 + 1);
+  }
+};
+
+struct IQ3_XXS : Quantized<18, 256, 98, -62, 62> {
+  STRATA_INLINE static Bytes codes(Block b, int g) {
+    const Ints index = widen_u8(load<uint64_t>(b + 2 + 8 * g));
+    return negate(std::bit_cast<Bytes>(gather(kGridIQ3_XXS, index)), even_signs(word_at(b + 66, g)));
+  }
+  STRATA_INLINE static auto scale(Block b, auto g, int) {
+    return load_half(b) * 0.25f * to_floats((word_at(b + 66, g) >> 27 & 30) + 1);
+  }
+};
+
+struct IQ3_S : Quantized<21, 256, 110, -15, 15> {
+  STRATA_INLINE static Bytes codes(Block b, int g) {
+    const Ints ninth = (splat<Ints>(word_at(b + 66 + g, 0)) << (8 - number(kAllGroups))) & 256;
+    const Ints index = widen_u8(load<uint64_t>(b + 2 + 8 * g)) | ninth;
+    return negate(std::bit_cast<Bytes>(gather(kGridIQ3_S, index)), bit_masks(b + 74 + 4 * g));
+  }
+  STRATA_INLINE static auto scale(Block b, auto g, int) {
+    return load_half(b) * to_floats(field_of(word_at(b + 106, 0), 4, g) * 2 + 1);
+  }
+};
+
+struct IQ4_XS : Quantized<23, 256, 136, -127, 113> {
+  STRATA_INLINE static Bytes codes(Block b, int g) { return lookup(IQ4_NL::kLevels, nibbles(b + 8 + 16 * g)); }
+  STRATA_INLINE static auto scale(Block b, auto g, int) {
+    return load_half(b) * to_floats((field_of(word_at(b, 1), 4, g) | field_of(short_at(b, 1), 2, g) << 4) - 32);
+  }
+};
+
+// ---- Floats: `eight` widens eight of them
+
+template <uint32_t id, int bytes>
+struct Unquantized {
+  static constexpr uint32_t kId = id;
+  static constexpr int kWeights = 1, kBytes = bytes;
+};
+
+struct F32 : Unquantized<0, 4> {
+  STRATA_INLINE static Floats eight(Block b) { return load<Floats>(b); }
+};
+
+struct F16 : Unquantized<1, 2> {
+  STRATA_INLINE static Floats eight(Block b) { return load_halves(b); }
+};
+
+struct BF16 : Unquantized<30, 2> {
+  STRATA_INLINE static Floats eight(Block b) { return std::bit_cast<Floats>(widen_u16(b) << 16); }
+};
+
+// ---- For kernels
+
+template <class F>
+concept IsQuantized = F::kWeights > 1;
+
+// Calls visit(format) with the struct of this id. Returns false if there is none.
+inline bool with_format(uint32_t id, auto visit) {
+  return [&](auto... formats) { return ((id == formats.kId && (visit(formats), true)) || ...); }(
+             F32{}, F16{}, BF16{}, Q2_0{}, Q4_0{}, Q4_1{}, Q5_0{}, Q5_1{}, Q8_0{}, Q2_K{}, Q3_K{}, Q4_K{},
+             Q5_K{}, Q6_K{}, IQ1_S{}, IQ1_M{}, IQ2_XXS{}, IQ2_XS{}, IQ2_S{}, IQ3_XXS{}, IQ3_S{}, IQ4_NL{},
+             IQ4_XS{}, MXFP4{});
+}
+
+// A group's codes as code - kZero + kBias.
+template <class F, int kBias>
+STRATA_INLINE Bytes biased_codes(Block b, int g) {
+  return F::codes(b, g) + uint8_t(kBias - F::kZero);
+}
+
+// Up to eight floats, with zeros after them.
+template <class F>
+STRATA_INLINE Floats some_floats(Block b, int64_t count) {
+  if (count >= 8) return F::eight(b);
+  uint8_t padded[8 * F::kBytes] = {};
+  if (count > 0) std::memcpy(padded, b, count * F::kBytes);
+  return F::eight(padded);
+}
+
+}  // namespace strata::quant

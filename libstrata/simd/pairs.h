@@ -1,0 +1,221 @@
+// Targets with 16-byte registers: NEON with dot products, and portable C++. simd/x86.h documents each
+// function.
+#pragma once
+
+#if defined(__ARM_FEATURE_DOTPROD)
+#include <arm_neon.h>
+#endif
+
+#include "quant/half.h"
+
+namespace strata {
+
+constexpr int kLanes = 4;
+using Vec [[gnu::vector_size(16)]] = float;
+using IntVec [[gnu::vector_size(16)]] = int32_t;
+using ByteVec [[gnu::vector_size(16)]] = uint8_t;
+
+// Two registers. Compilers keep their own oversized vector types in memory.
+template <class V>
+struct Pair {
+  V low, high;
+  using Lane = std::remove_cvref_t<decltype(V{}[0])>;
+  STRATA_INLINE Lane operator[](int i) const {
+    constexpr int kHalf = sizeof(V) / sizeof(Lane);
+    return i < kHalf ? low[i] : high[i - kHalf];
+  }
+  STRATA_INLINE Pair operator-() const { return {-low, -high}; }
+
+#define STRATA_OPERATOR(op)                                                                           \
+  STRATA_INLINE friend Pair operator op(Pair a, Pair b) { return {a.low op b.low, a.high op b.high}; } \
+  STRATA_INLINE friend Pair operator op(Pair a, Lane b) { return {a.low op b, a.high op b}; }          \
+  STRATA_INLINE friend Pair operator op(Lane a, Pair b) { return {a op b.low, a op b.high}; }
+  STRATA_OPERATOR(+)
+  STRATA_OPERATOR(-)
+  STRATA_OPERATOR(*)
+  STRATA_OPERATOR(/)
+  STRATA_OPERATOR(&)
+  STRATA_OPERATOR(|)
+  STRATA_OPERATOR(^)
+  STRATA_OPERATOR(<<)
+  STRATA_OPERATOR(>>)
+#undef STRATA_OPERATOR
+};
+
+using Bytes = Pair<ByteVec>;
+using Ints = Pair<IntVec>;
+using Floats = Pair<Vec>;
+
+template <class V>
+STRATA_INLINE V by_register(V value, auto function) {
+  return function(value);
+}
+template <class V>
+STRATA_INLINE Pair<V> by_register(Pair<V> value, auto function) {
+  return {function(value.low), function(value.high)};
+}
+template <class V>
+STRATA_INLINE Pair<V> maximum(Pair<V> a, Pair<V> b) {
+  return {maximum(a.low, b.low), maximum(a.high, b.high)};
+}
+
+// Lane i is lane(i).
+template <class P>
+STRATA_INLINE P from_lanes(auto lane) {
+  typename P::Lane lanes[sizeof(P) / sizeof(typename P::Lane)];
+  for (int i = 0; auto& value : lanes) value = lane(i++);
+  return load<P>(lanes);
+}
+
+STRATA_INLINE Floats to_floats(Ints v) {
+  return {__builtin_convertvector(v.low, Vec), __builtin_convertvector(v.high, Vec)};
+}
+
+#if defined(__ARM_FEATURE_DOTPROD)
+
+STRATA_INLINE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+STRATA_INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+STRATA_INLINE float load_half(const void* from) { return load<__fp16>(from); }
+STRATA_INLINE Floats load_halves(const void* from) {
+  const auto halves = load<float16x8_t>(from);
+  return {vcvt_f32_f16(vget_low_f16(halves)), vcvt_high_f32_f16(halves)};
+}
+STRATA_INLINE void store_halves(void* to, Floats v) { store(to, vcvt_high_f16_f32(vcvt_f16_f32(v.low), v.high)); }
+
+STRATA_INLINE Ints widen(int16x8_t v) { return {vmovl_s16(vget_low_s16(v)), vmovl_high_s16(v)}; }
+STRATA_INLINE Ints widen_u8(uint64_t bytes) { return widen(int16x8_t(vmovl_u8(vcreate_u8(bytes)))); }
+STRATA_INLINE Ints widen_i8(const void* from) { return widen(vmovl_s8(load<int8x8_t>(from))); }
+STRATA_INLINE Ints widen_u16(const void* from) { return widen(load<int16x8_t>(from)) & 0xffff; }
+
+STRATA_INLINE Bytes lookup(const int8_t (&table)[16], Bytes index) {
+  return by_register(index, [&](ByteVec i) { return ByteVec(vqtbl1q_u8(load<uint8x16_t>(table), i)); });
+}
+
+struct SignedDot {
+  static constexpr int kBias = 0, kParts = 1, kTokens = 6;
+  STRATA_INLINE static Ints part(Ints quads, int) { return quads; }
+  STRATA_INLINE static IntVec step(IntVec sum, IntVec weights, IntVec inputs) {
+    return vdotq_s32(sum, int8x16_t(weights), int8x16_t(inputs));
+  }
+  STRATA_INLINE static Vec finish(IntVec sum) { return __builtin_convertvector(sum, Vec); }
+  STRATA_INLINE static IntVec quads(ByteVec w, ByteVec x) { return step(IntVec{}, IntVec(w), IntVec(x)); }
+};
+
+#else
+
+STRATA_INLINE float fma(float a, float b, float c) { return a * b + c; }
+STRATA_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+STRATA_INLINE float load_half(const void* from) { return half_to_float(load<uint16_t>(from)); }
+inline Floats load_halves(const void* from) {
+  return from_lanes<Floats>([&](int i) { return load_half(static_cast<const char*>(from) + 2 * i); });
+}
+inline void store_halves(void* to, Floats v) {
+  for (int i = 0; i < 8; ++i) store(static_cast<char*>(to) + 2 * i, float_to_half(v[i]));
+}
+
+STRATA_INLINE Ints widen_u8(uint64_t bytes) {
+  return from_lanes<Ints>([&](int i) { return uint8_t(bytes >> 8 * i); });
+}
+STRATA_INLINE Ints widen_i8(const void* from) {
+  return from_lanes<Ints>([&](int i) { return static_cast<const int8_t*>(from)[i]; });
+}
+STRATA_INLINE Ints widen_u16(const void* from) {
+  return from_lanes<Ints>([&](int i) { return load<uint16_t>(static_cast<const char*>(from) + 2 * i); });
+}
+
+inline Bytes lookup(const int8_t (&table)[16], Bytes index) {
+  uint8_t bytes[32];
+  store(bytes, index);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return load<Bytes>(bytes);
+}
+
+// Sums a span in floats, which is exact, and the only multiply that every target does well.
+struct SignedDot {
+  static constexpr int kBias = 0, kParts = 4, kTokens = 4;
+  STRATA_INLINE static Ints part(Ints quads, int i) {
+    return std::bit_cast<Ints>(to_floats(quads << (24 - 8 * i) >> 24));
+  }
+  STRATA_INLINE static IntVec step(IntVec sum, IntVec weights, IntVec inputs) {
+    return IntVec(fma(Vec(weights), Vec(inputs), Vec(sum)));
+  }
+  STRATA_INLINE static Vec finish(IntVec sum) { return Vec(sum); }
+  STRATA_INLINE static IntVec quads(ByteVec weights, ByteVec inputs) {
+    using Shorts [[gnu::vector_size(16)]] = int16_t;
+    const Shorts w = Shorts(weights), x = Shorts(inputs);
+    const IntVec pairs = IntVec((w << 8 >> 8) * (x << 8 >> 8) + (w >> 8) * (x >> 8));
+    return (pairs << 16 >> 16) + (pairs >> 16);
+  }
+};
+
+#endif
+
+template <int kMagnitude, int kSpan>
+using TileDot = SignedDot;
+
+template <int kLowest, int kHighest>
+struct RowDot {
+  static constexpr int kBias = 0;
+  STRATA_INLINE static Ints dot(Bytes w, Bytes x) {
+    return {SignedDot::quads(w.low, x.low), SignedDot::quads(w.high, x.high)};
+  }
+};
+
+STRATA_INLINE Floats fma(Floats a, Floats b, Floats c) {
+  return {fma(a.low, b.low, c.low), fma(a.high, b.high, c.high)};
+}
+STRATA_INLINE Floats splat_half(const void* from) { return splat<Floats>(load_half(from)); }
+STRATA_INLINE Floats splat_two(float low, float high) { return {splat<Vec>(low), splat<Vec>(high)}; }
+
+STRATA_INLINE Ints round_to_ints(Floats values) {
+  constexpr float kShifter = 0x1.8p23f;  // adding it leaves the rounded value in the low bits
+  return std::bit_cast<Ints>(values + kShifter) - std::bit_cast<int32_t>(kShifter);
+}
+
+template <class V>
+STRATA_INLINE auto reduce(Pair<V> pair, auto combine) {
+  const V v = combine(pair.low, pair.high);
+  return combine(combine(v[0], v[2]), combine(v[1], v[3]));
+}
+
+STRATA_INLINE Floats sum_each(const Floats* v) {
+  return from_lanes<Floats>([&](int i) { return reduce(v[i], [](auto a, auto b) { return a + b; }); });
+}
+
+inline Bytes narrow(const Ints* v) {
+  int32_t lanes[32];
+  std::memcpy(lanes, v, sizeof lanes);
+  return from_lanes<Bytes>([&](int i) { return uint8_t(lanes[i]); });
+}
+
+inline void transpose(Ints* v) {
+  int32_t lanes[8][8];
+  std::memcpy(lanes, v, sizeof lanes);
+  for (int i = 0; i < 8; ++i) v[i] = from_lanes<Ints>([&](int j) { return lanes[j][i]; });
+}
+
+STRATA_INLINE Ints gather(const uint32_t* table, Ints index) {
+  auto four = [&](IntVec i) {
+    return IntVec{int(table[i[0]]), int(table[i[1]]), int(table[i[2]]), int(table[i[3]])};
+  };
+  return by_register(index, four);
+}
+
+STRATA_INLINE Bytes join(uint64_t a, uint64_t b, uint64_t c, uint64_t d) {
+  using Longs [[gnu::vector_size(16)]] = uint64_t;
+  return {ByteVec(Longs{a, b}), ByteVec(Longs{c, d})};
+}
+
+STRATA_INLINE Bytes nibbles(const void* from) {
+  const auto bytes = load<ByteVec>(from);
+  return {bytes & 15, bytes >> 4};
+}
+
+STRATA_INLINE Bytes bit_masks(const void* from) {
+  auto eight = [&](int i) { return static_cast<const uint8_t*>(from)[i] * 0x0101010101010101u; };
+  const ByteVec bit = {1, 2, 4, 8, 16, 32, 64, 128, 1, 2, 4, 8, 16, 32, 64, 128};
+  return by_register(join(eight(0), eight(1), eight(2), eight(3)),
+                     [&](ByteVec spread) { return ByteVec((spread & bit) == bit); });
+}
+
+}  // namespace strata

@@ -1,0 +1,49 @@
+"""Write the build's generated files: the IQ codebooks for C++, and the headers' declarations for cffi."""
+
+import re
+import sys
+from pathlib import Path
+
+import cffi
+import gguf.quants
+import numpy as np
+
+
+def codebooks() -> str:
+    """Each codebook entry is one integer that holds its 4 or 8 signed bytes."""
+    lines = ["#pragma once", "#include <cstdint>", "namespace strata::quant {"]
+
+    def table(name: str, rows: np.ndarray) -> None:
+        width = rows.shape[1]
+        entries = np.ascontiguousarray(rows, np.int8).view(f"<u{width}").ravel()
+        values = ",".join(hex(entry) for entry in entries)
+        lines.append(f"alignas(64) inline constexpr uint{8 * width}_t k{name}[] = {{{values}}};")
+
+    for name in ("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ1_S"):
+        format_ = getattr(gguf.quants, name)
+        format_.init_grid()
+        grid = format_.grid.reshape(format_.grid_shape)
+        # IQ1 adds or subtracts an eighth, so its entries count in eighths, from the lower of the two.
+        table(f"Grid{name}", grid * 8 - 1 if name == "IQ1_S" else grid)
+    signs = np.frombuffer(gguf.quants.IQ2_XXS.ksigns, np.uint8)[:, None]
+    table("EvenSigns", -np.unpackbits(signs, axis=1, bitorder="little").astype(np.int8))
+    return "\n".join([*lines, "}", ""])
+
+
+def declarations(header: Path) -> str:
+    text = re.sub(r"#ifdef __cplusplus.*?#endif", "", header.read_text(), flags=re.DOTALL)
+    return re.sub(r"^#.*|STRATA_API", "", text, flags=re.MULTILINE)
+
+
+def main(include: Path, out: Path) -> None:
+    out.mkdir(parents=True, exist_ok=True)
+    (out / "codebooks.h").write_text(codebooks())
+    # Parsed now rather than at import, which saves every process a tenth of a second.
+    ffi = cffi.FFI()
+    ffi.cdef(declarations(include / "strata.h") + declarations(include / "strata_backend.h"))
+    ffi.set_source("_strata_native", None)
+    ffi.emit_python_code(str(out / "__init__.py"))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), Path(sys.argv[2]))

@@ -1,0 +1,309 @@
+"""The handles of strata.h as Python objects."""
+
+import os
+import threading
+from collections.abc import Sequence as SequenceOf
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata._errors import BackendError, ClosedError
+from strata._native import call, ffi, lib, new
+from strata._program import Program, Value, Weight
+from strata.backends._table import Table
+
+Tokens: TypeAlias = NDArray[np.int32]
+PAGE_TOKENS: int = lib.STRATA_PAGE_TOKENS
+FLAGS = {"accumulate": lib.STRATA_ACCUMULATE, "silu": lib.STRATA_SILU, "adjacent": lib.STRATA_ADJACENT}
+
+
+class Machine(NamedTuple):
+    threads: int
+    memory: int
+    cpu_builds: list[str]
+
+
+def machine() -> Machine:
+    found = new("strata_machine")
+    call(lib.strata_machine_describe, found)
+    return Machine(found.threads, found.memory, ffi.string(found.cpu_builds).decode().split())
+
+
+class CompiledProgram:
+    """A program as the arrays of `strata_config`."""
+
+    def __init__(self, program: Program) -> None:
+        self._buffers, widths = program.allocate()
+        self.files: dict[Path, int] = {}
+        self.widths = ffi.new("uint32_t[]", widths)
+        self.ops = ffi.new("strata_op[]", len(program.instructions))
+        self._constants: list[Any] = []
+        for i, op in enumerate(program.instructions):
+            self.ops[i] = {
+                "size": ffi.sizeof("strata_op"),
+                "kind": getattr(lib, f"STRATA_OP_{op.kind.upper()}"),
+                "flags": sum(flag for name, flag in FLAGS.items() if op.parameters.get(name)),
+                "out": self._view(op.out),
+                "in": [self._view(value) for value in op.inputs],
+                "weights": [self._weight(weight) for weight in op.weights],
+                **{name: value for name, value in op.parameters.items() if name not in FLAGS},
+            }
+
+    def _view(self, value: Value | None) -> tuple[int, ...]:
+        return (self._buffers[value.buffer], value.offset, value.width) if value else ()
+
+    def _weight(self, weight: Weight | None) -> tuple[Any, ...]:
+        if not weight:
+            return ()
+        shape = (weight.format.id, weight.count, weight.rows, weight.columns, weight.stride)
+        if isinstance(weight.source, Path):
+            return (*shape, weight.offset, ffi.NULL, self.files.setdefault(weight.source, len(self.files)))
+        self._constants.append(ffi.from_buffer(weight.source))
+        return (*shape, 0, self._constants[-1] + weight.offset)
+
+
+class Sequence:
+    """Tokens and their state. It is freed with its last reference, or with its engine."""
+
+    def __init__(self, engine: "Engine", handle: Any) -> None:
+        self._engine = engine
+        self.handle = handle
+
+    def __del__(self) -> None:
+        self._engine.if_open(lib.strata_sequence_free, self.handle)
+
+    def __len__(self) -> int:
+        return int(lib.strata_sequence_tokens(self.handle, ffi.NULL, 0))
+
+    @property
+    def floor(self) -> int:
+        """The fewest tokens that `keep` can leave."""
+        return int(lib.strata_sequence_floor(self.handle))
+
+    def tokens(self) -> Tokens:
+        tokens = np.empty(len(self), np.int32)
+        lib.strata_sequence_tokens(self.handle, ffi.from_buffer("int32_t[]", tokens), len(tokens))
+        return tokens
+
+    def keep(self, length: int) -> None:
+        call(lib.strata_sequence_keep, self.handle, length)
+
+    def fork(self) -> "Sequence":
+        return self._engine.make_sequence(lib.strata_sequence_fork, self.handle)
+
+    def export(self) -> NDArray[np.uint8]:
+        size = ffi.new("uint64_t*")
+        call(lib.strata_sequence_export, self.handle, ffi.NULL, 0, size)
+        data = np.empty(size[0], np.uint8)
+        call(lib.strata_sequence_export, self.handle, ffi.from_buffer(data), len(data), size)
+        return data
+
+
+class Token(NamedTuple):
+    id: int
+    logprob: float
+    top: dict[int, float]
+
+
+class Sampler:
+    """Picks one reply's tokens in the engine, and hands them to a reader on any thread."""
+
+    def __init__(self, engine: "Engine", stop_tokens: list[int], bias: dict[int, float], **fields: float) -> None:
+        arrays = {
+            "stop_tokens": ffi.new("int32_t[]", stop_tokens),
+            "bias_tokens": ffi.new("int32_t[]", list(bias)),
+            "bias_values": ffi.new("float[]", list(bias.values())),
+        }
+        options = new("strata_sampling", stop_count=len(stop_tokens), bias_count=len(bias), **arrays, **fields)
+        handle = ffi.new("strata_sampler**")
+        with engine.lock:
+            call(lib.strata_sampler_create, engine.handle, options, handle)
+        self.handle = ffi.gc(handle[0], lib.strata_sampler_free)
+        self._alternatives = options.logprobs
+        self._tokens = ffi.new("strata_token[]", lib.STRATA_RUN_AHEAD)
+
+    @property
+    def ready(self) -> bool:
+        """Whether it wants another token now."""
+        return bool(lib.strata_sampler_state(self.handle) == lib.STRATA_SAMPLING)
+
+    @property
+    def ended(self) -> bool:
+        return bool(lib.strata_sampler_state(self.handle) > lib.STRATA_PAUSED)
+
+    @property
+    def last(self) -> int:
+        return int(lib.strata_sampler_last(self.handle))
+
+    def read(self, timeout: float) -> tuple[list[Token], bool]:
+        """The tokens picked since the last call, after waiting for one; and whether they are the last."""
+        count = ffi.new("uint32_t*", len(self._tokens))
+        state = lib.strata_sampler_read(self.handle, self._tokens, count, round(1000 * timeout))
+        tokens = [
+            Token(t.id, t.logprob, {t.top_ids[i]: t.top_logprobs[i] for i in range(self._alternatives)})
+            for t in self._tokens[0 : count[0]]
+        ]
+        return tokens, state != lib.STRATA_SAMPLING
+
+    def cancel(self) -> None:
+        lib.strata_sampler_cancel(self.handle)
+
+
+@dataclass(slots=True)
+class Work:
+    """The rows that one sequence adds to a step; without `tokens`, the one that `sampler` picked last."""
+
+    sequence: Sequence
+    tokens: Tokens | None = None
+    sampler: Sampler | None = None
+    logits: NDArray[np.float32] | None = None  # is filled with those of the last rows
+    mask: NDArray[np.uint32] | None = None  # of the tokens that `sampler` may pick
+    decode: bool = False
+    tentative: bool = False
+    snapshot_rows: SequenceOf[int] = ()
+    snapshots: list[Sequence] = field(default_factory=list)  # is filled, one for each of `snapshot_rows`
+
+
+class Engine:
+    """One thread drives an engine and its sequences, and closes it. Others may interrupt it and make samplers."""
+
+    def __init__(
+        self,
+        program: Program,
+        *,
+        context: int,
+        threads: int = 0,
+        max_rows: int = 512,
+        max_outputs: int = 64,
+        state_limit: int = 0,
+        cpu: str | None = None,
+        backend: Table | None = None,
+    ) -> None:
+        self.max_rows, self.max_outputs, self.state_limit = max_rows, max_outputs, state_limit
+        self.lock = threading.RLock()  # re-entrant, because a Sequence may be collected at any point
+        self._backend = backend
+        self._handle = None
+        compiled = CompiledProgram(program)
+        paths = [ffi.new("char[]", os.fsencode(path)) for path in compiled.files]
+        pointers = {
+            "files": ffi.new("char*[]", paths),
+            "cpu": ffi.new("char[]", cpu.encode()) if cpu else ffi.NULL,
+            "backend": backend.struct if backend else ffi.NULL,
+        }
+        config = new(
+            "strata_config",
+            threads=threads,
+            context=context,
+            max_rows=max_rows,
+            max_outputs=max_outputs,
+            state_limit=state_limit,
+            file_count=len(paths),
+            buffer_count=len(compiled.widths),
+            op_count=len(compiled.ops),
+            buffer_widths=compiled.widths,
+            ops=compiled.ops,
+            **pointers,
+        )
+        handle = ffi.new("strata_engine**")
+        try:
+            self._call(lib.strata_engine_open, config, handle)
+        except BaseException:
+            lib.strata_engine_close(handle[0])
+            raise
+        self._handle = handle[0]
+        info = self._describe()
+        self.threads: int = info.threads
+        self.vocabulary: int = info.vocabulary
+        self.declined_ops: int = info.declined_ops
+        self.page_bytes: int = info.page_bytes
+        self.recurrent_bytes: int = info.recurrent_bytes
+        self.cpu: str = ffi.string(info.cpu).decode()
+
+    @property
+    def handle(self) -> Any:
+        if self._handle is None:
+            raise ClosedError("the Model is closed")
+        return self._handle
+
+    def close(self) -> None:
+        with self.lock:
+            handle, self._handle = self._handle, None
+            if handle is not None:
+                lib.strata_engine_close(handle)
+            self._backend = None
+
+    def if_open(self, function: Any, *arguments: Any) -> None:
+        """Call a function that never waits, on the engine's handle unless it is given arguments."""
+        with self.lock:
+            if self._handle is not None:
+                function(*arguments or (self._handle,))
+
+    def _call(self, function: Any, *arguments: Any) -> None:
+        try:
+            call(function, *arguments)
+        finally:
+            if self._backend and (cause := self._backend.failure):
+                self._backend.failure = None
+                raise BackendError(f"the backend raised {cause!r}") from cause
+
+    def _describe(self) -> Any:
+        info = new("strata_engine_info")
+        with self.lock:
+            call(lib.strata_engine_describe, self.handle, info)
+        return info
+
+    @property
+    def state_bytes(self) -> int:
+        return int(self._describe().state_bytes)
+
+    def bytes_for(self, tokens: int) -> int:
+        """The state of a sequence of this length while it takes a step."""
+        return -(-tokens // PAGE_TOKENS) * self.page_bytes + 2 * self.recurrent_bytes
+
+    def make_sequence(self, function: Any, *arguments: Any) -> Sequence:
+        handle = ffi.new("strata_sequence**")
+        self._call(function, *arguments, handle)
+        return Sequence(self, handle[0])
+
+    def sequence(self) -> Sequence:
+        return self.make_sequence(lib.strata_sequence_create, self.handle)
+
+    def restore(self, data: NDArray[np.uint8]) -> Sequence:
+        """The sequence that `Sequence.export` gave these bytes for."""
+        return self.make_sequence(lib.strata_sequence_import, self.handle, ffi.from_buffer(data), len(data))
+
+    def step(self, works: SequenceOf[Work]) -> None:
+        structs = ffi.new("strata_work[]", len(works))
+        alive = []
+        for struct, work in zip(structs, works, strict=True):
+            struct.size = ffi.sizeof("strata_work")
+            struct.flags = work.decode * lib.STRATA_DECODE + work.tentative * lib.STRATA_TENTATIVE
+            struct.sequence = work.sequence.handle
+            if work.tokens is not None:
+                struct.tokens, struct.token_count = ffi.from_buffer("int32_t[]", work.tokens), len(work.tokens)
+            if work.logits is not None:
+                struct.logits, struct.logit_rows = ffi.from_buffer("float[]", work.logits), len(work.logits)
+            if work.sampler:
+                struct.sampler = work.sampler.handle
+            if work.mask is not None:
+                struct.mask = ffi.from_buffer("uint32_t[]", work.mask)
+            if count := len(work.snapshot_rows):
+                alive.append((ffi.new("uint32_t[]", work.snapshot_rows), ffi.new("strata_sequence*[]", count)))
+                struct.snapshot_count, (struct.snapshot_rows, struct.snapshots) = count, alive[-1]
+        self._call(lib.strata_step, self.handle, structs, len(works))
+        for struct, work in zip(structs, works, strict=True):
+            work.snapshots = [Sequence(self, struct.snapshots[i]) for i in range(struct.snapshot_count)]
+
+    def decode(self, sequences: SequenceOf[Sequence], samplers: SequenceOf[Sampler]) -> None:
+        """Run ahead, without the GIL, until a sampler is not ready or `yield_now` is called."""
+        handles = [s.handle for s in sequences], [s.handle for s in samplers]
+        self._call(lib.strata_decode, self.handle, *handles, len(sequences))
+
+    def yield_now(self) -> None:
+        self.if_open(lib.strata_engine_yield)
+
+    def abort(self) -> None:
+        self.if_open(lib.strata_engine_abort)

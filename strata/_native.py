@@ -1,0 +1,47 @@
+"""libstrata, bound with cffi from the declarations that the build read from its headers."""
+
+from pathlib import Path
+from typing import Any
+
+import _strata_native
+import numpy as np
+from numpy.typing import NDArray
+
+from strata._errors import BackendError, ModelFileError, OutOfMemoryError
+
+DIRECTORY = Path(_strata_native.__file__).parent
+ffi: Any = _strata_native.ffi
+lib: Any = ffi.dlopen(str(DIRECTORY / "libstrata.so"))
+
+
+class AbortedError(Exception):
+    """A step was aborted on request, and changed nothing."""
+
+
+_ERRORS: dict[int, type[Exception]] = {
+    lib.STRATA_BAD_ARGUMENT: ValueError,
+    lib.STRATA_BAD_MODEL: ModelFileError,
+    lib.STRATA_CONTEXT_FULL: ValueError,
+    lib.STRATA_OUT_OF_MEMORY: OutOfMemoryError,
+    lib.STRATA_ABORTED: AbortedError,
+}
+
+
+def call(function: Any, *arguments: Any) -> None:
+    """Call a function whose last argument is the error, and raise what its status means."""
+    error = ffi.new("strata_error*")
+    if status := function(*arguments, error):
+        raise _ERRORS.get(status, BackendError)(ffi.string(error.message).decode(errors="replace"))
+
+
+def new(struct: str, **fields: Any) -> Any:
+    """A struct that begins with its size. Whatever its fields point to must be kept alive by the caller."""
+    return ffi.new(f"{struct}*", {"size": ffi.sizeof(struct), **fields})
+
+
+def encode(format_id: int, values: NDArray[np.float32], out: NDArray[np.uint8]) -> None:
+    call(lib.strata_quantize, format_id, ffi.from_buffer("float[]", values), values.size, ffi.from_buffer(out))
+
+
+def decode(format_id: int, blocks: NDArray[np.uint8], out: NDArray[np.float32]) -> None:
+    call(lib.strata_dequantize, format_id, ffi.from_buffer(blocks), out.size, ffi.from_buffer("float[]", out))

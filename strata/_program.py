@@ -1,0 +1,211 @@
+"""Programs: flat lists of coarse ops, as architectures write them. docs/ops.md describes each op."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from strata._gguf import FORMATS, Format
+
+KvFormat: TypeAlias = Literal["int8", "f16"]
+INT64 = Format(27, "I64", 1, 8)
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    """Some columns of a buffer, which has a row for each token of a step."""
+
+    buffer: int
+    offset: int
+    width: int
+
+    def split(self, *widths: int) -> list["Value"]:
+        offsets = itertools.accumulate(widths, initial=self.offset)
+        return [Value(self.buffer, offset, width) for offset, width in zip(offsets, widths, strict=False)]
+
+
+@dataclass(frozen=True, slots=True)
+class Weight:
+    """`count` matrices, `stride` bytes apart, in a file from `offset` on or in `source` itself."""
+
+    format: Format
+    count: int
+    rows: int
+    columns: int
+    stride: int
+    source: Path | bytes
+    offset: int = 0
+
+    @classmethod
+    def constant(cls, values: ArrayLike, format: Format = FORMATS["F32"]) -> "Weight":
+        array = np.atleast_2d(np.asarray(values, np.uint64 if format is INT64 else np.float32))
+        return cls(format, 1, array.shape[0], array.shape[1], array.nbytes, array.tobytes())
+
+    def halves(self) -> tuple["Weight", "Weight"]:
+        """The first and the last half of each matrix's rows."""
+        first = replace(self, rows=self.rows // 2)
+        return first, replace(first, offset=self.offset + self.format.nbytes(first.rows * self.columns))
+
+
+@dataclass(frozen=True, slots=True)
+class Instruction:
+    """An op before the engine has bound it. `parameters` are fields of `strata_op`, or names of its flags."""
+
+    kind: str
+    out: Value
+    inputs: Sequence[Value | None]
+    weights: Sequence[Weight | None]
+    parameters: dict[str, Any]
+
+
+class Program:
+    """Each method appends an op and returns its result. With `into`, the result is added to that value."""
+
+    def __init__(self, *, epsilon: float, kv: KvFormat) -> None:
+        self.instructions: list[Instruction] = []
+        self._epsilon = epsilon
+        self._cache = FORMATS["Q8_0" if kv == "int8" else "F16"]
+        # Rounding a selection key can swap a whole block, so those are kept one step finer.
+        self._selection_cache = FORMATS["F16" if kv == "int8" else "F32"]
+        self._widths: list[int] = []
+
+    def _emit(
+        self,
+        kind: str,
+        out: Value | int,
+        inputs: Sequence[Value | None] = (),
+        weights: Sequence[Weight | None] = (),
+        **parameters: Any,
+    ) -> Value:
+        if isinstance(out, int):
+            self._widths.append(out)
+            out = Value(len(self._widths) - 1, 0, out)
+        else:
+            parameters["accumulate"] = True
+        self.instructions.append(Instruction(kind, out, inputs, weights, {"epsilon": self._epsilon} | parameters))
+        return out
+
+    def embed(self, table: Weight, *, scale: float = 1.0, streams: int = 1) -> Value:
+        return self._emit("embed", streams * table.columns, (), [table], scale=scale)
+
+    def ngram_embed(
+        self, table: Weight, multipliers: list[int], offsets: list[int], sizes: list[int], *, boundary: int
+    ) -> Value:
+        constants = Weight.constant(multipliers, INT64), Weight.constant([offsets, sizes], INT64)
+        return self._emit("ngram_embed", len(sizes) * table.columns, (), [table, *constants], boundary=boundary)
+
+    def angles(self, rates: ArrayLike, *, delay: int = 0, scale: float = 1.0) -> Value:
+        """Cosines and sines for `rotate`, at each row's position less `delay`."""
+        weight = Weight.constant(rates)
+        return self._emit("angles", 2 * weight.columns, (), [weight], step=delay, scale=scale)
+
+    def norm(self, x: Value, weight: Weight, *, groups: int = 1) -> Value:
+        return self._emit("norm", x.width, [x], [weight], heads=groups)
+
+    def project(self, x: Value, *weights: Weight, scale: float = 1.0, into: Value | None = None) -> Value:
+        """The weights' results, side by side."""
+        return self._emit("project", into or sum(w.rows for w in weights), [x], weights, scale=scale)
+
+    def add(self, term: Value | Weight, *, into: Value) -> Value:
+        return self._emit("add", into, [term]) if isinstance(term, Value) else self._emit("add", into, (), [term])
+
+    def silu(self, x: Value) -> Value:
+        return self._emit("silu", x.width, [x])
+
+    def rotate(
+        self, x: Value, angles: Value, *, heads: int, width: int, norm: Weight | None = None, adjacent: bool = False
+    ) -> Value:
+        """The first `width` values of each head of `x`, normed and turned."""
+        return self._emit("rotate", heads * width, [x, angles], [norm], heads=heads, adjacent=adjacent)
+
+    def convolve(
+        self, x: Value, taps: Weight, *, dilation: int = 1, silu: bool = False, into: Value | None = None
+    ) -> Value:
+        return self._emit("convolve", into or x.width, [x], [taps], step=dilation, silu=silu)
+
+    def select(self, queries: Value, keys: Value, *, block: int, count: int) -> Value:
+        """The `count` best blocks of `block` positions. A block's key is the one at its last position."""
+        shape = {"heads": queries.width // keys.width, "step": block, "cache": self._selection_cache.id}
+        return self._emit("select", count, [queries, keys], **shape)
+
+    def attend(
+        self,
+        q: Value,
+        k: Value,
+        v: Value,
+        *,
+        heads: int,
+        key_heads: int,
+        scale: float,
+        selection: Value | None = None,
+        block: int = 0,
+        gate: Value | None = None,
+    ) -> Value:
+        """`gate` has a part for each head, whose last values gate that head."""
+        shape = {"heads": heads, "key_heads": key_heads, "step": block, "cache": self._cache.id}
+        return self._emit("attend", q.width, [q, k, v, selection, gate], scale=scale, **shape)
+
+    def gated_delta(
+        self,
+        qkv: Value,
+        beta_alpha: Value,
+        gate: Value,
+        *,
+        rates: Weight,
+        biases: Weight,
+        norm: Weight,
+        key_heads: int,
+        silu: bool = False,
+    ) -> Value:
+        shape = {"heads": beta_alpha.width // 2, "key_heads": key_heads, "silu": silu}
+        return self._emit("gated_delta", gate.width, [qkv, beta_alpha, gate], [rates, biases, norm], **shape)
+
+    def route(self, scores: Value, *, used: int, scale: float = 1.0) -> Value:
+        return self._emit("route", 2 * used, [scores], scale=scale)
+
+    def experts(
+        self,
+        x: Value,
+        weights: tuple[Weight, Weight, Weight],
+        *,
+        routes: Value | None = None,
+        gate: Value | None = None,
+        scale: float = 1.0,
+        into: Value | None = None,
+    ) -> Value:
+        """SwiGLU with the weights gate, up and down: routed, or else one dense block."""
+        return self._emit("experts", into or weights[2].rows, [x, routes, gate], weights, scale=scale)
+
+    def hyper_mix(self, streams: Value, gates: Value, *, count: int) -> Value:
+        return self._emit("hyper_mix", streams.width // count, [streams, gates])
+
+    def hyper_write(self, y: Value, shares: Value, *, into: Value) -> Value:
+        return self._emit("hyper_write", into, [y, shares])
+
+    def match_gate(self, keys: Value, queries: Value, value: Value) -> Value:
+        return self._emit("match_gate", keys.width, [keys, queries, value], epsilon=1e-6)
+
+    def gather(self, x: Value) -> Value:
+        """The rows whose logits are wanted. Everything after this runs on those alone."""
+        return self._emit("gather", x.width, [x])
+
+    def allocate(self) -> tuple[list[int], list[int]]:
+        """Share buffers between values that are never live together: each value's buffer, and their widths."""
+        last_use = {v.buffer: i for i, op in enumerate(self.instructions) for v in (op.out, *op.inputs) if v}
+        assigned: list[int] = []
+        widths: list[int] = []
+        busy_until: list[int] = []
+        for i, op in enumerate(self.instructions):
+            if op.out.buffer == len(assigned):
+                width = self._widths[op.out.buffer]
+                free = (b for b, until in enumerate(busy_until) if until < i and widths[b] == width)
+                assigned.append(next(free, len(widths)))
+                if assigned[-1] == len(widths):
+                    widths.append(width)
+                    busy_until.append(0)
+                busy_until[assigned[-1]] = last_use[op.out.buffer]
+        return assigned, widths

@@ -1,0 +1,29 @@
+"""One short module for each model family, named as GGUF names it. They are not part of the public API.
+
+A module has one function, `build(file, program)`, which appends the ops from tokens to logits.
+"""
+
+import importlib
+import pkgutil
+
+from strata._errors import ModelFileError
+from strata._gguf import Pack
+from strata._program import KvFormat, Program
+from strata.architectures._file import ModelFile
+
+__all__: list[str] = []
+
+
+def _names() -> list[str]:
+    return [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
+
+
+def _describe(pack: Pack, kv: KvFormat) -> tuple[ModelFile, Program]:
+    name = pack.metadata.get("general.architecture")
+    if not isinstance(name, str) or name.replace("-", "_") not in _names():
+        raise ModelFileError(f"{pack.paths[0]}: unknown architecture {name!r}; strata runs {', '.join(_names())}")
+    file = ModelFile(pack, name)
+    program = Program(epsilon=file.number("attention.layer_norm_rms_epsilon"), kv=kv)
+    importlib.import_module(f"{__name__}.{name.replace('-', '_')}").build(file, program)
+    file.check_all_used()
+    return file, program

@@ -1,0 +1,103 @@
+"""A model file as an architecture reads it: every key's type and every tensor's shape is checked."""
+
+import math
+import re
+from typing import Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata._errors import ModelFileError
+from strata._gguf import Pack
+from strata._program import Weight
+from strata.quant import dequantize
+
+LARGEST_SIZE = 1 << 24
+MOST_LAYERS = 1024
+
+
+class ModelFile:
+    """Keys are given without the architecture's prefix, and tensors without ".weight"."""
+
+    def __init__(self, pack: Pack, architecture: str) -> None:
+        self._pack = pack
+        self._architecture = architecture
+        self._unused = set(pack.tensors)
+        self.context = self.size("context_length")
+        self.width = self.size("embedding_length")
+        self.layers = self.size("block_count") - self.size("nextn_predict_layers", 0)
+        if not 0 < self.layers <= MOST_LAYERS:
+            self.refuse(f"it has {self.layers} layers")
+
+    def refuse(self, cause: str) -> NoReturn:
+        raise ModelFileError(f"{self._pack.paths[0]}: {cause}")
+
+    def value(self, key: str, default: Any = None) -> Any:
+        value = self._pack.metadata.get(f"{self._architecture}.{key}", default)
+        if value is None:
+            self.refuse(f"the key {self._architecture}.{key} is missing")
+        return value.tolist() if isinstance(value, np.ndarray) else value
+
+    def _refuse_value(self, key: str, expected: str) -> NoReturn:
+        self.refuse(f"{self._architecture}.{key} is {self.value(key)!r:.60}, and must be {expected}")
+
+    def size(self, key: str, default: int | None = None) -> int:
+        """A positive integer, or zero if that is the default. Some files repeat it for each layer."""
+        value = self.value(key, default)
+        if isinstance(value, list) and value and value.count(value[0]) == len(value):
+            value = value[0]
+        if not isinstance(value, int) or not (default != 0) <= value <= LARGEST_SIZE:
+            self._refuse_value(key, f"one whole number from 1 to {LARGEST_SIZE}")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        """A positive number. Files also write zero for "not set"."""
+        value = self.value(key, default)
+        value = default if value == 0 and default is not None else value
+        if not isinstance(value, int | float) or not 0 < value < 1e30:
+            self._refuse_value(key, "a positive number")
+        return value
+
+    def integers(self, key: str, default: list[int] | None = None, *, least: int = 0) -> list[int]:
+        values = self.value(key, default)
+        if not isinstance(values, list) or len(values) < least or not all(isinstance(v, int) and v >= 0 for v in values):
+            self._refuse_value(key, f"a list of at least {least} whole numbers")
+        return values
+
+    def _full_name(self, name: str) -> str:
+        return name if name in self._pack.tensors else f"{name}.weight"
+
+    def __contains__(self, name: str) -> bool:
+        return self._full_name(name) in self._pack.tensors
+
+    def weight(self, name: str, *shape: int | None) -> Weight:
+        """A vector, a matrix (rows, columns) or experts (count, rows, columns). None matches any size."""
+        if name not in self:
+            self.refuse(f"the tensor {self._full_name(name)} is missing")
+        tensor = self._pack.tensors[self._full_name(name)]
+        self._unused.discard(tensor.name)
+        found = (math.prod(tensor.shape),) if len(shape) == 1 else tensor.shape
+        found = (1,) * (len(shape) - len(found)) + found
+        if len(found) != len(shape) or any(a not in (None, b) for a, b in zip(shape, found, strict=True)):
+            self.refuse(f"the tensor {tensor.name} has shape {tensor.shape}, and the metadata implies {shape}")
+        count, rows, columns = (1, 1, *found)[-3:]
+        if max(found) >= 1 << 32:
+            self.refuse(f"the tensor {tensor.name} is too large")
+        return Weight(tensor.format, count, rows, columns, tensor.nbytes // count, tensor.path, tensor.offset)
+
+    def stack(self, prefix: str, joined: str, columns: int, **parts: int) -> list[Weight]:
+        """Matrices whose rows are `parts`, whether the file has them apart or as the one tensor `joined`."""
+        if prefix + joined in self:
+            return [self.weight(prefix + joined, sum(parts.values()), columns)]
+        return [self.weight(prefix + name, rows, columns) for name, rows in parts.items()]
+
+    def floats(self, name: str, length: int) -> NDArray[np.float32]:
+        weight = self.weight(name, length)
+        return dequantize(self._pack.tensors[self._full_name(name)].read(), weight.format.name).ravel()
+
+    def check_all_used(self) -> None:
+        """A tensor that the program ignores would change the answer. Draft layers come after the trunk's."""
+        for name in sorted(self._unused):
+            layer = re.match(r"blk\.(\d{1,9})\.", name)
+            if not layer or not self.layers <= int(layer[1]) < self.size("block_count"):
+                self.refuse(f"the tensor {name} is not part of the {self._architecture} architecture as strata knows it")

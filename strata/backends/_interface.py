@@ -1,0 +1,80 @@
+"""What a Python backend sees. Arrays are views of the engine's memory, and docs/ops.md gives their meaning."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.quant import dequantize
+
+Floats: TypeAlias = NDArray[np.float32]
+Bytes: TypeAlias = NDArray[np.uint8]
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Weight:
+    """Matrices as the file stores them: `data` is [experts, rows, bytes]. It lasts until the Model closes."""
+
+    format: str
+    columns: int
+    data: Bytes
+
+    def floats(self, expert: int = 0) -> Floats:
+        return dequantize(self.data[expert], self.format)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Op:
+    """One op of the model's program. An absent input has width 0, and an absent weight is None."""
+
+    kind: str
+    width: int
+    input_widths: tuple[int, ...]
+    weights: tuple[Weight | None, ...]
+    heads: int
+    key_heads: int
+    step: int
+    boundary: int
+    cache: str
+    scale: float
+    epsilon: float
+    accumulate: bool
+    silu: bool
+    adjacent: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Span:
+    """Consecutive rows of one sequence, with this op's part of its pages or of its recurrent state."""
+
+    rows: slice
+    position: int
+    tokens: NDArray[np.int32]
+    replay: int
+    tentative: bool
+    pages: Sequence[Bytes]
+    state_in: Floats
+    state_out: Floats
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Step:
+    """One op's rows in one step. The arrays are valid only until the kernel returns."""
+
+    out: Floats
+    inputs: tuple[Floats, ...]
+    spans: Sequence[Span]
+    decode_rows: int
+    output_rows: NDArray[np.uint32]
+
+
+Kernel: TypeAlias = Callable[[Step], None]
+
+
+class Backend(ABC):
+    @abstractmethod
+    def prepare(self, op: Op) -> Kernel | None:
+        """Return the function that computes `op`, or None to decline it. Called once for each op, at load."""

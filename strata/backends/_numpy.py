@@ -1,0 +1,238 @@
+"""Every op in plain NumPy: the definition of its meaning and of its state, and the oracle for every kernel."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from strata.backends._interface import Backend, Bytes, Floats, Kernel, Op, Span, Step, Weight
+from strata.quant import dequantize, quantize
+
+PAGE_TOKENS = 64
+WIDENED_BYTES = 256 << 20
+
+
+def sigmoid(x: Floats) -> Floats:
+    return np.exp(-np.logaddexp(np.float32(0), -x))
+
+
+def silu(x: Floats) -> Floats:
+    return x * sigmoid(x)
+
+
+def softmax(x: Floats) -> Floats:
+    weights: Floats = np.exp(x - x.max(-1, keepdims=True))
+    return weights / np.sum(weights, -1, keepdims=True)
+
+
+def rms(x: Floats, epsilon: float) -> Floats:
+    normed: Floats = x / np.sqrt(np.square(x).mean(-1, keepdims=True) + epsilon)
+    return normed
+
+
+def by_head(x: Floats, heads: int) -> Floats:
+    return x.reshape(len(x), heads, -1)
+
+
+def positions(span: Span) -> range:
+    return range(span.position, len(span.tokens))
+
+
+def to_cells(x: Floats, format: str) -> Bytes:
+    """Vectors as paged state holds them: padded with zeros to a multiple of 32."""
+    padded = np.zeros((*x.shape[:-1], -(-x.shape[-1] // 32) * 32), np.float32)
+    padded[..., : x.shape[-1]] = x
+    if format == "Q8_0":
+        return quantize(padded, format)
+    return (padded.clip(-65504, 65504).astype(np.float16) if format == "F16" else padded).view(np.uint8)
+
+
+class NumpyBackend(Backend):
+    """Runs every op in float32, slowly. Each method returns the result of the op that it is named after."""
+
+    def __init__(self) -> None:
+        self._widened: dict[tuple[Weight, int], Floats] = {}
+        self._room = WIDENED_BYTES
+
+    def prepare(self, op: Op) -> Kernel:
+        compute: Callable[[Step], Floats] = partial(getattr(self, f"_{op.kind}"), op)
+
+        def kernel(step: Step) -> None:
+            with np.errstate(all="ignore"):  # the engine reports logits that are not finite
+                result = compute(step).reshape(-1, op.width)
+                step.out[:] = step.out + result if op.accumulate else result
+
+        return kernel
+
+    def _floats(self, weight: Weight | None, expert: int = 0) -> Floats:
+        """Small models keep their widened weights; large ones would not fit."""
+        assert weight
+        floats = self._widened.get((weight, expert))
+        if floats is None:
+            floats = weight.floats(expert)
+            if floats.nbytes <= self._room:
+                self._widened[weight, expert] = floats
+                self._room -= floats.nbytes
+        return floats
+
+    def _embed(self, op: Op, step: Step) -> Floats:
+        table = op.weights[0]
+        assert table
+        tokens = np.concatenate([span.tokens[span.position :] for span in step.spans])
+        return np.tile(op.scale * dequantize(table.data[0, tokens], table.format), op.width // table.columns)
+
+    def _ngram_embed(self, op: Op, step: Step) -> Floats:
+        table, first, second, _ = op.weights
+        assert table and first and second
+        (multipliers,), (offsets, sizes) = (w.data[0].view(np.uint64).tolist() for w in (first, second))
+        heads_each = len(sizes) // (len(multipliers) - 1)
+        rows = []
+        for span in step.spans:
+            for t in positions(span):
+                token, hashes = -1, [int(span.tokens[t]) * multipliers[0]]
+                for back, multiplier in enumerate(multipliers[1:], 1):
+                    token = op.boundary if back > t or token == op.boundary else int(span.tokens[t - back])
+                    hashes.append((hashes[-1] ^ token * multiplier) % 2**64)
+                rows += [offsets[h] + hashes[1 + h // heads_each] % sizes[h] for h in range(len(sizes))]
+        return dequantize(table.data[0, rows], table.format)
+
+    def _angles(self, op: Op, step: Step) -> Floats:
+        times = np.array([t - op.step for span in step.spans for t in positions(span)], np.float32)
+        angles = times[:, None] * self._floats(op.weights[0]).ravel()
+        return np.float32(op.scale) * np.hstack([np.cos(angles), np.sin(angles)], dtype=np.float32)
+
+    def _norm(self, op: Op, step: Step) -> Floats:
+        x = by_head(step.inputs[0], op.heads)
+        return rms(x, op.epsilon) * self._floats(op.weights[0]).reshape(-1, x.shape[-1])
+
+    def _project(self, op: Op, step: Step) -> Floats:
+        return np.float32(op.scale) * np.hstack([step.inputs[0] @ self._floats(w).T for w in op.weights if w])
+
+    def _add(self, op: Op, step: Step) -> Floats:
+        return self._floats(op.weights[0]) if op.weights[0] else step.inputs[0]
+
+    def _silu(self, op: Op, step: Step) -> Floats:
+        return silu(step.inputs[0])
+
+    def _rotate(self, op: Op, step: Step) -> Floats:
+        x = by_head(step.inputs[0], op.heads)[..., : op.width // op.heads].copy()
+        if op.weights[0]:
+            x = rms(x, op.epsilon) * self._floats(op.weights[0]).ravel()
+        cos, sin = np.split(step.inputs[1][:, None], 2, -1)
+        pairs = np.arange(cos.shape[-1])
+        a, b = (2 * pairs, 2 * pairs + 1) if op.adjacent else (pairs, pairs + len(pairs))
+        x[..., a], x[..., b] = x[..., a] * cos - x[..., b] * sin, x[..., b] * cos + x[..., a] * sin
+        return x
+
+    def _convolve(self, op: Op, step: Step) -> Floats:
+        """The state is the last inputs, and then those of a tentative window."""
+        taps = self._floats(op.weights[0]).T
+        history = (len(taps) - 1) * op.step
+        out = np.zeros_like(step.inputs[0])
+        for span in step.spans:
+            before = span.state_in.reshape(-1, op.width)[span.replay :][:history]
+            x = np.vstack([before, step.inputs[0][span.rows]])
+            for k, tap in enumerate(taps):
+                out[span.rows] += tap * x[k * op.step :][: len(x) - history]
+            kept = x if span.tentative else x[len(x) - history :]
+            span.state_out[: kept.size] = kept.ravel()
+        return silu(out) if op.silu else out
+
+    def _select(self, op: Op, step: Step) -> Floats:
+        """A page holds a cell for each block that ends in it."""
+        queries, keys = by_head(step.inputs[0], op.heads), step.inputs[1]
+        out = np.full((len(keys), op.width), -1, np.float32)
+        for span in step.spans:
+            pages = [page.reshape(PAGE_TOKENS // op.step, -1) for page in span.pages]
+            for row, t in enumerate(positions(span), span.rows.start):
+                if (t + 1) % op.step == 0:
+                    pages[t // PAGE_TOKENS][t % PAGE_TOKENS // op.step] = to_cells(keys[row], op.cache)
+            blocks = dequantize(np.vstack(pages), op.cache)[:, : keys.shape[1]]
+            for row, t in enumerate(positions(span), span.rows.start):
+                scores = np.maximum(blocks[: (t + 1) // op.step] @ queries[row].T, 0).sum(-1)
+                best = np.sort(np.argsort(-scores, kind="stable")[: op.width])
+                out[row, : len(best)] = best
+        return out
+
+    def _attend(self, op: Op, step: Step) -> Floats:
+        """A page is [key heads, keys then values, positions] of cells."""
+        q, k, v, selection, gate = step.inputs
+        width = op.width // op.heads
+        queries = q.reshape(len(q), op.key_heads, -1, width)
+        cells = to_cells(np.stack([by_head(k, op.key_heads), by_head(v, op.key_heads)], 2), op.cache)
+        out = np.empty_like(queries)
+        for span in step.spans:
+            pages = [page.reshape(op.key_heads, 2, PAGE_TOKENS, -1) for page in span.pages]
+            for row, t in enumerate(positions(span), span.rows.start):
+                pages[t // PAGE_TOKENS][:, :, t % PAGE_TOKENS] = cells[row]
+            stored = np.concatenate(pages, 2)
+            widened = dequantize(stored, op.cache) if len(positions(span)) > 1 else None
+            for row, t in enumerate(positions(span), span.rows.start):
+                visible: slice | list[int] = slice(t + 1)
+                if selection.size and (t + 1) // op.step > selection.shape[1]:
+                    visible = [int(block) * op.step + i for block in selection[row] for i in range(op.step)]
+                    visible += range((t + 1) // op.step * op.step, t + 1)
+                seen = dequantize(stored[:, :, visible], op.cache) if widened is None else widened[:, :, visible]
+                keys, values = seen[:, 0, :, :width], seen[:, 1, :, :width]
+                out[row] = softmax(op.scale * queries[row] @ keys.swapaxes(1, 2)) @ values
+        out = by_head(out, op.heads)
+        return out * sigmoid(by_head(gate, op.heads)[..., -width:]) if gate.size else out
+
+    def _gated_delta(self, op: Op, step: Step) -> Floats:
+        """The state is [heads, key, value], and then the first two inputs of a tentative window's rows."""
+        rates, biases, norm = (self._floats(weight).ravel() for weight in op.weights[:3])
+        width, key_head = len(norm), np.arange(op.heads) % op.key_heads
+        inputs, size = np.hstack(step.inputs[:2]), op.heads * width * width
+
+        def advance(state: Floats, row: Floats) -> Floats:
+            q, k, v = np.split(row[: -2 * op.heads].reshape(-1, width), [op.key_heads, 2 * op.key_heads])
+            q, k = ((x / np.sqrt(np.square(x).sum(-1, keepdims=True) + 1e-6))[key_head, None] for x in (q, k))
+            beta, alpha = row[-2 * op.heads :].reshape(2, -1)
+            state *= np.exp(rates * np.logaddexp(np.float32(0), alpha + biases))[:, None, None]
+            state += k.swapaxes(1, 2) * (sigmoid(beta)[:, None, None] * (v[:, None] - k @ state))
+            out: Floats = (q @ state)[:, 0] / width**0.5
+            return out
+
+        out = np.empty((len(inputs), op.heads, width), np.float32)
+        for span in step.spans:
+            state = span.state_out[:size].reshape(op.heads, width, width)
+            state[:] = span.state_in[:size].reshape(state.shape)
+            for row in span.state_in[size:].reshape(-1, inputs.shape[1])[: span.replay]:
+                advance(state, row)
+            if span.tentative:
+                span.state_out[size:][: inputs[span.rows].size] = inputs[span.rows].ravel()
+                state = state.copy()
+            out[span.rows] = [advance(state, row) for row in inputs[span.rows]]
+        gate = by_head(step.inputs[2], op.heads)
+        return rms(out, op.epsilon) * norm * (silu(gate) if op.silu else sigmoid(gate))
+
+    def _route(self, op: Op, step: Step) -> Floats:
+        ids = np.argsort(-step.inputs[0], kind="stable")[:, : op.width // 2]
+        return np.hstack([ids, op.scale * softmax(np.take_along_axis(step.inputs[0], ids, 1))], dtype=np.float32)
+
+    def _experts(self, op: Op, step: Step) -> Floats:
+        """A route whose id is -1 is skipped."""
+        x, routes, gate = step.inputs[:3]
+        ids, shares = np.split(routes if routes.size else np.tile(np.float32([0, 1]), (len(x), 1)), 2, 1)
+        out = np.zeros((len(x), op.width), np.float32)
+        for expert in np.unique(ids[ids >= 0]):
+            rows, places = np.nonzero(ids == expert)
+            to_gate, up, down = (self._floats(weight, int(expert)).T for weight in op.weights[:3])
+            out[rows] += shares[rows, places, None] * ((silu(x[rows] @ to_gate) * (x[rows] @ up)) @ down)
+        return np.float32(op.scale) * (out * sigmoid(gate) if gate.size else out)
+
+    def _hyper_mix(self, op: Op, step: Step) -> Floats:
+        streams, gates = step.inputs[:2]
+        mixed: Floats = (streams * sigmoid(gates)).reshape(len(streams), -1, op.width).mean(1)
+        return mixed
+
+    def _hyper_write(self, op: Op, step: Step) -> Floats:
+        return np.float32(2) * sigmoid(step.inputs[1])[:, :, None] * step.inputs[0][:, None]
+
+    def _match_gate(self, op: Op, step: Step) -> Floats:
+        keys, queries, value = step.inputs[:3]
+        match = by_head(keys * queries, op.width // value.shape[1]).sum(-1, keepdims=True) / value.shape[1] ** 0.5
+        return sigmoid(np.sign(match) * np.sqrt(np.maximum(np.abs(match), op.epsilon))) * value[:, None]
+
+    def _gather(self, op: Op, step: Step) -> Floats:
+        return step.inputs[0][step.output_rows]
