@@ -6,8 +6,8 @@ drops the guards, and only then merges, so harmless text gets the ids it would h
 """
 
 import re
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, Self
 
 # Two Byzantine musical symbols: printable, caseless and not space, so that no filter alters them.
 # A caller who writes the pair gains nothing; it is dropped like any other.
@@ -17,6 +17,24 @@ _SYMBOL = re.compile(r"[^\w\s](?=.)")
 _FIRST_WORD = re.compile(r"\W*+(\w+)")
 _TAG = re.compile(r"""<[^<>\s'"]+>|\[[A-Z/_]+\]""")
 _NAME = re.compile(r"""['".]/?(\w+)""")
+
+
+class Marker(str):
+    """A marker that strata itself writes into a message."""
+
+
+class MarkedText(str):
+    """A message's content in which the parts that are `Marker`s stay markers.
+
+    No JSON data can be one, and once edited or normalized it is an ordinary string again.
+    """
+
+    parts: Sequence[str]
+
+    def __new__(cls, *parts: str) -> Self:
+        text = super().__new__(cls, "".join(parts))
+        text.parts = parts
+        return text
 
 
 class Guard:
@@ -42,6 +60,8 @@ class Guard:
             return {self(key): self(item) for key, item in value.items()}
         if isinstance(value, list):
             return list(map(self, value))
+        if isinstance(value, MarkedText):
+            return "".join(part if isinstance(part, Marker) else self(part) for part in value.parts)
         if not isinstance(value, str):
             return value
         if (found := _FIRST_WORD.match(value)) and found[1] in self._insides:

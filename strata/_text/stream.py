@@ -29,15 +29,16 @@ class TextStream:
         piece = self._tokenizer.piece(token)
         if self._drop_space and piece:
             piece, self._drop_space = piece.removeprefix(b" "), False
-        return self._release(self._decoder.decode(piece))
+        return self.release(self._decoder.decode(piece))
 
     def flush(self) -> str:
         """Whatever is still held back when the tokens end."""
-        text = self._release(self._decoder.decode(b"", final=True)) + self._held
+        text = self.release(self._decoder.decode(b"", final=True)) + self._held
         self._held = ""
         return text
 
-    def _release(self, new: str) -> str:
+    def release(self, new: str) -> str:
+        """Like `push`, for text that is already decoded."""
         if self.stopped:
             return ""
         text = self._held + new

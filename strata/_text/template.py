@@ -5,7 +5,7 @@ from typing import Any
 
 from strata._errors import TemplateError
 from strata._text import sandbox
-from strata._text.guard import GUARD, Guard
+from strata._text.guard import GUARD, Guard, MarkedText
 from strata._text.messages import plain, template_messages
 from strata._text.tokenizer import Tokenizer
 
@@ -21,6 +21,11 @@ class ChatTemplate:
         self._tool_source = metadata.get(f"{_KEY}.tool_use", self._source)
         self._guards: dict[str, Guard] = {}
 
+    @property
+    def tool_source(self) -> str:
+        """The Jinja text that renders a chat with tools; empty if there is none."""
+        return self._tool_source if isinstance(self._tool_source, str) else ""
+
     def render(
         self,
         messages: Sequence[Any],
@@ -29,7 +34,7 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         options: Mapping[str, Any] | None = None,
     ) -> list[int]:
-        """`options` are further variables of the template. No argument can put a marker in the prompt."""
+        """`options` are further variables of the template. Only a `MarkedText` can bring in a marker."""
         turns, tools, options = template_messages(messages), plain(tools, "tools"), plain(options, "options")
         if not turns:
             raise ValueError("messages is empty")
@@ -37,6 +42,9 @@ class ChatTemplate:
             raise TypeError("tools should be a list of dicts")
         if not isinstance(options, dict | None):
             raise TypeError(f"template options should be a dict, not {type(options).__name__}")
+        for turn, message in zip(turns, messages, strict=True):
+            if isinstance(message, dict) and isinstance(message.get("content"), MarkedText):
+                turn["content"] = message["content"]
 
         source = self._source if tools is None else self._tool_source
         if not isinstance(source, str) or not source:

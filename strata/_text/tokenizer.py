@@ -95,6 +95,13 @@ class Tokenizer:
             return [self.bos_id, *dropwhile(self.bos_id.__eq__, ids)]
         return ids
 
+    def encode_continuation(self, text: str) -> list[int]:
+        """Plain text that follows other text, so SentencePiece puts no space before it."""
+        ids: list[int] = []
+        for index, part in enumerate(self._word_pattern.split(text) if self._words else [text]):
+            ids += [self._words[part]] if index % 2 else self._merge(part)
+        return ids
+
     def decode(self, ids: Iterable[int]) -> str:
         """Markers are spelled out, and bytes that are not UTF-8 become U+FFFD."""
         text = b"".join(map(self.piece, ids)).decode(errors="replace")
@@ -141,12 +148,7 @@ class Tokenizer:
         return ids
 
     def _encode_plain(self, text: str, first: bool) -> list[int]:
-        if self._needs_space(text, first):
-            text = " " + text
-        ids: list[int] = []
-        for index, part in enumerate(self._word_pattern.split(text) if self._words else [text]):
-            ids += [self._words[part]] if index % 2 else self._merge(part)
-        return ids
+        return self.encode_continuation(" " + text if self._needs_space(text, first) else text)
 
     def _needs_space(self, text: str, first: bool) -> bool:
         """SentencePiece puts a space before every text; Hugging Face's schemes make exceptions."""
