@@ -1,0 +1,109 @@
+"""How a model marks its reasoning and its tool calls, as its chat template shows."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from itertools import groupby
+from typing import Any
+
+from strata._chat.syntaxes import SYNTAXES, Call, Hermes, Syntax
+from strata._chat.tools import Tool
+from strata._text import ChatTemplate, Tokenizer
+from strata._text.guard import MarkedText, Marker
+from strata._text.messages import Message, template_messages
+
+_THOUGHT_MARKERS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<seed:think>", "</seed:think>"))
+
+
+class Phase(Enum):
+    UNDECIDED = auto()  # the model may still open a thought
+    THOUGHT = auto()
+    ANSWER = auto()
+
+
+@dataclass(frozen=True)
+class Thoughts:
+    """The tokens around reasoning, and the line breaks that the template puts around the closing one."""
+
+    opener: int
+    closer: int
+    before_closer: str
+    after_closer: str
+
+
+class Dialect:
+    """Immutable. A template whose tool syntax is unknown, or that has none, gets Hermes's."""
+
+    def __init__(self, metadata: Mapping[str, Any], tokenizer: Tokenizer) -> None:
+        template = ChatTemplate(metadata, tokenizer).tool_source
+        own = next((syntax for syntax in SYNTAXES if syntax.is_used_by(template)), None)
+        self.syntax: Syntax = own or Hermes()
+        self.thoughts = _find_thoughts(template, tokenizer.markers)
+        self._knows_tools = own is not None
+        self._writes_calls = own is not None and "tool_calls" in template
+        self._markers = frozenset(tokenizer.markers.values())
+
+    def phase_after(self, prompt_ids: Sequence[int]) -> Phase:
+        """Where a chat reply starts. Content holds no markers, so the prompt's last one tells."""
+        if self.thoughts is None:
+            return Phase.ANSWER
+        last = next((token for token in reversed(prompt_ids) if token in self._markers), -1)
+        return {self.thoughts.opener: Phase.THOUGHT, self.thoughts.closer: Phase.ANSWER}.get(
+            last, Phase.UNDECIDED
+        )
+
+    def prepare(
+        self, messages: Sequence[Any], tools: Sequence[Tool]
+    ) -> tuple[list[Message], list[dict[str, Any]] | None]:
+        """Arguments for `ChatTemplate.render`, with whatever the template would drop written into content."""
+        turns = template_messages(messages)
+        definitions = [tool.definition for tool in tools]
+        if not self._writes_calls:
+            turns = list(map(self._with_calls_written, turns))
+        if self._knows_tools:
+            return turns, definitions or None
+        turns = _with_results_as_user(turns)
+        return _with_tools_described(turns, definitions) if turns and tools else turns, None
+
+    def _with_calls_written(self, turn: Message) -> Message:
+        functions = [call["function"] for call in turn.pop("tool_calls", ())]
+        if not functions:
+            return turn
+        parts = self.syntax.write([Call(function["name"], function["arguments"]) for function in functions])
+        return turn | {"content": MarkedText(turn["content"] and turn["content"] + "\n", *parts)}
+
+
+def _find_thoughts(template: str, markers: Mapping[str, int]) -> Thoughts | None:
+    template = template.replace("\\n", "\n")
+    for opener, closer in _THOUGHT_MARKERS:
+        if opener in markers and closer in markers and (opener in template or closer in template):
+            gaps = re.findall(rf"(\n?){re.escape(closer)}(\n?\n?)", template)
+            before, after = max(gaps, key=lambda gap: len("".join(gap)), default=("\n", "\n\n"))
+            return Thoughts(markers[opener], markers[closer], before, after)
+    return None
+
+
+def _with_results_as_user(turns: list[Message]) -> list[Message]:
+    merged: list[Message] = []
+    for role, run in groupby(turns, key=lambda turn: turn["role"]):
+        if role != "tool":
+            merged += run
+            continue
+        parts: list[str] = []
+        for turn in run:
+            parts += "\n", Marker("<tool_response>"), f"\n{turn['content']}\n", Marker("</tool_response>")
+        merged.append({"role": "user", "content": MarkedText(*parts[1:])})
+    return merged
+
+
+def _with_tools_described(turns: list[Message], definitions: list[dict[str, Any]]) -> list[Message]:
+    system, *rest = turns if turns[0]["role"] == "system" else [{"role": "system", "content": ""}, *turns]
+    listing = "\n".join(json.dumps(definition, ensure_ascii=False) for definition in definitions)
+    content = MarkedText(
+        system["content"] and system["content"] + "\n\n",
+        f"You can call these functions:\n<tools>\n{listing}\n</tools>\n\nTo call one, reply in this form:\n",
+        *Hermes().write([Call("function_name", {"parameter_name": "value"})]),
+    )
+    return [system | {"content": content}, *rest]

@@ -1,0 +1,83 @@
+"""Writes grammars in llguidance's dialect of Lark."""
+
+import copy
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from strata._chat.validation import JsonSchema, subschemas
+
+ANYTHING = "/(?s:.*)/"
+
+
+class Lark:
+    """Collects rules. Each method returns an expression for use in further rules."""
+
+    def __init__(self, markers: Mapping[str, int]) -> None:
+        self._markers = markers
+        self._lines: list[str] = []
+
+    def source(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._lines])
+
+    def marker(self, text: str) -> str:
+        """The marker's own token if the vocabulary has one, or else its spelling."""
+        return f"<[{self._markers[text]}]>" if text in self._markers else literal(text)
+
+    def terminal(self, expression: str) -> str:
+        return self._define(f"T{len(self._lines)}", expression)
+
+    def rule(self, expression: str) -> str:
+        return self._define(f"r{len(self._lines)}", expression)
+
+    def json(self, schema: JsonSchema, space: str = " ") -> str:
+        """JSON on one line, with only `space` after a comma or colon, so no model can loop on whitespace."""
+        layout = {"whitespace_flexible": False, "item_separator": f",{space}", "key_separator": f":{space}"}
+        return self.rule(f"%json {json.dumps(_closed(schema) | {'x-guidance': layout})}")
+
+    def _define(self, name: str, expression: str) -> str:
+        self._lines.append(f"{name}: {expression}")
+        return name
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def either(expressions: Iterable[str]) -> str:
+    return f"({' | '.join(expressions)})"
+
+
+def regex(pattern: str) -> str:
+    """As in JSON Schema, `\\d` is an ASCII digit."""
+    from llguidance import regex_to_lark
+
+    return f"/{regex_to_lark(pattern, 'd')}/"
+
+
+def text_without(texts: Iterable[str], *, leading: bool = False) -> str:
+    """A terminal's expression for text that holds none of `texts`, or with `leading` starts with none."""
+    before = r"/\s*/" if leading else ANYTHING
+    return f"({ANYTHING} & ~({before} {either(map(literal, texts))} {ANYTHING}))"
+
+
+def search_pattern(pattern: str) -> str:
+    """An expression for text in which JSON Schema's `pattern` is found."""
+    start = "" if pattern.startswith("^") else ANYTHING
+    inside, anchored = re.subn(r"(?<!\\)\$\Z", "", pattern.removeprefix("^"))
+    return f"({start} {regex(inside)} {'' if anchored else ANYTHING})"
+
+
+def _closed(schema: JsonSchema) -> Any:
+    """A copy whose objects have only the keys that they list: a small model would invent more for ever."""
+    schema = copy.deepcopy(schema)
+    nodes = list(subschemas(schema))
+    # Where several schemas describe one object, none of them lists all its keys.
+    if any("allOf" in n or ("properties" in n and n.keys() & {"anyOf", "oneOf", "$ref"}) for n in nodes):
+        return schema
+    for node in nodes:
+        listed = node.get("properties", {}).keys()
+        if listed and listed >= set(node.get("required", ())) and "minProperties" not in node:
+            node.setdefault("additionalProperties", False)
+    return schema
