@@ -1,1 +1,63 @@
-from strata._errors import ModelFileError
+"""Run large mixture-of-experts language models inside your own process."""
+
+import importlib
+import logging
+from types import ModuleType
+
+from strata import backends, quant
+from strata._conversation.session import AsyncSession, Session
+from strata._conversation.stream import Stream
+from strata._errors import (
+    BackendError,
+    BusyError,
+    ClosedError,
+    ContextOverflowError,
+    ModelFileError,
+    OutOfMemoryError,
+    SchemaError,
+    SessionFileError,
+    StrataError,
+    TemplateError,
+)
+from strata._events import Done, Event, Logprob, Progress, Reasoning, Reply, Text, Timings, ToolCall, Usage
+from strata._model import Model
+from strata._scheduling import Stats
+
+__all__ = [
+    "AsyncSession",
+    "BackendError",
+    "BusyError",
+    "ClosedError",
+    "ContextOverflowError",
+    "Done",
+    "Event",
+    "Logprob",
+    "Model",
+    "ModelFileError",
+    "OutOfMemoryError",
+    "Progress",
+    "Reasoning",
+    "Reply",
+    "SchemaError",
+    "Session",
+    "SessionFileError",
+    "Stats",
+    "StrataError",
+    "Stream",
+    "TemplateError",
+    "Text",
+    "Timings",
+    "ToolCall",
+    "Usage",
+    "backends",
+    "quant",
+]
+
+logging.getLogger("strata").addHandler(logging.NullHandler())
+
+
+def __getattr__(name: str) -> ModuleType:
+    """These have dependencies of their own, and are imported on first use."""
+    if name in ("openai", "testing"):
+        return importlib.import_module(f"strata.{name}")
+    raise AttributeError(f"module 'strata' has no attribute {name!r}")

@@ -111,13 +111,17 @@ class Token(NamedTuple):
 class Sampler:
     """Picks one reply's tokens in the engine, and hands them to a reader on any thread."""
 
-    def __init__(self, engine: "Engine", stop_tokens: list[int], bias: dict[int, float], **fields: float) -> None:
+    def __init__(
+        self, engine: "Engine", stop_tokens: list[int], bias: dict[int, float], **fields: float
+    ) -> None:
         arrays = {
             "stop_tokens": ffi.new("int32_t[]", stop_tokens),
             "bias_tokens": ffi.new("int32_t[]", list(bias)),
             "bias_values": ffi.new("float[]", list(bias.values())),
         }
-        options = new("strata_sampling", stop_count=len(stop_tokens), bias_count=len(bias), **arrays, **fields)
+        options = new(
+            "strata_sampling", stop_count=len(stop_tokens), bias_count=len(bias), **arrays, **fields
+        )
         handle = ffi.new("strata_sampler**")
         with engine.lock:
             call(lib.strata_sampler_create, engine.handle, options, handle)
@@ -165,6 +169,10 @@ class Work:
     tentative: bool = False
     snapshot_rows: SequenceOf[int] = ()
     snapshots: list[Sequence] = field(default_factory=list)  # is filled, one for each of `snapshot_rows`
+
+    @property
+    def rows(self) -> int:
+        return 1 if self.tokens is None else len(self.tokens)
 
 
 class Engine:
@@ -283,7 +291,10 @@ class Engine:
             struct.flags = work.decode * lib.STRATA_DECODE + work.tentative * lib.STRATA_TENTATIVE
             struct.sequence = work.sequence.handle
             if work.tokens is not None:
-                struct.tokens, struct.token_count = ffi.from_buffer("int32_t[]", work.tokens), len(work.tokens)
+                struct.tokens, struct.token_count = (
+                    ffi.from_buffer("int32_t[]", work.tokens),
+                    len(work.tokens),
+                )
             if work.logits is not None:
                 struct.logits, struct.logit_rows = ffi.from_buffer("float[]", work.logits), len(work.logits)
             if work.sampler:
@@ -291,7 +302,9 @@ class Engine:
             if work.mask is not None:
                 struct.mask = ffi.from_buffer("uint32_t[]", work.mask)
             if count := len(work.snapshot_rows):
-                alive.append((ffi.new("uint32_t[]", work.snapshot_rows), ffi.new("strata_sequence*[]", count)))
+                alive.append(
+                    (ffi.new("uint32_t[]", work.snapshot_rows), ffi.new("strata_sequence*[]", count))
+                )
                 struct.snapshot_count, (struct.snapshot_rows, struct.snapshots) = count, alive[-1]
         self._call(lib.strata_step, self.handle, structs, len(works))
         for struct, work in zip(structs, works, strict=True):

@@ -40,7 +40,9 @@ def new(struct: str, **fields: Any) -> Any:
 
 
 def encode(format_id: int, values: NDArray[np.float32], out: NDArray[np.uint8]) -> None:
-    call(lib.strata_quantize, format_id, ffi.from_buffer("float[]", values), values.size, ffi.from_buffer(out))
+    call(
+        lib.strata_quantize, format_id, ffi.from_buffer("float[]", values), values.size, ffi.from_buffer(out)
+    )
 
 
 def decode(format_id: int, blocks: NDArray[np.uint8], out: NDArray[np.float32]) -> None:

@@ -86,7 +86,9 @@ class Program:
             out = Value(len(self._widths) - 1, 0, out)
         else:
             parameters["accumulate"] = True
-        self.instructions.append(Instruction(kind, out, inputs, weights, {"epsilon": self._epsilon} | parameters))
+        self.instructions.append(
+            Instruction(kind, out, inputs, weights, {"epsilon": self._epsilon} | parameters)
+        )
         return out
 
     def embed(self, table: Weight, *, scale: float = 1.0, streams: int = 1) -> Value:
@@ -96,7 +98,9 @@ class Program:
         self, table: Weight, multipliers: list[int], offsets: list[int], sizes: list[int], *, boundary: int
     ) -> Value:
         constants = Weight.constant(multipliers, INT64), Weight.constant([offsets, sizes], INT64)
-        return self._emit("ngram_embed", len(sizes) * table.columns, (), [table, *constants], boundary=boundary)
+        return self._emit(
+            "ngram_embed", len(sizes) * table.columns, (), [table, *constants], boundary=boundary
+        )
 
     def angles(self, rates: ArrayLike, *, delay: int = 0, scale: float = 1.0) -> Value:
         """Cosines and sines for `rotate`, at each row's position less `delay`."""
@@ -111,13 +115,24 @@ class Program:
         return self._emit("project", into or sum(w.rows for w in weights), [x], weights, scale=scale)
 
     def add(self, term: Value | Weight, *, into: Value) -> Value:
-        return self._emit("add", into, [term]) if isinstance(term, Value) else self._emit("add", into, (), [term])
+        return (
+            self._emit("add", into, [term])
+            if isinstance(term, Value)
+            else self._emit("add", into, (), [term])
+        )
 
     def silu(self, x: Value) -> Value:
         return self._emit("silu", x.width, [x])
 
     def rotate(
-        self, x: Value, angles: Value, *, heads: int, width: int, norm: Weight | None = None, adjacent: bool = False
+        self,
+        x: Value,
+        angles: Value,
+        *,
+        heads: int,
+        width: int,
+        norm: Weight | None = None,
+        adjacent: bool = False,
     ) -> Value:
         """The first `width` values of each head of `x`, normed and turned."""
         return self._emit("rotate", heads * width, [x, angles], [norm], heads=heads, adjacent=adjacent)

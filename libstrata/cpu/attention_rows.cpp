@@ -21,17 +21,20 @@ int visible_keys(const Attention& a, int position) {
   return position < a.dense_end() ? position + 1 : a.op.in[3].width * a.op.step + (position + 1) % a.op.step;
 }
 
-void list_cells(const Attention& a, const Step& step, const Split& split, int key_head, const uint8_t** cells) {
+void list_cells(const Attention& a, const Step& step, const Split& split, int key_head,
+                const uint8_t** cells) {
   const strata_span& span = step.span(split.row);
   const int position = step.position(split.row), size = a.op.step, chosen = a.op.in[3].width;
   if (position < a.dense_end()) {
     for (int j = 0; j < split.count; ++j) cells[j] = a.key(span, key_head, split.first + j);
   } else {
     const int complete = (position + 1) / size;
-    for (int j = 0, slot = split.first / size, within = split.first % size; j < split.count; ++slot, within = 0) {
+    for (int j = 0, slot = split.first / size, within = split.first % size; j < split.count;
+         ++slot, within = 0) {
       const float listed = slot < chosen ? at(a.op.in[3], split.row)[slot] : -1;
       const int block = slot == chosen ? complete : listed >= 0 && listed < float(complete) ? int(listed) : 0;
-      for (; within < size && j < split.count; ++within) cells[j++] = a.key(span, key_head, block * size + within);
+      for (; within < size && j < split.count; ++within)
+        cells[j++] = a.key(span, key_head, block * size + within);
     }
   }
   std::fill_n(cells + split.count, kCellsAhead, cells[split.count - 1]);
@@ -52,8 +55,8 @@ Summary to_weights(float* scores, int count) {
 
 // sums[h] += weights[h * stride + j] * the value beside cells[j]
 template <class Cell, int kHeads>
-void blend_values(const Attention& a, const float* weights, size_t stride, const uint8_t* const* cells, int count,
-                  float* sums) {
+void blend_values(const Attention& a, const float* weights, size_t stride, const uint8_t* const* cells,
+                  int count, float* sums) {
   for (int first = 0; first < count; first += kCellsAhead) {
     for (int g = 0; g < a.groups; ++g) {
       const size_t offset = a.to_values + g * Cell::kGroupBytes;
@@ -65,7 +68,8 @@ void blend_values(const Attention& a, const float* weights, size_t stride, const
         const uint8_t* group = cells[j] + offset;
         __builtin_prefetch(cells[j + kCellsAhead] + offset);
         Floats scaled[kHeads];
-        STRATA_UNROLL for (int h = 0; h < kHeads; ++h) scaled[h] = Cell::scale(group) * weights[h * stride + j];
+        STRATA_UNROLL for (int h = 0; h < kHeads; ++h) scaled[h] =
+            Cell::scale(group) * weights[h * stride + j];
         STRATA_UNROLL for (int i = 0; i < 4; ++i) {
           const Floats value = Cell::eight(group, i);
           STRATA_UNROLL for (int h = 0; h < kHeads; ++h) totals[h][i] = fma(scaled[h], value, totals[h][i]);
@@ -79,7 +83,8 @@ void blend_values(const Attention& a, const float* weights, size_t stride, const
 }
 
 // Joins one head's splits, which lie `stride` heads apart.
-void merge(const Attention& a, const Summary* summaries, const float* sums, int splits, size_t stride, float* out) {
+void merge(const Attention& a, const Summary* summaries, const float* sums, int splits, size_t stride,
+           float* out) {
   float top = summaries[0].top, total = 0;
   for (int s = 1; s < splits; ++s) top = std::max(top, summaries[s * stride].top);
   std::fill_n(out, a.width, 0.0f);
@@ -122,9 +127,12 @@ void attend_by_rows(const Attention& a, const Step& step) {
     std::fill_n(sums + result * padded, a.sharing * padded, 0.0f);
     a.with_cell([&]<class Cell>(Cell) {
       for_tiles<kHeadsTogether>(a.sharing, [&](int h, auto some) {
-        score_cells<Cell, some>(queries[thread] + h * padded, cells[thread], split.count, a.groups, scores[thread], stride);
-        for (int i = 0; i < some; ++i) summaries[result + h + i] = to_weights(scores[thread] + i * stride, split.count);
-        blend_values<Cell, some>(a, scores[thread], stride, cells[thread], split.count, sums + (result + h) * padded);
+        score_cells<Cell, some>(queries[thread] + h * padded, cells[thread], split.count, a.groups,
+                                scores[thread], stride);
+        for (int i = 0; i < some; ++i)
+          summaries[result + h + i] = to_weights(scores[thread] + i * stride, split.count);
+        blend_values<Cell, some>(a, scores[thread], stride, cells[thread], split.count,
+                                 sums + (result + h) * padded);
       });
     });
   });
@@ -134,7 +142,8 @@ void attend_by_rows(const Attention& a, const Step& step) {
                                                [](const Split& x, const Split& y) { return x.row < y.row; });
     for (int head = 0; begin < end && head < heads; ++head) {
       const size_t result = (begin - splits) * heads + head;
-      merge(a, summaries + result, sums + result * padded, int(end - begin), heads, at(a.op.out, row) + head * a.width);
+      merge(a, summaries + result, sums + result * padded, int(end - begin), heads,
+            at(a.op.out, row) + head * a.width);
       a.gate(row, head);
     }
   });

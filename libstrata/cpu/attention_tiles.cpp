@@ -25,8 +25,14 @@ struct Panel {
 class Tiles {
  public:
   Tiles(const Attention& a, const Task& task, Panel* panels, PanelRow* columns, float* page)
-      : a_(a), task_(task), count_(divide_up(task.count, kPanel)), padded_(a.groups * 32), panels_(panels),
-        queries_(columns), sums_(columns + count_ * a.width), page_(page) {}
+      : a_(a),
+        task_(task),
+        count_(divide_up(task.count, kPanel)),
+        padded_(a.groups * 32),
+        panels_(panels),
+        queries_(columns),
+        sums_(columns + count_ * a.width),
+        page_(page) {}
 
   template <class Cell>
   void run() {
@@ -79,7 +85,8 @@ class Tiles {
     for_tiles<kTileRows>(keys, [&](int first, auto some) {
       PanelRow scores[some] = {};
       const float* key = page_ + first * padded_;
-      multiply_tile(scores, queries_ + p * a_.width, a_.width, [&](size_t i, size_t d) { return key[i * padded_ + d]; });
+      multiply_tile(scores, queries_ + p * a_.width, a_.width,
+                    [&](size_t i, size_t d) { return key[i * padded_ + d]; });
       STRATA_UNROLL for (int i = 0; i < some.value * kVectors; ++i) {
         panel.weights[first + i / kVectors].v[i % kVectors] = scores[i / kVectors].v[i % kVectors];
       }
@@ -96,7 +103,8 @@ class Tiles {
       STRATA_UNROLL for (int v = 0; v < kVectors; ++v) top[v] = maximum(top[v], panel.weights[j].v[v]);
     }
     for (int j = 0; j < keys; ++j) {
-      STRATA_UNROLL for (int v = 0; v < kVectors; ++v) total[v] += panel.weights[j].v[v] = exp(panel.weights[j].v[v] - top[v]);
+      STRATA_UNROLL for (int v = 0; v < kVectors; ++v) total[v] += panel.weights[j].v[v] =
+          exp(panel.weights[j].v[v] - top[v]);
     }
     STRATA_UNROLL for (int v = 0; v < kVectors; ++v) {
       panel.fade.v[v] = exp(panel.top.v[v] - top[v]);
@@ -152,7 +160,8 @@ void attend_by_tiles(const Attention& a, const Step& step) {
       if (int(span.row) < step.decode_rows) continue;
       const int queries = std::clamp<int>(a.dense_end() - int(span.position), 0, span.rows) * a.sharing;
       // Later rows see more keys, and the threads finish closer together if the long tasks come first.
-      for (int first = (divide_up(queries, kTaskQueries) - 1) * kTaskQueries; first >= 0; first -= kTaskQueries) {
+      for (int first = (divide_up(queries, kTaskQueries) - 1) * kTaskQueries; first >= 0;
+           first -= kTaskQueries) {
         tasks[count++] = {&span, key_head, first, std::min(kTaskQueries, queries - first)};
       }
     }

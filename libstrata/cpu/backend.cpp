@@ -21,25 +21,44 @@ using Prepare = Runner(const strata_op&);
 
 Prepare* preparer(uint32_t kind) {
   switch (kind) {
-    case STRATA_OP_EMBED: return prepare_embed;
-    case STRATA_OP_NGRAM_EMBED: return prepare_ngram_embed;
-    case STRATA_OP_ANGLES: return prepare_angles;
-    case STRATA_OP_NORM: return prepare_norm;
-    case STRATA_OP_PROJECT: return prepare_project;
-    case STRATA_OP_ADD: return prepare_add;
-    case STRATA_OP_SILU: return prepare_silu;
-    case STRATA_OP_ROTATE: return prepare_rotate;
-    case STRATA_OP_CONVOLVE: return prepare_convolve;
-    case STRATA_OP_SELECT: return prepare_select;
-    case STRATA_OP_ATTEND: return prepare_attend;
-    case STRATA_OP_GATED_DELTA: return prepare_gated_delta;
-    case STRATA_OP_ROUTE: return prepare_route;
-    case STRATA_OP_EXPERTS: return prepare_experts;
-    case STRATA_OP_HYPER_MIX: return prepare_hyper_mix;
-    case STRATA_OP_HYPER_WRITE: return prepare_hyper_write;
-    case STRATA_OP_MATCH_GATE: return prepare_match_gate;
-    case STRATA_OP_GATHER: return prepare_gather;
-    default: return nullptr;
+    case STRATA_OP_EMBED:
+      return prepare_embed;
+    case STRATA_OP_NGRAM_EMBED:
+      return prepare_ngram_embed;
+    case STRATA_OP_ANGLES:
+      return prepare_angles;
+    case STRATA_OP_NORM:
+      return prepare_norm;
+    case STRATA_OP_PROJECT:
+      return prepare_project;
+    case STRATA_OP_ADD:
+      return prepare_add;
+    case STRATA_OP_SILU:
+      return prepare_silu;
+    case STRATA_OP_ROTATE:
+      return prepare_rotate;
+    case STRATA_OP_CONVOLVE:
+      return prepare_convolve;
+    case STRATA_OP_SELECT:
+      return prepare_select;
+    case STRATA_OP_ATTEND:
+      return prepare_attend;
+    case STRATA_OP_GATED_DELTA:
+      return prepare_gated_delta;
+    case STRATA_OP_ROUTE:
+      return prepare_route;
+    case STRATA_OP_EXPERTS:
+      return prepare_experts;
+    case STRATA_OP_HYPER_MIX:
+      return prepare_hyper_mix;
+    case STRATA_OP_HYPER_WRITE:
+      return prepare_hyper_write;
+    case STRATA_OP_MATCH_GATE:
+      return prepare_match_gate;
+    case STRATA_OP_GATHER:
+      return prepare_gather;
+    default:
+      return nullptr;
   }
 }
 

@@ -9,7 +9,9 @@ namespace strata::cpu {
 struct ByteCell {
   static constexpr int kGroupBytes = 34;
   STRATA_INLINE static Floats scale(const uint8_t* group) { return splat_half(group); }
-  STRATA_INLINE static Floats eight(const uint8_t* group, int i) { return to_floats(widen_i8(group + 2 + 8 * i)); }
+  STRATA_INLINE static Floats eight(const uint8_t* group, int i) {
+    return to_floats(widen_i8(group + 2 + 8 * i));
+  }
   static void write(uint8_t* group, const float* values) {
     const Group packed = quantize(values);
     uint16_t halves[8];

@@ -28,7 +28,11 @@ struct Visits {
 class Experts {
  public:
   explicit Experts(const strata_op& op)
-      : op_(op), gate_(op.weights[0]), up_(op.weights[1]), down_(op.weights[2]), used_(std::max(1u, op.in[1].width / 2)) {}
+      : op_(op),
+        gate_(op.weights[0]),
+        up_(op.weights[1]),
+        down_(op.weights[2]),
+        used_(std::max(1u, op.in[1].width / 2)) {}
 
   void operator()(const Step& step) const {
     if (!(op_.flags & STRATA_ACCUMULATE)) {
@@ -89,7 +93,8 @@ class Experts {
     return {groups, active};
   }
 
-  // A task computes some columns of silu(gate x) * (up x) and packs them, so they never leave its cache as floats.
+  // A task computes some columns of silu(gate x) * (up x) and packs them, so they never leave its cache as
+  // floats.
   void expand(const Work& work, size_t most_visits) const {
     const Step& step = work.step;
     const PackedRows gate_inputs(step, gate_, op_.in[0]);
@@ -105,7 +110,8 @@ class Experts {
           work.tokens[thread][i] = {inputs[visits.begin[i].row], results[thread] + i * 2 * kTaskRows, 1};
         }
         matrix.multiply(visits.expert, task, {work.tokens[thread], visits.size()},
-                        int(visits.from(step.decode_rows) - visits.begin), offset, false, work.scratch[thread]);
+                        int(visits.from(step.decode_rows) - visits.begin), offset, false,
+                        work.scratch[thread]);
       };
       multiply(gate_, gate_inputs, 0);
       multiply(up_, up_inputs, kTaskRows);

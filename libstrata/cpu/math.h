@@ -105,11 +105,13 @@ struct Group {
 
 STRATA_INLINE Group quantize(const float* values) {
   Ints magnitudes{};  // compared as integers, a NaN is the largest, and so reaches the scale
-  STRATA_UNROLL for (int i = 0; i < 32; i += 8) magnitudes = maximum(magnitudes, load<Ints>(values + i) & 0x7fffffff);
+  STRATA_UNROLL for (int i = 0; i < 32; i += 8) magnitudes =
+      maximum(magnitudes, load<Ints>(values + i) & 0x7fffffff);
   const float top = std::bit_cast<float>(largest(magnitudes)), inverse = top > 1e-30f ? 127 / top : 0;
   Group group;
   group.scale = top * (1.0f / 127);
-  STRATA_UNROLL for (int i = 0; i < 4; ++i) group.codes[i] = round_to_ints(load<Floats>(values + 8 * i) * inverse);
+  STRATA_UNROLL for (int i = 0; i < 4; ++i) group.codes[i] =
+      round_to_ints(load<Floats>(values + 8 * i) * inverse);
   return group;
 }
 

@@ -22,7 +22,8 @@ constexpr int kBlockColumns = 1024;  // ...and columns stay in the second-level 
 
 // Adds `rows` lanes of a tile's results to the tokens' outputs.
 template <int kTokens>
-STRATA_INLINE void emit(const PanelRow (&sums)[kTokens], const Token* tokens, int offset, int rows, bool add) {
+STRATA_INLINE void emit(const PanelRow (&sums)[kTokens], const Token* tokens, int offset, int rows,
+                        bool add) {
   STRATA_UNROLL for (int t = 0; t < kTokens; ++t) {
     float* out = tokens[t].output + offset;
     if (rows >= kPanel) [[likely]] {
@@ -75,17 +76,19 @@ struct IntegerTile {
   static constexpr Layout kLayout = {[](int columns) { return columns / 32 * sizeof(Inputs); }, pack};
 
   template <int kCount>
-  [[gnu::noinline]] static void multiply(const Weights* panel, size_t first, size_t groups, const Token* tokens,
-                                         int offset, int rows, bool add) {
+  [[gnu::noinline]] static void multiply(const Weights* panel, size_t first, size_t groups,
+                                         const Token* tokens, int offset, int rows, bool add) {
     const Inputs* inputs[kCount];
-    STRATA_UNROLL for (int t = 0; t < kCount; ++t) inputs[t] = reinterpret_cast<const Inputs*>(tokens[t].input) + first;
+    STRATA_UNROLL for (int t = 0; t < kCount; ++t) inputs[t] =
+        reinterpret_cast<const Inputs*>(tokens[t].input) + first;
     PanelRow totals[kCount] = {};
     for (size_t g = 0; g < groups; ++g) {
       const Weights& w = panel[g];
       _Pragma("GCC unroll 2") for (int h = 0; h < kHalves; ++h) {
         IntVec sums[kCount][kVectors];
         STRATA_UNROLL for (int t = 0; t < kCount; ++t) {
-          STRATA_UNROLL for (IntVec& sum : sums[t]) sum = splat<IntVec>(Dot::kBias ? inputs[t][g].seeds[h] : 0);
+          STRATA_UNROLL for (IntVec& sum : sums[t]) sum =
+              splat<IntVec>(Dot::kBias ? inputs[t][g].seeds[h] : 0);
         }
         STRATA_UNROLL for (int step = 0; step < kSpan / 4 * Dot::kParts; ++step) {
           const int quad = 4 * h + step / Dot::kParts, part = step % Dot::kParts;
@@ -100,7 +103,8 @@ struct IntegerTile {
           STRATA_UNROLL for (int v = 0; v < kVectors; ++v) {
             Vec& total = totals[t].v[v];
             total = fma(Dot::finish(sums[t][v]), w.factors[0][h][v] * inputs[t][g].scale, total);
-            if constexpr (kHasMinimum) total = fma(w.factors[1][h][v], splat<Vec>(inputs[t][g].sums[h]), total);
+            if constexpr (kHasMinimum)
+              total = fma(w.factors[1][h][v], splat<Vec>(inputs[t][g].sums[h]), total);
           }
         }
       }
@@ -118,8 +122,8 @@ struct FloatTile {
   };
 
   template <int kCount>
-  [[gnu::noinline]] static void multiply(const Weights* panel, size_t first, size_t groups, const Token* tokens,
-                                         int offset, int rows, bool add) {
+  [[gnu::noinline]] static void multiply(const Weights* panel, size_t first, size_t groups,
+                                         const Token* tokens, int offset, int rows, bool add) {
     const float* inputs[kCount];
     for (int t = 0; t < kCount; ++t) inputs[t] = reinterpret_cast<const float*>(tokens[t].input) + 32 * first;
     PanelRow totals[kCount] = {};
@@ -143,10 +147,12 @@ struct Unpacker {
     for (int column = 0; column < round_up(columns, 32); column += 8) {
       Ints square[8];
       STRATA_UNROLL for (int r = 0; r < 8; ++r) {
-        square[r] = std::bit_cast<Ints>(quant::some_floats<F>(rows[r] + column * F::kBytes, columns - column));
+        square[r] =
+            std::bit_cast<Ints>(quant::some_floats<F>(rows[r] + column * F::kBytes, columns - column));
       }
       transpose(square);
-      STRATA_UNROLL for (int i = 0; i < 8; ++i) store_lanes(&panel[column / 32].columns[column % 32 + i], lane, square[i]);
+      STRATA_UNROLL for (int i = 0; i < 8; ++i)
+          store_lanes(&panel[column / 32].columns[column % 32 + i], lane, square[i]);
     }
   }
 };
@@ -179,7 +185,8 @@ struct Unpacker<F> {
           if constexpr (kGroups == 8) {
             factors[which][h][r] = std::bit_cast<Ints>(factor(which, block, quant::kAllGroups, h));
           } else {
-            for (int g = 0; g < kGroups; ++g) store_lanes(panel[g].factors[which][h], lane + r, factor(which, block, g, h));
+            for (int g = 0; g < kGroups; ++g)
+              store_lanes(panel[g].factors[which][h], lane + r, factor(which, block, g, h));
           }
         }
       }
@@ -193,7 +200,8 @@ struct Unpacker<F> {
       for (int i = 0; kGroups == 8 && i < (1 + F::kHasMinimum) * Tile::kHalves; ++i) {
         const int which = i / Tile::kHalves, h = i % Tile::kHalves;
         transpose(factors[which][h]);
-        STRATA_UNROLL for (int g = 0; g < 8; ++g) store_lanes(panel[g].factors[which][h], lane, factors[which][h][g]);
+        STRATA_UNROLL for (int g = 0; g < 8; ++g)
+            store_lanes(panel[g].factors[which][h], lane, factors[which][h][g]);
       }
     }
   }
@@ -203,11 +211,13 @@ template <class Tile>
 using Unpack = void(const Block (&rows)[8], int columns, typename Tile::Weights* panel, int lane);
 
 template <class Tile>
-[[gnu::noinline]] void multiply_blocks(const Product& p, int block_weights, size_t block_bytes, Unpack<Tile>* unpack) {
+[[gnu::noinline]] void multiply_blocks(const Product& p, int block_weights, size_t block_bytes,
+                                       Unpack<Tile>* unpack) {
   static_assert(kBlockRows / kPanel * kBlockColumns / 32 * sizeof(typename Tile::Weights) <= kProductScratch);
   auto* panels = reinterpret_cast<typename Tile::Weights*>(p.scratch);
   const size_t row_bytes = p.columns / block_weights * block_bytes;
-  const int width = round_up(divide_up(p.columns, divide_up(p.columns, kBlockColumns)), std::max(32, block_weights));
+  const int width =
+      round_up(divide_up(p.columns, divide_up(p.columns, kBlockColumns)), std::max(32, block_weights));
   for (int top = 0; top < p.rows; top += kBlockRows) {
     const int rows = std::min(kBlockRows, p.rows - top);
     for (int left = 0; left < p.columns; left += width) {
@@ -218,7 +228,8 @@ template <class Tile>
         Block eight[8];  // lanes past the end repeat the last row
         for (int r = 0; r < 8; ++r) {
           eight[r] = corner + std::min(row + r, rows - 1) * row_bytes;
-          for (size_t line = 0; line < bytes; line += 64) __builtin_prefetch(eight[r] + 8 * row_bytes + line, 0, 2);
+          for (size_t line = 0; line < bytes; line += 64)
+            __builtin_prefetch(eight[r] + 8 * row_bytes + line, 0, 2);
         }
         unpack(eight, columns, panels + row / kPanel * groups, row % kPanel);
       }
@@ -238,8 +249,9 @@ Kernel prompt_kernel(uint32_t format) {
   Kernel kernel{};
   quant::with_format(format, [&]<class F>(F) {
     using Tile = typename Unpacker<F>::Tile;
-    kernel = {&Tile::kLayout,
-              [](const Product& p) { multiply_blocks<Tile>(p, F::kWeights, F::kBytes, Unpacker<F>::unpack); }};
+    kernel = {&Tile::kLayout, [](const Product& p) {
+                multiply_blocks<Tile>(p, F::kWeights, F::kBytes, Unpacker<F>::unpack);
+              }};
   });
   return kernel;
 }

@@ -21,10 +21,11 @@ struct Matrix {
   // Multiplies one task's rows of one expert. The first `decode_tokens` of `tokens` are decode rows.
   void multiply(int expert, int task, std::span<const Token> tokens, int decode_tokens, int offset,
                 bool accumulate, uint8_t* scratch) const {
-    const uint8_t* rows =
-        static_cast<const uint8_t*>(weight.data) + expert * weight.stride + size_t(task) * kTaskRows * row_bytes;
+    const uint8_t* rows = static_cast<const uint8_t*>(weight.data) + expert * weight.stride +
+                          size_t(task) * kTaskRows * row_bytes;
     auto run = [&](const Kernel& kernel, std::span<const Token> some) {
-      if (!some.empty()) kernel.multiply({rows, rows_of(task), int(weight.columns), some, offset, accumulate, scratch});
+      if (!some.empty())
+        kernel.multiply({rows, rows_of(task), int(weight.columns), some, offset, accumulate, scratch});
     };
     run(decode, tokens.first(decode_tokens));
     run(prompt, tokens.subspan(decode_tokens));

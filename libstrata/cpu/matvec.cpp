@@ -28,7 +28,8 @@ void pack_bytes(const float* values, int first, int count, int columns, uint8_t*
     store(row + 32 * g, narrow(group.codes));
     const int low = sum(group.codes[0] + group.codes[1]), high = sum(group.codes[2] + group.codes[3]);
     const int factors[kPlanes] = {1, low + high, low, high};
-    for (int p = 0; p < kPlanes; ++p) store(row + plane_offset(p, columns, g), group.scale * float(factors[p]));
+    for (int p = 0; p < kPlanes; ++p)
+      store(row + plane_offset(p, columns, g), group.scale * float(factors[p]));
   }
 }
 
@@ -46,7 +47,8 @@ STRATA_INLINE void dot_row(Block block, size_t columns, const Token* tokens, int
   Floats sums[kTokens ? kTokens : kMostTokens] = {};
   Scales offsets[kTokens ? kTokens : kMostTokens] = {};
   for (size_t first = 0; first < columns / 32; first += kGroups, block += F::kBytes) {
-    STRATA_UNROLL for (int line = 0; line < F::kBytes; line += 64) __builtin_prefetch(block + kPrefetchBytes + line);
+    STRATA_UNROLL for (int line = 0; line < F::kBytes; line += 64)
+        __builtin_prefetch(block + kPrefetchBytes + line);
     Scales scale[kHalves], offset[kHalves];
     STRATA_UNROLL for (int h = 0; h < kHalves; ++h) {
       const std::conditional_t<kInLanes, quant::AllGroups, int> all{};
@@ -68,7 +70,8 @@ STRATA_INLINE void dot_row(Block block, size_t columns, const Token* tokens, int
         STRATA_UNROLL for (int g = 0; g < kGroups; g += kInLanes ? 8 : 1) {
           auto plane = [&](int p) { return load<Scales>(input + plane_offset(p, columns, first + g)); };
           store(&factors[h][g], scale[h] * plane(kScale));
-          if (kHasOffset) offsets[t] = fma(offset[h], plane(kHalves == 1 ? kSum : kFirstHalfSum + h), offsets[t]);
+          if (kHasOffset)
+            offsets[t] = fma(offset[h], plane(kHalves == 1 ? kSum : kFirstHalfSum + h), offsets[t]);
         }
       }
       if constexpr (kInLanes) asm("" : "+m"(factors));  // a splat from memory is free; a shuffle is not
@@ -146,12 +149,12 @@ void multiply(const Product& p) {
 
 }  // namespace
 
-constexpr Layout kFloatLayout = {
-    [](int columns) { return round_up(columns, 32) * sizeof(float); },
-    [](const float* values, int first, int count, int, uint8_t* row) {
-      float* end = std::copy_n(values, count, reinterpret_cast<float*>(row) + first);
-      std::fill_n(end, round_up(count, 32) - count, 0.0f);
-    }};
+constexpr Layout kFloatLayout = {[](int columns) { return round_up(columns, 32) * sizeof(float); },
+                                 [](const float* values, int first, int count, int, uint8_t* row) {
+                                   float* end =
+                                       std::copy_n(values, count, reinterpret_cast<float*>(row) + first);
+                                   std::fill_n(end, round_up(count, 32) - count, 0.0f);
+                                 }};
 
 Kernel decode_kernel(uint32_t format) {
   Kernel kernel{};

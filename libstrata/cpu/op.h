@@ -18,7 +18,8 @@ class Arena {
   uint8_t* take(size_t bytes) {
     const size_t lines = (bytes + sizeof(Line) - 1) / sizeof(Line);
     used_ += lines;
-    Line* taken = used_ <= capacity_ ? block_.get() + used_ - lines : extra_.emplace_back(allocate(lines)).get();
+    Line* taken =
+        used_ <= capacity_ ? block_.get() + used_ - lines : extra_.emplace_back(allocate(lines)).get();
     return reinterpret_cast<uint8_t*>(taken);
   }
 
@@ -34,7 +35,9 @@ class Arena {
   struct alignas(64) Line {
     uint8_t bytes[64];
   };
-  static std::unique_ptr<Line[]> allocate(size_t lines) { return std::make_unique_for_overwrite<Line[]>(lines); }
+  static std::unique_ptr<Line[]> allocate(size_t lines) {
+    return std::make_unique_for_overwrite<Line[]>(lines);
+  }
 
   std::unique_ptr<Line[]> block_;
   std::vector<std::unique_ptr<Line[]>> extra_;
@@ -93,7 +96,8 @@ struct Step {
 STRATA_INLINE float* at(const strata_view& view, int row) { return view.data + size_t(row) * view.stride; }
 
 inline const uint8_t* row_of(const strata_weight& weight, size_t row) {
-  return static_cast<const uint8_t*>(weight.data) + row * quant::geometry(weight.format).bytes_of(weight.columns);
+  return static_cast<const uint8_t*>(weight.data) +
+         row * quant::geometry(weight.format).bytes_of(weight.columns);
 }
 
 // A small weight, such as a norm's, as floats. Empty if it is absent.

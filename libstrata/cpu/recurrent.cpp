@@ -19,13 +19,16 @@ float* state_out(const strata_op& op, const strata_span& span) {
 void convolve(const strata_op& op, const float* taps, const strata_span& span, int first, int count) {
   const int width = op.out.width, tap_count = op.weights[0].columns, history = (tap_count - 1) * op.step;
   const float* before = state_in(op, span) + size_t(span.replay + history) * width;
-  auto input = [&](int i) { return (i < 0 ? before + ptrdiff_t(i) * width : at(op.in[0], span.row + i)) + first; };
+  auto input = [&](int i) {
+    return (i < 0 ? before + ptrdiff_t(i) * width : at(op.in[0], span.row + i)) + first;
+  };
   for (int i = 0; i < int(span.rows); ++i) {
     float* out = at(op.out, span.row + i) + first;
     for_lanes(count, [&](auto lanes) {
       Floats total{};
       for (int k = 0; k < tap_count; ++k) {
-        total = fma(lanes(taps + size_t(k) * width + first), lanes(input(i - history + k * int(op.step))), total);
+        total =
+            fma(lanes(taps + size_t(k) * width + first), lanes(input(i - history + k * int(op.step))), total);
       }
       if (op.flags & STRATA_SILU) total = silu(total);
       lanes.set(out, op.flags & STRATA_ACCUMULATE ? lanes(out) + total : total);
@@ -65,7 +68,8 @@ class GatedDelta {
   }
 
  private:
-  // The state's columns are independent, so a slab of them can stay in the first-level cache for a whole span.
+  // The state's columns are independent, so a slab of them can stay in the first-level cache for a whole
+  // span.
   static constexpr int kSlabVectors = 4, kSlab = kSlabVectors * kLanes;
   struct SlabRow {
     Vec v[kSlabVectors];
@@ -94,7 +98,8 @@ class GatedDelta {
   }
 
   static void copy_columns(void* to, const void* from, int columns) {
-    columns == kSlab ? std::memcpy(to, from, sizeof(SlabRow)) : std::memcpy(to, from, columns * sizeof(float));
+    columns == kSlab ? std::memcpy(to, from, sizeof(SlabRow))
+                     : std::memcpy(to, from, columns * sizeof(float));
   }
 
   SlabRow advance(SlabRow* slab, const Input& in, int first, int columns) const {
@@ -132,14 +137,17 @@ class GatedDelta {
       const int columns = std::min(kSlab, width_ - first);
       const size_t corner = size_t(head) * width_ * width_ + first;
       auto save = [&] {
-        for (int k = 0; k < width_; ++k) copy_columns(state_out(op_, span) + corner + k * width_, slab + k, columns);
+        for (int k = 0; k < width_; ++k)
+          copy_columns(state_out(op_, span) + corner + k * width_, slab + k, columns);
       };
       if (columns < kSlab) std::fill_n(slab, width_, SlabRow{});
-      for (int k = 0; k < width_; ++k) copy_columns(slab + k, state_in(op_, span) + corner + k * width_, columns);
+      for (int k = 0; k < width_; ++k)
+        copy_columns(slab + k, state_in(op_, span) + corner + k * width_, columns);
       for (uint32_t i = 0; i < span.replay + span.rows; ++i) {
         if (i == span.replay && span.tentative) save();
         const SlabRow out = advance(slab, inputs[i], first, columns);
-        if (i >= span.replay) copy_columns(at(op_.out, span.row + i - span.replay) + head * width_ + first, &out, columns);
+        if (i >= span.replay)
+          copy_columns(at(op_.out, span.row + i - span.replay) + head * width_ + first, &out, columns);
       }
       if (!span.tentative) save();
     }
@@ -170,7 +178,8 @@ Runner prepare_convolve(const strata_op& op) {
     constexpr int kChannels = 512;
     step.parallel(divide_up(op.out.width, kChannels), [&](int task, int) {
       const int first = task * kChannels, count = std::min<int>(kChannels, op.out.width - first);
-      for (uint32_t i = 0; i < step.batch.span_count; ++i) convolve(op, taps.data(), step.batch.spans[i], first, count);
+      for (uint32_t i = 0; i < step.batch.span_count; ++i)
+        convolve(op, taps.data(), step.batch.spans[i], first, count);
     });
   };
 }

@@ -19,7 +19,8 @@ Runner prepare_embed(const strata_op& op) {
     const strata_weight& table = op.weights[0];
     quant::decode(table.format, row_of(table, step.span(row).tokens[step.position(row)]), table.columns, out);
     for_lanes(table.columns, [&](auto lanes) { lanes.set(out, lanes(out) * op.scale); });
-    for (uint32_t i = table.columns; i < op.out.width; i += table.columns) std::copy_n(out, table.columns, out + i);
+    for (uint32_t i = table.columns; i < op.out.width; i += table.columns)
+      std::copy_n(out, table.columns, out + i);
   });
 }
 

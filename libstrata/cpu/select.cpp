@@ -28,7 +28,8 @@ class Select {
     for (int top = 0; top < step.rows; top += together) {
       const int rows = std::min(together, step.rows - top);
       step.parallel(most > kept_ ? rows * chunks : 0, [&](int index, int thread) {
-        score(step, top + index % rows, index / rows * kChunk, queries[thread], scores + index % rows * stride);
+        score(step, top + index % rows, index / rows * kChunk, queries[thread],
+              scores + index % rows * stride);
       });
       step.parallel(rows, [&](int i, int thread) {
         choose(scores + i * stride, blocks(step, top + i), ranked[thread], at(op_.out, top + i));

@@ -39,7 +39,8 @@ void require_blocks(uint32_t format, uint64_t count) {
 
 uint32_t strata_abi_version(void) { return STRATA_ABI_VERSION; }
 
-strata_status strata_dequantize(uint32_t format, const void* blocks, uint64_t count, float* values, strata_error* error) {
+strata_status strata_dequantize(uint32_t format, const void* blocks, uint64_t count, float* values,
+                                strata_error* error) {
   return guard(error, [&] {
     if (count) require_given(blocks, values);
     require_blocks(format, count);
@@ -47,11 +48,13 @@ strata_status strata_dequantize(uint32_t format, const void* blocks, uint64_t co
   });
 }
 
-strata_status strata_quantize(uint32_t format, const float* values, uint64_t count, void* blocks, strata_error* error) {
+strata_status strata_quantize(uint32_t format, const float* values, uint64_t count, void* blocks,
+                              strata_error* error) {
   return guard(error, [&] {
     if (count) require_given(blocks, values);
     require_blocks(format, count);
-    require(quant::encode(format, values, count, static_cast<uint8_t*>(blocks)), "format ", format, " has no encoder");
+    require(quant::encode(format, values, count, static_cast<uint8_t*>(blocks)), "format ", format,
+            " has no encoder");
   });
 }
 
@@ -75,7 +78,8 @@ strata_status strata_engine_open(const strata_config* config, strata_engine** en
 
 void strata_engine_close(strata_engine* engine) { delete engine; }
 
-strata_status strata_engine_describe(const strata_engine* engine, strata_engine_info* info, strata_error* error) {
+strata_status strata_engine_describe(const strata_engine* engine, strata_engine_info* info,
+                                     strata_error* error) {
   return guard(error, [&] {
     require_given(engine);
     engine->describe(sized(info, "strata_engine_info"));
@@ -93,7 +97,8 @@ strata_status strata_sequence_create(strata_engine* engine, strata_sequence** se
   });
 }
 
-strata_status strata_sequence_fork(const strata_sequence* source, strata_sequence** fork, strata_error* error) {
+strata_status strata_sequence_fork(const strata_sequence* source, strata_sequence** fork,
+                                   strata_error* error) {
   return guard(error, [&] {
     require_given(source, fork);
     *fork = source->engine->adopt(*source);
@@ -118,8 +123,8 @@ strata_status strata_sequence_keep(strata_sequence* sequence, uint32_t length, s
   });
 }
 
-strata_status strata_sequence_export(const strata_sequence* sequence, void* bytes, uint64_t capacity, uint64_t* needed,
-                                     strata_error* error) {
+strata_status strata_sequence_export(const strata_sequence* sequence, void* bytes, uint64_t capacity,
+                                     uint64_t* needed, strata_error* error) {
   return guard(error, [&] {
     require_given(sequence, needed);
     *needed = sequence->engine->export_to(*sequence, bytes, capacity);
@@ -144,7 +149,8 @@ strata_status strata_sampler_create(const strata_engine* engine, const strata_sa
 
 void strata_sampler_free(strata_sampler* sampler) { delete sampler; }
 
-uint32_t strata_sampler_read(strata_sampler* sampler, strata_token* tokens, uint32_t* count, uint32_t timeout_ms) {
+uint32_t strata_sampler_read(strata_sampler* sampler, strata_token* tokens, uint32_t* count,
+                             uint32_t timeout_ms) {
   return sampler->read(tokens, *count, timeout_ms);
 }
 
@@ -154,15 +160,16 @@ int32_t strata_sampler_last(const strata_sampler* sampler) { return sampler->las
 
 void strata_sampler_cancel(strata_sampler* sampler) { sampler->cancel(); }
 
-strata_status strata_step(strata_engine* engine, const strata_work* work, uint32_t count, strata_error* error) {
+strata_status strata_step(strata_engine* engine, const strata_work* work, uint32_t count,
+                          strata_error* error) {
   return guard(error, [&] {
     require_given(engine, work);
     engine->step({work, count});
   });
 }
 
-strata_status strata_decode(strata_engine* engine, strata_sequence* const* sequences, strata_sampler* const* samplers,
-                            uint32_t count, strata_error* error) {
+strata_status strata_decode(strata_engine* engine, strata_sequence* const* sequences,
+                            strata_sampler* const* samplers, uint32_t count, strata_error* error) {
   return guard(error, [&] {
     require_given(engine, sequences, samplers);
     engine->decode({sequences, count}, {samplers, count});

@@ -25,13 +25,14 @@ void call(auto function, auto... arguments) {
 
 Device::Device(const strata_backend& table, std::shared_ptr<void> library) : library_(std::move(library)) {
   if (table.abi_version != STRATA_ABI_VERSION || table.size != sizeof table) {
-    fail(STRATA_BACKEND_FAILED, "the backend has ABI version ", table.abi_version, " and a table of ", table.size,
-         " bytes; this engine has version ", STRATA_ABI_VERSION, " and ", sizeof table);
+    fail(STRATA_BACKEND_FAILED, "the backend has ABI version ", table.abi_version, " and a table of ",
+         table.size, " bytes; this engine has version ", STRATA_ABI_VERSION, " and ", sizeof table);
   }
   table_ = table;
   const int for_memory =
       !!table.available + !!table.allocate + !!table.release + !!table.copy + !!table.record + !!table.wait;
-  if (!table.close || !table.supports || !table.prepare || !table.launch || !table.discard || for_memory % 6) {
+  if (!table.close || !table.supports || !table.prepare || !table.launch || !table.discard ||
+      for_memory % 6) {
     if (table.close) table.close(table.self);
     fail(STRATA_BACKEND_FAILED, "the backend's table lacks a function");
   }
@@ -52,13 +53,16 @@ std::shared_ptr<void> Device::prepare(const strata_op* ops, size_t count) const 
   return {run, [this](void* done) { table_.discard(table_.self, done); }};
 }
 
-void Device::launch(void* run, const strata_batch& batch) const { call(table_.launch, table_.self, run, &batch); }
+void Device::launch(void* run, const strata_batch& batch) const {
+  call(table_.launch, table_.self, run, &batch);
+}
 
 Memory Device::allocate(uint64_t bytes, uint32_t kind) const {
   if (bytes == 0) return {};
   const bool own = side() == kDevice;
   void* memory = own ? table_.allocate(table_.self, kind, bytes) : os::allocate(bytes);
-  if (!memory) fail(STRATA_OUT_OF_MEMORY, "cannot allocate ", bytes, " bytes of ", own ? "device" : "host", " memory");
+  if (!memory)
+    fail(STRATA_OUT_OF_MEMORY, "cannot allocate ", bytes, " bytes of ", own ? "device" : "host", " memory");
   return {static_cast<uint8_t*>(memory), [=, this](uint8_t* done) {
             own ? table_.release(table_.self, kind, done) : os::release(done, bytes);
           }};

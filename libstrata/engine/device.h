@@ -34,7 +34,8 @@ class Device {
   uint64_t available() const { return table_.available(table_.self); }
   Memory allocate(uint64_t bytes, uint32_t kind = STRATA_DEVICE_MEMORY) const;
   Memory zeros(uint64_t bytes) const;
-  void copy(uint32_t direction, void* to, const void* from, uint64_t bytes, uint32_t queue = STRATA_COMPUTE_QUEUE) const;
+  void copy(uint32_t direction, void* to, const void* from, uint64_t bytes,
+            uint32_t queue = STRATA_COMPUTE_QUEUE) const;
 
   // Waits, for a bounded time, until the queue is empty. If there is a `poll`, it spins on that meanwhile.
   void finish(uint32_t queue = STRATA_COMPUTE_QUEUE, const std::function<void()>& poll = {}) const;
@@ -53,7 +54,8 @@ struct Budget {
 // Blocks of one size, with any contents. A few are kept for reuse, since each step takes new recurrent state.
 class BlockPool {
  public:
-  BlockPool(const Device& device, uint64_t bytes, Budget& budget) : device_(device), bytes_(bytes), budget_(budget) {}
+  BlockPool(const Device& device, uint64_t bytes, Budget& budget)
+      : device_(device), bytes_(bytes), budget_(budget) {}
 
   uint64_t bytes() const { return bytes_; }
   Memory take();  // null if blocks have no bytes

@@ -47,8 +47,14 @@ strata_engine::strata_engine(const strata_config& config, std::unique_ptr<Device
 
 void strata_engine::describe(strata_engine_info& info) const {
   const StateLayout &host = executor_.layout(kHost), &device = executor_.layout(kDevice);
-  info = {sizeof info, threads_, vocabulary(), executor_.declined_ops(), host.page + device.page,
-          host.recurrent + device.recurrent, store_.used_bytes(), cpu_build_.c_str()};
+  info = {sizeof info,
+          threads_,
+          vocabulary(),
+          executor_.declined_ops(),
+          host.page + device.page,
+          host.recurrent + device.recurrent,
+          store_.used_bytes(),
+          cpu_build_.c_str()};
 }
 
 strata_sequence* strata_engine::adopt(Sequence sequence) {
@@ -85,18 +91,22 @@ void strata_engine::check(std::span<const strata_work> all) const {
   uint64_t rows = 0, outputs = 0;
   for (const strata_work& given : all) {
     const strata_work& work = sized(&given, "a strata_work");
-    require(work.sequence && work.sequence->engine == this, "a sequence is NULL, or belongs to another engine");
+    require(work.sequence && work.sequence->engine == this,
+            "a sequence is NULL, or belongs to another engine");
     require(work.flags <= (STRATA_DECODE | STRATA_TENTATIVE), "a strata_work has an unknown flag");
     for (const strata_work* other = all.data(); other < &work; ++other) {
       require(other->sequence != work.sequence && (!work.sampler || other->sampler != work.sampler),
               "a sequence or a sampler appears twice in one step");
     }
-    require(work.tokens ? work.token_count > 0 : work.sampler && work.sampler->last() >= 0, "there is no token to add");
-    require(!work.sampler || work.sampler->vocabulary() == vocabulary(), "the sampler has another vocabulary");
+    require(work.tokens ? work.token_count > 0 : work.sampler && work.sampler->last() >= 0,
+            "there is no token to add");
+    require(!work.sampler || work.sampler->vocabulary() == vocabulary(),
+            "the sampler has another vocabulary");
 
     const uint32_t count = row_count(work);
     require((rows += count) <= max_rows_, "a step holds at most ", max_rows_, " rows");
-    require((outputs += output_count(work)) <= max_outputs_, "a step gives at most ", max_outputs_, " rows of logits");
+    require((outputs += output_count(work)) <= max_outputs_, "a step gives at most ", max_outputs_,
+            " rows of logits");
     require(work.logit_rows <= count && (work.logits || !work.logit_rows), "logit_rows does not fit");
     for (uint32_t i = 0; i < count; ++i) {
       require(uint32_t(token_of(work, i)) < program_.token_limit(), "token id ", token_of(work, i),
@@ -134,7 +144,8 @@ void strata_engine::step(std::span<const strata_work> work) {
   run(work);
 }
 
-void strata_engine::decode(std::span<strata_sequence* const> sequences, std::span<strata_sampler* const> samplers) {
+void strata_engine::decode(std::span<strata_sequence* const> sequences,
+                           std::span<strata_sampler* const> samplers) {
   std::vector<strata_work> work(sequences.size());
   for (size_t i = 0; i < work.size(); ++i) {
     require(samplers[i], "a sampler is NULL");
@@ -142,7 +153,8 @@ void strata_engine::decode(std::span<strata_sequence* const> sequences, std::spa
     work[i].sequence = sequences[i], work[i].sampler = samplers[i];
   }
   const std::lock_guard lock(turn_);
-  while (std::ranges::all_of(samplers, [](const Sampler* sampler) { return sampler->state() == STRATA_SAMPLING; })) {
+  while (std::ranges::all_of(samplers,
+                             [](const Sampler* sampler) { return sampler->state() == STRATA_SAMPLING; })) {
     run(work);
     if (yielding_.exchange(false)) break;
   }

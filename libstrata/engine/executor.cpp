@@ -9,7 +9,8 @@
 
 namespace strata {
 
-Executor::Executor(const Program& program, const Device& cpu, const Device* guest, const strata_config& config)
+Executor::Executor(const Program& program, const Device& cpu, const Device* guest,
+                   const strata_config& config)
     : program_(program), cpu_(cpu), guest_(guest), ops_(program.ops()) {
   abort_word_ = device(kDevice).allocate(sizeof(uint32_t), STRATA_MAPPED_MEMORY);
   *abort_word() = 0;
@@ -61,7 +62,8 @@ void Executor::bind_buffers(const strata_config& config) {
     view.data = reinterpret_cast<float*>(buffer.get()) + view.offset;
   };
   auto read = [&](const strata_view& view, Side side, std::vector<Transfer>& transfers) {
-    if (!std::exchange(fresh[view.buffer].on[side], true)) transfers.push_back({view.buffer, fresh[view.buffer].outputs});
+    if (!std::exchange(fresh[view.buffer].on[side], true))
+      transfers.push_back({view.buffer, fresh[view.buffer].outputs});
   };
   for (Run& run : runs_) {
     const Side side = run.device->side();

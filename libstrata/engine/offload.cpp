@@ -16,10 +16,12 @@ uint64_t slot_bytes(const strata_weight& weight) { return (matrix_bytes(weight) 
 
 }  // namespace
 
-Offload::Offload(const Device& cpu, const Device& device, const std::vector<strata_op*>& ops, uint32_t max_rows)
+Offload::Offload(const Device& cpu, const Device& device, const std::vector<strata_op*>& ops,
+                 uint32_t max_rows)
     : cpu_(cpu), device_(device) {
   uint64_t widest = 0;
-  for (const strata_op* op : ops) widest = std::max<uint64_t>({widest, op->in[0].width, op->in[1].width, op->out.width});
+  for (const strata_op* op : ops)
+    widest = std::max<uint64_t>({widest, op->in[0].width, op->in[1].width, op->out.width});
   const uint64_t floats = widest * max_rows;
   mailbox_ = device.allocate(64 + 3 * floats * sizeof(float), STRATA_MAPPED_MEMORY);
   float* rows = reinterpret_cast<float*>(mailbox_.get() + 64);
@@ -67,8 +69,8 @@ void Offload::fill(uint64_t budget) {
     }
   }
   for (const Layer& layer : layers_) {
-    device_.copy(STRATA_TO_DEVICE, layer.device_slots.get(), layer.slots.data(), layer.slots.size() * sizeof(void*),
-                 STRATA_TRANSFER_QUEUE);
+    device_.copy(STRATA_TO_DEVICE, layer.device_slots.get(), layer.slots.data(),
+                 layer.slots.size() * sizeof(void*), STRATA_TRANSFER_QUEUE);
   }
   device_.finish(STRATA_TRANSFER_QUEUE);
 }
@@ -77,7 +79,8 @@ void Offload::serve(const strata_batch& batch) {
   const uint32_t posted = std::atomic_ref(mailbox().posted).load(std::memory_order_acquire);
   std::atomic_ref served(mailbox().served);
   if (posted == served.load(std::memory_order_relaxed)) return;
-  if (mailbox().op >= layers_.size()) fail(STRATA_BACKEND_FAILED, "the device posted misses for an unknown op");
+  if (mailbox().op >= layers_.size())
+    fail(STRATA_BACKEND_FAILED, "the device posted misses for an unknown op");
   cpu_.launch(layers_[mailbox().op].run.get(), batch);
   served.store(posted, std::memory_order_release);
 }

@@ -16,7 +16,8 @@ constexpr uint64_t kMostSmallWeights = 1 << 24;  // those that a backend may wid
 // Which inputs and weights an op takes, a letter each: required, optional or none.
 void expect_operands(const strata_op& op, const char (&inputs)[6], const char (&weights)[5]) {
   auto check = [](const char* role, int i, char rule, bool present) {
-    if (rule == (present ? '-' : 'r')) fail(STRATA_BAD_MODEL, role, i, present ? " is not used" : " is missing");
+    if (rule == (present ? '-' : 'r'))
+      fail(STRATA_BAD_MODEL, role, i, present ? " is not used" : " is missing");
   };
   for (int i = 0; i < 5; ++i) check("in", i, inputs[i], op.in[i].width);
   for (int i = 0; i < 4; ++i) {
@@ -132,7 +133,9 @@ void check_op(const strata_op& op) {
 }
 
 StateNeed state_need(const strata_op& op) {
-  auto cell = [](uint32_t format, uint64_t width) { return quant::geometry(format).bytes_of((width + 31) / 32 * 32); };
+  auto cell = [](uint32_t format, uint64_t width) {
+    return quant::geometry(format).bytes_of((width + 31) / 32 * 32);
+  };
   const uint64_t out = op.out.width, window = STRATA_WINDOW_ROWS;
   switch (op.kind) {
     case STRATA_OP_SELECT:
@@ -154,7 +157,8 @@ bool needs_sequence(const strata_op& op) {
 }
 
 uint64_t matrix_bytes(const strata_weight& weight) {
-  const quant::Geometry block = weight.format == STRATA_I64 ? quant::Geometry{1, 8} : quant::geometry(weight.format);
+  const quant::Geometry block =
+      weight.format == STRATA_I64 ? quant::Geometry{1, 8} : quant::geometry(weight.format);
   return divides(block.weights, weight.columns) ? block.bytes_of(weight.columns) * weight.rows : 0;
 }
 

@@ -35,7 +35,8 @@ std::vector<double> read_numbers(const std::string& path) {
 std::vector<std::string> cgroup_folders(const std::string& controller) {
   std::vector<std::string> folders;
   std::ifstream file("/proc/self/cgroup");
-  for (std::string id, names, path; getline(file, id, ':') && getline(file, names, ':') && getline(file, path);) {
+  for (std::string id, names, path;
+       getline(file, id, ':') && getline(file, names, ':') && getline(file, path);) {
     if (!names.empty() && ("," + names + ",").find("," + controller + ",") == std::string::npos) continue;
     const std::string root = names.empty() ? "/sys/fs/cgroup" : "/sys/fs/cgroup/" + controller;
     for (; path.find('/') != std::string::npos; path.resize(path.rfind('/'))) folders.push_back(root + path);
@@ -111,7 +112,8 @@ uint32_t usable_cores() {
   const bool known = sched_getaffinity(0, sizeof allowed, &allowed) == 0;
   for (int cpu = 0; known && cpu < CPU_SETSIZE; ++cpu) {
     if (!CPU_ISSET(cpu, &allowed)) continue;
-    const auto siblings = read_numbers(text("/sys/devices/system/cpu/cpu", cpu, "/topology/thread_siblings_list"));
+    const auto siblings =
+        read_numbers(text("/sys/devices/system/cpu/cpu", cpu, "/topology/thread_siblings_list"));
     cores.insert(siblings.empty() ? cpu : int(siblings[0]));
   }
   double count = known ? double(cores.size()) : double(sysconf(_SC_NPROCESSORS_ONLN));
@@ -120,7 +122,8 @@ uint32_t usable_cores() {
     for (const char* name : {"/cpu.max", "/cpu.cfs_quota_us", "/cpu.cfs_period_us"}) {
       for (double number : read_numbers(folder + name)) quota.push_back(number);
     }
-    if (quota.size() == 2 && quota[0] > 0 && quota[1] > 0) count = std::min(count, std::floor(quota[0] / quota[1]));
+    if (quota.size() == 2 && quota[0] > 0 && quota[1] > 0)
+      count = std::min(count, std::floor(quota[0] / quota[1]));
   }
   return uint32_t(std::max(count, 1.0));
 }

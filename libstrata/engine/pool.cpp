@@ -29,7 +29,9 @@ Pool::~Pool() { stop(); }
 void Pool::stop() {
   stopping_ = true;
   state_ += kJob;
-  { const std::lock_guard lock(mutex_); }
+  {
+    const std::lock_guard lock(mutex_);
+  }
   wake_.notify_all();
   for (std::thread& worker : workers_) worker.join();
 }
@@ -47,7 +49,9 @@ void Pool::run(uint32_t count, Task task, void* context) {
   task_ = task, context_ = context;
   state_ += kJob + kOpen;
   if (sleepers_ > 0) {
-    { const std::lock_guard lock(mutex_); }
+    {
+      const std::lock_guard lock(mutex_);
+    }
     wake_.notify_all();
   }
   work(0);

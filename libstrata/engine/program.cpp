@@ -29,7 +29,8 @@ Program::Program(const strata_config& config) {
     files_.push_back(os::map_file(config.files[i]));
   }
   buffer_widths_.assign(config.buffer_widths, config.buffer_widths + config.buffer_count);
-  for (uint32_t width : buffer_widths_) expect(width <= kMostWidth, "a buffer is wider than 4,194,304 floats");
+  for (uint32_t width : buffer_widths_)
+    expect(width <= kMostWidth, "a buffer is wider than 4,194,304 floats");
 
   std::vector<int> written(buffer_widths_.size(), kNothing);
   bool gathered = false;
@@ -72,7 +73,8 @@ void Program::locate(strata_weight& weight) {
 
 void Program::check_views(const strata_op& op, std::vector<int>& written) const {
   auto check_bounds = [&](const strata_view& view) {
-    expect(view.buffer < buffer_widths_.size() && uint64_t(view.offset) + view.width <= buffer_widths_[view.buffer],
+    expect(view.buffer < buffer_widths_.size() &&
+               uint64_t(view.offset) + view.width <= buffer_widths_[view.buffer],
            "a view lies outside its buffer");
   };
   const strata_view& out = op.out;
@@ -81,11 +83,13 @@ void Program::check_views(const strata_op& op, std::vector<int>& written) const 
   for (const strata_view& in : op.in) {
     if (!in.width) continue;
     check_bounds(in);
-    expect(written[in.buffer] == (op.kind == STRATA_OP_GATHER ? kStepRows : rows), "an input holds nothing yet");
+    expect(written[in.buffer] == (op.kind == STRATA_OP_GATHER ? kStepRows : rows),
+           "an input holds nothing yet");
     const bool apart = in.offset >= out.offset + out.width || out.offset >= in.offset + in.width;
     expect(in.buffer != out.buffer || (apart && op.kind != STRATA_OP_GATHER), "an input overlaps the output");
   }
-  expect(!(op.flags & STRATA_ACCUMULATE) || written[out.buffer] == rows, "the output that it adds to holds nothing yet");
+  expect(!(op.flags & STRATA_ACCUMULATE) || written[out.buffer] == rows,
+         "the output that it adds to holds nothing yet");
   written[out.buffer] = rows;
 }
 

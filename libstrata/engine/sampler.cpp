@@ -28,11 +28,16 @@ double uniform(uint64_t seed, uint64_t position) {
 Sampler::Sampler(const strata_sampling& o, uint32_t vocabulary) : options_(o), vocabulary_(vocabulary) {
   require(o.max_tokens > 0, "max_tokens must be at least 1");
   require(o.temperature >= 0 && std::isfinite(o.temperature), "temperature must be finite and not negative");
-  require(o.top_p >= 0 && o.top_p <= 1 && o.min_p >= 0 && o.min_p <= 1, "top_p and min_p must be from 0 to 1");
-  require(std::isfinite(o.presence_penalty) && std::isfinite(o.frequency_penalty), "penalties must be finite");
-  require(o.repetition_penalty > 0 && std::isfinite(o.repetition_penalty), "repetition_penalty must be above 0");
-  require(o.logprobs >= -1 && o.logprobs <= STRATA_TOP_LOGPROBS, "logprobs must be at most ", STRATA_TOP_LOGPROBS);
-  require((!o.bias_count || (o.bias_tokens && o.bias_values)) && (!o.stop_count || o.stop_tokens), "an array is NULL");
+  require(o.top_p >= 0 && o.top_p <= 1 && o.min_p >= 0 && o.min_p <= 1,
+          "top_p and min_p must be from 0 to 1");
+  require(std::isfinite(o.presence_penalty) && std::isfinite(o.frequency_penalty),
+          "penalties must be finite");
+  require(o.repetition_penalty > 0 && std::isfinite(o.repetition_penalty),
+          "repetition_penalty must be above 0");
+  require(o.logprobs >= -1 && o.logprobs <= STRATA_TOP_LOGPROBS, "logprobs must be at most ",
+          STRATA_TOP_LOGPROBS);
+  require((!o.bias_count || (o.bias_tokens && o.bias_values)) && (!o.stop_count || o.stop_tokens),
+          "an array is NULL");
   for (uint32_t i = 0; i < o.bias_count; ++i) {
     require(uint32_t(o.bias_tokens[i]) < vocabulary, "the biased token id ", o.bias_tokens[i],
             " is outside the vocabulary of ", vocabulary);
@@ -51,13 +56,15 @@ strata_token Sampler::pick(const float* logits, std::span<const int32_t> history
 
 const float* Sampler::adjust(const float* logits, std::span<const int32_t> history, const uint32_t* mask) {
   const float repetition = options_.repetition_penalty;
-  if (repetition == 1 && !options_.presence_penalty && !options_.frequency_penalty && bias_.empty() && !mask) return logits;
+  if (repetition == 1 && !options_.presence_penalty && !options_.frequency_penalty && bias_.empty() && !mask)
+    return logits;
   scores_.assign(logits, logits + vocabulary_);
   for (size_t i = 0; repetition != 1 && i < history.size(); ++i) {
     const uint32_t id = history[i];
     if (id < vocabulary_) scores_[id] = logits[id] > 0 ? logits[id] / repetition : logits[id] * repetition;
   }
-  for (const auto& [id, count] : counts_) scores_[id] -= options_.presence_penalty + options_.frequency_penalty * float(count);
+  for (const auto& [id, count] : counts_)
+    scores_[id] -= options_.presence_penalty + options_.frequency_penalty * float(count);
   for (const auto& [id, bias] : bias_) scores_[id] += bias;
   // Only the mask rules a token out, so a grammar can always go on, whatever the biases.
   for (float& score : scores_) score = score > -kLargest ? std::min(score, kLargest) : -kLargest;
@@ -109,9 +116,11 @@ int32_t Sampler::draw(const float* scores, uint64_t position) {
       if (scores[id] >= lowest) candidates_.push_back({scores[id], int32_t(id)});
     }
   }
-  for (Candidate& candidate : candidates_) candidate.weight = std::exp((candidate.weight - best.weight) / temperature);
+  for (Candidate& candidate : candidates_)
+    candidate.weight = std::exp((candidate.weight - best.weight) / temperature);
   if (options_.top_p < 1) keep_nucleus();
-  if (options_.min_p > 0) std::erase_if(candidates_, [&](const Candidate& c) { return c.weight < options_.min_p; });
+  if (options_.min_p > 0)
+    std::erase_if(candidates_, [&](const Candidate& c) { return c.weight < options_.min_p; });
 
   double left = 0;
   for (const Candidate& candidate : candidates_) left += candidate.weight;
@@ -155,7 +164,8 @@ uint32_t Sampler::state() const {
 
 uint32_t Sampler::read(strata_token* tokens, uint32_t& count, uint32_t timeout_ms) {
   std::unique_lock lock(mutex_);
-  ready_.wait_for(lock, std::chrono::milliseconds(timeout_ms), [&] { return !unread_.empty() || ending_ != STRATA_SAMPLING; });
+  ready_.wait_for(lock, std::chrono::milliseconds(timeout_ms),
+                  [&] { return !unread_.empty() || ending_ != STRATA_SAMPLING; });
   count = uint32_t(std::min<size_t>(count, unread_.size()));
   std::copy_n(unread_.begin(), count, tokens);
   unread_.erase(unread_.begin(), unread_.begin() + count);

@@ -32,7 +32,9 @@ class Sampler {
   struct Candidate {
     float weight;
     int32_t id;
-    bool operator<(const Candidate& other) const { return weight != other.weight ? weight > other.weight : id < other.id; }
+    bool operator<(const Candidate& other) const {
+      return weight != other.weight ? weight > other.weight : id < other.id;
+    }
   };
 
   const float* adjust(const float* logits, std::span<const int32_t> history, const uint32_t* mask);

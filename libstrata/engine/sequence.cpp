@@ -17,7 +17,8 @@ struct ExportHeader {
 }  // namespace
 
 void Sequence::keep(uint32_t kept) {
-  require(kept >= floor() && kept <= length(), "this sequence can keep ", floor(), " to ", length(), " tokens, not ", kept);
+  require(kept >= floor() && kept <= length(), "this sequence can keep ", floor(), " to ", length(),
+          " tokens, not ", kept);
   replay -= std::min(replay, length() - kept);
   truncate(kept);
 }
@@ -28,7 +29,8 @@ void Sequence::truncate(uint32_t kept) {
 }
 
 StateStore::StateStore(const Executor& executor, uint64_t limit)
-    : executor_(executor), budget_{limit ? limit : UINT64_MAX},
+    : executor_(executor),
+      budget_{limit ? limit : UINT64_MAX},
       pages_{BlockPool(executor.device(kHost), executor.layout(kHost).page, budget_),
              BlockPool(executor.device(kDevice), executor.layout(kDevice).page, budget_)},
       recurrent_{BlockPool(executor.device(kHost), executor.layout(kHost).recurrent, budget_),
@@ -58,22 +60,26 @@ void StateStore::expect_spans(size_t count) {
 
 uint64_t StateStore::exported_size(uint32_t length) const {
   uint64_t bytes = sizeof(ExportHeader) + uint64_t(length) * sizeof(int32_t);
-  for (Side side : {kHost, kDevice}) bytes += pages_for(length) * pages_[side].bytes() + recurrent_[side].bytes();
+  for (Side side : {kHost, kDevice})
+    bytes += pages_for(length) * pages_[side].bytes() + recurrent_[side].bytes();
   return bytes;
 }
 
 void StateStore::for_blocks(const Sequence& sequence, auto visit) const {
   for (Side side : {kHost, kDevice}) {
     const Device& device = executor_.device(side);
-    for (uint32_t i = 0; i < pages_for(sequence.length()); ++i) visit(device, sequence.pages[side][i], pages_[side].bytes());
+    for (uint32_t i = 0; i < pages_for(sequence.length()); ++i)
+      visit(device, sequence.pages[side][i], pages_[side].bytes());
     visit(device, sequence.recurrent[side], recurrent_[side].bytes());
     device.finish();
   }
 }
 
 void StateStore::export_to(const Sequence& sequence, uint8_t* bytes) const {
-  const ExportHeader header{.layout = executor_.layout_hash(), .length = sequence.length(), .replay = sequence.replay};
-  for (auto part : {std::as_bytes(std::span(&header, &header + 1)), std::as_bytes(std::span(sequence.tokens))}) {
+  const ExportHeader header{
+      .layout = executor_.layout_hash(), .length = sequence.length(), .replay = sequence.replay};
+  for (auto part :
+       {std::as_bytes(std::span(&header, &header + 1)), std::as_bytes(std::span(sequence.tokens))}) {
     bytes = std::copy_n(reinterpret_cast<const uint8_t*>(part.data()), part.size(), bytes);
   }
   for_blocks(sequence, [&](const Device& device, const Memory& block, uint64_t size) {
@@ -87,7 +93,8 @@ Sequence StateStore::import_from(std::span<const uint8_t> bytes) {
   const ExportHeader expected = header;
   require(bytes.size() >= sizeof header, "the exported sequence is truncated");
   std::memcpy(&header, bytes.data(), sizeof header);
-  require(header.magic == expected.magic && header.version == expected.version, "these bytes are no exported sequence of version 1");
+  require(header.magic == expected.magic && header.version == expected.version,
+          "these bytes are no exported sequence of version 1");
   require(header.layout == executor_.layout_hash(), "the exported sequence has another layout of state");
   require(header.length <= INT32_MAX && bytes.size() == exported_size(header.length) &&
               header.replay <= std::min<uint32_t>(header.length, STRATA_WINDOW_ROWS),

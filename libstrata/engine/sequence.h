@@ -49,6 +49,8 @@ class StateStore {
   std::array<Memory, kSides> zeros_;
 };
 
-constexpr uint32_t pages_for(uint32_t length) { return (length + STRATA_PAGE_TOKENS - 1) / STRATA_PAGE_TOKENS; }
+constexpr uint32_t pages_for(uint32_t length) {
+  return (length + STRATA_PAGE_TOKENS - 1) / STRATA_PAGE_TOKENS;
+}
 
 }  // namespace strata

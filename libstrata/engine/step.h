@@ -7,8 +7,12 @@
 namespace strata {
 
 inline uint32_t row_count(const strata_work& work) { return work.tokens ? work.token_count : 1; }
-inline uint32_t output_count(const strata_work& work) { return std::max<uint32_t>(work.logit_rows, !!work.sampler); }
-inline int32_t token_of(const strata_work& work, uint32_t row) { return work.tokens ? work.tokens[row] : work.sampler->last(); }
+inline uint32_t output_count(const strata_work& work) {
+  return std::max<uint32_t>(work.logit_rows, !!work.sampler);
+}
+inline int32_t token_of(const strata_work& work, uint32_t row) {
+  return work.tokens ? work.tokens[row] : work.sampler->last();
+}
 
 class Step {
  public:
@@ -23,7 +27,8 @@ class Step {
   std::list<strata_sequence> commit(strata_engine* engine);
 
  private:
-  // One sequence's share. The sequence holds its new tokens and pages at once, and loses them unless committed.
+  // One sequence's share. The sequence holds its new tokens and pages at once, and loses them unless
+  // committed.
   struct Part {
     explicit Part(const strata_work& work) : work(work), start(work.sequence->length()) {}
     Part(const Part&) = delete;

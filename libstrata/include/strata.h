@@ -78,21 +78,22 @@ typedef struct strata_weight {
 /* What each op computes for a row; [x] is optional. docs/ops.md has the shapes and the layout of state, and
  * strata/backends/_numpy.py is the exact definition. `out` may not overlap an input. */
 enum {
-  STRATA_OP_EMBED = 1,        /* out = scale * w0[token], repeated to fill out */
-  STRATA_OP_NGRAM_EMBED = 2,  /* out = the rows of w0 that hashes (w1, w2) of the last tokens pick */
-  STRATA_OP_ANGLES = 3,       /* out = scale * (cos | sin)((position - step) * w0) */
-  STRATA_OP_NORM = 4,         /* out = rms(in0) * w0, in `heads` groups */
-  STRATA_OP_PROJECT = 5,      /* out = scale * (w0; [w1]; [w2]; [w3]) in0 */
-  STRATA_OP_ADD = 6,          /* out += in0, or w0 */
-  STRATA_OP_SILU = 7,         /* out = silu(in0) */
-  STRATA_OP_ROTATE = 8,       /* out = each head of in0, [normed by w0 and] turned by the angles in1 */
-  STRATA_OP_CONVOLVE = 9,     /* out = causal convolution of in0 with w0, taps `step` positions apart */
-  STRATA_OP_SELECT = 10,      /* out = the blocks of `step` positions whose keys in1 best match in0 */
-  STRATA_OP_ATTEND = 11,      /* out = attention of in0 on keys in1, values in2 [in blocks in3] [gate in4] */
-  STRATA_OP_GATED_DELTA = 12, /* out = the gated delta rule on (q | k | v) in0, (beta | alpha) in1, gate in2 */
-  STRATA_OP_ROUTE = 13,       /* out = (ids | weights) of the experts with the largest scores in0 */
-  STRATA_OP_EXPERTS = 14,     /* out = scale * [sigmoid(in2) *] SwiGLU (w0, w1, w2) of in0 [by routes in1] */
-  STRATA_OP_HYPER_MIX = 15,   /* out = mean over streams of in0 * sigmoid(in1) */
+  STRATA_OP_EMBED = 1,       /* out = scale * w0[token], repeated to fill out */
+  STRATA_OP_NGRAM_EMBED = 2, /* out = the rows of w0 that hashes (w1, w2) of the last tokens pick */
+  STRATA_OP_ANGLES = 3,      /* out = scale * (cos | sin)((position - step) * w0) */
+  STRATA_OP_NORM = 4,        /* out = rms(in0) * w0, in `heads` groups */
+  STRATA_OP_PROJECT = 5,     /* out = scale * (w0; [w1]; [w2]; [w3]) in0 */
+  STRATA_OP_ADD = 6,         /* out += in0, or w0 */
+  STRATA_OP_SILU = 7,        /* out = silu(in0) */
+  STRATA_OP_ROTATE = 8,      /* out = each head of in0, [normed by w0 and] turned by the angles in1 */
+  STRATA_OP_CONVOLVE = 9,    /* out = causal convolution of in0 with w0, taps `step` positions apart */
+  STRATA_OP_SELECT = 10,     /* out = the blocks of `step` positions whose keys in1 best match in0 */
+  STRATA_OP_ATTEND = 11,     /* out = attention of in0 on keys in1, values in2 [in blocks in3] [gate in4] */
+  STRATA_OP_GATED_DELTA =
+      12,                   /* out = the gated delta rule on (q | k | v) in0, (beta | alpha) in1, gate in2 */
+  STRATA_OP_ROUTE = 13,     /* out = (ids | weights) of the experts with the largest scores in0 */
+  STRATA_OP_EXPERTS = 14,   /* out = scale * [sigmoid(in2) *] SwiGLU (w0, w1, w2) of in0 [by routes in1] */
+  STRATA_OP_HYPER_MIX = 15, /* out = mean over streams of in0 * sigmoid(in1) */
   STRATA_OP_HYPER_WRITE = 16, /* stream s of out += 2 sigmoid(in1[s]) * in0 */
   STRATA_OP_MATCH_GATE = 17,  /* stream s of out = in2, gated by how well in0 and in1 agree on s */
   STRATA_OP_GATHER = 18       /* out = the rows of in0 whose logits are wanted; later ops see only those */
@@ -130,7 +131,7 @@ typedef struct strata_config {
   uint32_t max_rows;    /* the most rows in a step */
   uint32_t max_outputs; /* the most rows of logits in a step */
   uint32_t file_count, buffer_count, op_count;
-  uint64_t state_limit; /* bytes of all sequences' state, past which a step fails; 0: no limit */
+  uint64_t state_limit;          /* bytes of all sequences' state, past which a step fails; 0: no limit */
   const char* const* files;      /* mapped until the engine closes */
   const uint32_t* buffer_widths; /* floats in a row of each buffer */
   const strata_op* ops;          /* exactly one is GATHER, and the last one's `out` is the logits */
@@ -201,11 +202,12 @@ STRATA_API uint32_t strata_sequence_tokens(const strata_sequence* sequence, int3
 STRATA_API uint32_t strata_sequence_floor(const strata_sequence* sequence);
 
 /* Drops all but the first `length` tokens. Never waits. */
-STRATA_API strata_status strata_sequence_keep(strata_sequence* sequence, uint32_t length, strata_error* error);
+STRATA_API strata_status strata_sequence_keep(strata_sequence* sequence, uint32_t length,
+                                              strata_error* error);
 
 /* Sets `*needed` to the size of the sequence as bytes, and writes them if `capacity` is enough. */
-STRATA_API strata_status strata_sequence_export(const strata_sequence* sequence, void* bytes, uint64_t capacity,
-                                                uint64_t* needed, strata_error* error);
+STRATA_API strata_status strata_sequence_export(const strata_sequence* sequence, void* bytes,
+                                                uint64_t capacity, uint64_t* needed, strata_error* error);
 
 /* Makes a sequence from exported bytes. Another layout of state is refused; other weights are not noticed. */
 STRATA_API strata_status strata_sequence_import(strata_engine* engine, const void* bytes, uint64_t count,
@@ -219,11 +221,11 @@ typedef struct strata_sampler strata_sampler;
 typedef struct strata_sampling {
   uint32_t size;
   uint32_t max_tokens;
-  uint64_t seed;     /* a draw depends on the seed and the position alone */
-  float temperature; /* 0: the most likely token */
-  uint32_t top_k;    /* 0: off */
-  float top_p;       /* 1: off */
-  float min_p;       /* 0: off */
+  uint64_t seed;                             /* a draw depends on the seed and the position alone */
+  float temperature;                         /* 0: the most likely token */
+  uint32_t top_k;                            /* 0: off */
+  float top_p;                               /* 1: off */
+  float min_p;                               /* 0: off */
   float presence_penalty, frequency_penalty; /* on this sampler's own tokens */
   float repetition_penalty;                  /* on the whole sequence; 1: off */
   int32_t logprobs;                          /* alternatives to report; -1: no log-probabilities at all */

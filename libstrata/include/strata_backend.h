@@ -14,10 +14,10 @@ extern "C" {
 /* Consecutive rows of one sequence. A snapshot cuts a sequence's rows into spans that are chained through
  * their recurrent state, so an op takes the spans in order. */
 typedef struct strata_span {
-  uint32_t row, rows;    /* where it lies in the step */
-  uint32_t position;     /* of its first row */
-  uint32_t replay;       /* how many of the rows recorded in `state_in` were kept, and come first */
-  uint32_t tentative;    /* 1: record the rows' inputs in `state_out` instead of applying them */
+  uint32_t row, rows; /* where it lies in the step */
+  uint32_t position;  /* of its first row */
+  uint32_t replay;    /* how many of the rows recorded in `state_in` were kept, and come first */
+  uint32_t tentative; /* 1: record the rows' inputs in `state_out` instead of applying them */
   uint32_t reserved;
   const int32_t* tokens; /* the sequence from position 0 through this span */
   void* const* pages;    /* its pages; an op's part of each begins at its `state_offset` */
@@ -91,7 +91,8 @@ typedef struct strata_backend {
   /* Names the point after everything queued so far. */
   strata_status (*record)(void* self, uint32_t queue, uint64_t* event, strata_error* error);
   /* Waits up to `timeout_us` for an event. Once `*reached` is set or queued work has failed, it is spent. */
-  strata_status (*wait)(void* self, uint64_t event, uint32_t timeout_us, int32_t* reached, strata_error* error);
+  strata_status (*wait)(void* self, uint64_t event, uint32_t timeout_us, int32_t* reached,
+                        strata_error* error);
 } strata_backend;
 
 /* What the engine lends to a backend that it loads. It outlives the backend. */

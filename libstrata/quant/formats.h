@@ -96,7 +96,8 @@ struct Q8_0 : Quantized<8, 32, 34, -128, 127> {
 };
 
 struct IQ4_NL : Quantized<20, 32, 18, -127, 113> {
-  static constexpr int8_t kLevels[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+  static constexpr int8_t kLevels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
+                                         1,    13,   25,  38,  53,  69,  89,  113};
   STRATA_INLINE static Bytes codes(Block b, int) { return lookup(kLevels, nibbles(b + 2)); }
 };
 
@@ -112,7 +113,9 @@ struct MXFP4 : Quantized<39, 32, 17, -12, 12> {
 
 struct Q2_K : Quantized<10, 256, 84, 0, 3, 0, 16> {
   static constexpr bool kHasMinimum = true;
-  STRATA_INLINE static Bytes codes(Block b, int g) { return bits(load<Bytes>(b + 16 + g / 4 * 32), g % 4 * 2, 2); }
+  STRATA_INLINE static Bytes codes(Block b, int g) {
+    return bits(load<Bytes>(b + 16 + g / 4 * 32), g % 4 * 2, 2);
+  }
   STRATA_INLINE static auto scale(Block b, auto g, int half) {
     return load_half(b + 80) * to_floats(short_at(b, g) >> 8 * half & 15);
   }
@@ -137,12 +140,15 @@ struct Q3_K : Quantized<11, 256, 110, -4, 3, 4, 16> {
 
 struct Q4_K : Quantized<12, 256, 144, 0, 15> {
   static constexpr bool kHasMinimum = true;
-  STRATA_INLINE static Bytes codes(Block b, int g) { return bits(load<Bytes>(b + 16 + g / 2 * 32), g % 2 * 4, 4); }
+  STRATA_INLINE static Bytes codes(Block b, int g) {
+    return bits(load<Bytes>(b + 16 + g / 2 * 32), g % 2 * 4, 4);
+  }
   STRATA_INLINE static auto scale(Block b, auto g, int) { return factor(b, g, 0); }
   STRATA_INLINE static auto minimum(Block b, auto g, int) { return factor(b, g, 1); }
 
  private:
-  // Six bits each: the first four fill a byte's low bits, and the rest are a nibble and those bytes' high bits.
+  // Six bits each: the first four fill a byte's low bits, and the rest are a nibble and those bytes' high
+  // bits.
   template <class G>
   STRATA_INLINE static auto factor(Block b, G g, int which) -> decltype(to_floats(number(g))) {
     const uint32_t first = load<uint32_t>(b + 4 + 4 * which), last = load<uint32_t>(b + 12) >> 4 * which;
@@ -174,7 +180,8 @@ struct Q6_K : Quantized<14, 256, 210, -32, 31, 32, 16> {
 struct IQ1_S : Quantized<19, 256, 50, -9, 9> {
   STRATA_INLINE static Bytes codes(Block b, int g) {
     const int high = short_at(b + 34, g);
-    const Bytes lower = entries(kGridIQ1_S, [&](int i) { return b[2 + 4 * g + i] | (high >> 3 * i & 7) << 8; });
+    const Bytes lower =
+        entries(kGridIQ1_S, [&](int i) { return b[2 + 4 * g + i] | (high >> 3 * i & 7) << 8; });
     const uint8_t raise = ~high >> 14 & 2;
     return lower + raise;
   }
@@ -202,7 +209,8 @@ struct IQ1_M : Quantized<29, 256, 56, -9, 9, 0, 16> {
 struct IQ2_XXS : Quantized<16, 256, 66, -43, 43> {
   STRATA_INLINE static Bytes codes(Block b, int g) {
     const Block group = b + 2 + 8 * g;
-    return negate(entries(kGridIQ2_XXS, [&](int i) { return group[i]; }), even_signs(load<uint32_t>(group + 4)));
+    return negate(entries(kGridIQ2_XXS, [&](int i) { return group[i]; }),
+                  even_signs(load<uint32_t>(group + 4)));
   }
   STRATA_INLINE static auto scale(Block b, auto g, int) {
     uint64_t tops = 0;
@@ -223,8 +231,9 @@ struct IQ2_XS : Quantized<17, 256, 74, -43, 43, 0, 16> {
 
 struct IQ2_S : Quantized<22, 256, 82, -43, 43, 0, 16> {
   STRATA_INLINE static Bytes codes(Block b, int g) {
-    return negate(entries(kGridIQ2_S, [&](int i) { return b[2 + 4 * g + i] | (b[66 + g] << (8 - 2 * i) & 0x300); }),
-                  bit_masks(b + 34 + 4 * g));
+    return negate(
+        entries(kGridIQ2_S, [&](int i) { return b[2 + 4 * g + i] | (b[66 + g] << (8 - 2 * i) & 0x300); }),
+        bit_masks(b + 34 + 4 * g));
   }
   STRATA_INLINE static auto scale(Block b, auto g, int half) {
     return load_half(b) * 0.125f * to_floats((byte_of(load<uint64_t>(b + 74), g) >> 4 * half & 15) * 2 + 1);
@@ -253,9 +262,12 @@ struct IQ3_S : Quantized<21, 256, 110, -15, 15> {
 };
 
 struct IQ4_XS : Quantized<23, 256, 136, -127, 113> {
-  STRATA_INLINE static Bytes codes(Block b, int g) { return lookup(IQ4_NL::kLevels, nibbles(b + 8 + 16 * g)); }
+  STRATA_INLINE static Bytes codes(Block b, int g) {
+    return lookup(IQ4_NL::kLevels, nibbles(b + 8 + 16 * g));
+  }
   STRATA_INLINE static auto scale(Block b, auto g, int) {
-    return load_half(b) * to_floats((field_of(word_at(b, 1), 4, g) | field_of(short_at(b, 1), 2, g) << 4) - 32);
+    return load_half(b) *
+           to_floats((field_of(word_at(b, 1), 4, g) | field_of(short_at(b, 1), 2, g) << 4) - 32);
   }
 };
 
@@ -286,10 +298,11 @@ concept IsQuantized = F::kWeights > 1;
 
 // Calls visit(format) with the struct of this id. Returns false if there is none.
 inline bool with_format(uint32_t id, auto visit) {
-  return [&](auto... formats) { return ((id == formats.kId && (visit(formats), true)) || ...); }(
-             F32{}, F16{}, BF16{}, Q2_0{}, Q4_0{}, Q4_1{}, Q5_0{}, Q5_1{}, Q8_0{}, Q2_K{}, Q3_K{}, Q4_K{},
-             Q5_K{}, Q6_K{}, IQ1_S{}, IQ1_M{}, IQ2_XXS{}, IQ2_XS{}, IQ2_S{}, IQ3_XXS{}, IQ3_S{}, IQ4_NL{},
-             IQ4_XS{}, MXFP4{});
+  return [&](auto... formats) {
+    return ((id == formats.kId && (visit(formats), true)) || ...);
+  }(F32{}, F16{}, BF16{}, Q2_0{}, Q4_0{}, Q4_1{}, Q5_0{}, Q5_1{}, Q8_0{}, Q2_K{}, Q3_K{}, Q4_K{}, Q5_K{},
+         Q6_K{}, IQ1_S{}, IQ1_M{}, IQ2_XXS{}, IQ2_XS{}, IQ2_S{}, IQ3_XXS{}, IQ3_S{}, IQ4_NL{}, IQ4_XS{},
+         MXFP4{});
 }
 
 // A group's codes as code - kZero + kBias.

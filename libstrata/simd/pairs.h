@@ -26,7 +26,7 @@ struct Pair {
   }
   STRATA_INLINE Pair operator-() const { return {-low, -high}; }
 
-#define STRATA_OPERATOR(op)                                                                           \
+#define STRATA_OPERATOR(op)                                                                            \
   STRATA_INLINE friend Pair operator op(Pair a, Pair b) { return {a.low op b.low, a.high op b.high}; } \
   STRATA_INLINE friend Pair operator op(Pair a, Lane b) { return {a.low op b, a.high op b}; }          \
   STRATA_INLINE friend Pair operator op(Lane a, Pair b) { return {a op b.low, a op b.high}; }
@@ -80,7 +80,9 @@ STRATA_INLINE Floats load_halves(const void* from) {
   const auto halves = load<float16x8_t>(from);
   return {vcvt_f32_f16(vget_low_f16(halves)), vcvt_high_f32_f16(halves)};
 }
-STRATA_INLINE void store_halves(void* to, Floats v) { store(to, vcvt_high_f16_f32(vcvt_f16_f32(v.low), v.high)); }
+STRATA_INLINE void store_halves(void* to, Floats v) {
+  store(to, vcvt_high_f16_f32(vcvt_f16_f32(v.low), v.high));
+}
 
 STRATA_INLINE Ints widen(int16x8_t v) { return {vmovl_s16(vget_low_s16(v)), vmovl_high_s16(v)}; }
 STRATA_INLINE Ints widen_u8(uint64_t bytes) { return widen(int16x8_t(vmovl_u8(vcreate_u8(bytes)))); }

@@ -37,7 +37,9 @@ STRATA_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(val
 STRATA_INLINE Ints round_to_ints(Floats values) { return Ints(_mm256_cvtps_epi32(values)); }
 STRATA_INLINE float load_half(const void* from) { return _cvtsh_ss(load<uint16_t>(from)); }
 STRATA_INLINE Floats load_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
-STRATA_INLINE Floats splat_half(const void* from) { return _mm256_cvtph_ps(_mm_set1_epi16(load<short>(from))); }
+STRATA_INLINE Floats splat_half(const void* from) {
+  return _mm256_cvtph_ps(_mm_set1_epi16(load<short>(from)));
+}
 STRATA_INLINE void store_halves(void* to, Floats values) { store(to, _mm256_cvtps_ph(values, 0)); }
 
 // Four lanes of `low`, then four of `high`.
@@ -55,7 +57,9 @@ STRATA_INLINE auto reduce(V v, auto combine) {
 
 // Lane i is the sum of v[i].
 STRATA_INLINE Floats sum_each(const Floats* v) {
-  auto pairs = [](Floats a, Floats b) { return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd); };
+  auto pairs = [](Floats a, Floats b) {
+    return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd);
+  };
   const Floats low = pairs(pairs(v[0], v[1]), pairs(v[2], v[3]));
   const Floats high = pairs(pairs(v[4], v[5]), pairs(v[6], v[7]));
   return _mm256_blend_ps(low, high, 0xf0) + _mm256_permute2f128_ps(low, high, 0x21);
@@ -170,8 +174,8 @@ struct RowDot {
   static constexpr int kBias = kSigned ? 0 : -kLowest;
   STRATA_INLINE static Ints dot(Bytes weights, Bytes inputs) {
     const __m256i w = __m256i(weights), x = __m256i(inputs);
-    const __m256i pairs =
-        kSigned ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w)) : _mm256_maddubs_epi16(w, x);
+    const __m256i pairs = kSigned ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w))
+                                  : _mm256_maddubs_epi16(w, x);
     return Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
   }
 };

@@ -21,7 +21,9 @@ def _names() -> list[str]:
 def _describe(pack: Pack, kv: KvFormat) -> tuple[ModelFile, Program]:
     name = pack.metadata.get("general.architecture")
     if not isinstance(name, str) or name.replace("-", "_") not in _names():
-        raise ModelFileError(f"{pack.paths[0]}: unknown architecture {name!r}; strata runs {', '.join(_names())}")
+        raise ModelFileError(
+            f"{pack.paths[0]}: unknown architecture {name!r}; strata runs {', '.join(_names())}"
+        )
     file = ModelFile(pack, name)
     program = Program(epsilon=file.number("attention.layer_norm_rms_epsilon"), kv=kv)
     importlib.import_module(f"{__name__}.{name.replace('-', '_')}").build(file, program)

@@ -25,14 +25,20 @@ def rope_rates(file: ModelFile, head_width: int) -> NDArray[np.float32]:
     return rates.astype(np.float32)
 
 
-def swiglu(file: ModelFile, prefix: str, suffix: str, hidden: int, *count: int) -> tuple[Weight, Weight, Weight]:
+def swiglu(
+    file: ModelFile, prefix: str, suffix: str, hidden: int, *count: int
+) -> tuple[Weight, Weight, Weight]:
     """The gate, up and down weights of one feed-forward block, or of `count` experts."""
     down = file.weight(f"{prefix}ffn_down{suffix}", *count, file.width, hidden)
     if f"{prefix}ffn_gate_up{suffix}" in file:
         return *file.weight(f"{prefix}ffn_gate_up{suffix}", *count, 2 * hidden, file.width).halves(), down
-    gate, up = (file.weight(f"{prefix}ffn_{name}{suffix}", *count, hidden, file.width) for name in ("gate", "up"))
+    gate, up = (
+        file.weight(f"{prefix}ffn_{name}{suffix}", *count, hidden, file.width) for name in ("gate", "up")
+    )
     return gate, up, down
 
 
 def logits(file: ModelFile, p: Program, x: Value, embedding: Weight, scale: float = 1.0) -> None:
-    p.project(x, file.weight("output", embedding.rows, file.width) if "output" in file else embedding, scale=scale)
+    p.project(
+        x, file.weight("output", embedding.rows, file.width) if "output" in file else embedding, scale=scale
+    )

@@ -60,7 +60,11 @@ class ModelFile:
 
     def integers(self, key: str, default: list[int] | None = None, *, least: int = 0) -> list[int]:
         values = self.value(key, default)
-        if not isinstance(values, list) or len(values) < least or not all(isinstance(v, int) and v >= 0 for v in values):
+        if (
+            not isinstance(values, list)
+            or len(values) < least
+            or not all(isinstance(v, int) and v >= 0 for v in values)
+        ):
             self._refuse_value(key, f"a list of at least {least} whole numbers")
         return values
 
@@ -79,7 +83,9 @@ class ModelFile:
         found = (math.prod(tensor.shape),) if len(shape) == 1 else tensor.shape
         found = (1,) * (len(shape) - len(found)) + found
         if len(found) != len(shape) or any(a not in (None, b) for a, b in zip(shape, found, strict=True)):
-            self.refuse(f"the tensor {tensor.name} has shape {tensor.shape}, and the metadata implies {shape}")
+            self.refuse(
+                f"the tensor {tensor.name} has shape {tensor.shape}, and the metadata implies {shape}"
+            )
         count, rows, columns = (1, 1, *found)[-3:]
         if max(found) >= 1 << 32:
             self.refuse(f"the tensor {tensor.name} is too large")
@@ -100,4 +106,6 @@ class ModelFile:
         for name in sorted(self._unused):
             layer = re.match(r"blk\.(\d{1,9})\.", name)
             if not layer or not self.layers <= int(layer[1]) < self.size("block_count"):
-                self.refuse(f"the tensor {name} is not part of the {self._architecture} architecture as strata knows it")
+                self.refuse(
+                    f"the tensor {name} is not part of the {self._architecture} architecture as strata knows it"
+                )

@@ -36,7 +36,12 @@ class Llama:
         q = p.rotate(q, angles, heads=self.heads, width=self.head_width, adjacent=True)
         k = p.rotate(k, angles, heads=self.key_heads, width=self.head_width, adjacent=True)
         y = p.attend(q, k, v, heads=self.heads, key_heads=self.key_heads, scale=self.attention_scale)
-        p.project(y, file.weight(layer + "attn_output", file.width, queries), scale=self.residual_scale, into=residual)
+        p.project(
+            y,
+            file.weight(layer + "attn_output", file.width, queries),
+            scale=self.residual_scale,
+            into=residual,
+        )
 
     def feed_forward(self, layer: str, residual: Value) -> None:
         file, p, scale = self.file, self.p, self.residual_scale
@@ -44,7 +49,9 @@ class Llama:
         if experts := file.size("expert_count", 0):
             scores = p.project(x, file.weight(layer + "ffn_gate_inp", experts, file.width))
             routes = p.route(scores, used=file.size("expert_used_count"))
-            p.experts(x, swiglu(file, layer, "_exps", hidden, experts), routes=routes, scale=scale, into=residual)
+            p.experts(
+                x, swiglu(file, layer, "_exps", hidden, experts), routes=routes, scale=scale, into=residual
+            )
         else:
             p.experts(x, swiglu(file, layer, "", hidden), scale=scale, into=residual)
         if shared := file.size("expert_shared_feed_forward_length", 0):

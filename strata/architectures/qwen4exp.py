@@ -30,7 +30,9 @@ class FlashNext:
 
     def delta_net(self, layer: str, x: Value) -> Value:
         file, p = self.file, self.p
-        heads, key_heads, width = (file.size(f"ssm.{key}") for key in ("time_step_rank", "group_count", "state_size"))
+        heads, key_heads, width = (
+            file.size(f"ssm.{key}") for key in ("time_step_rank", "group_count", "state_size")
+        )
         values, mixed = heads * width, (heads + 2 * key_heads) * width
         qkv, gate, beta_alpha = p.project(
             x,
@@ -38,7 +40,9 @@ class FlashNext:
             *file.stack(layer, "ssm_beta_alpha", file.width, ssm_beta=heads, ssm_alpha=heads),
         ).split(mixed, values, 2 * heads)
         y = p.gated_delta(
-            p.convolve(qkv, file.weight(layer + "ssm_conv1d", mixed, file.size("ssm.conv_kernel")), silu=True),
+            p.convolve(
+                qkv, file.weight(layer + "ssm_conv1d", mixed, file.size("ssm.conv_kernel")), silu=True
+            ),
             beta_alpha,
             gate,
             rates=file.weight(layer + "ssm_a", heads),
@@ -51,25 +55,46 @@ class FlashNext:
     def indexer(self, stem: str, x: Value, block: int) -> Value:
         """Each block's key is the mean of its raw keys, normed, and turned to the block's first position."""
         file, p = self.file, self.p
-        heads, width, budget = (file.size(f"attention.indexer.{key}") for key in ("head_count", "key_length", "top_k"))
+        heads, width, budget = (
+            file.size(f"attention.indexer.{key}") for key in ("head_count", "key_length", "top_k")
+        )
         if block > 64 or budget % block:
             file.refuse(f"the indexer cannot keep {budget} tokens in blocks of {block}")
-        weights = file.weight(stem + "q_proj", heads * width, file.width), file.weight(stem + "k_proj", width, file.width)
+        weights = (
+            file.weight(stem + "q_proj", heads * width, file.width),
+            file.weight(stem + "k_proj", width, file.width),
+        )
         q, k = p.project(x, *weights).split(heads * width, width)
         q = p.rotate(q, self.angles, heads=heads, width=width, norm=file.weight(stem + "q_norm", width))
         k = p.convolve(k, Weight.constant(np.full((width, block), 1 / block)))
-        k = p.rotate(k, p.angles(self.rates, delay=block - 1), heads=1, width=width, norm=file.weight(stem + "k_norm", width))
+        k = p.rotate(
+            k,
+            p.angles(self.rates, delay=block - 1),
+            heads=1,
+            width=width,
+            norm=file.weight(stem + "k_norm", width),
+        )
         return p.select(q, k, block=block, count=budget // block)
 
     def attention(self, layer: str, x: Value, block: int) -> Value:
         file, p = self.file, self.p
-        heads, key_heads, width = (file.size(f"attention.{key}") for key in ("head_count", "head_count_kv", "key_length"))
+        heads, key_heads, width = (
+            file.size(f"attention.{key}") for key in ("head_count", "head_count_kv", "key_length")
+        )
         gated, keys = 2 * heads * width, key_heads * width
         weights = file.stack(layer, "attn_qkv", file.width, attn_q=gated, attn_k=keys, attn_v=keys)
         query_and_gate, k, v = p.project(x, *weights).split(gated, keys, keys)
         y = p.attend(
-            p.rotate(query_and_gate, self.angles, heads=heads, width=width, norm=file.weight(layer + "attn_q_norm", width)),
-            p.rotate(k, self.angles, heads=key_heads, width=width, norm=file.weight(layer + "attn_k_norm", width)),
+            p.rotate(
+                query_and_gate,
+                self.angles,
+                heads=heads,
+                width=width,
+                norm=file.weight(layer + "attn_q_norm", width),
+            ),
+            p.rotate(
+                k, self.angles, heads=key_heads, width=width, norm=file.weight(layer + "attn_k_norm", width)
+            ),
             v,
             heads=heads,
             key_heads=key_heads,
@@ -82,17 +107,24 @@ class FlashNext:
 
     def mixture(self, layer: str, x: Value) -> Value:
         file, p, experts = self.file, self.p, self.file.size("expert_count")
-        routers = file.weight(layer + "ffn_gate_inp", experts, file.width), file.weight(layer + "ffn_gate_inp_shexp", file.width)
+        routers = (
+            file.weight(layer + "ffn_gate_inp", experts, file.width),
+            file.weight(layer + "ffn_gate_inp_shexp", file.width),
+        )
         scores, gate = p.project(x, *routers).split(experts, 1)
         routes = p.route(scores, used=file.size("expert_used_count"))
-        y = p.experts(x, swiglu(file, layer, "_shexp", file.size("expert_shared_feed_forward_length")), gate=gate)
+        y = p.experts(
+            x, swiglu(file, layer, "_shexp", file.size("expert_shared_feed_forward_length")), gate=gate
+        )
         routed = swiglu(file, layer, "_exps", file.size("expert_feed_forward_length"), experts)
         return p.experts(x, routed, routes=routes, into=y)
 
     def ngrams(self, stem: str, residual: Value) -> None:
         file, p, order = self.file, self.p, self.file.size("ple.ngram_size")
         if "ple_ngram_embd.0" in file or file.size("ple.row_count", 0):
-            file.refuse("its n-gram table is in another engine's dialect; use a pack with per_layer_token_embd")
+            file.refuse(
+                "its n-gram table is in another engine's dialect; use a pack with per_layer_token_embd"
+            )
         heads = (order - 1) * file.size("ple.heads_per_ngram")
         features = p.ngram_embed(
             file.weight("per_layer_token_embd", None, file.size("embedding_length_per_layer_input")),
@@ -101,18 +133,25 @@ class FlashNext:
             file.integers("ple.head_vocab_sizes", least=heads)[:heads],
             boundary=file.size("ple.eos_token_id", 0),
         )
-        weights = file.weight(stem + "key", self.wide, features.width), file.weight(stem + "value", file.width, features.width)
+        weights = (
+            file.weight(stem + "key", self.wide, features.width),
+            file.weight(stem + "value", file.width, features.width),
+        )
         key, value = p.project(features, *weights).split(self.wide, file.width)
         key, query = self.stream_norm(stem + "norm_key", key), self.stream_norm(stem + "norm_query", residual)
         gated = p.match_gate(key, query, value)
         p.add(gated, into=residual)
         taps = file.weight(stem + "conv1d", self.wide, file.size("ple.conv_kernel"))
-        p.convolve(self.stream_norm(stem + "norm_conv", gated), taps, dilation=order, silu=True, into=residual)
+        p.convolve(
+            self.stream_norm(stem + "norm_conv", gated), taps, dilation=order, silu=True, into=residual
+        )
 
     def layer(self, layer: str, residual: Value, block: int) -> None:
         """`block` is the indexer's block size, or 0 for Gated DeltaNet."""
         x, shares = self.read(layer + "hc_attn_", residual)
-        self.p.hyper_write(self.attention(layer, x, block) if block else self.delta_net(layer, x), shares, into=residual)
+        self.p.hyper_write(
+            self.attention(layer, x, block) if block else self.delta_net(layer, x), shares, into=residual
+        )
         x, shares = self.read(layer + "hc_ffn_", residual)
         self.p.hyper_write(self.mixture(layer, x), shares, into=residual)
 

@@ -172,7 +172,9 @@ class NumpyBackend(Backend):
                 if selection.size and (t + 1) // op.step > selection.shape[1]:
                     visible = [int(block) * op.step + i for block in selection[row] for i in range(op.step)]
                     visible += range((t + 1) // op.step * op.step, t + 1)
-                seen = dequantize(stored[:, :, visible], op.cache) if widened is None else widened[:, :, visible]
+                seen = (
+                    dequantize(stored[:, :, visible], op.cache) if widened is None else widened[:, :, visible]
+                )
                 keys, values = seen[:, 0, :, :width], seen[:, 1, :, :width]
                 out[row] = softmax(op.scale * queries[row] @ keys.swapaxes(1, 2)) @ values
         out = by_head(out, op.heads)
@@ -208,7 +210,9 @@ class NumpyBackend(Backend):
 
     def _route(self, op: Op, step: Step) -> Floats:
         ids = np.argsort(-step.inputs[0], kind="stable")[:, : op.width // 2]
-        return np.hstack([ids, op.scale * softmax(np.take_along_axis(step.inputs[0], ids, 1))], dtype=np.float32)
+        return np.hstack(
+            [ids, op.scale * softmax(np.take_along_axis(step.inputs[0], ids, 1))], dtype=np.float32
+        )
 
     def _experts(self, op: Op, step: Step) -> Floats:
         """A route whose id is -1 is skipped."""
@@ -231,7 +235,9 @@ class NumpyBackend(Backend):
 
     def _match_gate(self, op: Op, step: Step) -> Floats:
         keys, queries, value = step.inputs[:3]
-        match = by_head(keys * queries, op.width // value.shape[1]).sum(-1, keepdims=True) / value.shape[1] ** 0.5
+        match = (
+            by_head(keys * queries, op.width // value.shape[1]).sum(-1, keepdims=True) / value.shape[1] ** 0.5
+        )
         return sigmoid(np.sign(match) * np.sqrt(np.maximum(np.abs(match), op.epsilon))) * value[:, None]
 
     def _gather(self, op: Op, step: Step) -> Floats:

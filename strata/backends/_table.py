@@ -16,7 +16,9 @@ from strata.backends._interface import Backend, Floats, Kernel, Op, Span, Step, 
 KINDS = {getattr(lib, name): name.removeprefix("STRATA_OP_").lower() for name in dir(lib) if "_OP_" in name}
 
 
-def array(pointer: Any, shape: tuple[int, ...], dtype: DTypeLike, strides: tuple[int, ...] = ()) -> NDArray[Any]:
+def array(
+    pointer: Any, shape: tuple[int, ...], dtype: DTypeLike, strides: tuple[int, ...] = ()
+) -> NDArray[Any]:
     """The engine's memory as an array. Without `strides` it has one axis."""
     if 0 in shape:
         return np.empty(shape, dtype)
@@ -41,7 +43,9 @@ def describe_op(op: Any) -> Op:
         input_widths=tuple(view.width for view in getattr(op, "in")),
         weights=tuple(describe_weight(weight) if weight.data else None for weight in op.weights),
         cache=FORMATS_BY_ID.get(op.cache, INT64).name,
-        **{name: getattr(op, name) for name in ("heads", "key_heads", "step", "boundary", "scale", "epsilon")},
+        **{
+            name: getattr(op, name) for name in ("heads", "key_heads", "step", "boundary", "scale", "epsilon")
+        },
         accumulate=bool(op.flags & lib.STRATA_ACCUMULATE),
         silu=bool(op.flags & lib.STRATA_SILU),
         adjacent=bool(op.flags & lib.STRATA_ADJACENT),
@@ -62,7 +66,9 @@ def describe_span(op: Any, span: Any) -> Span:
         tokens=array(span.tokens, (end,), np.int32),
         replay=span.replay,
         tentative=bool(span.tentative),
-        pages=[part(span.pages[i], np.uint8, True) for i in range(paged and -(-end // lib.STRATA_PAGE_TOKENS))],
+        pages=[
+            part(span.pages[i], np.uint8, True) for i in range(paged and -(-end // lib.STRATA_PAGE_TOKENS))
+        ],
         state_in=part(span.state_in, np.float32, not paged),
         state_out=part(span.state_out, np.float32, not paged),
     )
@@ -77,7 +83,11 @@ def describe_step(op: Any, batch: Any) -> Step:
     rows = batch.outputs if on_outputs else batch.rows
     input_rows = batch.rows if op.kind == lib.STRATA_OP_GATHER else rows
     # Spans cost time to describe, so an op gets them only if it has state or depends on tokens alone.
-    has_spans = op.state_bytes or op.kind in (lib.STRATA_OP_EMBED, lib.STRATA_OP_NGRAM_EMBED, lib.STRATA_OP_ANGLES)
+    has_spans = op.state_bytes or op.kind in (
+        lib.STRATA_OP_EMBED,
+        lib.STRATA_OP_NGRAM_EMBED,
+        lib.STRATA_OP_ANGLES,
+    )
     return Step(
         out=view_rows(op.out, rows),
         inputs=tuple(view_rows(view, input_rows) for view in getattr(op, "in")),
@@ -104,7 +114,9 @@ class Table:
         self._export("discard", lambda _, run: None)
 
     def _export(self, name: str, function: Callable[..., Any], on_error: int | None = None) -> None:
-        def remember(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        def remember(
+            kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+        ) -> None:
             self.failure = error
 
         callback = ffi.callback(ffi.typeof(getattr(self.struct, name)), function, on_error, remember)

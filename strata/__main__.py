@@ -1,0 +1,3 @@
+from strata._cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,36 @@
+"""The `strata` command: a thin client of the library."""
+
+import argparse
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from strata import StrataError
+
+COMMANDS = ("run", "chat", "convert", "bench", "doctor")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="strata", description="Run large mixture-of-experts language models."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name in COMMANDS:
+        module = importlib.import_module(f"{__name__}.{name}")
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(main=module.main)
+    arguments = parser.parse_args(argv)
+    logging.basicConfig(format="strata: %(message)s")
+    try:
+        return int(arguments.main(arguments) or 0)
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as with `| head`; the interpreter would complain again as it flushes
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (StrataError, ValueError, OSError) as error:
+        print(f"strata: {error}", file=sys.stderr)
+        return 1

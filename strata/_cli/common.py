@@ -1,0 +1,90 @@
+"""Arguments and output that the commands share."""
+
+import sys
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import strata
+
+SAMPLING = {
+    "max_tokens": int, "temperature": float, "top_k": int, "top_p": float, "min_p": float, "presence_penalty": float,
+    "frequency_penalty": float, "repetition_penalty": float, "seed": int,
+}  # fmt: skip
+
+
+def add_model_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("model", help='a GGUF file, a folder, "org/repo" or "org/repo:Q4_K_M"')
+    add = parser.add_argument_group("loading").add_argument
+    add("--device", default="auto")
+    add("--context", type=int, help="the most tokens in a sequence (default: the model's own)")
+    add("--kv", choices=["int8", "f16"], default="int8")
+    add("--ram", help="the memory to plan with, such as 16GiB")
+    add("--threads", type=int)
+    add("--cache-dir", help="keep read prompts here for later runs")
+
+
+def add_sampling_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("sampling (defaults come from the model file)").add_argument
+    for name, kind in SAMPLING.items():
+        add("--" + name.replace("_", "-"), type=kind, metavar="N")
+    add("--stop", action="append", metavar="TEXT", help="end the reply here; may be repeated")
+    add("--think", action=BooleanOptionalAction)
+    parser.add_argument("--system", metavar="TEXT", help="a system message")
+
+
+def sampling_options(arguments: Namespace) -> dict[str, Any]:
+    return {
+        name: value
+        for name in (*SAMPLING, "stop", "think")
+        if (value := getattr(arguments, name)) is not None
+    }
+
+
+@contextmanager
+def progress_bars() -> Iterator[Callable[[strata.Progress], None]]:
+    """A callback that shows one bar for each stage, on standard error."""
+    bars: dict[str, Any] = {}
+
+    def show(progress: strata.Progress) -> None:
+        if progress.stage not in bars:
+            from tqdm import tqdm
+
+            for bar in bars.values():
+                bar.close()
+            pace = 0.1 if sys.stderr.isatty() else 10
+            bars[progress.stage] = tqdm(
+                desc=progress.stage, total=progress.total, unit="B", unit_scale=True, mininterval=pace
+            )
+        bars[progress.stage].total = progress.total
+        bars[progress.stage].update(progress.done - bars[progress.stage].n)
+
+    try:
+        yield show
+    finally:
+        for bar in bars.values():
+            bar.close()
+
+
+def open_model(arguments: Namespace) -> strata.Model:
+    names = ("device", "context", "kv", "ram", "threads", "cache_dir")
+    with progress_bars() as progress:
+        return strata.Model(
+            arguments.model, progress=progress, **{name: getattr(arguments, name) for name in names}
+        )
+
+
+def print_stream(stream: strata.Stream) -> None:
+    """The answer goes to standard output, and reasoning to standard error."""
+    thinking = False
+    with stream:
+        for event in stream:
+            if isinstance(event, strata.Reasoning):
+                print(event.text, end="", file=sys.stderr, flush=True)
+            elif thinking:
+                print("\n", file=sys.stderr)
+            if isinstance(event, strata.Text):
+                print(event.text, end="", flush=True)
+            thinking = isinstance(event, strata.Reasoning)
+    print(flush=True)

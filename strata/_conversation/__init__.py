@@ -1,0 +1,1 @@
+"""Turns, streams and Sessions."""

@@ -1,0 +1,175 @@
+"""What Session and AsyncSession share: a history, its options, and a pin in the prefix cache."""
+
+import copy
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+
+from strata._chat import Schema, as_tools
+from strata._conversation.stream import Stream
+from strata._conversation.turn import Request
+from strata._engine import Tokens
+from strata._errors import (
+    BusyError,
+    ClosedError,
+    ContextOverflowError,
+    OutOfMemoryError,
+    SessionFileError,
+    TemplateError,
+)
+from strata._events import Message, Reply
+from strata._options import ChatOptions, check_number, check_options, override
+from strata._runtime import Runtime, deadline_for, logger
+from strata._scheduling import Job, Pin, PrefixCache, shared_length
+from strata._storage import SavedSession
+from strata._text import normalize_messages
+
+Input: TypeAlias = str | Mapping[str, Any] | Sequence[Any] | None
+
+
+def as_messages(given: Input) -> list[Message]:
+    if given is None:
+        return []
+    if isinstance(given, str):
+        given = {"role": "user", "content": given}
+    return normalize_messages(given if isinstance(given, Sequence) else [given])
+
+
+class History:
+    def __init__(self, runtime: Runtime, messages: list[Message], options: Mapping[str, Any]) -> None:
+        runtime.scheduler.check_open()
+        self.runtime = runtime
+        self.messages = messages  # replaced, never changed, so forks and streams can share it
+        self.options = check_options(options, chat=True)
+        as_tools(self.options.get("tools") or ())
+        self._pin = Pin()
+        self._turn = threading.Lock()
+        self._closed = False
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise ClosedError("the Session is closed")
+        self.runtime.scheduler.check_open()
+
+    def close(self) -> None:
+        self._closed = True
+        self._pin.keys = frozenset()
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        self.check_open()
+        if not self._turn.acquire(blocking=False):
+            raise BusyError("the Session is in the middle of another turn; fork it to run two at once")
+        try:
+            yield
+        finally:
+            self._turn.release()
+
+    def merged(self, options: Mapping[str, Any]) -> ChatOptions:
+        return override(self.options, check_options(options, chat=True))
+
+    def stream(self, given: Input, options: Mapping[str, Any], *, exclusive: bool = True) -> Stream:
+        """Without `exclusive`, the caller already holds the turn."""
+
+        @contextmanager
+        def source() -> Iterator[tuple[Request, Callable[[Reply], None]]]:
+            with self.exclusive() if exclusive else nullcontext():
+                messages = self.messages + as_messages(given)
+
+                def commit(reply: Reply) -> None:
+                    self.messages = [*messages, copy.deepcopy(reply.message)]
+
+                yield Request(messages, True, self.merged(options), self._pin), commit
+
+        return Stream(self.runtime, source())
+
+    def fork(self) -> Self:
+        self.check_open()
+        fork = copy.copy(self)
+        fork._pin, fork._turn = Pin(self._pin.keys), threading.Lock()
+        self.runtime.scheduler.hold(fork._pin)
+        return fork
+
+    def rewind(self, turns: int) -> None:
+        turns = check_number("turns", turns, int, 0, float("inf"))
+        with self.exclusive():
+            roles = [message["role"] for message in self.messages]
+            starts = [i for i, role in enumerate(roles) if role == "user" and roles[i - 1 : i] != ["user"]]
+            if turns > len(starts):
+                raise ValueError(f"cannot rewind {turns} turns: the Session has {len(starts)}")
+            if turns:
+                self.messages = self.messages[: starts[-turns]]
+
+    def _known_prefix(self, messages: list[Message]) -> Tokens:
+        """The tokens that the next prompt will begin with, whatever is said next."""
+        tools = as_tools(self.options.get("tools") or ())
+        if messages and messages[-1]["role"] in ("user", "tool"):
+            return self.runtime.check_ids(self.runtime.render(messages, tools, self.options, for_reply=False))
+        # Some templates refuse a history without a question, and some write earlier turns differently before one.
+        a, b = (
+            np.array(self.runtime.render(messages + as_messages(text), tools, self.options)) for text in "a?"
+        )
+        return self.runtime.check_ids(a[: max(1, shared_length(a, b))])
+
+    def prefill_job(self, timeout: float | None) -> Job:
+        timeout = self.merged({} if timeout is None else {"timeout": timeout}).get("timeout")
+        deadline = deadline_for(timeout)
+        prompt = self._known_prefix(self.messages)
+        # The last token may merge with the next message's first character.
+        return Job(
+            prompt=prompt,
+            marks=[*self.runtime.marks(prompt), len(prompt) - 1],
+            pin=self._pin,
+            deadline=deadline,
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        self.check_open()
+        messages = self.messages
+        try:
+            prompt = self._known_prefix(messages)
+        except (ContextOverflowError, TemplateError):  # the messages are worth saving all the same
+            prompt = np.empty(0, np.int32)
+
+        def export(prefixes: PrefixCache) -> Any:
+            sequence = prefixes.find(prompt)[0]
+            return None if sequence is None else sequence.export()
+
+        state = self.runtime.scheduler.call(export).result()
+        options = {
+            **self.options,
+            "tools": [tool.definition for tool in as_tools(self.options.get("tools") or ())] or None,
+        }
+        if options.get("schema") is not None:
+            options["schema"] = Schema(options["schema"]).json_schema
+        SavedSession(self.runtime.fingerprint, self.runtime.name, messages, options, state).write(Path(path))
+
+    @classmethod
+    def load(cls, runtime: Runtime, path: str | os.PathLike[str], options: Mapping[str, Any]) -> Self:
+        runtime.scheduler.check_open()
+        saved = SavedSession.read(Path(path))
+        if saved.fingerprint != runtime.fingerprint:
+            raise SessionFileError(
+                f"{path}: it was saved with another model file ({saved.model}), not {runtime.path.name}"
+            )
+        try:
+            history = cls(runtime, normalize_messages(saved.messages), saved.options)
+        except (TypeError, ValueError) as error:
+            raise SessionFileError(f"{path}: damaged: {error}") from error
+        history.options = history.merged(options)
+
+        def restore(prefixes: PrefixCache) -> None:
+            while saved.state is not None:
+                try:
+                    return prefixes.add([runtime.engine.restore(saved.state)], history._pin)
+                except (ValueError, OutOfMemoryError) as error:
+                    if isinstance(error, ValueError) or not prefixes.evict(pinned_too=False):
+                        return logger.info("%s: its state will be rebuilt from its messages: %s", path, error)
+
+        runtime.scheduler.call(restore).result()
+        return history

@@ -1,0 +1,156 @@
+"""A reply as it is generated, for sync and async code alike."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from types import TracebackType
+from typing import Self, TypeAlias
+
+from strata._conversation.threads import in_thread
+from strata._conversation.turn import Request, Turn
+from strata._errors import ClosedError
+from strata._events import Done, Event, Reply
+from strata._runtime import Runtime, deadline_for
+
+# Entered when the stream starts and left when it ends. It gives the request, and what to do with the reply.
+Source: TypeAlias = AbstractContextManager[tuple[Request, Callable[[Reply], None]]]
+
+
+class Stream:
+    """Iterate it for `Progress`, `Reasoning`, `Text` and `ToolCall` events, and last of all `Done`.
+
+    Use `with` or `async with`: entering raises any error in the request, and leaving before `Done` stops the
+    compute and undoes the turn.
+    """
+
+    def __init__(self, runtime: Runtime, source: Source) -> None:
+        self._runtime = runtime
+        self._source = source
+        self._cleanup = ExitStack()
+        self._commit: Callable[[Reply], None] = lambda reply: None
+        self._turn: Turn | None = None
+        self._events: deque[Event] = deque()
+        self._reply: Reply | None = None
+        self._started = self._cancelled = self._over = False
+
+    @property
+    def reply(self) -> Reply:
+        """The finished reply."""
+        if self._reply is None:
+            raise (
+                ClosedError("the stream was left before its end")
+                if self._over
+                else RuntimeError("the stream has not ended")
+            )
+        return self._reply
+
+    def cancel(self) -> None:
+        """Stop, from any thread, and keep what there is as a reply whose finish reason is "cancelled"."""
+        self._cancelled = True
+        if turn := self._turn:
+            turn.cancel()
+
+    def _end(self) -> None:
+        self._over = True
+        self._events.clear()
+        self._cleanup.close()
+
+    def __del__(self) -> None:
+        self._end()
+
+    @contextmanager
+    def _ending_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._end()
+            raise
+
+    def _open(self) -> Callable[[], Turn]:
+        """Returns the slow part of starting, which changes nothing and so may run on any thread."""
+        self._started = True
+        request, self._commit = self._cleanup.enter_context(self._source)
+        return partial(Turn, self._runtime, request, deadline_for(request.options.get("timeout")))
+
+    def _start(self, turn: Turn) -> None:
+        self._cleanup.callback(turn.cancel)
+        self._turn = turn
+        turn.start()
+        if self._cancelled:
+            turn.cancel()
+
+    def _pop(self) -> Event:
+        event = self._events.popleft()
+        if isinstance(event, Done):
+            self._commit(event.reply)
+            self._reply = event.reply
+            self._end()
+        return event
+
+    def __enter__(self) -> Self:
+        if not self._started:
+            with self._ending_on_error():
+                self._start(self._open()())
+        return self
+
+    async def __aenter__(self) -> Self:
+        if not self._started:
+            with self._ending_on_error():
+                self._start(await in_thread(self._open()))
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        try:
+            if self._cancelled and error is None:
+                self._drain()  # a cancelled turn has nothing left to wait for
+        finally:
+            self._end()
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.__exit__(kind, error, traceback)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __aiter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Event:
+        self.__enter__()
+        if self._over or not self._turn:
+            raise StopIteration
+        with self._ending_on_error():
+            while not self._events:
+                self._events += self._turn.poll()
+            return self._pop()
+
+    async def __anext__(self) -> Event:
+        await self.__aenter__()
+        if self._over or not self._turn:
+            raise StopAsyncIteration
+        with self._ending_on_error():
+            while not self._events:
+                self._events += await in_thread(self._turn.poll)
+            return self._pop()
+
+    def _drain(self) -> None:
+        for _ in self:
+            pass
+
+
+def finish(stream: Stream) -> Reply:
+    with stream:
+        stream._drain()
+    return stream.reply
+
+
+async def finish_async(stream: Stream) -> Reply:
+    async with stream:
+        async for _ in stream:
+            pass
+    return stream.reply

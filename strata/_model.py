@@ -1,0 +1,173 @@
+"""`Model`: a model loaded in this process."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, Self, Unpack
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata._chat import as_tools
+from strata._conversation.history import History, as_messages
+from strata._conversation.session import AsyncSession, Session
+from strata._conversation.stream import Stream, finish
+from strata._conversation.threads import in_thread
+from strata._conversation.turn import Request
+from strata._events import Progress, Reply
+from strata._gguf import open_pack
+from strata._loading import engine_opener, parse_bytes
+from strata._options import ChatOptions, Options, check_number, check_options
+from strata._runtime import Runtime
+from strata._scheduling import Job, Stats
+from strata._source import resolve
+from strata.backends import Backend
+
+TokenIds = Sequence[int] | NDArray[np.integer[Any]]
+
+
+class Model:
+    """Any thread may call it; concurrent requests run as one batch, and reuse each other's prefixes.
+
+    Args:
+        source: a GGUF file (any shard), a folder, "org/repo" or "org/repo:Q4_K_M". Safetensors are converted once.
+        device: "auto", "cpu", one build of it such as "cpu:avx2", "numpy", or a `Backend`.
+        context: the most tokens in one sequence. None: the model's own, as far as memory allows.
+        kv: how attention's keys and values are stored.
+        ram: the memory to plan with, such as "16GiB", or "-2GiB" to leave that much. None: all that may be used.
+        threads: None: one for each core that affinity and cgroups allow.
+        cache_dir: a folder for prefixes that outlive the process, within `cache_size`.
+        progress: is told how far a download or a conversion has come.
+    """
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        *,
+        device: str | Backend = "auto",
+        context: int | None = None,
+        kv: Literal["int8", "f16"] = "int8",
+        ram: int | str | None = None,
+        threads: int | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_size: int | str = "16GiB",
+        progress: Callable[[Progress], None] | None = None,
+    ) -> None:
+        open_engine = engine_opener(device=device, context=context, kv=kv, ram=ram, threads=threads)
+        folder = None if cache_dir is None else Path(cache_dir).expanduser().absolute()
+        cache_bytes = parse_bytes("cache_size", cache_size, 0)
+        pack = open_pack(resolve(source, progress))
+        self._runtime = Runtime(pack, *open_engine(pack), folder, cache_bytes)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<strata.Model {self.name!r}, context {self.context}>"
+
+    def close(self) -> None:
+        """End live requests with `ClosedError`, and free memory and threads. Closing twice does nothing."""
+        self._runtime.close()
+
+    @property
+    def name(self) -> str:
+        return self._runtime.name
+
+    @property
+    def context(self) -> int:
+        """The most tokens in one sequence: a prompt and its reply."""
+        return self._runtime.context
+
+    @property
+    def stats(self) -> Stats:
+        return self._runtime.scheduler.stats()
+
+    def tokenize(self, text: str, *, special: bool = False) -> list[int]:
+        """Never adds BOS. With `special`, the spellings of control tokens become those tokens."""
+        return self._runtime.tokenizer.encode(text, special)
+
+    def detokenize(self, ids: Iterable[int]) -> str:
+        return self._runtime.tokenizer.decode(ids)
+
+    def render(
+        self,
+        messages: Sequence[Any],
+        tools: Sequence[Callable[..., Any] | Mapping[str, Any]] | None = None,
+        *,
+        think: bool | int | None = None,
+        template_options: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """The prompt that `chat` would read."""
+        options = check_options({"think": think, "template_options": template_options}, chat=True)
+        return self._runtime.render(messages, as_tools(tools or ()), options)
+
+    def logits(self, ids: TokenIds, last: int | None = None) -> NDArray[np.float32]:
+        """[rows, vocabulary]: row i scores the token after `ids[i]`. With `last`, only that many last rows."""
+        prompt = self._runtime.check_ids(ids)
+        rows = len(prompt) if last is None else check_number("last", last, int, 1, len(prompt))
+        logits = np.empty((rows, self._runtime.engine.vocabulary), np.float32)
+        self._runtime.run(Job(prompt=prompt, logits=logits, marks=[len(prompt) - rows]))
+        return logits
+
+    def generate(self, prompt: str | TokenIds, **options: Unpack[Options]) -> Reply:
+        """Continue raw text, which may hold control tokens and gets a BOS if the model uses one, or token ids."""
+        return finish(self._stream(prompt, False, options))
+
+    def chat(self, messages: str | Sequence[Any], **options: Unpack[ChatOptions]) -> Reply:
+        """Reply to OpenAI-shaped messages, or to one user's message given as text. Nothing is remembered."""
+        return finish(self._stream(as_messages(messages), True, options))
+
+    def stream(self, prompt: str | TokenIds | Sequence[Any], **options: Unpack[ChatOptions]) -> Stream:
+        """`generate` for text or token ids, and `chat` for a list of messages, as events."""
+        chat = isinstance(prompt, list | tuple) and any(
+            not isinstance(item, int | np.integer) for item in prompt[:1]
+        )
+        return self._stream(prompt, chat, options)
+
+    def _stream(self, prompt: Any, chat: bool, options: Mapping[str, Any]) -> Stream:
+        @contextmanager
+        def source() -> Iterator[tuple[Request, Callable[[Reply], None]]]:
+            yield Request(prompt, chat, check_options(options, chat=chat)), lambda reply: None
+
+        return Stream(self._runtime, source())
+
+    def session(
+        self,
+        *,
+        system: str | None = None,
+        messages: Sequence[Any] | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> Session:
+        """A conversation that begins with `system` and then `messages`. Its options are its calls' defaults."""
+        return Session(self._history(system, messages, options))
+
+    def async_session(
+        self,
+        *,
+        system: str | None = None,
+        messages: Sequence[Any] | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> AsyncSession:
+        """`session`, for async code."""
+        return AsyncSession(self._history(system, messages, options))
+
+    def _history(
+        self, system: str | None, messages: Sequence[Any] | None, options: Mapping[str, Any]
+    ) -> History:
+        opening = as_messages(None if system is None else {"role": "system", "content": system})
+        return History(self._runtime, opening + as_messages(messages), options)
+
+    def load_session(self, path: str | os.PathLike[str], **options: Unpack[ChatOptions]) -> Session:
+        """Open a saved Session. `options` replace saved ones; pass `tools` and `schema` again to get Python objects."""
+        return Session(History.load(self._runtime, path, options))
+
+    async def load_async_session(
+        self, path: str | os.PathLike[str], **options: Unpack[ChatOptions]
+    ) -> AsyncSession:
+        """`load_session`, for async code."""
+        return AsyncSession(await in_thread(partial(History.load, self._runtime, path, options)))

@@ -1,0 +1,132 @@
+"""The parts of a loaded model, which Model, its Sessions and their streams all work through."""
+
+import hashlib
+import logging
+import time
+import weakref
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from strata._chat import Dialect, Guides, Tool
+from strata._engine import Engine, Tokens
+from strata._errors import ContextOverflowError, ModelFileError
+from strata._gguf import Pack
+from strata._options import ChatOptions, sampling_defaults
+from strata._scheduling import Job, PrefixCache, Scheduler
+from strata._storage import DiskArchive
+from strata._text import ChatTemplate, Tokenizer
+
+logger = logging.getLogger("strata")
+
+POLL_SECONDS = 0.05  # the longest that a wait goes without a look at Ctrl-C
+
+
+def deadline_for(timeout: float | None) -> float:
+    return float("inf") if timeout is None else time.monotonic() + timeout
+
+
+class Runtime:
+    """It takes the engine over, and closes it when it is closed, collected or left over at exit."""
+
+    def __init__(
+        self, pack: Pack, engine: Engine, context: int, cache_dir: Path | None, cache_bytes: int
+    ) -> None:
+        try:
+            self.engine, self.context, self.path = engine, context, pack.paths[0]
+            self._tensors = list(pack.tensors.values())
+            name = pack.metadata.get("general.name")
+            self.name: str = name if isinstance(name, str) and name else self.path.stem
+            self.tokenizer = Tokenizer(pack.metadata)
+            if self.tokenizer.size != engine.vocabulary:
+                raise ModelFileError(
+                    f"{self.path}: the tokenizer has {self.tokenizer.size} tokens, and the weights {engine.vocabulary}"
+                )
+            self.template = ChatTemplate(pack.metadata, self.tokenizer)
+            self.dialect = Dialect(pack.metadata, self.tokenizer)
+            self.guides = Guides(self.tokenizer, self.dialect, engine.vocabulary)
+            self.sampling = sampling_defaults(pack.metadata)
+            archive = DiskArchive(cache_dir, cache_bytes, self.fingerprint, engine) if cache_dir else None
+            self.scheduler = Scheduler(engine, PrefixCache(archive))
+        except BaseException:
+            engine.close()
+            raise
+        self._finalizer = weakref.finalize(self, self.scheduler.close)
+
+    def close(self) -> None:
+        self._finalizer()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Tells models apart, and fine-tunes of one model too, without reading all of their weights."""
+        digest = hashlib.sha256()
+        for tensor in sorted(self._tensors, key=lambda tensor: tensor.name):
+            digest.update(f"{tensor.name} {tensor.format.name} {tensor.shape}".encode())
+            try:
+                with tensor.path.open("rb") as file:
+                    file.seek(tensor.offset + tensor.nbytes // 2)
+                    digest.update(file.read(min(tensor.nbytes // 2, 1024)))
+            except OSError as error:
+                raise ModelFileError(f"{tensor.path}: cannot be read: {error.strerror}") from error
+        return digest.hexdigest()
+
+    def render(
+        self, messages: Sequence[Any], tools: Sequence[Tool], options: ChatOptions, *, for_reply: bool = True
+    ) -> list[int]:
+        variables: Mapping[str, Any] = options.get("template_options") or {}
+        if (think := options.get("think")) is not None:
+            variables = {"enable_thinking": bool(think), **variables}
+        messages, definitions = self.dialect.prepare(messages, tools)
+        return self.template.render(
+            messages, tools=definitions, add_generation_prompt=for_reply, options=variables
+        )
+
+    def check_ids(self, ids: Any, *, room: int = 0) -> Tokens:
+        """`ids` as an array, if they are all in the vocabulary and leave `room` tokens of the context."""
+        tokens = np.asarray(None if isinstance(ids, str | bytes) else ids)
+        if tokens.shape == (0,):
+            raise ValueError("the prompt is empty")
+        if tokens.ndim != 1 or (tokens.dtype.kind not in "iu" and not all(type(i) is int for i in ids)):
+            raise TypeError(f"token ids must be a flat sequence of integers, not {ids!r:.60}")
+        if len(wrong := np.flatnonzero((tokens < 0) | (tokens >= self.engine.vocabulary))):
+            raise ValueError(
+                f"token id {tokens[wrong[0]]} at position {wrong[0]} is outside the vocabulary of {self.engine.vocabulary}"
+            )
+        if len(tokens) + room > self.context:
+            raise ContextOverflowError(
+                len(tokens) if len(tokens) > self.context else len(tokens) + room, self.context
+            )
+        return tokens.astype(np.int32)
+
+    def marks(self, prompt: Tokens) -> list[int]:
+        """Where to snapshot recurrent state: after the first message, and after ever fewer towards the start."""
+        ends = (np.flatnonzero(np.isin(prompt, list(self.tokenizer.stop_ids))) + 1).tolist()
+        if not ends:
+            return [len(prompt) - 1]
+        marks = ends[-2:]
+        for end in reversed(ends[1:-2]):
+            if len(prompt) - end >= max(256, 2 * (len(prompt) - marks[0])):
+                marks.insert(0, end)
+        return [ends[0], *marks]
+
+    def wait(self, job: Job, seconds: float = POLL_SECONDS) -> None:
+        """Wait a little for the job to change, and raise whatever has ended it."""
+        if not job.finished:
+            job.changed.wait(max(0, min(seconds, job.deadline - time.monotonic())))
+            job.changed.clear()
+        if job.error:
+            raise job.error
+        if not job.finished and time.monotonic() > job.deadline:
+            raise TimeoutError("the request did not finish within its timeout")
+
+    def run(self, job: Job) -> None:
+        """See a job without a sampler through, or cancel it if the wait is interrupted."""
+        try:
+            self.scheduler.submit(job)
+            while not job.finished or job.error:
+                self.wait(job)
+        finally:
+            self.scheduler.cancel(job)

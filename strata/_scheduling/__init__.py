@@ -1,0 +1,7 @@
+"""Which rows run when, and which state is kept. Nothing here touches a tensor or a device."""
+
+from strata._scheduling.job import Job
+from strata._scheduling.prefixes import Pin, PrefixCache, shared_length
+from strata._scheduling.scheduler import Scheduler, Stats
+
+__all__ = ["Job", "Pin", "PrefixCache", "Scheduler", "Stats", "shared_length"]

@@ -1,0 +1,63 @@
+"""One request, as the worker and the caller share it."""
+
+import threading
+import time
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata._engine import Sampler, Sequence, Tokens
+from strata._scheduling.prefixes import Pin
+
+
+class Guide(Protocol):
+    """Limits which tokens may come next. It runs on the worker, between steps."""
+
+    def mask(self) -> NDArray[np.uint32] | None: ...
+    def advance(self, token: int, /) -> None: ...
+    def rollback(self, count: int, /) -> None: ...
+
+
+@dataclass(eq=False, kw_only=True)
+class Job:
+    """Read `prompt`; then fill `logits` for its last rows, or generate with `sampler`, or do nothing more."""
+
+    prompt: Tokens
+    sampler: Sampler | None = None
+    guide: Guide | None = None
+    logits: NDArray[np.float32] | None = None
+    marks: list[int] = field(default_factory=list)  # lengths to which a later prompt is likely to return
+    pin: Pin | None = None
+    deadline: float = float("inf")
+
+    # The worker writes these, and then sets `changed`.
+    cached: int = 0
+    read: int = 0
+    error: BaseException | None = None
+    finished: bool = False
+    changed: threading.Event = field(default_factory=threading.Event)
+    submitted_at: float = field(default_factory=time.monotonic)
+    started_at: float | None = None
+    first_token_at: float | None = None
+    finished_at: float | None = None
+
+    # These are the worker's own.
+    cancelled: bool = False
+    sequence: Sequence | None = None
+    unread: Tokens = field(init=False)  # the rest of the prompt; after an eviction, of the reply too
+    snapshots: list[Sequence] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.unread = self.prompt
+
+    @property
+    def paused(self) -> bool:
+        """Whether it waits for its reader."""
+        return self.sampler is not None and not self.sampler.ready
+
+    @property
+    def fresh_rows(self) -> int:
+        """How many last rows of the prompt must be computed, since no cache holds logits."""
+        return len(self.logits) if self.logits is not None else int(self.sampler is not None)

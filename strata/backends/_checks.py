@@ -1,0 +1,245 @@
+"""Small programs that put each op, format and awkward shape through a backend, to compare with NumPy."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from strata._engine import Engine, Work
+from strata._gguf import FORMATS, Format
+from strata._program import KvFormat, Program, Value, Weight
+from strata.backends._interface import Floats
+from strata.backends._numpy import NumpyBackend
+from strata.backends._table import Table
+from strata.quant import dequantize
+
+TOKENS = 211
+
+
+class Rows(NamedTuple):
+    """One sequence's part of a step. With `keep`, they are a tentative window of which that many stay."""
+
+    sequence: int
+    count: int
+    decode: bool = False
+    keep: int | None = None
+
+
+# Prompts and decode rows, alone and mixed, across pages, with windows that are kept in full, in part and not.
+SCRIPT = (
+    (Rows(0, 71),),
+    (Rows(0, 1, True),),
+    (Rows(1, 13), Rows(0, 3, True, keep=2)),
+    (Rows(0, 8, True, keep=8), Rows(1, 2, True, keep=0), Rows(2, 1)),
+    (Rows(1, 1, True), Rows(0, 190), Rows(2, 1, True)),
+    (Rows(0, 5, True, keep=1),),
+    (Rows(0, 1, True), Rows(1, 2)),
+)
+
+
+class Maker:
+    """A program with random inputs and weights."""
+
+    def __init__(self, kv: KvFormat) -> None:
+        self.p = Program(epsilon=1e-6, kv=kv)
+        self.rng = np.random.default_rng(0)
+
+    def floats(self, *shape: int, mean: float = 0, spread: float = 1) -> Weight:
+        return Weight.constant(self.rng.normal(mean, spread, shape))
+
+    def input(self, width: int) -> Value:
+        """A view with columns on both sides of it. Rounding to 8 bits leaves its values as they are."""
+        codes = self.rng.normal(0, 40, (TOKENS, width)).round().clip(-127, 127)
+        codes[:, ::32] = 127 * self.rng.choice([-1, 1], codes[:, ::32].shape)
+        scales = 2.0 ** self.rng.integers(-7, -4, (TOKENS, -(-width // 32)))
+        table = np.pad(codes * scales.repeat(32, 1)[:, :width], ((0, 0), (3, 2)), constant_values=99)
+        return self.p.embed(Weight.constant(table)).split(3, width)[1]
+
+    def matrix(self, format: Format, rows: int, columns: int, count: int = 1) -> Weight:
+        """Random bytes reach every code and codebook entry. Blocks of a wild size are left out."""
+        if format.block_weights == 1:
+            values = self.rng.normal(0, columns**-0.5, count * rows * columns).astype(np.float32)
+            narrow = {"F32": values, "F16": values.astype(np.float16), "BF16": values.view(np.uint16)[1::2]}
+            data = narrow[format.name].tobytes()
+        else:
+            blocks = self.rng.integers(0, 256, (4096, format.block_bytes), np.uint8)
+            size = np.abs(dequantize(blocks, format.name)).max(1).astype(float) * columns**0.5
+            data = self.rng.choice(
+                blocks[(size > 0.5) & (size < 8)], count * rows * columns // format.block_weights
+            ).tobytes()
+        return Weight(format, count, rows, columns, len(data) // count, data)
+
+
+@dataclass(frozen=True)
+class Case:
+    """`tolerance` bounds each row's error as a share of its length."""
+
+    build: Callable[[Maker], Value]
+    tolerance: float = 2e-5
+    kv: KvFormat = "f16"
+
+    def program(self) -> Program:
+        maker = Maker(self.kv)
+        maker.p.gather(self.build(maker))
+        return maker.p
+
+    def steps(self) -> Iterator[list[tuple[Rows, Any]]]:
+        rng = np.random.default_rng(1)
+        return (
+            [(rows, rng.integers(TOKENS, size=rows.count, dtype=np.int32)) for rows in step]
+            for step in SCRIPT
+        )
+
+    def run(self, **device: Any) -> Floats:
+        engine = Engine(self.program(), context=512, max_rows=256, max_outputs=256, **device)
+        try:
+            sequences, results = [engine.sequence() for _ in range(3)], []
+            for step in self.steps():
+                works = []
+                for rows, tokens in step:
+                    results.append(np.empty((rows.count, engine.vocabulary), np.float32))
+                    works.append(
+                        Work(
+                            sequences[rows.sequence],
+                            tokens,
+                            logits=results[-1],
+                            decode=rows.decode,
+                            tentative=rows.keep is not None,
+                        )
+                    )
+                engine.step(works)
+                for (rows, _), work in zip(step, works, strict=True):
+                    if rows.keep is not None:
+                        work.sequence.keep(len(work.sequence) - rows.count + rows.keep)
+            return np.vstack(results)
+        finally:
+            engine.close()
+
+    def expected(self) -> Floats:
+        return self.run(backend=Table(NumpyBackend()))
+
+    def error(self, found: Floats, expected: Floats) -> float:
+        return float(np.max(np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)))
+
+    def agrees(self, found: Floats, expected: Floats) -> bool:
+        return self.error(found, expected) <= self.tolerance
+
+
+def _project(m: Maker, format: Format, rows: int, columns: int) -> Value:
+    return m.p.project(m.input(columns), m.matrix(format, rows, columns), scale=0.7)
+
+
+def _mixed_project(m: Maker) -> Value:
+    parts = [
+        m.matrix(FORMATS[name], rows, 512)
+        for name, rows in (("Q4_K", 65), ("BF16", 3), ("Q6_K", 17), ("Q5_K", 1))
+    ]
+    return m.p.project(m.input(512), *parts, into=m.input(86))
+
+
+def _experts(m: Maker, names: tuple[str, str, str], width: int, hidden: int, count: int) -> Value:
+    gate, up, down = (FORMATS[name] for name in names)
+    weights = (
+        m.matrix(gate, hidden, width, count),
+        m.matrix(up, hidden, width, count),
+        m.matrix(down, 70, hidden, count),
+    )
+    if count == 1:
+        return m.p.experts(m.input(width), weights, gate=m.input(1), scale=0.5)
+    routes = m.p.route(m.p.embed(m.floats(TOKENS, count)), used=3)
+    return m.p.experts(
+        m.input(width), weights, routes=routes, into=m.p.embed(m.floats(TOKENS, 70, spread=1e-3))
+    )
+
+
+def _select(m: Maker, block: int, count: int) -> Value:
+    return m.p.select(m.input(5 * 40), m.input(40), block=block, count=count)
+
+
+def _attend(m: Maker, heads: int, key_heads: int, width: int, sparse: bool) -> Value:
+    q, k, v = m.input(heads * width), m.input(key_heads * width), m.input(key_heads * width)
+    extras: dict[str, Any] = (
+        {"selection": _select(m, 4, 9), "block": 4, "gate": m.input(2 * heads * width)} if sparse else {}
+    )
+    return m.p.attend(q, k, v, heads=heads, key_heads=key_heads, scale=0.5 * width**-0.5, **extras)
+
+
+def _gated_delta(m: Maker, heads: int, key_heads: int, width: int, silu: bool) -> Value:
+    inputs = m.input((heads + 2 * key_heads) * width), m.input(2 * heads), m.input(heads * width)
+    weights = {
+        "rates": m.floats(heads, mean=-0.3, spread=0.05),
+        "biases": m.floats(heads),
+        "norm": m.floats(width),
+    }
+    return m.p.gated_delta(*inputs, **weights, key_heads=key_heads, silu=silu)
+
+
+def _rotate(m: Maker, normed: bool) -> Value:
+    angles = m.p.angles(m.rng.uniform(0, 1, 7), delay=3, scale=1.1)
+    return m.p.rotate(
+        m.input(3 * 21), angles, heads=3, width=18, norm=m.floats(18) if normed else None, adjacent=not normed
+    )
+
+
+def _ngrams(m: Maker) -> Value:
+    table = m.matrix(FORMATS["IQ4_NL"], 100, 32)
+    return m.p.ngram_embed(
+        table, [2**61 + 1, 20109073645365, 77], [0, 23, 52, 83], [23, 29, 31, 17], boundary=5
+    )
+
+
+def cases() -> dict[str, Case]:
+    found = {
+        "norm": Case(lambda m: m.p.norm(m.input(37), m.floats(37))),
+        "norm in groups": Case(lambda m: m.p.norm(m.input(60), m.floats(60), groups=3)),
+        "norm with a shared weight": Case(lambda m: m.p.norm(m.input(60), m.floats(20), groups=3)),
+        "add": Case(lambda m: m.p.add(m.floats(13), into=m.p.add(m.input(13), into=m.input(13)))),
+        "silu": Case(lambda m: m.p.silu(m.p.embed(m.floats(TOKENS, 43, spread=40)))),
+        "rotate halves": Case(partial(_rotate, normed=True)),
+        "rotate neighbours": Case(partial(_rotate, normed=False)),
+        "ngram_embed": Case(_ngrams),
+        "convolve": Case(lambda m: m.p.convolve(m.input(531), m.floats(531, 4), silu=True)),
+        "convolve, dilated": Case(
+            lambda m: m.p.convolve(m.input(9), m.floats(9, 4), dilation=3, into=m.input(9))
+        ),
+        "select": Case(partial(_select, block=4, count=7), 0),
+        "select single tokens": Case(partial(_select, block=1, count=40), 0, "int8"),
+        "route": Case(lambda m: m.p.route(m.input(37), used=5, scale=2.5)),
+        "hyper_mix": Case(lambda m: m.p.hyper_mix(m.input(57), m.input(57), count=3)),
+        "hyper_write": Case(lambda m: m.p.hyper_write(m.input(19), m.input(3), into=m.input(57))),
+        "match_gate": Case(lambda m: m.p.match_gate(m.input(57), m.input(57), m.input(19)), 1e-4),
+        "gated_delta": Case(partial(_gated_delta, heads=4, key_heads=2, width=128, silu=False), 1e-4),
+        "gated_delta, odd": Case(partial(_gated_delta, heads=3, key_heads=1, width=21, silu=True), 1e-4),
+        "project, mixed formats": Case(_mixed_project),
+        "experts, floats": Case(
+            partial(_experts, names=("F32", "BF16", "F16"), width=45, hidden=77, count=7)
+        ),
+        # The hidden activations of these are rounded to 8 bits.
+        "experts, quantized": Case(
+            partial(_experts, names=("IQ3_S", "IQ2_S", "IQ4_NL"), width=256, hidden=160, count=9), 0.03
+        ),
+        "experts, dense": Case(
+            partial(_experts, names=("Q4_K", "Q4_K", "Q6_K"), width=256, hidden=256, count=1), 0.03
+        ),
+    }
+    for name, format in FORMATS.items():
+        narrow, wide = (
+            (45, 1101)
+            if format.block_weights == 1
+            else (format.block_weights, 1280 + format.block_weights % 256)
+        )
+        found[f"project {name}"] = Case(partial(_project, format=format, rows=71, columns=wide))
+        found[f"project {name}, small"] = Case(partial(_project, format=format, rows=5, columns=narrow), 1e-4)
+        found[f"embed {name}"] = Case(
+            lambda m, f=format, n=narrow: m.p.embed(m.matrix(f, TOKENS, n), scale=3, streams=2)
+        )  # type: ignore[misc]
+    kv: KvFormat
+    for kv in ("int8", "f16"):
+        for shape in ((9, 3, 64, False), (2, 2, 20, False), (10, 2, 96, True), (12, 1, 256, True)):
+            heads, key_heads, width, sparse = shape
+            build = partial(_attend, heads=heads, key_heads=key_heads, width=width, sparse=sparse)
+            # A value that lies between two int8 codes may round either way.
+            found[f"attend {kv} {shape}"] = Case(build, 2e-5 if kv == "f16" or width % 32 == 0 else 0.02, kv)
+    return found
