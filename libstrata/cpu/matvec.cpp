@@ -13,138 +13,185 @@ using quant::Block;
 
 // Far enough to hide DRAM's latency. Hardware prefetchers stop at the end of each page.
 constexpr int kPrefetchBytes = 2048;
-constexpr int kMostTokens = 8;
+constexpr int kMostTokens = 4;
 
-// A packed row is its codes, then these planes of one float for each group. A sum includes its scale.
-enum Plane { kScale, kSum, kFirstHalfSum, kSecondHalfSum, kPlanes };
+// 256 columns of a token. A sum includes its group's scale, and a last strip is padded with zeros.
+struct Strip {
+  Bytes codes[8];
+  float scales[8], sums[8], half_sums[2][8];
+};
 
-STRATA_INLINE size_t plane_offset(int plane, size_t columns, size_t group) {
-  return columns + plane * (columns / 8) + group * sizeof(float);
-}
-
-void pack_bytes(const float* values, int first, int count, int columns, uint8_t* row) {
-  for (int g = first / 32; g < (first + count) / 32; ++g, values += 32) {
-    const Group group = quantize(values);
-    store(row + 32 * g, narrow(group.codes));
+void pack_strips(const float* values, int first, int count, int columns, uint8_t* row) {
+  const int end = first + count == columns ? round_up(columns, 256) : first + count;
+  for (int column = first; column < end; column += 32, values += 32) {
+    Strip& strip = reinterpret_cast<Strip*>(row)[column / 256];
+    const int g = column / 32 % 8;
+    const Group group = column < columns ? quantize(values) : Group{};
     const int low = sum(group.codes[0] + group.codes[1]), high = sum(group.codes[2] + group.codes[3]);
-    const int factors[kPlanes] = {1, low + high, low, high};
-    for (int p = 0; p < kPlanes; ++p)
-      store(row + plane_offset(p, columns, g), group.scale * float(factors[p]));
+    strip.codes[g] = narrow(group.codes);
+    strip.scales[g] = group.scale;
+    strip.sums[g] = group.scale * float(low + high);
+    strip.half_sums[0][g] = group.scale * float(low), strip.half_sums[1][g] = group.scale * float(high);
   }
 }
 
-constexpr Layout kByteLayout = {[](int columns) { return plane_offset(kPlanes, columns, 0); }, pack_bytes};
+constexpr Layout kStripLayout = {[](int columns) { return divide_up(columns, 256) * sizeof(Strip); },
+                                 pack_strips};
 
-// One row of weights against kTokens tokens, or against `count` of them if kTokens is 0.
+// Runs down consecutive rows of weights. Each call of next() gives one row's products, still to be summed.
+template <class F, int kTokens>
+class Rows {
+ public:
+  Rows(const Product& p, const Token* tokens) : row_(p.weights), columns_(p.columns), tokens_(tokens) {}
+
+  STRATA_INLINE void next(Floats (&totals)[kTokens], bool) {
+    Floats sums[kTokens][2] = {};
+    auto add = [&](size_t column, int chain, Floats weights) __attribute__((always_inline)) {
+      STRATA_UNROLL for (int t = 0; t < kTokens; ++t) {
+        sums[t][chain] =
+            fma(weights, load<Floats>(tokens_[t].input + column * sizeof(float)), sums[t][chain]);
+      }
+    };
+    size_t i = 0;
+    for (; i + 16 <= columns_; i += 16) {
+      __builtin_prefetch(row_ + i * F::kBytes + kPrefetchBytes);
+      add(i, 0, F::eight(row_ + i * F::kBytes));
+      add(i + 8, 1, F::eight(row_ + (i + 8) * F::kBytes));
+    }
+    for (; i < columns_; i += 8) add(i, 0, quant::some_floats<F>(row_ + i * F::kBytes, columns_ - i));
+    STRATA_UNROLL for (int t = 0; t < kTokens; ++t) totals[t] = sums[t][0] + sums[t][1];
+    row_ += columns_ * F::kBytes;
+  }
+
+ private:
+  Block row_;
+  size_t columns_;
+  const Token* tokens_;
+};
+
 template <quant::IsQuantized F, int kTokens>
-STRATA_INLINE void dot_row(Block block, size_t columns, const Token* tokens, int count, float* results) {
-  using Dot = RowDot<F::kLowest, F::kHighest>;
-  constexpr int kGroups = F::kWeights / 32, kHalves = 32 / F::kSpan;
-  constexpr bool kInLanes = kGroups == 8, kHasOffset = F::kHasMinimum || Dot::kBias != 0;
-  using Scales = std::conditional_t<kInLanes, Floats, float>;
-  if (kTokens) count = kTokens;
+class Rows<F, kTokens> {
+ public:
+  Rows(const Product& p, const Token* tokens)
+      : strip_(p.weights), whole_(p.columns / 256), rest_(F::kWeights == 256 ? 0 : p.columns % 256 / 32) {
+    for (int t = 0; t < kTokens; ++t) inputs_[t] = reinterpret_cast<const Strip*>(tokens[t].input);
+    if (whole_) ahead_ = read_scales(strip_);
+  }
 
-  Floats sums[kTokens ? kTokens : kMostTokens] = {};
-  Scales offsets[kTokens ? kTokens : kMostTokens] = {};
-  for (size_t first = 0; first < columns / 32; first += kGroups, block += F::kBytes) {
-    STRATA_UNROLL for (int line = 0; line < F::kBytes; line += 64)
-        __builtin_prefetch(block + kPrefetchBytes + line);
-    Scales scale[kHalves], offset[kHalves];
-    STRATA_UNROLL for (int h = 0; h < kHalves; ++h) {
-      const std::conditional_t<kInLanes, quant::AllGroups, int> all{};
-      scale[h] = F::scale(block, all, h);
-      offset[h] = scale[h] * float(Dot::kBias);
-      if constexpr (F::kHasMinimum) {
-        static_assert(Dot::kBias == 0);
-        offset[h] = F::minimum(block, all, h);
+  STRATA_INLINE void next(Floats (&totals)[kTokens], bool last_row) {
+    Sums sums = {};
+    Factors factors;
+    for (size_t s = 0; s < whole_; ++s, strip_ += kStripBytes) {
+      STRATA_UNROLL for (int line = 0; line < kStripBytes; line += 64)
+          __builtin_prefetch(strip_ + kPrefetchBytes + line);
+      apply_scales(ahead_, s, factors, sums);
+      // Scales take a long chain of steps, so those of the next strip are worked out beside this one's codes.
+      ahead_ = read_scales(s + 1 < whole_ ? strip_ + kStripBytes
+                           : last_row     ? strip_
+                                          : strip_ + kStripBytes + offset(rest_));
+      STRATA_UNROLL for (int g = 0; g < 8; ++g) add_group(g, g % 2, s, factors, sums);
+    }
+    if constexpr (F::kWeights < 256) {
+      if (rest_) {
+        uint8_t padded[kStripBytes];
+        Block whole = strip_;
+        if (last_row || !whole_) {  // elsewhere, a whole strip of scales lies within the matrix
+          std::fill(std::copy_n(strip_, offset(rest_), padded), padded + kStripBytes, 0);
+          whole = padded;
+        }
+        apply_scales(read_scales(whole), whole_, factors, sums);
+        for (int g = 0; g < rest_; ++g) {
+          __builtin_prefetch(strip_ + kPrefetchBytes + offset(g));
+          add_group(g, 0, whole_, factors, sums);
+        }
+        strip_ += offset(rest_);
       }
     }
-    Bytes codes[kGroups];
-    if constexpr (kTokens != 1) {
-      STRATA_UNROLL for (int g = 0; g < kGroups; ++g) codes[g] = quant::biased_codes<F, Dot::kBias>(block, g);
+    STRATA_UNROLL for (int t = 0; t < kTokens; ++t) totals[t] = sums[t][0] + sums[t][1];
+  }
+
+ private:
+  using Dot = RowDot<F::kLowest, F::kHighest>;
+  static constexpr int kGroups = F::kWeights / 32, kHalves = 32 / F::kSpan,
+                       kStripBytes = 8 / kGroups * F::kBytes;
+  static_assert(!F::kHasMinimum || Dot::kBias == 0);
+
+  using Sums = Floats[kTokens][2];  // two chains of additions
+  struct Scales {
+    Floats scale[kHalves], minimum[kHalves];
+  };
+  struct Factors {
+    float of[kTokens][kHalves][8];
+  };
+
+  // Of the block that holds a strip's group g.
+  static constexpr size_t offset(unsigned g) { return g / kGroups * F::kBytes; }
+
+  STRATA_INLINE static Scales read_scales(Block strip) {
+    Scales scales{};
+    STRATA_UNROLL for (int h = 0; h < kHalves; ++h) {
+      scales.scale[h] = F::scale(strip, quant::kAllGroups, h);
+      if constexpr (F::kHasMinimum) scales.minimum[h] = F::minimum(strip, quant::kAllGroups, h);
     }
-    auto add_token = [&](int t) __attribute__((always_inline)) {
-      const uint8_t* input = tokens[t].input;
-      float factors[kHalves][kGroups];
+    return scales;
+  }
+
+  // Takes off what the minimums or the bias add, and works out what each group's dot product is worth.
+  STRATA_INLINE void apply_scales(const Scales& scales, size_t s, Factors& factors, Sums& sums) const {
+    STRATA_UNROLL for (int t = 0; t < kTokens; ++t) {
+      const Strip& input = inputs_[t][s];
       STRATA_UNROLL for (int h = 0; h < kHalves; ++h) {
-        STRATA_UNROLL for (int g = 0; g < kGroups; g += kInLanes ? 8 : 1) {
-          auto plane = [&](int p) { return load<Scales>(input + plane_offset(p, columns, first + g)); };
-          store(&factors[h][g], scale[h] * plane(kScale));
-          if (kHasOffset)
-            offsets[t] = fma(offset[h], plane(kHalves == 1 ? kSum : kFirstHalfSum + h), offsets[t]);
+        store(factors.of[t][h], scales.scale[h] * load<Floats>(input.scales));
+        if constexpr (F::kHasMinimum || Dot::kBias != 0) {
+          const Floats excess = F::kHasMinimum ? scales.minimum[h] : scales.scale[h] * float(Dot::kBias);
+          sums[t][h] = fma(-excess, load<Floats>(kHalves == 1 ? input.sums : input.half_sums[h]), sums[t][h]);
         }
       }
-      if constexpr (kInLanes) asm("" : "+m"(factors));  // a splat from memory is free; a shuffle is not
-      Floats total = kInLanes ? Floats{} : sums[t];     // a fresh sum lets blocks overlap in the pipeline
-      STRATA_UNROLL for (int g = 0; g < kGroups; ++g) {
-        if constexpr (kTokens == 1) codes[g] = quant::biased_codes<F, Dot::kBias>(block, g);
-        const Floats factor =
-            kHalves == 1 ? splat<Floats>(factors[0][g]) : splat_two(factors[0][g], factors[kHalves - 1][g]);
-        total = fma(to_floats(Dot::dot(codes[g], load<Bytes>(input + 32 * (first + g)))), factor, total);
-      }
-      sums[t] = kInLanes ? sums[t] + total : total;
-    };
-    if constexpr (kTokens) {
-      STRATA_UNROLL for (int t = 0; t < kTokens; ++t) add_token(t);
-    } else {
-      for (int t = 0; t < count; ++t) add_token(t);
     }
+    asm("" : "+m"(factors));  // a splat from memory is free; a shuffle is not
   }
-  for (int t = 0; t < count; ++t) {
-    if constexpr (kInLanes) {
-      results[t] = sum(sums[t] - offsets[t]);
-    } else {
-      results[t] = sum(sums[t]) - offsets[t];
-    }
-  }
-}
 
-template <class F, int kTokens>
-STRATA_INLINE void dot_row(Block row, size_t columns, const Token* tokens, int, float* results) {
-  Floats sums[kTokens][2] = {};
-  auto add = [&](size_t column, int chain, Floats weights) __attribute__((always_inline)) {
+  STRATA_INLINE void add_group(int g, int chain, size_t s, const Factors& factors, Sums& sums) const {
+    const Bytes codes = quant::biased_codes<F, Dot::kBias>(strip_ + offset(g), g % kGroups);
     STRATA_UNROLL for (int t = 0; t < kTokens; ++t) {
-      sums[t][chain] = fma(weights, load<Floats>(tokens[t].input + column * sizeof(float)), sums[t][chain]);
+      const auto& of = factors.of[t];
+      const Floats factor = kHalves == 1 ? splat<Floats>(of[0][g]) : splat_two(of[0][g], of[kHalves - 1][g]);
+      sums[t][chain] = fma(to_floats(Dot::dot(codes, inputs_[t][s].codes[g])), factor, sums[t][chain]);
     }
-  };
-  size_t i = 0;
-  for (; i + 16 <= columns; i += 16) {
-    __builtin_prefetch(row + i * F::kBytes + kPrefetchBytes);
-    add(i, 0, F::eight(row + i * F::kBytes));
-    add(i + 8, 1, F::eight(row + (i + 8) * F::kBytes));
   }
-  for (; i < columns; i += 8) add(i, 0, quant::some_floats<F>(row + i * F::kBytes, columns - i));
-  for (int t = 0; t < kTokens; ++t) results[t] = sum(sums[t][0] + sums[t][1]);
-}
+
+  Block strip_;
+  size_t whole_;
+  int rest_;  // groups after the whole strips
+  const Strip* inputs_[kTokens];
+  Scales ahead_{};
+};
 
 template <class F, int kTokens>
-[[gnu::noinline]] void multiply_tokens(const Product& product, const Token* from, int count) {
-  if (kTokens) count = kTokens;
-  Token tokens[kMostTokens];  // a copy that stores to the outputs cannot alias
-  std::copy_n(from, count, tokens);
-  const Product p = product;
-  const size_t row_bytes = size_t(p.columns) / F::kWeights * F::kBytes;
-  for (int row = 0; row < p.rows; ++row) {
-    float results[kMostTokens];
-    dot_row<F, kTokens>(p.weights + row * row_bytes, p.columns, tokens, count, results);
-    for (int t = 0; t < count; ++t) {
-      float& out = tokens[t].output[p.offset + row];
-      out = fma(tokens[t].gain, results[t], p.accumulate ? out : 0.0f);
+[[gnu::noinline]] void multiply_tokens(const Product& p, const Token* tokens) {
+  Rows<F, kTokens> rows(p, tokens);
+  for (int top = 0; top < p.rows; top += 8) {
+    const int count = std::min(8, p.rows - top);
+    Floats lanes[kTokens][8];
+    for (int row = 0; row < count; ++row) {
+      Floats totals[kTokens];
+      rows.next(totals, top + row + 1 == p.rows);
+      STRATA_UNROLL for (int t = 0; t < kTokens; ++t) lanes[t][row] = totals[t];
+    }
+    for (int t = 0; t < kTokens; ++t) {
+      std::fill(lanes[t] + count, lanes[t] + 8, Floats{});
+      float* out = tokens[t].output + p.offset + top;
+      const Floats gain = splat<Floats>(tokens[t].gain), results = sum_each(lanes[t]);
+      for_lanes(count,
+                [&](auto some) { some.set(out, fma(gain, results, p.accumulate ? some(out) : Floats{})); });
     }
   }
 }
 
 template <class F>
 void multiply(const Product& p) {
-  const int count = int(p.tokens.size());
-  if constexpr (F::kWeights == 256) {  // a large block pays for a loop over tokens; small ones need registers
-    for (int first = 0; first < count; first += kMostTokens) {
-      const int some = std::min(kMostTokens, count - first);
-      (some == 1 ? multiply_tokens<F, 1> : multiply_tokens<F, 0>)(p, &p.tokens[first], some);
-    }
-  } else {
-    for_tiles<4>(count, [&](int first, auto some) { multiply_tokens<F, some>(p, &p.tokens[first], some); });
-  }
+  for_tiles<kMostTokens>(int(p.tokens.size()),
+                         [&](int first, auto count) { multiply_tokens<F, count>(p, &p.tokens[first]); });
 }
 
 }  // namespace
@@ -159,7 +206,7 @@ constexpr Layout kFloatLayout = {[](int columns) { return round_up(columns, 32) 
 Kernel decode_kernel(uint32_t format) {
   Kernel kernel{};
   quant::with_format(format, [&]<class F>(F) {
-    kernel = {quant::IsQuantized<F> ? &kByteLayout : &kFloatLayout, multiply<F>};
+    kernel = {quant::IsQuantized<F> ? &kStripLayout : &kFloatLayout, multiply<F>};
   });
   return kernel;
 }

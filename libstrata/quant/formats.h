@@ -4,7 +4,7 @@
 //   codes(block, g)             the 32 codes of group g, as bytes that wrap
 //   scale(block, g, half)       the scale of its first or second 16 weights (the same if kSpan is 32)
 //   minimum(block, g, half)     likewise, if kHasMinimum
-// For a scale, g is one group's number, or kAllGroups to get all eight of a 256-weight block as lanes.
+// For a scale, g is one group's number, or kAllGroups to get those of 256 weights as eight lanes.
 #pragma once
 
 #include "codebooks.h"
@@ -27,6 +27,16 @@ STRATA_INLINE int short_at(Block b, int g) { return load<uint16_t>(b + 2 * g); }
 STRATA_INLINE Ints short_at(Block b, AllGroups) { return widen_u16(b); }
 STRATA_INLINE int word_at(Block b, int g) { return load<int32_t>(b + 4 * g); }
 STRATA_INLINE Ints word_at(Block b, AllGroups) { return load<Ints>(b); }
+
+// The half at the start of a small block, which with its neighbours makes up all groups.
+template <int kWeights, int kBytes>
+STRATA_INLINE float half_at(Block b, int) {
+  return load_half(b);
+}
+template <int kWeights, int kBytes>
+STRATA_INLINE Floats half_at(Block b, AllGroups) {
+  return gather_halves([&](int g) { return b + g * 32 / kWeights * kBytes; });
+}
 
 // The g-th field of `width` bits.
 STRATA_INLINE auto field_of(int32_t word, int width, auto g) {
@@ -59,7 +69,7 @@ struct Quantized {
   static constexpr int kWeights = weights, kBytes = bytes, kLowest = lowest, kHighest = highest;
   static constexpr int kZero = zero, kSpan = span;
   static constexpr bool kHasMinimum = false;
-  STRATA_INLINE static float scale(Block b, int, int) { return load_half(b); }
+  STRATA_INLINE static auto scale(Block b, auto g, int) { return half_at<weights, bytes>(b, g); }
 };
 
 // ---- Blocks with one scale
@@ -78,7 +88,7 @@ struct Q4_0 : Quantized<2, 32, 18, -8, 7, 8> {
 struct Q4_1 : Quantized<3, 32, 20, 0, 15> {
   static constexpr bool kHasMinimum = true;
   STRATA_INLINE static Bytes codes(Block b, int) { return nibbles(b + 4); }
-  STRATA_INLINE static float minimum(Block b, int, int) { return -load_half(b + 2); }
+  STRATA_INLINE static auto minimum(Block b, auto g, int) { return -scale(b + 2, g, 0); }
 };
 
 struct Q5_0 : Quantized<6, 32, 22, -16, 15, 16> {
@@ -88,7 +98,7 @@ struct Q5_0 : Quantized<6, 32, 22, -16, 15, 16> {
 struct Q5_1 : Quantized<7, 32, 24, 0, 31> {
   static constexpr bool kHasMinimum = true;
   STRATA_INLINE static Bytes codes(Block b, int g) { return Q5_0::codes(b + 2, g); }
-  STRATA_INLINE static float minimum(Block b, int, int) { return -load_half(b + 2); }
+  STRATA_INLINE static auto minimum(Block b, auto g, int) { return -scale(b + 2, g, 0); }
 };
 
 struct Q8_0 : Quantized<8, 32, 34, -128, 127> {
@@ -106,6 +116,11 @@ struct MXFP4 : Quantized<39, 32, 17, -12, 12> {
   STRATA_INLINE static Bytes codes(Block b, int) { return lookup(kDoubled, nibbles(b + 1)); }
   STRATA_INLINE static float scale(Block b, int, int) {  // 2 ** (byte - 128); the lowest two are subnormal
     return std::bit_cast<float>(b[0] < 2 ? 0x200000 << b[0] : (b[0] - 1) << 23);
+  }
+  STRATA_INLINE static Floats scale(Block b, AllGroups, int) {
+    auto at = [&](int g) { return scale(b + g * kBytes, 0, 0); };
+    const float scales[8] = {at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)};
+    return load<Floats>(scales);
   }
 };
 
@@ -242,8 +257,7 @@ struct IQ2_S : Quantized<22, 256, 82, -43, 43, 0, 16> {
 
 struct IQ3_XXS : Quantized<18, 256, 98, -62, 62> {
   STRATA_INLINE static Bytes codes(Block b, int g) {
-    const Ints index = widen_u8(load<uint64_t>(b + 2 + 8 * g));
-    return negate(std::bit_cast<Bytes>(gather(kGridIQ3_XXS, index)), even_signs(word_at(b + 66, g)));
+    return negate(std::bit_cast<Bytes>(gather(kGridIQ3_XXS, b + 2 + 8 * g)), even_signs(word_at(b + 66, g)));
   }
   STRATA_INLINE static auto scale(Block b, auto g, int) {
     return load_half(b) * 0.25f * to_floats((word_at(b + 66, g) >> 27 & 30) + 1);
@@ -252,9 +266,10 @@ struct IQ3_XXS : Quantized<18, 256, 98, -62, 62> {
 
 struct IQ3_S : Quantized<21, 256, 110, -15, 15> {
   STRATA_INLINE static Bytes codes(Block b, int g) {
-    const Ints ninth = (splat<Ints>(word_at(b + 66 + g, 0)) << (8 - number(kAllGroups))) & 256;
-    const Ints index = widen_u8(load<uint64_t>(b + 2 + 8 * g)) | ninth;
-    return negate(std::bit_cast<Bytes>(gather(kGridIQ3_S, index)), bit_masks(b + 74 + 4 * g));
+    // An index has nine bits. The low eight fetch two entries, a nibble each, and the ninth picks one.
+    const Ints shift = (splat<Ints>(word_at(b + 65 + g, 0)) >> (number(kAllGroups) + 6)) & 4;
+    const Bytes magnitudes = std::bit_cast<Bytes>(gather(kGridIQ3_S, b + 2 + 8 * g) >> shift) & 15;
+    return negate(magnitudes, bit_masks(b + 74 + 4 * g));
   }
   STRATA_INLINE static auto scale(Block b, auto g, int) {
     return load_half(b) * to_floats(field_of(word_at(b + 106, 0), 4, g) * 2 + 1);

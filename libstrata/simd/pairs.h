@@ -196,11 +196,14 @@ inline void transpose(Ints* v) {
   for (int i = 0; i < 8; ++i) v[i] = from_lanes<Ints>([&](int j) { return lanes[j][i]; });
 }
 
-STRATA_INLINE Ints gather(const uint32_t* table, Ints index) {
-  auto four = [&](IntVec i) {
-    return IntVec{int(table[i[0]]), int(table[i[1]]), int(table[i[2]]), int(table[i[3]])};
-  };
-  return by_register(index, four);
+STRATA_INLINE Ints gather(const uint32_t* table, const uint8_t* index) {
+  return from_lanes<Ints>([&](int i) { return int32_t(table[index[i]]); });
+}
+
+STRATA_INLINE Floats gather_halves(auto address) {
+  uint16_t halves[8];
+  for (int i = 0; i < 8; ++i) halves[i] = load<uint16_t>(address(i));
+  return load_halves(halves);
 }
 
 STRATA_INLINE Bytes join(uint64_t a, uint64_t b, uint64_t c, uint64_t d) {

@@ -42,6 +42,12 @@ STRATA_INLINE Floats splat_half(const void* from) {
 }
 STRATA_INLINE void store_halves(void* to, Floats values) { store(to, _mm256_cvtps_ph(values, 0)); }
 
+// Lane i is the half at address(i).
+STRATA_INLINE Floats gather_halves(auto address) {
+  auto at = [&](int i) { return load<short>(address(i)); };
+  return _mm256_cvtph_ps(_mm_setr_epi16(at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)));
+}
+
 // Four lanes of `low`, then four of `high`.
 STRATA_INLINE Floats splat_two(float low, float high) {
   return _mm256_blend_ps(splat<Floats>(low), splat<Floats>(high), 0xf0);
@@ -95,11 +101,8 @@ STRATA_INLINE void transpose(Ints* v) {
   }
 }
 
-// table[index] in each lane. The gather instruction is slower on AMD, and on Intel with current microcode.
-STRATA_INLINE Ints gather(const uint32_t* table, Ints indices) {
-  uint32_t index[8];
-  store(index, indices);
-  asm("" : "+m"(index));  // reloading is cheaper than extracting
+// table[index[i]] in lane i. The gather instruction is slower on AMD, and on Intel with current microcode.
+STRATA_INLINE Ints gather(const uint32_t* table, const uint8_t* index) {
   auto at = [&](int i) { return _mm256_set1_ps(load<float>(table + index[i])); };
   const __m256 low = _mm256_blend_ps(_mm256_blend_ps(at(0), at(1), 2), _mm256_blend_ps(at(2), at(3), 8), 12);
   const __m256 high =

@@ -23,8 +23,11 @@ def codebooks() -> str:
         format_ = getattr(gguf.quants, name)
         format_.init_grid()
         grid = format_.grid.reshape(format_.grid_shape)
-        # IQ1 adds or subtracts an eighth, so its entries count in eighths, from the lower of the two.
-        table(f"Grid{name}", grid * 8 - 1 if name == "IQ1_S" else grid)
+        if name == "IQ1_S":  # it adds or subtracts an eighth, so entries count in eighths, from the lower
+            grid = grid * 8 - 1
+        if name == "IQ3_S":  # entries 256 apart share their bytes
+            grid = (grid[:256] + 16 * grid[256:]).astype(np.uint8)
+        table(f"Grid{name}", grid)
     signs = np.frombuffer(gguf.quants.IQ2_XXS.ksigns, np.uint8)[:, None]
     table("EvenSigns", -np.unpackbits(signs, axis=1, bitorder="little").astype(np.int8))
     return "\n".join([*lines, "}", ""])
