@@ -28,6 +28,8 @@ class ModelFile:
         self.layers = self.size("block_count") - self.size("nextn_predict_layers", 0)
         if not 0 < self.layers <= MOST_LAYERS:
             self.refuse(f"it has {self.layers} layers")
+        if (experts := self.size("expert_count", 0)) and self.size("expert_used_count") > experts:
+            self._refuse_value("expert_used_count", f"at most the {experts} experts that there are")
 
     def refuse(self, cause: str) -> NoReturn:
         raise ModelFileError(f"{self._pack.paths[0]}: {cause}")
@@ -46,7 +48,7 @@ class ModelFile:
         value = self.value(key, default)
         if isinstance(value, list) and value and value.count(value[0]) == len(value):
             value = value[0]
-        if not isinstance(value, int) or not (default != 0) <= value <= LARGEST_SIZE:
+        if type(value) is not int or not (default != 0) <= value <= LARGEST_SIZE:
             self._refuse_value(key, f"one whole number from 1 to {LARGEST_SIZE}")
         return value
 
@@ -54,9 +56,9 @@ class ModelFile:
         """A positive number. Files also write zero for "not set"."""
         value = self.value(key, default)
         value = default if value == 0 and default is not None else value
-        if not isinstance(value, int | float) or not 0 < value < 1e30:
+        if type(value) not in (int, float) or not 0 < value < 1e30:
             self._refuse_value(key, "a positive number")
-        return value
+        return float(value)
 
     def integers(self, key: str, default: list[int] | None = None, *, least: int = 0) -> list[int]:
         values = self.value(key, default)
@@ -107,5 +109,5 @@ class ModelFile:
             layer = re.match(r"blk\.(\d{1,9})\.", name)
             if not layer or not self.layers <= int(layer[1]) < self.size("block_count"):
                 self.refuse(
-                    f"the tensor {name} is not part of the {self._architecture} architecture as strata knows it"
+                    f"the tensor {name} is not part of the {self._architecture} architecture that strata runs"
                 )
