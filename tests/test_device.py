@@ -1,0 +1,208 @@
+"""The engine on a device with memory of its own: placement, transfers, expert offload and failures."""
+
+from contextlib import contextmanager
+from itertools import count
+
+import kl
+import numpy as np
+import pytest
+from kl import feed
+from numpy.testing import assert_array_equal
+from stand_in import DeviceError, StandIn
+
+import strata
+from strata._engine import Sampler, Work
+from strata._gguf import open_pack
+from strata._native import AbortedError
+
+TEXT = kl.texts("mini")["small"]
+IDS = TEXT.ids
+CONTEXT = 192
+
+
+@pytest.fixture(scope="module")
+def running_on(mini_path):
+    @contextmanager
+    def running_on(device):
+        """However the engine ends, it must have kept the contract and given everything back."""
+        try:
+            with kl.open_engine(
+                mini_path, context=CONTEXT, max_rows=160, max_outputs=160, backend=device
+            ) as e:
+                yield e
+        finally:
+            assert (device.violations, device.counts["close"]) == ([], 1)
+
+    return running_on
+
+
+@pytest.fixture(scope="module")
+def capacities(mini_path, running_on):
+    """Device memory that holds none, some and all of the experts."""
+    tensors = open_pack(mini_path).tensors.values()
+    experts = sum(t.nbytes for t in tensors if "_exps" in t.name and not t.name.startswith("blk.4."))
+    with running_on(device := StandIn()) as engine:
+        dense, sequence = device.used - experts, engine.bytes_for(CONTEXT)
+    return {"none": dense + sequence, "some": dense + 2 * sequence + experts // 2, "all": device.capacity}
+
+
+def mean_kl(engine):
+    """Over a prompt in two chunks, the first without logits, and decode rows past the indexer's budget."""
+    sequence = engine.sequence()
+    engine.step([Work(sequence, IDS[:5])])
+    logits = [feed(engine, sequence, IDS[5:150])]
+    logits += [feed(engine, sequence, token, decode=True) for token in IDS[150:, None]]
+    return TEXT.kl(np.vstack(logits), 5).mean()
+
+
+def future(engine, sequence):
+    return feed(engine, sequence.fork(), IDS[100:106], decode=True)
+
+
+def failing(name, after=0):
+    calls = count()
+
+    def hook(event):
+        if event == name and next(calls) == after:
+            raise DeviceError("it fell off the bus")
+
+    return hook
+
+
+@pytest.mark.parametrize("resident", ["none", "some", "all"])
+def test_the_host_serves_the_experts_that_do_not_fit(running_on, capacities, resident):
+    with running_on(device := StandIn(capacities[resident])) as engine:
+        device.counts.clear()
+        assert mean_kl(engine) < (kl.NUMPY_LIMIT if resident == "all" else kl.CPU_LIMITS["mini"])
+        assert engine.declined_ops == 0
+    assert (device.counts["hits"] > 0, device.counts["misses"] > 0) == (resident != "none", resident != "all")
+    # No step waits for the device more than once, or moves more than its logits.
+    assert device.counts["record"] == device.counts["launch"] >= device.counts["to host"]
+    assert device.counts["to device"] == 0
+
+
+@pytest.mark.parametrize(
+    "kinds",
+    [
+        {"embed", "ngram_embed", "hyper_write"},
+        {"attend", "convolve", "gather"},
+        {"select", "gated_delta", "route", "add"},
+        {"project", "experts"},
+    ],
+)
+def test_declined_ops_run_on_the_cpu_between_transfers(running_on, kinds):
+    with running_on(device := StandIn(declines=lambda op: op.kind in kinds)) as engine:
+        device.counts.clear()
+        assert mean_kl(engine) < kl.CPU_LIMITS["mini"]
+    assert min(device.counts["to device"], device.counts["to host"]) > device.counts["ngram_embed"]
+    assert not kinds & set(device.counts)
+
+
+def test_misses_are_served_between_declined_ops(running_on, capacities):
+    with running_on(device := StandIn(capacities["none"], lambda op: op.kind == "hyper_mix")) as engine:
+        assert mean_kl(engine) < kl.CPU_LIMITS["mini"]
+    assert device.counts["misses"] > 0
+
+
+@pytest.mark.parametrize("kinds", [(), ("select", "convolve")], ids=["on the device", "on both sides"])
+def test_state_operations(running_on, kinds):
+    with running_on(device := StandIn(declines=lambda op: op.kind in kinds)) as engine:
+        sequence = engine.sequence()
+        engine.step([work := Work(sequence, IDS[:140], snapshot_rows=[70])])
+        expected = future(engine, sequence)
+        assert device.counts["within device"] == 1
+
+        feed(engine, sequence, IDS[:8], decode=True, tentative=True)
+        sequence.keep(140)
+        assert_array_equal(future(engine, sequence), expected)
+
+        feed(engine, sequence, IDS[140:145], decode=True, tentative=True)
+        sequence.keep(143)
+        restored = engine.restore(sequence.export())
+        for resumed, start in ((work.snapshots[0], 70), (restored, 143)):
+            logits = feed(engine, resumed.fork(), IDS[start:][:20])
+            assert TEXT.kl(logits, start).mean() < (kl.CPU_LIMITS["mini"] if kinds else kl.NUMPY_LIMIT)
+        assert_array_equal(future(engine, restored), future(engine, sequence))
+
+
+def test_decoding_runs_ahead(running_on):
+    with running_on(StandIn()) as engine:
+        sequence = engine.sequence()
+        sampler = Sampler(engine, [], {}, max_tokens=10, top_p=1, repetition_penalty=1, logprobs=-1)
+        engine.step([Work(sequence, IDS[:100], sampler)])
+        engine.decode([sequence], [sampler])
+        assert [token.id for token in sampler.read(0)[0]] == IDS[100:110].tolist()
+
+
+@pytest.mark.parametrize("share", [0, 0.1, 0.5, 0.8])
+def test_too_little_memory_for_the_model(running_on, capacities, share):
+    device = StandIn(int(share * capacities["none"]))
+    with pytest.raises(strata.OutOfMemoryError, match="bytes of device memory"), running_on(device):
+        pass
+
+
+def test_too_little_memory_for_one_more_sequence(running_on, capacities):
+    with running_on(StandIn(capacities["none"])) as engine:
+        first, second = engine.sequence(), engine.sequence()
+        feed(engine, first, IDS[:100])
+        with pytest.raises(strata.OutOfMemoryError, match="bytes of device memory"):
+            feed(engine, second, IDS[:150])
+        del first
+        assert TEXT.kl(feed(engine, second, IDS[:150])).mean() < kl.CPU_LIMITS["mini"]
+
+
+@pytest.mark.parametrize("where", ["launch", "copy", "within device", "attend", "post", "to host"])
+def test_a_failure_in_a_step_changes_nothing(running_on, capacities, where):
+    with running_on(device := StandIn(capacities["some"])) as engine:
+        sequence = engine.sequence()
+        feed(engine, sequence, IDS[:30])
+        expected, device.hook = future(engine, sequence), failing(where)
+        fork = sequence.fork()
+        with pytest.raises(strata.BackendError, match="fell off the bus"):
+            feed(engine, fork, IDS[30:33])
+        assert device.idle
+        assert_array_equal(future(engine, fork), expected)
+
+
+@pytest.mark.parametrize("where", ["gated_delta", "post"])
+def test_an_abort_in_mid_run_changes_nothing(running_on, capacities, where):
+    with running_on(device := StandIn(capacities["none"])) as engine:
+        expected = feed(engine, engine.sequence(), IDS[:20])
+        device.counts.clear()
+        device.hook = lambda event: event == where and engine.abort()
+        sequence = engine.sequence()
+        with pytest.raises(AbortedError):
+            feed(engine, sequence, IDS[:2])
+        assert (device.counts[where], device.counts["attend"]) == (1, 0)
+        device.hook = lambda event: None
+        assert_array_equal(feed(engine, sequence, IDS[:20]), expected)
+
+
+def test_a_failed_step_leaves_no_request_in_the_mailbox(running_on, capacities):
+    """The next step would serve it while the device writes over its routes."""
+    with running_on(device := StandIn(capacities["none"])) as engine:
+        device.hook = failing("post")
+        with pytest.raises(strata.BackendError):
+            feed(engine, engine.sequence(), IDS[:2])
+        assert device.mailbox.served == device.mailbox.posted
+
+
+@pytest.mark.parametrize(("where", "after"), [("prepare", 0), ("copy", 3), ("to device", 3), ("copy", -9)])
+def test_a_failure_at_load_leaves_nothing_behind(running_on, where, after):
+    with running_on(sound := StandIn()):
+        device = StandIn()
+        device.hook = failing(where, after % sound.counts[where])  # the last copies are the experts'
+    with pytest.raises(strata.BackendError, match="fell off the bus"), running_on(device):
+        pass
+
+
+@pytest.mark.parametrize("operation", ["export", "import"])
+def test_a_failed_transfer_of_state_leaves_no_copy_queued(running_on, operation):
+    """One would use the caller's bytes after the call has returned."""
+    with running_on(device := StandIn()) as engine:
+        sequence = engine.sequence()
+        feed(engine, sequence, IDS[:70])
+        data, device.hook = sequence.export(), failing("copy", after=1)
+        with pytest.raises(strata.BackendError, match="fell off the bus"):
+            sequence.export() if operation == "export" else engine.restore(data)
+        assert device.idle
