@@ -1,0 +1,20 @@
+# Sourced by the scripts here: the repository's root, a scratch folder outside it, and a fresh environment.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+root=$PWD
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+step() { printf '\n== %s (at %d s)\n' "$1" "$SECONDS"; }
+
+# From another folder, so that the source tree cannot stand in for the installed package.
+try_the_command_line() (
+  cd "$scratch"
+  strata doctor
+  strata run "$root/tests/data/flash-next-mini/flash-next-mini-Q8_0.gguf" "Hello" --max-tokens 16
+)
+
+unset PYTHONPATH
+python3 -m venv "$scratch/venv"
+source "$scratch/venv/bin/activate"
+export PIP_DISABLE_PIP_VERSION_CHECK=1
