@@ -1,0 +1,46 @@
+"""Exceptions as the protocol reports them."""
+
+import logging
+from typing import Any
+
+from strata import BusyError, ClosedError, ContextOverflowError, OutOfMemoryError, SchemaError, TemplateError
+
+logger = logging.getLogger("strata")
+
+_KNOWN = {
+    ContextOverflowError: (400, "context_length_exceeded"),
+    SchemaError: (400, "invalid_schema"),
+    TemplateError: (400, "invalid_prompt"),
+    BusyError: (429, "rate_limit_exceeded"),
+    ClosedError: (503, "model_closed"),
+    OutOfMemoryError: (503, "out_of_memory"),
+}
+
+
+class ApiError(Exception):
+    def __init__(
+        self, message: str, *, status: int = 400, code: str | None = None, param: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = {429: "rate_limit_error"}.get(
+            status, "invalid_request_error" if status < 500 else "server_error"
+        )
+        self.json: dict[str, Any] = {"message": message, "type": kind, "param": param, "code": code}
+
+
+def as_api_error(error: Exception, *, started: bool) -> ApiError:
+    """A `ValueError` or `TypeError` is the caller's fault only until the request has `started`."""
+    if isinstance(
+        error, TimeoutError
+    ):  # only a client in this process sets a timeout, and it reports its own
+        raise error
+    if isinstance(error, ApiError):
+        return error
+    for kind, (status, code) in _KNOWN.items():
+        if isinstance(error, kind):
+            return ApiError(str(error), status=status, code=code)
+    if not started and isinstance(error, ValueError | TypeError | OverflowError | RecursionError):
+        return ApiError(str(error))
+    logger.error("a request failed", exc_info=error)
+    return ApiError(str(error), status=500, code="server_error")
