@@ -1,8 +1,8 @@
 """Run large mixture-of-experts language models inside your own process."""
 
-import importlib
-import logging
-from types import ModuleType
+import importlib as _importlib
+import logging as _logging
+from types import ModuleType as _ModuleType
 
 from strata import backends, quant
 from strata._conversation.session import AsyncSession, Session
@@ -53,11 +53,11 @@ __all__ = [
     "quant",
 ]
 
-logging.getLogger("strata").addHandler(logging.NullHandler())
+_logging.getLogger("strata").addHandler(_logging.NullHandler())
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> _ModuleType:
     """These have dependencies of their own, and are imported on first use."""
     if name in ("openai", "testing"):
-        return importlib.import_module(f"strata.{name}")
+        return _importlib.import_module(f"strata.{name}")
     raise AttributeError(f"module 'strata' has no attribute {name!r}")

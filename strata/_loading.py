@@ -77,8 +77,8 @@ def engine_opener(
             needed = engine.bytes_for(context or 1)
             engine.close()
             raise OutOfMemoryError(
-                f"a context of {context or 1:,} tokens needs {needed:,} bytes of state, and memory leaves room for "
-                f"{limit:,}, or {max(fits, 0):,} tokens: lower `context`, or raise `ram`"
+                f"a context of {context or 1:,} tokens needs {needed:,} bytes of state, and memory leaves "
+                f"room for {limit:,}, or {max(fits, 0):,} tokens: lower `context`, or raise `ram`"
             )
         return engine, context or min(file.context, fits)
 

@@ -1,8 +1,7 @@
 """`Model`: a model loaded in this process."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self, Unpack
@@ -32,11 +31,11 @@ class Model:
     """Any thread may call it; concurrent requests run as one batch, and reuse each other's prefixes.
 
     Args:
-        source: a GGUF file (any shard), a folder, "org/repo" or "org/repo:Q4_K_M". Safetensors are converted once.
+        source: a GGUF (any shard), a folder, "org/repo" or "org/repo:Q4_K_M". Safetensors are converted once.
         device: "auto", "cpu", one build of it such as "cpu:avx2", "numpy", or a `Backend`.
         context: the most tokens in one sequence. None: the model's own, as far as memory allows.
         kv: how attention's keys and values are stored.
-        ram: the memory to plan with, such as "16GiB", or "-2GiB" to leave that much. None: all that may be used.
+        ram: the memory to plan with, such as "16GiB", or "-2GiB" to leave that much. None: all there is.
         threads: None: one for each core that affinity and cgroups allow.
         cache_dir: a folder for prefixes that outlive the process, within `cache_size`.
         progress: is told how far a download or a conversion has come.
@@ -107,7 +106,7 @@ class Model:
         return self._runtime.render(messages, as_tools(tools or ()), options)
 
     def logits(self, ids: TokenIds, last: int | None = None) -> NDArray[np.float32]:
-        """[rows, vocabulary]: row i scores the token after `ids[i]`. With `last`, only that many last rows."""
+        """[rows, vocabulary]: row i scores the token after `ids[i]`. `last` keeps that many last rows."""
         prompt = self._runtime.check_ids(ids)
         rows = len(prompt) if last is None else check_number("last", last, int, 1, len(prompt))
         logits = np.empty((rows, self._runtime.engine.vocabulary), np.float32)
@@ -115,7 +114,7 @@ class Model:
         return logits
 
     def generate(self, prompt: str | TokenIds, **options: Unpack[Options]) -> Reply:
-        """Continue raw text, which may hold control tokens and gets a BOS if the model uses one, or token ids."""
+        """Continue token ids, or raw text, which may hold control tokens and gets a BOS if one is used."""
         return finish(self._stream(prompt, False, options))
 
     def chat(self, messages: str | Sequence[Any], **options: Unpack[ChatOptions]) -> Reply:
@@ -130,11 +129,7 @@ class Model:
         return self._stream(prompt, chat, options)
 
     def _stream(self, prompt: Any, chat: bool, options: Mapping[str, Any]) -> Stream:
-        @contextmanager
-        def source() -> Iterator[tuple[Request, Callable[[Reply], None]]]:
-            yield Request(prompt, chat, check_options(options, chat=chat)), lambda reply: None
-
-        return Stream(self._runtime, source())
+        return Stream(self._runtime, lambda: Request(prompt, chat, check_options(options, chat=chat)))
 
     def session(
         self,
@@ -143,7 +138,7 @@ class Model:
         messages: Sequence[Any] | None = None,
         **options: Unpack[ChatOptions],
     ) -> Session:
-        """A conversation that begins with `system` and then `messages`. Its options are its calls' defaults."""
+        """A conversation that begins with `system`, then `messages`. Its options are its calls' defaults."""
         return Session(self._history(system, messages, options))
 
     def async_session(
@@ -163,7 +158,7 @@ class Model:
         return History(self._runtime, opening + as_messages(messages), options)
 
     def load_session(self, path: str | os.PathLike[str], **options: Unpack[ChatOptions]) -> Session:
-        """Open a saved Session. `options` replace saved ones; pass `tools` and `schema` again to get Python objects."""
+        """Open a saved Session. `options` replace saved ones, whose tools and schema are only JSON."""
         return Session(History.load(self._runtime, path, options))
 
     async def load_async_session(

@@ -7,6 +7,9 @@ import secrets
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict, cast
 
+from strata._chat import as_tools
+from strata._text.messages import plain
+
 MOST_LOGPROBS = 20
 
 
@@ -85,7 +88,7 @@ def check_number(name: str, value: Any, kind: type, lowest: float, highest: floa
 
 
 def check_options(given: Mapping[str, Any], *, chat: bool) -> ChatOptions:
-    """A checked copy, in which `stop` is a list and `logprobs` a count of alternatives."""
+    """A checked copy, in which `stop` is a list, `logprobs` a count, and each tool a `Tool`."""
     names = (ChatOptions if chat else Options).__annotations__
     options = dict(given)
     for name, value in given.items():
@@ -109,6 +112,10 @@ def check_options(given: Mapping[str, Any], *, chat: bool) -> ChatOptions:
             options[name] = _check_stop(value)
         elif name in ("logit_bias", "template_options") and not isinstance(value, Mapping):
             raise TypeError(f"{name} must be a dict, not {type(value).__name__}")
+        elif name == "template_options":
+            options[name] = plain(value, name)
+        elif name == "tools":
+            options[name] = as_tools(value)
         elif name == "logit_bias":
             options[name] = {
                 check_number("a key of logit_bias", token, int, 0, 2**31 - 1): check_number(

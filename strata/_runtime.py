@@ -43,7 +43,8 @@ class Runtime:
             self.tokenizer = Tokenizer(pack.metadata)
             if self.tokenizer.size != engine.vocabulary:
                 raise ModelFileError(
-                    f"{self.path}: the tokenizer has {self.tokenizer.size} tokens, and the weights {engine.vocabulary}"
+                    f"{self.path}: the tokenizer has {self.tokenizer.size} tokens, "
+                    f"and the weights {engine.vocabulary}"
                 )
             self.template = ChatTemplate(pack.metadata, self.tokenizer)
             self.dialect = Dialect(pack.metadata, self.tokenizer)
@@ -93,7 +94,8 @@ class Runtime:
             raise TypeError(f"token ids must be a flat sequence of integers, not {ids!r:.60}")
         if len(wrong := np.flatnonzero((tokens < 0) | (tokens >= self.engine.vocabulary))):
             raise ValueError(
-                f"token id {tokens[wrong[0]]} at position {wrong[0]} is outside the vocabulary of {self.engine.vocabulary}"
+                f"token id {tokens[wrong[0]]} at position {wrong[0]} "
+                f"is outside the vocabulary of {self.engine.vocabulary}"
             )
         if len(tokens) + room > self.context:
             raise ContextOverflowError(
@@ -102,7 +104,7 @@ class Runtime:
         return tokens.astype(np.int32)
 
     def marks(self, prompt: Tokens) -> list[int]:
-        """Where to snapshot recurrent state: after the first message, and after ever fewer towards the start."""
+        """Where to snapshot recurrent state: after the first message, the last two, and a few between."""
         ends = (np.flatnonzero(np.isin(prompt, list(self.tokenizer.stop_ids))) + 1).tolist()
         if not ends:
             return [len(prompt) - 1]
@@ -115,8 +117,7 @@ class Runtime:
     def wait(self, job: Job, seconds: float = POLL_SECONDS) -> None:
         """Wait a little for the job to change, and raise whatever has ended it."""
         if not job.finished:
-            job.changed.wait(max(0, min(seconds, job.deadline - time.monotonic())))
-            job.changed.clear()
+            job.changed.wait(min(seconds, job.deadline - time.monotonic()))
         if job.error:
             raise job.error
         if not job.finished and time.monotonic() > job.deadline:

@@ -99,7 +99,7 @@ class SavedSession:
 
 
 class DiskArchive:
-    """Prefixes that outlive the process. It is only a cache: a file that cannot be written or used is skipped."""
+    """Prefixes that outlive the process. It is only a cache, so a file that gives trouble is skipped."""
 
     SHORTEST = 128  # tokens; a shorter prefix is read about as fast as it is loaded
 

@@ -9,8 +9,8 @@ from typing import Any
 import strata
 
 SAMPLING = {
-    "max_tokens": int, "temperature": float, "top_k": int, "top_p": float, "min_p": float, "presence_penalty": float,
-    "frequency_penalty": float, "repetition_penalty": float, "seed": int,
+    "max_tokens": int, "temperature": float, "top_k": int, "top_p": float, "min_p": float, "seed": int,
+    "presence_penalty": float, "frequency_penalty": float, "repetition_penalty": float,
 }  # fmt: skip
 
 

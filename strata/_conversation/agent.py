@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from strata._chat import Tool, as_tools
 from strata._conversation.history import History, Input, as_messages
 from strata._conversation.stream import Stream
-from strata._events import Message, Reply
+from strata._events import Message
 from strata._options import check_number
 from strata._runtime import deadline_for, logger
 
@@ -64,7 +64,7 @@ def _jsonable(value: Any) -> Any:
     )
 
 
-# The caller finishes each stream, or makes each invocation, before it asks for the next. The last is a stream.
+# The caller finishes each stream, or makes each invocation, before asking for the next. The last is a stream.
 Steps: TypeAlias = Generator[Stream | Invocation, None, None]
 
 
@@ -79,17 +79,18 @@ def run_steps(history: History, given: Input, max_steps: int, options: Mapping[s
         new = as_messages(given)
         if _resumes(history.messages, new):
             new = []
-        reply: Reply | None = None
         for _ in range(max_steps):
             for call in [] if new else _unanswered(history.messages):
-                yield _invocation(history, call, tools, reply)
+                yield _invocation(history, call, tools)
+            # A forced call is forced once, across retries too, or the model could never answer.
+            if not new and history.messages and history.messages[-1]["role"] == "tool":
+                merged["tool_choice"] = "none" if merged.get("tool_choice") == "none" else None
             remaining = max(0, deadline - time.monotonic())
             stream = history.stream(new, {**merged, "timeout": remaining}, exclusive=False)
             yield stream
-            reply, new = stream.reply, []
-            if reply.finish_reason != "tool_calls":
+            if stream.reply.finish_reason != "tool_calls":
                 return
-            merged["tool_choice"] = None  # a forced call is forced once, or the model could never answer
+            new = []
 
 
 def _resumes(messages: list[Message], new: list[Message]) -> bool:
@@ -109,11 +110,9 @@ def _unanswered(messages: list[Message]) -> list[Message]:
     return []
 
 
-def _invocation(
-    history: History, call: Message, tools: Mapping[str, Tool], reply: Reply | None
-) -> Invocation:
+def _invocation(history: History, call: Message, tools: Mapping[str, Tool]) -> Invocation:
     name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
-    error = next((made.error for made in reply.tool_calls if made.id == call["id"]), None) if reply else None
+    error = history.call_errors.get(call.get("id", ""))
 
     def invoke() -> Any:
         if error or name not in tools:

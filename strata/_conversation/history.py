@@ -2,11 +2,11 @@
 
 import copy
 import os
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, cast
 
 import numpy as np
 
@@ -46,9 +46,9 @@ class History:
         self.runtime = runtime
         self.messages = messages  # replaced, never changed, so forks and streams can share it
         self.options = check_options(options, chat=True)
-        as_tools(self.options.get("tools") or ())
+        self.call_errors: dict[str, str | None] = {}  # of the last reply's calls; messages do not hold them
         self._pin = Pin()
-        self._turn = threading.Lock()
+        self._holders: dict[str, object] = {}
         self._closed = False
 
     def check_open(self) -> None:
@@ -58,41 +58,51 @@ class History:
 
     def close(self) -> None:
         self._closed = True
-        self._pin.keys = frozenset()
+        self._pin = Pin()  # the cache forgets a pin once nothing refers to it
+
+    def _claim(self, holder: object) -> None:
+        """Unlike a lock it knows its holder, so a release is safe wherever Ctrl-C has struck."""
+        self.check_open()
+        if self._holders.setdefault("turn", holder) is not holder:
+            raise BusyError("the Session is in the middle of another turn; fork it to run two at once")
+
+    def _release(self, holder: object) -> None:
+        if self._holders.get("turn") is holder:
+            del self._holders["turn"]
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
-        self.check_open()
-        if not self._turn.acquire(blocking=False):
-            raise BusyError("the Session is in the middle of another turn; fork it to run two at once")
+        holder = object()
         try:
+            self._claim(holder)
             yield
         finally:
-            self._turn.release()
+            self._release(holder)
 
     def merged(self, options: Mapping[str, Any]) -> ChatOptions:
         return override(self.options, check_options(options, chat=True))
 
     def stream(self, given: Input, options: Mapping[str, Any], *, exclusive: bool = True) -> Stream:
         """Without `exclusive`, the caller already holds the turn."""
+        holder = object()
 
-        @contextmanager
-        def source() -> Iterator[tuple[Request, Callable[[Reply], None]]]:
-            with self.exclusive() if exclusive else nullcontext():
-                messages = self.messages + as_messages(given)
+        def begin() -> Request:
+            if exclusive:
+                self._claim(holder)
+            return Request(self.messages + as_messages(given), True, self.merged(options), self._pin)
 
-                def commit(reply: Reply) -> None:
-                    self.messages = [*messages, copy.deepcopy(reply.message)]
+        return Stream(self.runtime, begin, self._commit, partial(self._release, holder))
 
-                yield Request(messages, True, self.merged(options), self._pin), commit
-
-        return Stream(self.runtime, source())
+    def _commit(self, request: Request, reply: Reply) -> None:
+        self.call_errors = {call.id: call.error for call in reply.tool_calls}
+        self.messages = [*cast(list[Message], request.prompt), copy.deepcopy(reply.message)]
 
     def fork(self) -> Self:
         self.check_open()
         fork = copy.copy(self)
-        fork._pin, fork._turn = Pin(self._pin.keys), threading.Lock()
-        self.runtime.scheduler.hold(fork._pin)
+        fork._pin, fork._holders = Pin(), {}
+        # On the worker, which may not have pinned the last turn yet.
+        self.runtime.scheduler.call(partial(PrefixCache.share, original=self._pin, pin=fork._pin))
         return fork
 
     def rewind(self, turns: int) -> None:
@@ -110,7 +120,7 @@ class History:
         tools = as_tools(self.options.get("tools") or ())
         if messages and messages[-1]["role"] in ("user", "tool"):
             return self.runtime.check_ids(self.runtime.render(messages, tools, self.options, for_reply=False))
-        # Some templates refuse a history without a question, and some write earlier turns differently before one.
+        # Templates may refuse a history without a question, or write earlier turns differently before one.
         a, b = (
             np.array(self.runtime.render(messages + as_messages(text), tools, self.options)) for text in "a?"
         )

@@ -61,9 +61,9 @@ class Session(BaseSession):
         return finish(self.stream(message, **options))
 
     def run(self, message: Input = None, *, max_steps: int = 16, **options: Unpack[ChatOptions]) -> Reply:
-        """Chat, and call the tools that the model asks for, until it answers or has replied `max_steps` times.
+        """Chat, and call the model's tools, until it answers or has replied `max_steps` times.
 
-        Each tool's result joins the history at once. After an interruption the same call carries on from there.
+        Each result joins the history at once. After an interruption the same call carries on from there.
         """
         with closing(run_steps(self._history, message, max_steps, options)) as steps:
             for step in steps:

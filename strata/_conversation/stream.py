@@ -1,20 +1,16 @@
 """A reply as it is generated, for sync and async code alike."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable
 from functools import partial
 from types import TracebackType
-from typing import Self, TypeAlias
+from typing import Self
 
 from strata._conversation.threads import in_thread
 from strata._conversation.turn import Request, Turn
 from strata._errors import ClosedError
 from strata._events import Done, Event, Reply
 from strata._runtime import Runtime, deadline_for
-
-# Entered when the stream starts and left when it ends. It gives the request, and what to do with the reply.
-Source: TypeAlias = AbstractContextManager[tuple[Request, Callable[[Reply], None]]]
 
 
 class Stream:
@@ -24,11 +20,16 @@ class Stream:
     compute and undoes the turn.
     """
 
-    def __init__(self, runtime: Runtime, source: Source) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        begin: Callable[[], Request],
+        commit: Callable[[Request, Reply], None] = lambda request, reply: None,
+        release: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`release` undoes `begin`. It may be called twice, or after a `begin` that failed or never ran."""
         self._runtime = runtime
-        self._source = source
-        self._cleanup = ExitStack()
-        self._commit: Callable[[Reply], None] = lambda reply: None
+        self._begin, self._commit, self._release = begin, commit, release
         self._turn: Turn | None = None
         self._events: deque[Event] = deque()
         self._reply: Reply | None = None
@@ -52,53 +53,52 @@ class Stream:
             turn.cancel()
 
     def _end(self) -> None:
-        self._over = True
-        self._events.clear()
-        self._cleanup.close()
+        self._started = self._over = True
+        self._release()
+        if self._turn:
+            self._turn.cancel()
 
     def __del__(self) -> None:
-        self._end()
-
-    @contextmanager
-    def _ending_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
+        if getattr(self, "_started", False) and not self._over:  # Ctrl-C can cut `__init__` short
             self._end()
-            raise
 
     def _open(self) -> Callable[[], Turn]:
         """Returns the slow part of starting, which changes nothing and so may run on any thread."""
         self._started = True
-        request, self._commit = self._cleanup.enter_context(self._source)
+        request = self._begin()
         return partial(Turn, self._runtime, request, deadline_for(request.options.get("timeout")))
 
     def _start(self, turn: Turn) -> None:
-        self._cleanup.callback(turn.cancel)
         self._turn = turn
         turn.start()
         if self._cancelled:
             turn.cancel()
 
-    def _pop(self) -> Event:
+    def _pop(self, turn: Turn) -> Event:
         event = self._events.popleft()
         if isinstance(event, Done):
-            self._commit(event.reply)
+            self._commit(turn.request, event.reply)
             self._reply = event.reply
             self._end()
         return event
 
     def __enter__(self) -> Self:
-        if not self._started:
-            with self._ending_on_error():
+        try:
+            if not self._started:
                 self._start(self._open()())
-        return self
+            return self
+        except BaseException:
+            self._end()
+            raise
 
     async def __aenter__(self) -> Self:
-        if not self._started:
-            with self._ending_on_error():
+        try:
+            if not self._started:
                 self._start(await in_thread(self._open()))
-        return self
+            return self
+        except BaseException:
+            self._end()
+            raise
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
@@ -124,19 +124,25 @@ class Stream:
         self.__enter__()
         if self._over or not self._turn:
             raise StopIteration
-        with self._ending_on_error():
+        try:
             while not self._events:
                 self._events += self._turn.poll()
-            return self._pop()
+            return self._pop(self._turn)
+        except BaseException:
+            self._end()
+            raise
 
     async def __anext__(self) -> Event:
         await self.__aenter__()
         if self._over or not self._turn:
             raise StopAsyncIteration
-        with self._ending_on_error():
+        try:
             while not self._events:
                 self._events += await in_thread(self._turn.poll)
-            return self._pop()
+            return self._pop(self._turn)
+        except BaseException:
+            self._end()
+            raise
 
     def _drain(self) -> None:
         for _ in self:

@@ -8,6 +8,7 @@ from typing import Any
 
 from strata._chat import ReplyParser, Schema, as_tools
 from strata._engine import Sampler, Token
+from strata._errors import SchemaError
 from strata._events import (
     Done,
     Event,
@@ -22,6 +23,7 @@ from strata._events import (
     ToolCall,
     Usage,
 )
+from strata._native import lib
 from strata._options import ChatOptions, sampler_fields
 from strata._runtime import POLL_SECONDS, Runtime
 from strata._scheduling import Job, Pin
@@ -38,11 +40,11 @@ class Request:
 
 
 class Turn:
-    """Making one raises whatever is wrong with the request, and starts nothing. One thread at a time polls it."""
+    """Making one checks the request, and starts nothing. One thread at a time polls it."""
 
     def __init__(self, runtime: Runtime, request: Request, deadline: float) -> None:
         runtime.scheduler.check_open()
-        self._runtime = runtime
+        self._runtime, self.request = runtime, request
         options, tokenizer = request.options, runtime.tokenizer
         tools = as_tools(options.get("tools") or ())
         ids: Any = request.prompt
@@ -105,7 +107,7 @@ class Turn:
     def cancel(self) -> None:
         """Stop the compute. From any thread; polling then ends with what was generated so far."""
         self._runtime.scheduler.cancel(self._job)
-        self._job.changed.set()
+        self._job.changed.ring()
 
     def poll(self) -> list[Event]:
         """Wait a little, and return what has happened since the last call. `Done` comes last."""
@@ -122,8 +124,8 @@ class Turn:
         tokens, ended = self._sampler.read(max(0, min(POLL_SECONDS, job.deadline - time.monotonic())))
         if job.error or not self._sampler.ended:
             self._runtime.wait(job, 0)
-        if len(tokens) > 1:  # the engine may have paused for us
-            self._runtime.scheduler.resume()
+        if len(tokens) >= lib.STRATA_RUN_AHEAD:  # the engine has paused for us
+            self._runtime.scheduler.wake()
         known = len(self._parts)
         for token in tokens:
             self._tokens.append(token)
@@ -155,12 +157,18 @@ class Turn:
             usage=Usage(len(self._job.prompt), self._job.cached, len(self._tokens)),
             reasoning=reasoning,
             tool_calls=calls,
-            parsed=self._schema.parse(text) if self._schema and whole else None,
+            parsed=self._parse(text) if whole else None,
             tokens=[token.id for token in self._tokens],
             logprobs=[Logprob(*token) for token in self._tokens] if self._wants_logprobs else None,
             timings=self._timings(),
             message=assistant_message(text, reasoning, calls),
         )
+
+    def _parse(self, text: str) -> Any:
+        try:
+            return self._schema.parse(text) if self._schema else None
+        except ValueError as error:  # a type's own validators can ask for more than its JSON Schema says
+            raise SchemaError(f"the answer {text!r:.200} is refused by the schema: {error}") from error
 
     def _timings(self) -> Timings:
         job = self._job

@@ -1,6 +1,5 @@
 """One request, as the worker and the caller share it."""
 
-import threading
 import time
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -9,12 +8,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata._engine import Sampler, Sequence, Tokens
+from strata._scheduling.bell import Bell
 from strata._scheduling.prefixes import Pin
 
 
 class Guide(Protocol):
     """Limits which tokens may come next. It runs on the worker, between steps."""
 
+    @property
+    def finished(self) -> bool: ...
     def mask(self) -> NDArray[np.uint32] | None: ...
     def advance(self, token: int, /) -> None: ...
     def rollback(self, count: int, /) -> None: ...
@@ -32,12 +34,12 @@ class Job:
     pin: Pin | None = None
     deadline: float = float("inf")
 
-    # The worker writes these, and then sets `changed`.
+    # The worker writes these, and then rings `changed`.
     cached: int = 0
     read: int = 0
     error: BaseException | None = None
     finished: bool = False
-    changed: threading.Event = field(default_factory=threading.Event)
+    changed: Bell = field(default_factory=Bell)
     submitted_at: float = field(default_factory=time.monotonic)
     started_at: float | None = None
     first_token_at: float | None = None

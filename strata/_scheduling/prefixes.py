@@ -21,8 +21,7 @@ def shared_length(a: Tokens, b: Tokens) -> int:
 class Pin:
     """A Session's wish that the state of its last turn be the last to go."""
 
-    def __init__(self, keys: frozenset[int] = frozenset()) -> None:
-        self.keys = keys
+    keys: frozenset[int] = frozenset()
 
 
 class Archive(Protocol):
@@ -45,7 +44,7 @@ class PrefixCache:
     """Entries share their pages, so each costs its recurrent state and the pages that only it has.
 
     Eviction is GreedyDual: an entry's priority is the tokens that it saves, twice that once it has been of
-    use, on top of a clock that rises with each eviction. So short side requests go before a long
+    use, on top of a clock that rises as tokens are evicted. So short side requests go before a long
     conversation, and an abandoned one still ages out.
     """
 
@@ -80,16 +79,27 @@ class PrefixCache:
     def add(self, sequences: list[Sequence], pin: Pin | None = None, *, reused: int = 0) -> None:
         """Keep what one request leaves behind. It began from `reused` tokens of an earlier one's state."""
         entries = [self._insert(sequence) for sequence in sequences if len(sequence)]
+        if not entries:
+            return
+        # A retry or an edit of this request starts from the same snapshot again.
+        start = entries[-1].tokens[:reused]
+        entries[:0] = [
+            old for old in self._entries if old not in entries and np.array_equal(old.tokens, start)
+        ]
         for entry in entries:
             saved = len(entry.tokens) + min(reused, len(entry.tokens))
             entry.priority = max(entry.priority, self._clock + saved)
-        if pin and entries:
+        if len(entries) > 1:  # the last snapshot serves the next turn even if the template rewrites the reply
+            entries[-2].priority = max(entries[-2].priority, entries[-1].priority)
+        if pin:
             pin.keys = frozenset(entry.key for entry in entries)
             self._pins.add(pin)
         while len(self._entries) > MOST_ENTRIES:
             self.evict(pinned_too=True)
 
-    def hold(self, pin: Pin) -> None:
+    def share(self, original: Pin, pin: Pin) -> None:
+        """Make `pin` hold what `original` holds."""
+        pin.keys = original.keys
         self._pins.add(pin)
 
     def _insert(self, sequence: Sequence) -> Entry:
@@ -107,17 +117,25 @@ class PrefixCache:
 
     def evict(self, *, pinned_too: bool, spare: int = 0) -> bool:
         """Drop the least valuable entry, but none of the best `spare`. False if there is none to drop."""
-        pinned = frozenset[int]().union(*(pin.keys for pin in self._pins))
+        pinned = self._pinned()
         entries = [entry for entry in self._entries if pinned_too or entry.key not in pinned]
         if len(entries) <= spare:
             return False
-        entry = min(entries, key=lambda entry: (entry.key in pinned, entry.priority))
-        self._clock = max(self._clock, entry.priority)
+        entry = min(entries, key=lambda entry: (entry.key in pinned, entry.priority, -len(entry.tokens)))
         self._entries.remove(entry)
+        # One of a conversation's many snapshots is a small loss, and must not age the others to its priority.
+        kept = max((shared_length(entry.tokens, other.tokens) for other in self._entries), default=0)
+        self._clock = max(self._clock, min(entry.priority, self._clock + 2 * (len(entry.tokens) - kept)))
         if self._archive:
             self._archive.put(entry.sequence)
         return True
 
     def close(self) -> None:
-        while self.evict(pinned_too=True):  # the best go last, so they are the archive's newest
-            pass
+        pinned = self._pinned()
+        if self._archive:  # the best go last, so they are the archive's newest
+            for entry in sorted(self._entries, key=lambda entry: (entry.key in pinned, entry.priority)):
+                self._archive.put(entry.sequence)
+        self._entries.clear()
+
+    def _pinned(self) -> frozenset[int]:
+        return frozenset[int]().union(*(pin.keys for pin in self._pins))

@@ -4,9 +4,9 @@ import logging
 import os
 import threading
 import time
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -15,11 +15,14 @@ import numpy as np
 from strata._engine import Engine, Work
 from strata._errors import BusyError, ClosedError, OutOfMemoryError
 from strata._native import AbortedError
+from strata._scheduling.bell import Bell
 from strata._scheduling.job import Job
-from strata._scheduling.prefixes import Pin, PrefixCache
+from strata._scheduling.prefixes import PrefixCache
 
 T = TypeVar("T")
 logger = logging.getLogger("strata")
+
+Errand = tuple[Callable[[PrefixCache], Any], Future[Any]]
 
 MOST_WAITING = 256
 ROOM_TO_GROW = 256  # tokens; a request is admitted only if its reply can get at least this far
@@ -43,11 +46,13 @@ class Scheduler:
     def __init__(self, engine: Engine, prefixes: PrefixCache) -> None:
         self._engine = engine
         self._prefixes = prefixes
-        self._wake = threading.Condition()
-        self._waiting: deque[Job] = deque()
+        self._bell = Bell()
+        self._door = threading.Lock()  # keeps new work from arriving after the worker's last look
+        self._waiting: list[Job] = []
         self._running: list[Job] = []
-        self._errands: deque[tuple[Callable[[PrefixCache], Any], Future[Any]]] = deque()
+        self._errands: list[Errand] = []
         self._closed = False
+        self._crowded = False  # a job was put back for want of memory, and none has finished since
         self._prompt_tokens = self._cached_tokens = 0
         self._prompt_rate = 0.0
         self._process = os.getpid()
@@ -61,41 +66,38 @@ class Scheduler:
             raise ClosedError("a Model does not survive os.fork: open it in the process that uses it")
 
     def submit(self, job: Job) -> None:
-        self.check_open()
-        with self._wake:
+        self._enqueue(self._waiting, job, MOST_WAITING)
+
+    def call(self, errand: Callable[[PrefixCache], T]) -> Future[T]:
+        """Run `errand` on the worker, between steps, once the jobs that have ended are in the cache."""
+        future: Future[T] = Future()
+        self._enqueue(self._errands, (errand, future))
+        return future
+
+    def _enqueue(self, queue: list[T], item: T, limit: float = float("inf")) -> None:
+        self.check_open()  # after os.fork the lock may be held for good
+        with self._door:
             self.check_open()
-            if len(self._waiting) >= MOST_WAITING:
-                raise BusyError(f"{MOST_WAITING} requests are queued already")
-            self._waiting.append(job)
-            self._interrupt()
+            if len(queue) >= limit:
+                raise BusyError(f"{limit} requests are queued already")
+            queue.append(item)
+        self.wake()
 
     def cancel(self, job: Job) -> None:
+        if os.getpid() != self._process:
+            return
         job.cancelled = True
         if job.sampler:
             job.sampler.cancel()
-        if not job.finished and os.getpid() == self._process:
-            with self._wake:
-                if job in self._running and len(job.unread):
-                    self._engine.abort()
-                self._interrupt()
+        if not job.finished:
+            if job in self._running and len(job.unread):
+                self._engine.abort()
+            self.wake()
 
-    def resume(self) -> None:
-        """A reader has taken tokens from a job that was waiting for it."""
-        with self._wake:
-            self._interrupt()
-
-    def call(self, errand: Callable[[PrefixCache], T]) -> "Future[T]":
-        """Run `errand` on the worker, between steps."""
-        future: Future[T] = Future()
-        self.check_open()
-        with self._wake:
-            self.check_open()
-            self._errands.append((errand, future))
-            self._interrupt()
-        return future
-
-    def hold(self, pin: Pin) -> None:
-        self.call(lambda prefixes: prefixes.hold(pin))
+    def wake(self) -> None:
+        """Make the worker look at its jobs again, as when a reader has taken tokens from a paused one."""
+        self._engine.yield_now()
+        self._bell.ring()
 
     def stats(self) -> Stats:
         counts = len(self._running), len(self._waiting), self._prompt_tokens, self._cached_tokens
@@ -104,22 +106,16 @@ class Scheduler:
     def close(self) -> None:
         if os.getpid() != self._process:
             return
-        with self._wake:
-            self._closed = True
-            self._engine.abort()
-            self._interrupt()
+        self._closed = True
+        self._engine.abort()
+        self.wake()
         if threading.current_thread() is not self._worker:
             self._worker.join()
-
-    def _interrupt(self) -> None:
-        self._engine.yield_now()
-        self._wake.notify()
 
     def _serve(self) -> None:
         try:
             while not self._closed:
-                self._tidy()
-                self._admit()
+                self._take_in()
                 if jobs := [job for job in self._running if not job.paused][: self._engine.max_outputs]:
                     self._advance(jobs)
                 else:
@@ -130,24 +126,18 @@ class Scheduler:
             self._shut_down()
 
     def _sleep(self) -> None:
-        with self._wake:
-            jobs = [*self._running, *self._waiting]
-            if (
-                not self._closed
-                and not self._errands
-                and all(job.paused and not self._is_over(job) for job in jobs)
-            ):
-                self._wake.wait()
+        deadline = min((job.deadline for job in self._running + self._waiting), default=float("inf"))
+        self._bell.wait(deadline - time.monotonic())
 
     def _shut_down(self) -> None:
-        with self._wake:
+        with self._door:
             self._closed = True
-        error = ClosedError("the Model was closed during the request")
-        for job in [*self._running, *self._waiting]:
-            self._finish(job, None if self._is_over(job) else error)
-        for _, future in self._errands:
-            future.set_exception(error)
+        cause = "the Model was closed during the request"
         try:
+            for _, future in self._errands:
+                future.set_exception(ClosedError(cause))
+            for job in self._running + self._waiting:
+                self._finish(job, None if self._is_over(job) else ClosedError(cause))
             self._prefixes.close()
         finally:
             self._engine.close()
@@ -158,55 +148,61 @@ class Scheduler:
             job.sampler.ended if job.sampler else job.sequence is not None and not len(job.unread)
         )
 
-    def _tidy(self) -> None:
-        with self._wake:
-            jobs = [*self._running, *self._waiting]
-        for job in jobs:
+    def _take_in(self) -> None:
+        # Noted first, so that whatever follows the end of a job finds that job's state in the cache.
+        arrived, errands = self._waiting.copy(), len(self._errands)
+        for job in self._running + arrived:
             if self._is_over(job):
                 self._finish(job)
             elif time.monotonic() > job.deadline:
                 self._finish(job, TimeoutError("the request did not finish within its timeout"))
-        while self._errands:
-            errand, future = self._errands.popleft()
+        for _ in range(errands):
+            errand, future = self._errands.pop(0)
             try:
                 future.set_result(errand(self._prefixes))
             except Exception as error:
                 future.set_exception(error)
+        self._admit([job for job in arrived if not job.finished and not job.paused])
 
     def _finish(self, job: Job, error: BaseException | None = None) -> None:
-        # A failed step changes nothing, so whatever a job has read is sound.
-        self._release(job)
-        with self._wake:
-            self._running.remove(job) if job in self._running else self._waiting.remove(job)
-        budget = self._engine.state_limit // 4
-        while self._engine.state_bytes > budget and self._prefixes.evict(pinned_too=False, spare=4):
-            pass
+        if job in self._running:
+            self._running.remove(job)
+            self._crowded = False
+        else:
+            self._waiting.remove(job)
         job.error, job.finished_at, job.finished = error, time.monotonic(), True
         if job.sampler:
             job.sampler.cancel()
-        job.changed.set()
-
-    def _release(self, job: Job) -> None:
-        if job.sequence is not None:
+        job.changed.ring()
+        if job.sequence is not None:  # a failed step changes nothing, so whatever was read is sound
             self._prefixes.add([*job.snapshots, job.sequence], job.pin, reused=job.cached)
-        job.sequence, job.snapshots = None, []
+        job.sequence, job.snapshots, job.pin = None, [], None
+        budget = self._engine.state_limit // 4
+        while self._engine.state_bytes > budget and self._prefixes.evict(pinned_too=False, spare=4):
+            pass
+
+    @contextmanager
+    def _failing(self, *jobs: Job) -> Iterator[None]:
+        """An error ends these jobs, and no others."""
+        try:
+            yield
+        except Exception as error:
+            for job in jobs:
+                if not job.finished:
+                    self._finish(job, error)
 
     def _bytes_for(self, job: Job) -> int:
         held = 0 if job.sequence is None else len(job.sequence)
         return self._engine.bytes_for(held + len(job.unread) + ROOM_TO_GROW)
 
-    def _admit(self) -> None:
-        with self._wake:
-            waiting = [job for job in self._waiting if not job.paused]
+    def _admit(self, waiting: list[Job]) -> None:
         for job in waiting:
             active = [other for other in self._running if not other.paused]
-            needed = sum(map(self._bytes_for, [*active, job]))
-            if active and (needed > self._engine.state_limit or len(active) >= self._engine.max_outputs):
+            fits = sum(map(self._bytes_for, [*active, job])) <= self._engine.state_limit
+            if active and (self._crowded or not fits or len(active) >= self._engine.max_outputs):
                 break
-            try:
+            with self._failing(job):
                 self._start(job)
-            except OutOfMemoryError as error:
-                self._finish(job, error)
 
     def _start(self, job: Job) -> None:
         found, shared = self._prefixes.find(job.unread[: len(job.unread) - job.fresh_rows])
@@ -220,53 +216,48 @@ class Scheduler:
             job.cached = job.read = len(job.sequence)
             self._prompt_tokens += len(job.prompt)
             self._cached_tokens += job.cached
-        with self._wake:
-            self._waiting.remove(job)
-            self._running.append(job)
+        self._running.append(job)
+        self._waiting.remove(job)
         if self._is_over(job):
             self._finish(job)
 
     def _advance(self, jobs: list[Job]) -> None:
-        try:
-            if any(len(job.unread) or job.guide for job in jobs):
-                self._step(jobs)
-            else:
-                sequences = [job.sequence for job in jobs if job.sequence is not None]
-                self._engine.decode(sequences, [job.sampler for job in jobs if job.sampler])
-        except AbortedError:
-            pass
-        except OutOfMemoryError as error:
-            self._make_room(jobs, error)
-        except Exception as error:
-            for job in jobs:
-                if not job.finished:
-                    self._finish(job, error)
+        with self._failing(*jobs), suppress(AbortedError):
+            try:
+                if any(len(job.unread) or job.guide for job in jobs):
+                    self._step(self._plan(jobs))
+                else:
+                    sequences = [job.sequence for job in jobs if job.sequence is not None]
+                    self._engine.decode(sequences, [job.sampler for job in jobs if job.sampler])
+                return
+            except OutOfMemoryError as error:
+                shortage = error.with_traceback(None)  # its frames would keep sequences from being freed
+            self._make_room(jobs, shortage)
 
-    def _step(self, jobs: list[Job]) -> None:
-        decoding = [job for job in jobs if not len(job.unread)]
-        rows, outputs = self._engine.max_rows - len(decoding), self._engine.max_outputs - len(decoding)
-        if decoding:
-            rows = min(rows, max(32, int(self._prompt_rate * STREAM_PAUSE)))
+    def _plan(self, jobs: list[Job]) -> dict[Job, Work]:
+        """A row for each job that is decoding, and what is left for prompts, the shortest first."""
         works = {
             job: Work(job.sequence, sampler=job.sampler, decode=True)
-            for job in decoding
-            if job.sequence is not None
+            for job in jobs
+            if job.sequence is not None and not len(job.unread)
         }
-        for job in sorted(set(jobs) - set(decoding), key=lambda job: (len(job.unread), job.submitted_at)):
-            if rows > 0 and outputs > 0:
+        rows, outputs = self._engine.max_rows - len(works), self._engine.max_outputs - len(works)
+        if works:
+            rows = min(rows, max(32, int(self._prompt_rate * STREAM_PAUSE)))
+        for job in sorted(jobs, key=lambda job: len(job.unread)):
+            if len(job.unread) and rows > 0 and outputs > 0:
                 works[job] = work = self._next_chunk(job, rows, outputs)
                 rows -= work.rows
                 outputs -= 1 if work.logits is None else len(work.logits)
-        for job, work in list(works.items()):
-            if (
-                job.guide
-                and work.sampler
-                and not self._try(job, lambda j=job, w=work: setattr(w, "mask", j.guide.mask()))
-            ):
-                del works[job]
+        for job, work in works.items():
+            if job.guide and work.sampler:
+                with self._failing(job):
+                    work.mask = job.guide.mask()
+        return {job: work for job, work in works.items() if not job.finished}
+
+    def _step(self, works: dict[Job, Work]) -> None:
         if not works:
             return
-
         started = time.monotonic()
         self._engine.step(list(works.values()))
         now = time.monotonic()
@@ -276,19 +267,15 @@ class Scheduler:
             if work.tokens is not None:
                 job.unread = job.unread[work.rows :]
                 job.snapshots += work.snapshots
-                job.read = max(job.read, min(len(job.prompt), len(work.sequence)))
                 if work.sampler and job.first_token_at is None:
-                    job.first_token_at = now
-                job.changed.set()
+                    job.first_token_at = now  # before `read`, which lets the reader go on to the tokens
+                job.read = max(job.read, min(len(job.prompt), len(work.sequence)))
+                job.changed.ring()
             if job.guide and work.sampler and not work.sampler.ended:
-                self._try(job, lambda j=job, w=work: j.guide.advance(w.sampler.last))
-
-    def _try(self, job: Job, action: Callable[[], None]) -> bool:
-        try:
-            action()
-        except Exception as error:
-            self._finish(job, error)
-        return not job.finished
+                with self._failing(job):
+                    job.guide.advance(work.sampler.last)
+                    if job.guide.finished:  # the engine can run ahead again
+                        job.guide = None
 
     def _next_chunk(self, job: Job, most_rows: int, most_outputs: int) -> Work:
         assert job.sequence is not None
@@ -317,8 +304,8 @@ class Scheduler:
             rest = job.unread if len(job.unread) or not job.sampler else [job.sampler.last]
             job.unread = np.concatenate([job.sequence.tokens(), rest], dtype=np.int32)
             job.sequence = None
-            with self._wake:
-                self._running.remove(job)
-                self._waiting.appendleft(job)
+            self._crowded |= not job.paused  # or it could be let straight back in, to fail the same way
+            self._waiting.insert(0, job)
+            self._running.remove(job)
         else:
             self._finish(jobs[0], error)
