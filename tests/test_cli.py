@@ -1,0 +1,109 @@
+"""The `strata` command."""
+
+import io
+import json
+import logging
+import subprocess
+import sys
+
+import pytest
+from data.convert import tiny
+
+import strata
+from strata._cli import main
+
+BRIEF = ["--threads", 1, "--temperature", 0, "--max-tokens", 8]
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """Gives the exit status, standard output and standard error."""
+    monkeypatch.setattr(logging.root, "handlers", [])
+
+    def command(*arguments, stdin=""):
+        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
+        return main(list(map(str, arguments))), *capsys.readouterr()
+
+    return command
+
+
+@pytest.fixture(scope="module")
+def model(mini_path):
+    with strata.Model(mini_path, threads=1) as model:
+        yield model
+
+
+def test_run_prints_the_answer(command, model, mini_path):
+    expected = model.session(system="Be brief.").chat("Hi", temperature=0, max_tokens=8, think=False).text
+    arguments = [*BRIEF, "--no-think", "--system", "Be brief."]
+    assert command("run", mini_path, "Hi", *arguments) == (0, expected + "\n", "")
+    assert command("run", mini_path, "-", *arguments, stdin="Hi") == (0, expected + "\n", "")
+
+
+def test_run_keeps_reasoning_off_standard_output(command, model, mini_path):
+    reply = model.chat("Hi", temperature=0, max_tokens=8)
+    _, out, err = command("run", mini_path, "Hi", *BRIEF)
+    assert (out, err.strip()) == (reply.text + "\n", reply.reasoning.strip())
+
+
+def test_the_module_continues_raw_text(model, mini_path):
+    arguments = [sys.executable, "-m", "strata", "run", mini_path, "import", "--raw", *BRIEF]
+    result = subprocess.run(list(map(str, arguments)), capture_output=True, text=True, check=True)
+    assert result.stdout == model.generate("import", temperature=0, max_tokens=8).text + "\n"
+
+
+def test_chat_remembers_and_outlives_a_turn_that_is_too_long(command, model, mini_path):
+    session = model.session(temperature=0, max_tokens=8, think=False)
+    expected = "".join(session.chat(text).text + "\n" for text in ("One", "Two"))
+    lines = f"One\n\n{'long ' * 300}\nTwo\n"
+    status, out, err = command("chat", mini_path, *BRIEF, "--no-think", "--context", 128, stdin=lines)
+    assert (status, out) == (0, expected)
+    assert "the context holds 128" in err
+
+
+def test_convert_writes_a_model_that_runs(command, tmp_path):
+    folder, target = tiny.save(tmp_path / "llama", *tiny.load("llama")), tmp_path / "llama.gguf"
+    status, out, err = command("convert", folder, target, "--format", "F16")
+    assert (status, out) == (0, f"{target}\n")
+    assert "convert: 100%" in err
+    assert command("run", target, "a", "--raw", *BRIEF)[0] == 0
+
+
+def test_bench_reports_each_length(command, mini_path):
+    arguments = ["--threads", 1, "--prompt", 8, 16, "--decode", 4, "--repeats", 1, "--json"]
+    status, out, _ = command("bench", mini_path, *arguments)
+    assert (status, list(json.loads(out))) == (0, ["prefill 8", "prefill 16", "decode 4"])
+    assert min(json.loads(out).values()) > 0
+
+
+def test_doctor_checks_every_build(command):
+    status, out, _ = command("doctor")
+    assert status == 0
+    assert out.count("agree with NumPy") == out.count("\ncpu:") > 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["run", "{folder}/absent.gguf", "Hi"], "absent.gguf"),
+        (["run", "{model}", "Hi", "--top-p", "2"], "top_p"),
+        (["run", "{model}", "Hi", "--raw", "--system", "x"], "--raw"),
+        (["run", "{model}", "Hi", "--context", "4"], "context holds 4"),
+        (["run", "{model}", "Hi", "--cache-dir", "{model}"], "Not a directory"),
+        (["chat", "{model}", "--ram", "lots"], "ram"),
+        (["bench", "{model}", "--repeats", "0"], "at least 1"),
+        (["convert", "{folder}", "{folder}/out.gguf"], "config.json"),
+        (["convert", "{folder}", "{folder}/out.gguf", "--format", "Q9"], "Q9"),
+    ],
+)
+def test_bad_input_gets_one_line_and_status_1(command, mini_path, tmp_path, arguments, cause):
+    status, out, err = command(*(part.format(model=mini_path, folder=tmp_path) for part in arguments))
+    assert (status, out, err.count("\n")) == (1, "", 1)
+    assert err.startswith("strata: ")
+    assert cause in err
+
+
+def test_no_command_shows_the_usage(command, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        command()
+    assert "usage: strata" in capsys.readouterr().err
