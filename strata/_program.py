@@ -56,7 +56,7 @@ class Instruction:
     """An op before the engine has bound it. `parameters` are fields of `strata_op`, or names of its flags."""
 
     kind: str
-    out: Value
+    out: Value | None
     inputs: Sequence[Value | None]
     weights: Sequence[Weight | None]
     parameters: dict[str, Any]
@@ -67,11 +67,13 @@ class Program:
 
     def __init__(self, *, epsilon: float, kv: KvFormat) -> None:
         self.instructions: list[Instruction] = []
+        self.draft_begin: int | None = None  # where the second program starts
         self._epsilon = epsilon
         self._cache = FORMATS["Q8_0" if kv == "int8" else "F16"]
         # Rounding a selection key can swap a whole block, so those are kept one step finer.
         self._selection_cache = FORMATS["F16" if kv == "int8" else "F32"]
         self._widths: list[int] = []
+        self._states: dict[str, int] = {}
 
     def _emit(
         self,
@@ -90,6 +92,14 @@ class Program:
             Instruction(kind, out, inputs, weights, {"epsilon": self._epsilon} | parameters)
         )
         return out
+
+    def begin_draft_head(self) -> None:
+        """The ops that follow are a second program, which uses no value of the first."""
+        self.draft_begin = len(self.instructions)
+
+    def state(self, name: str) -> int:
+        """Ops that are given the same one share their state."""
+        return self._states.setdefault(name, len(self._states) + 1)
 
     def embed(self, table: Weight, *, scale: float = 1.0, streams: int = 1) -> Value:
         return self._emit("embed", streams * table.columns, (), [table], scale=scale)
@@ -111,8 +121,13 @@ class Program:
         return self._emit("norm", x.width, [x], [weight], heads=groups)
 
     def project(self, x: Value, *weights: Weight, scale: float = 1.0, into: Value | None = None) -> Value:
-        """The weights' results, side by side."""
-        return self._emit("project", into or sum(w.rows for w in weights), [x], weights, scale=scale)
+        """The weights' results side by side, for each part of `x` that is as wide as they are."""
+        parts = max(1, x.width // weights[0].columns)
+        return self._emit("project", into or parts * sum(w.rows for w in weights), [x], weights, scale=scale, heads=parts)
+
+    def join(self, common: Value, parts: Value, *, count: int) -> Value:
+        """Each of `count` parts, with `common` before it."""
+        return self._emit("join", count * common.width + parts.width, [common, parts], heads=count)
 
     def add(self, term: Value | Weight, *, into: Value) -> Value:
         return (
@@ -138,14 +153,28 @@ class Program:
         return self._emit("rotate", heads * width, [x, angles], [norm], heads=heads, adjacent=adjacent)
 
     def convolve(
-        self, x: Value, taps: Weight, *, dilation: int = 1, silu: bool = False, into: Value | None = None
+        self, x: Value, taps: Weight, *, dilation: int = 1, silu: bool = False, state: int = 0, into: Value | None = None
     ) -> Value:
-        return self._emit("convolve", into or x.width, [x], [taps], step=dilation, silu=silu)
+        return self._emit("convolve", into or x.width, [x], [taps], step=dilation, silu=silu, state=state)
 
-    def select(self, queries: Value, keys: Value, *, block: int, count: int) -> Value:
+    def delay(self, x: Value, *, state: int = 0) -> Value:
+        """`x` at the position before, and zeros at the first."""
+        return self.convolve(x, Weight.constant(np.tile([1, 0], (x.width, 1))), state=state)
+
+    def store_blocks(self, keys: Value, *, block: int, state: int) -> None:
+        """Keep the keys for a `select` in another program."""
+        shape = {"step": block, "cache": self._selection_cache.id, "state": state}
+        self.instructions.append(Instruction("select", None, [None, keys], (), shape))
+
+    def store(self, k: Value, v: Value, *, key_heads: int, state: int) -> None:
+        """Keep the keys and values for an `attend` in another program."""
+        shape = {"key_heads": key_heads, "cache": self._cache.id, "state": state}
+        self.instructions.append(Instruction("attend", None, [None, k, v], (), shape))
+
+    def select(self, queries: Value, keys: Value, *, block: int, count: int, state: int = 0) -> Value:
         """The `count` best blocks of `block` positions. A block's key is the one at its last position."""
         shape = {"heads": queries.width // keys.width, "step": block, "cache": self._selection_cache.id}
-        return self._emit("select", count, [queries, keys], **shape)
+        return self._emit("select", count, [queries, keys], state=state, **shape)
 
     def attend(
         self,
@@ -159,10 +188,11 @@ class Program:
         selection: Value | None = None,
         block: int = 0,
         gate: Value | None = None,
+        state: int = 0,
     ) -> Value:
         """`gate` has a part for each head, whose last values gate that head."""
         shape = {"heads": heads, "key_heads": key_heads, "step": block, "cache": self._cache.id}
-        return self._emit("attend", q.width, [q, k, v, selection, gate], scale=scale, **shape)
+        return self._emit("attend", q.width, [q, k, v, selection, gate], scale=scale, state=state, **shape)
 
     def gated_delta(
         self,
@@ -215,7 +245,7 @@ class Program:
         widths: list[int] = []
         busy_until: list[int] = []
         for i, op in enumerate(self.instructions):
-            if op.out.buffer == len(assigned):
+            if op.out and op.out.buffer == len(assigned):
                 width = self._widths[op.out.buffer]
                 free = (b for b, until in enumerate(busy_until) if until < i and widths[b] == width)
                 assigned.append(next(free, len(widths)))

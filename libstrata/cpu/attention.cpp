@@ -13,6 +13,7 @@ Runner prepare_attend(const strata_op& op) {
         }
       });
     });
+    if (!op.out.width) return;
     attend_by_rows(a, step);
     attend_by_tiles(a, step);
   };

@@ -8,7 +8,7 @@ namespace strata::cpu {
 struct Attention {
   explicit Attention(const strata_op& op)
       : op(op),
-        width(op.out.width / op.heads),
+        width(op.in[1].width / op.key_heads),
         groups(divide_up(width, 32)),
         sharing(op.heads / op.key_heads),
         cell_bytes(groups * (op.cache == STRATA_F16 ? HalfCell::kGroupBytes : ByteCell::kGroupBytes)),

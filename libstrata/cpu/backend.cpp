@@ -57,6 +57,8 @@ Prepare* preparer(uint32_t kind) {
       return prepare_match_gate;
     case STRATA_OP_GATHER:
       return prepare_gather;
+    case STRATA_OP_JOIN:
+      return prepare_join;
     default:
       return nullptr;
   }

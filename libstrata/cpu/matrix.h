@@ -51,10 +51,12 @@ class PackedRows {
         prompt_bytes_(padded(matrix.prompt.layout->row_bytes(matrix.weight.columns))),
         data_(step.allocate<uint8_t>(offset(rows))) {}
 
-  // Packs every row of a view.
-  PackedRows(const Step& step, const Matrix& matrix, const strata_view& view)
-      : PackedRows(step, matrix, step.rows, step.decode_rows) {
-    step.for_rows(view.width, [&](int row) { pack(row, at(view, row), 0, view.width); });
+  // Packs every row of a view, or each of a row's parts as a row of its own.
+  PackedRows(const Step& step, const Matrix& matrix, const strata_view& view, int parts = 1)
+      : PackedRows(step, matrix, step.rows * parts, step.decode_rows * parts) {
+    step.for_rows(view.width, [&, width = view.width / parts](int row) {
+      for (int i = 0; i < parts; ++i) pack(row * parts + i, at(view, row) + i * width, 0, width);
+    });
   }
 
   uint8_t* operator[](int row) const { return data_ + offset(row); }

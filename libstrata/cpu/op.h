@@ -128,5 +128,6 @@ Runner prepare_hyper_mix(const strata_op& op);
 Runner prepare_hyper_write(const strata_op& op);
 Runner prepare_match_gate(const strata_op& op);
 Runner prepare_gather(const strata_op& op);
+Runner prepare_join(const strata_op& op);
 
 }  // namespace strata::cpu

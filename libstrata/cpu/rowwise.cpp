@@ -154,6 +154,14 @@ Runner prepare_match_gate(const strata_op& op) {
   });
 }
 
+Runner prepare_join(const strata_op& op) {
+  return by_row(op, [&op](const Step&, int row, float* out) {
+    for (uint32_t part = op.in[1].width / op.heads, i = 0; i < op.in[1].width; i += part) {
+      out = std::copy_n(at(op.in[1], row) + i, part, std::copy_n(at(op.in[0], row), op.in[0].width, out));
+    }
+  });
+}
+
 Runner prepare_gather(const strata_op& op) {
   return by_row(op, [&op](const Step& step, int row, float* out) {
     std::copy_n(at(op.in[0], step.batch.output_rows[row]), op.out.width, out);

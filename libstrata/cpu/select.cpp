@@ -19,6 +19,7 @@ class Select {
         write_cell<Cell>(cell(step.span(row), complete - 1), at(op_.in[1], row), width_);
       }
     }
+    if (!kept_) return;
     // A few rows at a time: at long contexts, the scores of a whole chunk would take hundreds of megabytes.
     const int together = std::min<int>(step.rows, 8 * step.host.threads), chunks = divide_up(most, kChunk);
     const size_t stride = size_t(chunks) * kChunk;

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "engine/failure.h"
-#include "engine/step.h"
 
 using namespace strata;
 
@@ -26,6 +25,10 @@ std::string choose_build(const char* wanted) {
   fail(STRATA_BACKEND_FAILED, "this processor cannot run the CPU build '", wanted, "'; it can run: ", names);
 }
 
+uint32_t row_count(const strata_work& work) { return work.tokens ? work.token_count : 1; }
+uint32_t output_count(const strata_work& work) { return std::max<uint32_t>(work.logit_rows, !!work.sampler); }
+int32_t token_of(const strata_work& work, uint32_t row) { return work.tokens ? work.tokens[row] : work.sampler->last(); }
+
 }  // namespace
 
 strata_engine::strata_engine(const strata_config& config, std::unique_ptr<Device> guest)
@@ -43,7 +46,7 @@ strata_engine::strata_engine(const strata_config& config, std::unique_ptr<Device
       cpu_(Device::load("strata-cpu-" + cpu_build_, host_)),
       guest_(std::move(guest)),
       executor_(program_, *cpu_, guest_.get(), config),
-      store_(executor_, config.state_limit) {}
+      store_(executor_, config.state_limit), drafter_(program_, executor_, store_) {}
 
 void strata_engine::describe(strata_engine_info& info) const {
   const StateLayout &host = executor_.layout(kHost), &device = executor_.layout(kDevice);
@@ -93,7 +96,9 @@ void strata_engine::check(std::span<const strata_work> all) const {
     const strata_work& work = sized(&given, "a strata_work");
     require(work.sequence && work.sequence->engine == this,
             "a sequence is NULL, or belongs to another engine");
-    require(work.flags <= (STRATA_DECODE | STRATA_TENTATIVE), "a strata_work has an unknown flag");
+    require(work.flags <= STRATA_DRAFT, "a strata_work has an unknown flag");
+    require(work.flags != STRATA_DRAFT || (program_.has_draft_head() && all.size() == 1 && work.tokens && !work.sampler && !work.snapshot_count),
+            "STRATA_DRAFT needs a draft head, tokens, and a step of its own");
     for (const strata_work* other = all.data(); other < &work; ++other) {
       require(other->sequence != work.sequence && (!work.sampler || other->sampler != work.sampler),
               "a sequence or a sampler appears twice in one step");
@@ -127,16 +132,62 @@ void strata_engine::check(std::span<const strata_work> all) const {
   require(rows > 0, "a step needs a row");
 }
 
-void strata_engine::run(std::span<const strata_work> work) {
-  check(work);
-  Step step(work, store_);
-  executor_.execute(step.batches(executor_.abort_word()));
-  if (std::atomic_ref(*executor_.abort_word()).exchange(0)) fail(STRATA_ABORTED, "the step was aborted");
-  step.read_logits(executor_, vocabulary());
+void strata_engine::run(std::span<const strata_work> all) {
+  check(all);
+  if (all[0].flags == STRATA_DRAFT) return run_draft_head(all[0]);
 
-  std::list<strata_sequence> snapshots = step.commit(this);
+  std::vector<Rows> rows;
+  std::vector<Drafts> drafts(all.size());
+  uint32_t spare_rows = max_rows_, spare_outputs = max_outputs_;
+  for (const strata_work& work : all) spare_rows -= row_count(work), spare_outputs -= output_count(work);
+  const uint32_t share = std::min(spare_rows, spare_outputs) / uint32_t(all.size());
+  for (size_t i = 0; i < all.size(); ++i) {
+    const strata_work& work = all[i];
+    if (work.tokens || work.flags != STRATA_DECODE || work.logit_rows || work.snapshot_count) continue;
+    drafts[i].sequence = work.sequence, drafts[i].sampler = work.sampler;
+    drafts[i].limit = std::min({share, context_ - work.sequence->length() - 1, work.sampler->tokens_left() - 1});
+  }
+  drafter_.propose(drafts);
+
+  for (size_t i = 0; i < all.size(); ++i) {
+    const strata_work& work = all[i];
+    Rows& added = rows.emplace_back(work.sequence);
+    for (uint32_t row = 0; row < row_count(work); ++row) added.tokens.push_back(token_of(work, row));
+    for (uint32_t n = 0; n < drafts[i].count; ++n) added.tokens.push_back(drafts[i].guesses[n].token);
+    added.decode = work.flags & STRATA_DECODE;
+    added.tentative = (work.flags & STRATA_TENTATIVE) || drafts[i].count;
+    added.outputs = output_count(work) + drafts[i].count;
+    added.snapshot_rows = {work.snapshot_rows, work.snapshot_count};
+  }
+  const Stopwatch stopwatch;
+  Step step(rows, store_);
+  step.execute(executor_, kTrunk, vocabulary());
+  drafter_.note_cost(drafts, stopwatch.seconds());
+
+  std::list<strata_sequence> snapshots;
+  for (Sequence& snapshot : step.snapshots()) snapshots.push_back({std::move(snapshot), this, {}});
+  step.commit();
+  auto snapshot = snapshots.begin();
+  for (size_t i = 0; i < all.size(); ++i) {
+    const strata_work& work = all[i];
+    for (uint32_t row = 0; row < work.logit_rows; ++row) {
+      std::copy_n(rows[i].logits[row], vocabulary(), work.logits + size_t(row) * vocabulary());
+    }
+    for (uint32_t n = 0; n < work.snapshot_count; ++n, ++snapshot) snapshot->entry = snapshot, work.snapshots[n] = &*snapshot;
+    if (work.sampler) verify(rows[i], drafts[i], *work.sampler);
+  }
   const std::lock_guard lock(sequences_mutex_);
   sequences_.splice(sequences_.end(), snapshots);
+}
+
+void strata_engine::run_draft_head(const strata_work& work) {
+  const Detour detour(*work.sequence);
+  for (uint32_t row = 0, quiet = work.token_count - work.logit_rows; row < work.token_count; ++row) {
+    Rows one(work.sequence);
+    one.tokens = {work.tokens[row]};
+    drafter_.step_head({&one, 1});
+    if (row >= quiet) std::copy_n(one.logits[0], vocabulary(), work.logits + size_t(row - quiet) * vocabulary());
+  }
 }
 
 void strata_engine::step(std::span<const strata_work> work) {

@@ -3,6 +3,7 @@
 
 #include <list>
 
+#include "engine/drafter.h"
 #include "engine/pool.h"
 #include "engine/sampler.h"
 #include "engine/sequence.h"
@@ -36,6 +37,7 @@ struct strata_engine {
  private:
   void check(std::span<const strata_work> work) const;
   void run(std::span<const strata_work> work);
+  void run_draft_head(const strata_work& work);
 
   // Members are destroyed from the last up, and each uses only those above it.
   const uint32_t context_, max_rows_, max_outputs_;
@@ -47,6 +49,7 @@ struct strata_engine {
   const std::unique_ptr<strata::Device> cpu_, guest_;
   strata::Executor executor_;
   strata::StateStore store_;
+  strata::Drafter drafter_;
   std::list<strata_sequence> sequences_;
 
   std::mutex turn_;  // held by whoever uses the backends

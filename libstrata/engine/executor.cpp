@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <span>
 #include <utility>
 
+#include "engine/failure.h"
 #include "engine/ops.h"
 
 namespace strata {
@@ -22,21 +24,31 @@ Executor::Executor(const Program& program, const Device& cpu, const Device* gues
 }
 
 void Executor::place() {
+  std::vector<bool> accepted;
+  std::set<uint32_t> declined_states;
+  for (const strata_op& op : ops_) {
+    accepted.push_back(guest_ && guest_->supports(op));
+    if (op.state && !accepted.back()) declined_states.insert(op.state);
+  }
   for (size_t i = 0; i < ops_.size(); ++i) {
-    const Device* chosen = guest_ && guest_->supports(ops_[i]) ? guest_ : &cpu_;
+    const Pass pass = i < program_.draft_begin() ? kTrunk : kDraftHead;
+    const Device* chosen = accepted[i] && !declined_states.contains(ops_[i].state) ? guest_ : &cpu_;
     declined_ops_ += guest_ && chosen != guest_;
-    if (runs_.empty() || runs_.back().device != chosen) runs_.push_back({chosen, i, 0, {}, {}});
+    if (runs_.empty() || runs_.back().device != chosen || runs_.back().pass != pass) runs_.push_back({pass, chosen, i, 0, {}, {}});
     ++runs_.back().count;
   }
 }
 
 void Executor::lay_out_state() {
+  std::map<uint32_t, uint64_t> named;
   for (const Run& run : runs_) {
     for (strata_op& op : std::span(ops_).subspan(run.first, run.count)) {
       const Side side = run.device->side();
       const StateNeed need = state_need(op);
       uint64_t& end = need.paged ? layouts_[side].page : layouts_[side].recurrent;
-      op.state_offset = end, op.state_bytes = need.bytes;
+      op.state_offset = op.state ? named.try_emplace(op.state, end).first->second : end;
+      op.state_bytes = need.bytes;
+      if (op.state_offset < end) continue;
       end += (need.bytes + 63) / 64 * 64;
       if (need.bytes) layout_hash_ = (layout_hash_ ^ (need.bytes << 8 | op.kind << 1 | side)) * 0x100000001b3;
     }
@@ -47,7 +59,7 @@ void Executor::bind_buffers(const strata_config& config) {
   const std::vector<uint32_t>& widths = program_.buffer_widths();
   std::vector<uint64_t> rows(widths.size(), config.max_outputs);
   for (const strata_op& op : ops_) {
-    if (!(op.flags & STRATA_ON_OUTPUTS)) rows[op.out.buffer] = config.max_rows;
+    if (op.out.width && !(op.flags & STRATA_ON_OUTPUTS)) rows[op.out.buffer] = config.max_rows;
   }
   struct Freshness {
     bool on[kSides] = {true, true}, outputs = false;
@@ -71,14 +83,16 @@ void Executor::bind_buffers(const strata_config& config) {
       for (strata_view& in : op.in) {
         if (in.width) bind(in, side), read(in, side, run.inputs);
       }
+      if (!op.out.width) continue;
       bind(op.out, side);
       if ((op.flags & STRATA_ACCUMULATE) || op.out.width < op.out.stride) read(op.out, side, run.inputs);
       fresh[op.out.buffer] = {{side == kHost, side == kDevice}, (op.flags & STRATA_ON_OUTPUTS) != 0};
     }
+    if (const size_t end = run.first + run.count; end == program_.draft_begin() || end == ops_.size()) {
+      bind(logits_[run.pass] = ops_[end - 1].out, kHost);
+      read(logits_[run.pass], kHost, results_[run.pass]);
+    }
   }
-  logits_ = ops_.back().out;
-  bind(logits_, kHost);
-  read(logits_, kHost, results_);
 }
 
 void Executor::upload_weights(const strata_config& config) {
@@ -125,14 +139,15 @@ void Executor::fetch(const std::vector<Transfer>& transfers, Side side, const st
   device(kDevice).finish(STRATA_COMPUTE_QUEUE, serve);
 }
 
-void Executor::execute(const std::array<strata_batch, kSides>& batches) {
+void Executor::execute(Pass pass, const std::array<strata_batch, kSides>& batches) {
   try {
     for (const Run& run : runs_) {
+      if (run.pass != pass) continue;
       const Side side = run.device->side();
       fetch(run.inputs, side, batches[kHost]);
       run.device->launch(run.handle.get(), batches[side]);
     }
-    fetch(results_, kHost, batches[kHost]);
+    fetch(results_[pass], kHost, batches[kHost]);
   } catch (...) {
     // Queued work still points at this step's memory, so it has to end before the step does.
     std::atomic_ref(*abort_word()).store(1);
@@ -144,6 +159,7 @@ void Executor::execute(const std::array<strata_batch, kSides>& batches) {
     std::atomic_ref(*abort_word()).store(0);
     throw;
   }
+  if (std::atomic_ref(*abort_word()).exchange(0)) fail(STRATA_ABORTED, "the step was aborted");
 }
 
 }  // namespace strata

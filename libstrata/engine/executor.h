@@ -16,6 +16,8 @@ struct StateLayout {
   uint64_t page = 0, recurrent = 0;
 };
 
+enum Pass { kTrunk, kDraftHead, kPasses };
+
 class Executor {
  public:
   // `guest`, if there is one, is offered every op before the CPU.
@@ -28,9 +30,9 @@ class Executor {
   uint32_t* abort_word() const { return reinterpret_cast<uint32_t*>(abort_word_.get()); }
 
   // Runs a step, which each side sees with the addresses of its own state.
-  void execute(const std::array<strata_batch, kSides>& batches);
+  void execute(Pass pass, const std::array<strata_batch, kSides>& batches);
 
-  const float* logits(uint32_t output) const { return logits_.data + size_t(output) * logits_.stride; }
+  const float* logits(Pass pass, uint32_t output) const { return logits_[pass].data + size_t(output) * logits_[pass].stride; }
 
  private:
   struct Transfer {
@@ -39,6 +41,7 @@ class Executor {
   };
 
   struct Run {
+    Pass pass;
     const Device* device;
     size_t first, count;
     std::vector<Transfer> inputs;  // buffers whose last writer was on the other side
@@ -62,8 +65,8 @@ class Executor {
   std::vector<Memory> device_weights_;
   std::optional<Offload> offload_;
   std::vector<Run> runs_;
-  std::vector<Transfer> results_;
-  strata_view logits_;  // on the host
+  std::vector<Transfer> results_[kPasses];
+  strata_view logits_[kPasses];  // on the host
 };
 
 }  // namespace strata

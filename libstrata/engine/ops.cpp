@@ -14,7 +14,7 @@ namespace {
 constexpr uint64_t kMostSmallWeights = 1 << 24;  // those that a backend may widen to floats
 
 // Which inputs and weights an op takes, a letter each: required, optional or none.
-void expect_operands(const strata_op& op, const char (&inputs)[6], const char (&weights)[5]) {
+void expect_operands(const strata_op& op, const char* inputs, const char* weights) {
   auto check = [](const char* role, int i, char rule, bool present) {
     if (rule == (present ? '-' : 'r'))
       fail(STRATA_BAD_MODEL, role, i, present ? " is not used" : " is missing");
@@ -50,7 +50,8 @@ void check_op(const strata_op& op) {
   const uint64_t in3 = op.in[3].width, in4 = op.in[4].width, heads = op.heads, key_heads = op.key_heads;
   const uint64_t step = op.step;
   const auto& [w0, w1, w2, w3] = op.weights;
-  EXPECT(out > 0 && std::isfinite(op.scale) && op.epsilon >= 0);
+  const bool stores_only = !out && !in0 && (op.kind == STRATA_OP_SELECT || op.kind == STRATA_OP_ATTEND);
+  EXPECT((out > 0 || stores_only) && std::isfinite(op.scale) && op.epsilon >= 0);
   const bool accumulates = op.flags & STRATA_ACCUMULATE;
   if (op.kind != STRATA_OP_PROJECT && op.kind != STRATA_OP_CONVOLVE && op.kind != STRATA_OP_EXPERTS) {
     EXPECT(accumulates == (op.kind == STRATA_OP_ADD || op.kind == STRATA_OP_HYPER_WRITE));
@@ -74,10 +75,10 @@ void check_op(const strata_op& op) {
       expect_operands(op, "r----", "rooo");
       uint64_t rows = 0;
       for (const strata_weight& weight : op.weights) {
-        EXPECT(!weight.count || weight.columns == in0);
+        EXPECT(!weight.count || weight.columns * heads == in0);
         rows += weight.count ? weight.rows : 0;
       }
-      return EXPECT(rows == out);
+      return EXPECT(rows * heads == out);
     }
     case STRATA_OP_ADD:
       expect_operands(op, "o----", "o---");
@@ -86,6 +87,9 @@ void check_op(const strata_op& op) {
     case STRATA_OP_GATHER:
       expect_operands(op, "r----", "----");
       return EXPECT(in0 == out);
+    case STRATA_OP_JOIN:
+      expect_operands(op, "rr---", "----");
+      return EXPECT(divides(heads, in1) && out == heads * in0 + in1);
     case STRATA_OP_ROTATE:
       expect_operands(op, "rr---", "o---");
       EXPECT(divides(heads, out) && divides(heads, in0) && in0 >= out);
@@ -95,13 +99,13 @@ void check_op(const strata_op& op) {
       EXPECT(in0 == out && w0.rows == out && is_vector(w0, out * w0.columns));
       return EXPECT(step > 0 && step * w0.columns <= 1024);
     case STRATA_OP_SELECT:
-      expect_operands(op, "rr---", "----");
+      expect_operands(op, stores_only ? "-r---" : "rr---", "----");
       EXPECT(op.cache == STRATA_F16 || op.cache == STRATA_F32);
       return EXPECT(in0 == heads * in1 && divides(step, STRATA_PAGE_TOKENS));
     case STRATA_OP_ATTEND:
-      expect_operands(op, "rrroo", "----");
-      EXPECT(in0 == out && divides(heads, out) && divides(key_heads, heads));
-      EXPECT(in1 == out / heads * key_heads && in2 == in1);
+      expect_operands(op, stores_only ? "-rr--" : "rrroo", "----");
+      EXPECT(divides(key_heads, in1) && divides(key_heads, heads) && in2 == in1);
+      EXPECT(in0 == out && out == in1 / key_heads * heads);
       EXPECT(!in3 || divides(step, STRATA_PAGE_TOKENS));
       EXPECT(!in4 || (divides(heads, in4) && in4 >= out));
       return EXPECT(op.cache == STRATA_Q8_0 || op.cache == STRATA_F16);
@@ -141,7 +145,7 @@ StateNeed state_need(const strata_op& op) {
     case STRATA_OP_SELECT:
       return {true, STRATA_PAGE_TOKENS / op.step * cell(op.cache, op.in[1].width)};
     case STRATA_OP_ATTEND:
-      return {true, cell(op.cache, out / op.heads) * op.key_heads * 2 * STRATA_PAGE_TOKENS};
+      return {true, cell(op.cache, op.in[1].width / op.key_heads) * op.key_heads * 2 * STRATA_PAGE_TOKENS};
     case STRATA_OP_CONVOLVE:
       return {false, ((op.weights[0].columns - 1) * op.step + window) * out * sizeof(float)};
     case STRATA_OP_GATED_DELTA:

@@ -1,6 +1,7 @@
 #include "engine/program.h"
 
 #include <algorithm>
+#include <map>
 
 #include "engine/failure.h"
 #include "engine/ops.h"
@@ -22,7 +23,7 @@ void expect(bool holds, const char* message) {
 
 Program::Program(const strata_config& config) {
   require(config.ops && config.buffer_widths && (config.files || !config.file_count), "an array is NULL");
-  expect(config.op_count > 0 && config.op_count <= kMostOps && config.buffer_count <= kMostOps,
+  expect(config.op_count > 0 && uint64_t(config.op_count) + config.draft_op_count <= kMostOps && config.buffer_count <= kMostOps,
          "a program has 1 to 65,536 ops, and at most as many buffers");
   for (uint32_t i = 0; i < config.file_count; ++i) {
     require(config.files[i], "a file's path is NULL");
@@ -32,10 +33,32 @@ Program::Program(const strata_config& config) {
   for (uint32_t width : buffer_widths_)
     expect(width <= kMostWidth, "a buffer is wider than 4,194,304 floats");
 
+  append(config.ops, config.op_count);
+  draft_begin_ = ops_.size();
+  if (config.draft_op_count) append(config.ops + config.op_count, config.draft_op_count);
+  expect(vocabulary() == ops_[draft_begin_ - 1].out.width, "the draft head has another vocabulary");
+  expect(vocabulary() <= token_limit_ || !has_draft_head(), "the draft head gives tokens that have no embedding");
+  check_shared_state();
+}
+
+void Program::check_shared_state() const {
+  std::map<uint32_t, const strata_op*> first;
+  for (size_t i = 0; i < ops_.size(); ++i) {
+    const strata_op& op = ops_[i];
+    const uint64_t bytes = state_need(op).bytes;
+    const bool known = first.contains(op.state);
+    expect(i < draft_begin_ || !bytes || known, "the draft head has state that the first program does not keep");
+    if (!op.state) continue;
+    const strata_op& other = *first.try_emplace(op.state, &op).first->second;
+    expect(other.kind == op.kind && state_need(other).bytes == bytes, "ops share state of different shapes");
+  }
+}
+
+void Program::append(const strata_op* ops, uint32_t count) {
   std::vector<int> written(buffer_widths_.size(), kNothing);
   bool gathered = false;
-  for (uint32_t i = 0; i < config.op_count; ++i) {
-    strata_op& op = ops_.emplace_back(sized(config.ops + i, "an op"));
+  for (uint32_t i = 0; i < count; ++i) {
+    strata_op& op = ops_.emplace_back(sized(ops + i, "an op"));
     try {
       for (strata_weight& weight : op.weights) locate(weight);
       expect(op.flags <= (STRATA_ACCUMULATE | STRATA_SILU | STRATA_ADJACENT), "it has an unknown flag");
@@ -45,7 +68,7 @@ Program::Program(const strata_config& config) {
       if (gathered) op.flags |= STRATA_ON_OUTPUTS;
       check_views(op, written);
     } catch (const Failure& failure) {
-      fail(failure.status, "op ", i, " (kind ", op.kind, ") is invalid: ", failure.what());
+      fail(failure.status, "op ", ops_.size() - 1, " (kind ", op.kind, ") is invalid: ", failure.what());
     }
     op.offload = nullptr;
     if (op.kind == STRATA_OP_EMBED) token_limit_ = std::min(token_limit_, op.weights[0].rows);
@@ -79,18 +102,18 @@ void Program::check_views(const strata_op& op, std::vector<int>& written) const 
   };
   const strata_view& out = op.out;
   const Contents rows = op.flags & STRATA_ON_OUTPUTS ? kOutputRows : kStepRows;
-  check_bounds(out);
+  if (out.width) check_bounds(out);
   for (const strata_view& in : op.in) {
     if (!in.width) continue;
     check_bounds(in);
     expect(written[in.buffer] == (op.kind == STRATA_OP_GATHER ? kStepRows : rows),
            "an input holds nothing yet");
     const bool apart = in.offset >= out.offset + out.width || out.offset >= in.offset + in.width;
-    expect(in.buffer != out.buffer || (apart && op.kind != STRATA_OP_GATHER), "an input overlaps the output");
+    expect(!out.width || in.buffer != out.buffer || (apart && op.kind != STRATA_OP_GATHER), "an input overlaps the output");
   }
   expect(!(op.flags & STRATA_ACCUMULATE) || written[out.buffer] == rows,
          "the output that it adds to holds nothing yet");
-  written[out.buffer] = rows;
+  if (out.width) written[out.buffer] = rows;
 }
 
 }  // namespace strata

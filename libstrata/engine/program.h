@@ -14,11 +14,15 @@ class Program {
   explicit Program(const strata_config& config);
 
   const std::vector<strata_op>& ops() const { return ops_; }  // each weight's `data` is a host address
+  size_t draft_begin() const { return draft_begin_; }  // the draft head's ops are the last
+  bool has_draft_head() const { return draft_begin_ < ops_.size(); }
   const std::vector<uint32_t>& buffer_widths() const { return buffer_widths_; }
   uint32_t vocabulary() const { return ops_.back().out.width; }
   uint32_t token_limit() const { return token_limit_; }  // ids below this have an embedding
 
  private:
+  void append(const strata_op* ops, uint32_t count);
+  void check_shared_state() const;
   void locate(strata_weight& weight);
   void check_views(const strata_op& op, std::vector<int>& written) const;
 
@@ -26,6 +30,7 @@ class Program {
   std::deque<std::vector<uint8_t>> constants_;
   std::vector<uint32_t> buffer_widths_;
   std::vector<strata_op> ops_;
+  size_t draft_begin_ = 0;
   uint32_t token_limit_ = INT32_MAX;
 };
 

@@ -18,14 +18,20 @@ uint64_t mix(uint64_t x) {
   return x ^ x >> 31;
 }
 
-// Keyed by position rather than drawn from a stream, so that drafts and retries cannot shift later draws.
-double uniform(uint64_t seed, uint64_t position) {
-  return double(mix(mix(seed) + (position + 1) * 0x9e3779b97f4a7c15) >> 11) * 0x1p-53;
+// The sum of exp(logit - top), less the terms that are too small to matter.
+double total_weight(std::span<const float> logits, float top, float negligible) {
+  double total = 0;
+  for (float logit : logits) {
+    if (logit > top - negligible) total += std::exp(logit - top);
+  }
+  return total;
 }
 
 }  // namespace
 
-Sampler::Sampler(const strata_sampling& o, uint32_t vocabulary) : options_(o), vocabulary_(vocabulary) {
+Sampler::Sampler(const strata_sampling& o, uint32_t vocabulary) : options_(o), vocabulary_(vocabulary), drafts_(o) {
+  require(o.draft_count < STRATA_WINDOW_ROWS, "a window holds at most ", STRATA_WINDOW_ROWS - 1, " drafts");
+  require(o.propose || !(o.drafters & STRATA_FROM_CALLER), "STRATA_FROM_CALLER needs `propose`");
   require(o.max_tokens > 0, "max_tokens must be at least 1");
   require(o.temperature >= 0 && std::isfinite(o.temperature), "temperature must be finite and not negative");
   require(o.top_p >= 0 && o.top_p <= 1 && o.min_p >= 0 && o.min_p <= 1,
@@ -47,11 +53,34 @@ Sampler::Sampler(const strata_sampling& o, uint32_t vocabulary) : options_(o), v
   stop_tokens_.assign(o.stop_tokens, o.stop_tokens + o.stop_count);
 }
 
-strata_token Sampler::pick(const float* logits, std::span<const int32_t> history, const uint32_t* mask) {
+bool Sampler::pick(const float* logits, std::span<const int32_t> history, int32_t draft, uint32_t window_drafts) {
+  const uint32_t* mask = nullptr;
+  const int32_t guided = options_.guide ? options_.guide(options_.context, last_, &mask) : 0;
+  if (guided < 0) cancel();
+  if (guided <= 0) options_.guide = nullptr;
+
   strata_token token{};
-  token.id = draw(adjust(logits, history, mask), history.size());
+  last_ = token.id = draw(adjust(logits, history, mask), history.size());
   if (options_.logprobs >= 0) report(logits, token);
-  return token;
+  ++counts_[token.id], ++picked_;
+  token.accepted = token.id == draft;
+
+  std::unique_lock lock(mutex_);
+  if (ending_ != STRATA_SAMPLING) return false;
+  if (picked_ == options_.max_tokens) ending_ = STRATA_AT_LIMIT;
+  if (std::ranges::count(stop_tokens_, token.id)) ending_ = STRATA_STOPPED;
+  const bool goes_on = token.accepted && ending_ == STRATA_SAMPLING;
+  token.drafted = goes_on ? 0 : window_drafts;
+  unread_.push_back(token);
+  lock.unlock();
+  if (!goes_on) ready_.notify_all();
+  return goes_on;
+}
+
+std::pair<int32_t, float> Sampler::guess(const float* logits, std::span<const int32_t> history) {
+  const float* scores = adjust(logits, history, nullptr);
+  const int32_t id = draw(scores, history.size());
+  return {id, float(1 / total_weight({scores, vocabulary_}, scores[id], 8))};
 }
 
 const float* Sampler::adjust(const float* logits, std::span<const int32_t> history, const uint32_t* mask) {
@@ -122,39 +151,33 @@ int32_t Sampler::draw(const float* scores, uint64_t position) {
   if (options_.min_p > 0)
     std::erase_if(candidates_, [&](const Candidate& c) { return c.weight < options_.min_p; });
 
-  double left = 0;
-  for (const Candidate& candidate : candidates_) left += candidate.weight;
-  left *= uniform(options_.seed, position);
-  for (const Candidate& candidate : candidates_) {
-    if ((left -= candidate.weight) < 0) return candidate.id;
+  return race(position);
+}
+
+// Each candidate draws an exponential time at the rate of its weight, and the first wins. The draws are keyed
+// by position and token, so drafts and retries cannot shift them, and a draft head that draws the same times
+// picks the same token whenever its weights are close.
+int32_t Sampler::race(uint64_t position) const {
+  const uint64_t key = mix(mix(options_.seed) + position);
+  int32_t winner = candidates_[0].id;
+  double first = INFINITY;
+  for (const auto& [weight, id] : candidates_) {
+    const double uniform = double(mix(key + (id + 1ull) * 0x9e3779b97f4a7c15) >> 11) * 0x1p-53;
+    if (!(uniform < first * weight)) continue;  // -log(1 - u) is at least u, so most need no logarithm
+    if (const double time = -std::log1p(-uniform) / weight; time < first) first = time, winner = id;
   }
-  return best.id;
+  return winner;
 }
 
 void Sampler::report(const float* logits, strata_token& token) {
   keep_best(logits, std::max(options_.logprobs, 1));
   const float top = candidates_[0].weight;
-  double total = 0;
-  for (uint32_t id = 0; id < vocabulary_; ++id) total += std::exp(logits[id] - top);
-  const float shift = float(std::log(total));
+  const float shift = float(std::log(total_weight({logits, vocabulary_}, top, kNegligible)));
   token.logprob = logits[token.id] - top - shift;
   for (size_t i = 0; i < size_t(options_.logprobs); ++i) {
     const Candidate entry = i < candidates_.size() ? candidates_[i] : Candidate{-INFINITY, -1};
     token.top_ids[i] = entry.id, token.top_logprobs[i] = entry.weight - top - shift;
   }
-}
-
-void Sampler::accept(const strata_token& token) {
-  last_ = token.id;
-  ++counts_[token.id], ++accepted_;
-  {
-    const std::lock_guard lock(mutex_);
-    if (ending_ != STRATA_SAMPLING) return;
-    unread_.push_back(token);
-    if (accepted_ == options_.max_tokens) ending_ = STRATA_AT_LIMIT;
-    if (std::ranges::count(stop_tokens_, token.id)) ending_ = STRATA_STOPPED;
-  }
-  ready_.notify_all();
 }
 
 uint32_t Sampler::state() const {

@@ -8,6 +8,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "engine/draft_record.h"
 #include "strata.h"
 
 namespace strata {
@@ -19,9 +20,15 @@ class Sampler {
   uint32_t vocabulary() const { return vocabulary_; }
   int32_t last() const { return last_; }  // -1 before the first token
 
-  // The token that follows `history`, from finite logits. Nothing changes until it is accepted.
-  strata_token pick(const float* logits, std::span<const int32_t> history, const uint32_t* mask);
-  void accept(const strata_token& token);
+  uint32_t tokens_left() const { return options_.max_tokens - picked_; }
+  DraftRecord& drafts() { return drafts_; }
+
+  // Picks and queues the token that follows `history`, from finite logits. Returns whether the window goes on,
+  // which it does if that token is `draft` (-1 after the window's last) and the reply has not ended.
+  bool pick(const float* logits, std::span<const int32_t> history, int32_t draft, uint32_t window_drafts);
+
+  // What pick() would choose if these were the model's logits, and its probability by them.
+  std::pair<int32_t, float> guess(const float* logits, std::span<const int32_t> history);
 
   // These three may be called from any thread.
   uint32_t state() const;
@@ -39,16 +46,18 @@ class Sampler {
 
   const float* adjust(const float* logits, std::span<const int32_t> history, const uint32_t* mask);
   int32_t draw(const float* scores, uint64_t position);
+  int32_t race(uint64_t position) const;
   void keep_best(const float* scores, size_t count);
   void keep_nucleus();
   void report(const float* logits, strata_token& token);
 
-  const strata_sampling options_;  // whose arrays are the caller's, and not to be read
+  strata_sampling options_;  // whose arrays are the caller's, and not to be read
   const uint32_t vocabulary_;
   std::vector<std::pair<int32_t, float>> bias_;
   std::vector<int32_t> stop_tokens_;
   std::unordered_map<int32_t, uint32_t> counts_;
-  uint32_t accepted_ = 0;
+  uint32_t picked_ = 0;
+  DraftRecord drafts_;
   int32_t last_ = -1;
   std::vector<float> scores_;
   std::vector<Candidate> candidates_;

@@ -55,7 +55,8 @@ void StateStore::make_room(Sequence& sequence, uint32_t length) {
 }
 
 void StateStore::expect_spans(size_t count) {
-  for (BlockPool& pool : recurrent_) pool.keep_spare(count);
+  // A chain of drafts holds two blocks besides the sequence's own.
+  for (BlockPool& pool : recurrent_) pool.keep_spare(2 * count);
 }
 
 uint64_t StateStore::exported_size(uint32_t length) const {

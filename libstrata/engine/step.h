@@ -1,49 +1,50 @@
-// One step as a transaction: it lays checked work out as rows and spans, and changes the sequences for good
-// only if it is committed.
+// One step as a transaction: it lays rows out as spans, and changes the sequences for good only if committed.
 #pragma once
 
-#include "engine/engine.h"
+#include <list>
+
+#include "engine/sequence.h"
 
 namespace strata {
 
-inline uint32_t row_count(const strata_work& work) { return work.tokens ? work.token_count : 1; }
-inline uint32_t output_count(const strata_work& work) {
-  return std::max<uint32_t>(work.logit_rows, !!work.sampler);
-}
-inline int32_t token_of(const strata_work& work, uint32_t row) {
-  return work.tokens ? work.tokens[row] : work.sampler->last();
-}
+// What one sequence adds to a step.
+struct Rows {
+  explicit Rows(Sequence* sequence) : sequence(sequence) {}
+
+  Sequence* sequence;
+  std::vector<int32_t> tokens;
+  bool decode = true, tentative = false;
+  uint32_t outputs = 1;  // how many last rows give logits
+  std::span<const uint32_t> snapshot_rows;
+  std::vector<const float*> logits;  // set by the step, and valid until the next
+};
 
 class Step {
  public:
-  Step(std::span<const strata_work> work, StateStore& store);
+  Step(std::span<Rows> rows, StateStore& store);
 
-  std::array<strata_batch, kSides> batches(const uint32_t* abort) const;
+  // Computes the step, and checks that its logits are numbers.
+  void execute(Executor& executor, Pass pass, uint32_t vocabulary);
 
-  // Checks the logits, copies them out and picks tokens.
-  void read_logits(const Executor& executor, uint32_t vocabulary);
-
-  // Returns the snapshots, whose handles it has also given to the caller.
-  std::list<strata_sequence> commit(strata_engine* engine);
+  std::vector<Sequence> snapshots() const;  // in the order of `rows`
+  void commit();
 
  private:
-  // One sequence's share. The sequence holds its new tokens and pages at once, and loses them unless
-  // committed.
+  // The sequence holds its new tokens and pages at once, and loses them again unless the step is committed.
   struct Part {
-    explicit Part(const strata_work& work) : work(work), start(work.sequence->length()) {}
+    explicit Part(Rows& rows) : rows(rows), start(rows.sequence->length()) {}
     Part(const Part&) = delete;
     ~Part();
 
-    const strata_work& work;
+    Rows& rows;
     const uint32_t start;
     std::vector<void*> pages[kSides];
     std::vector<std::array<Memory, kSides>> states;  // after each span
     uint32_t first_output = 0;
-    strata_token picked{};
     bool committed = false;
   };
 
-  void add(const strata_work& work, StateStore& store);
+  void add(Part& part, StateStore& store);
   void add_span(Part& part, uint32_t begin, uint32_t end, StateStore& store);
 
   std::list<Part> parts_;

@@ -76,13 +76,14 @@ typedef struct strata_weight {
 } strata_weight;
 
 /* What each op computes for a row; [x] is optional. docs/ops.md has the shapes and the layout of state, and
- * strata/backends/_numpy.py is the exact definition. `out` may not overlap an input. */
+ * strata/backends/_numpy.py is the exact definition. `out` may not overlap an input.
+ * SELECT and ATTEND without `out` and in0 only store their keys and values. */
 enum {
   STRATA_OP_EMBED = 1,       /* out = scale * w0[token], repeated to fill out */
   STRATA_OP_NGRAM_EMBED = 2, /* out = the rows of w0 that hashes (w1, w2) of the last tokens pick */
   STRATA_OP_ANGLES = 3,      /* out = scale * (cos | sin)((position - step) * w0) */
   STRATA_OP_NORM = 4,        /* out = rms(in0) * w0, in `heads` groups */
-  STRATA_OP_PROJECT = 5,     /* out = scale * (w0; [w1]; [w2]; [w3]) in0 */
+  STRATA_OP_PROJECT = 5,     /* out = scale * (w0; [w1]; [w2]; [w3]) in0, for each of its `heads` parts */
   STRATA_OP_ADD = 6,         /* out += in0, or w0 */
   STRATA_OP_SILU = 7,        /* out = silu(in0) */
   STRATA_OP_ROTATE = 8,      /* out = each head of in0, [normed by w0 and] turned by the angles in1 */
@@ -96,7 +97,8 @@ enum {
   STRATA_OP_HYPER_MIX = 15, /* out = mean over streams of in0 * sigmoid(in1) */
   STRATA_OP_HYPER_WRITE = 16, /* stream s of out += 2 sigmoid(in1[s]) * in0 */
   STRATA_OP_MATCH_GATE = 17,  /* stream s of out = in2, gated by how well in0 and in1 agree on s */
-  STRATA_OP_GATHER = 18       /* out = the rows of in0 whose logits are wanted; later ops see only those */
+  STRATA_OP_GATHER = 18,       /* out = the rows of in0 whose logits are wanted; later ops see only those */
+  STRATA_OP_JOIN = 19 /* out = (in0 | part of in1), for each of the `heads` parts of in1 */
 };
 
 enum {
@@ -113,6 +115,8 @@ typedef struct strata_op {
   uint32_t step;      /* a distance in positions: see the op */
   uint32_t boundary;  /* NGRAM_EMBED: the token that n-grams do not reach across */
   uint32_t cache;     /* the format of paged state: Q8_0 or F16 for ATTEND, F16 or F32 for SELECT */
+  uint32_t state; /* 0, or a name: ops of one name have one state */
+  uint32_t reserved;
   float scale, epsilon;
   strata_view out, in[5];
   strata_weight weights[4];
@@ -131,10 +135,14 @@ typedef struct strata_config {
   uint32_t max_rows;    /* the most rows in a step */
   uint32_t max_outputs; /* the most rows of logits in a step */
   uint32_t file_count, buffer_count, op_count;
+  /* Further ops, after those: a second program, the draft head. From a token that has not been added yet, it
+   * gives the logits of the next. It reads state that the first program keeps, and what it writes there lasts
+   * only for the drafts that follow. */
+  uint32_t draft_op_count, reserved;
   uint64_t state_limit;          /* bytes of all sequences' state, past which a step fails; 0: no limit */
   const char* const* files;      /* mapped until the engine closes */
   const uint32_t* buffer_widths; /* floats in a row of each buffer */
-  const strata_op* ops;          /* exactly one is GATHER, and the last one's `out` is the logits */
+  const strata_op* ops;          /* a program has one GATHER, and its last `out` is the logits */
   const char* cpu;               /* a name from strata_machine.cpu_builds, or NULL for the fastest */
   /* NULL, or a backend that is offered every op before the CPU is. The table is copied. The engine closes
    * the backend when it closes, or when it fails to open. */
@@ -217,6 +225,13 @@ STRATA_API strata_status strata_sequence_import(strata_engine* engine, const voi
 
 typedef struct strata_sampler strata_sampler;
 
+/* Where drafts come from. They change how fast tokens are picked, and never which. */
+enum {
+  STRATA_FROM_HEAD = 1,   /* the engine's draft head */
+  STRATA_FROM_LOOKUP = 2, /* what followed the last tokens earlier in the sequence */
+  STRATA_FROM_CALLER = 4  /* strata_sampling.propose */
+};
+
 /* Applied in this order: repetition penalty, the other penalties, bias, temperature, top-k, top-p, min-p. */
 typedef struct strata_sampling {
   uint32_t size;
@@ -233,11 +248,25 @@ typedef struct strata_sampling {
   const int32_t* bias_tokens;
   const float* bias_values;
   const int32_t* stop_tokens;
+
+  uint32_t drafters;    /* STRATA_FROM_ flags */
+  uint32_t draft_count; /* drafts in each window, below STRATA_WINDOW_ROWS; 0: as many as pay */
+
+  /* Callbacks run inside a step, on its thread. They and `context` must outlive the sampler. */
+  void* context;
+  /* Writes up to `limit` tokens that may follow `tokens`, and returns their number; or -1, to be asked no more. */
+  int32_t (*propose)(void* context, const int32_t* tokens, uint32_t count, int32_t* drafts, uint32_t limit);
+  /* NULL, or called before each pick with the token picked before it (at first -1). It may point `*mask` at the
+   * tokens that are allowed: bit id % 32 of word id / 32. It returns 1; or 0, to be asked no more; or -1, to
+   * cancel the sampler. */
+  int32_t (*guide)(void* context, int32_t last, const uint32_t** mask);
 } strata_sampling;
 
 /* Log-probabilities are the model's own, before penalties, bias and temperature. */
 typedef struct strata_token {
   int32_t id;
+  uint32_t drafted;  /* drafts in the window that this token ends */
+  uint32_t accepted; /* 1 if a draft foresaw it */
   float logprob;
   int32_t top_ids[STRATA_TOP_LOGPROBS];
   float top_logprobs[STRATA_TOP_LOGPROBS];
@@ -276,19 +305,20 @@ STRATA_API void strata_sampler_cancel(strata_sampler* sampler);
 
 enum {
   STRATA_DECODE = 1,   /* decode rows, whose results do not depend on the rest of the step */
-  STRATA_TENTATIVE = 2 /* a window: strata_sequence_keep can take any of these rows back */
+  STRATA_TENTATIVE = 2, /* a window: strata_sequence_keep can take any of these rows back */
+  STRATA_DRAFT = 4 /* alone in its step: run the draft head on `tokens` in turn, and leave the sequence as it was */
 };
 
 /* The rows that one sequence adds to a step. */
 typedef struct strata_work {
   uint32_t size, flags;
   strata_sequence* sequence;
-  const int32_t* tokens; /* NULL: one row, the token that `sampler` picked last */
+  const int32_t* tokens; /* NULL: the token that `sampler` picked last, and those of its drafts that it picks too */
   uint32_t token_count;
   uint32_t logit_rows;     /* the logits of this many last rows... */
   float* logits;           /* ...are written here */
   strata_sampler* sampler; /* NULL, or it picks the token that follows the last row */
-  const uint32_t* mask;    /* NULL, or the tokens that `sampler` may pick: bit id % 32 of word id / 32 */
+  
   uint32_t snapshot_count;
   const uint32_t* snapshot_rows; /* ascending, each from 1 to token_count; not with STRATA_TENTATIVE */
   strata_sequence** snapshots;   /* receives a new sequence as it stood after each of those counts of rows */

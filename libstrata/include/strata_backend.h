@@ -68,7 +68,8 @@ typedef struct strata_backend {
 
   /* Frees the backend, after all its runs and memory. */
   void (*close)(void* self);
-  /* Whether the backend takes this op. Its views have no `data` yet, and its weights are the host's. */
+  /* Whether the backend takes this op. Its views have no `data` yet, and its weights are the host's.
+   * `prepare` gets it at the same address, unless an op that shares its state is declined. */
   int32_t (*supports)(void* self, const strata_op* op);
   /* Readies consecutive ops as one run, to fuse or capture at will. `ops` outlives the run. */
   strata_status (*prepare)(void* self, const strata_op* ops, uint32_t count, void** run, strata_error* error);

@@ -1,5 +1,7 @@
 """Qwen3.8-Flash-Next: several residual streams, Gated DeltaNet and sparse attention, experts, an n-gram table."""
 
+from functools import cache
+
 import numpy as np
 
 from strata._program import Program, Value, Weight
@@ -14,6 +16,7 @@ class FlashNext:
         self.wide = self.streams * file.width
         self.rates = rope_rates(file, file.size("attention.key_length"))
         self.angles = p.angles(self.rates)
+        self.block_angles = cache(lambda block: p.angles(self.rates, delay=block - 1))
 
     def stream_norm(self, name: str, x: Value) -> Value:
         return self.p.norm(x, self.file.weight(name, self.wide), groups=self.streams)
@@ -52,56 +55,42 @@ class FlashNext:
         )
         return p.project(y, file.weight(layer + "ssm_out", file.width, values))
 
-    def indexer(self, stem: str, x: Value, block: int) -> Value:
-        """Each block's key is the mean of its raw keys, normed, and turned to the block's first position."""
+    def indexer(self, stem: str, x: Value, block: int, state: int) -> tuple[Value, Value]:
+        """Queries and keys. A block's key is the mean of its raw keys, normed, at the block's first position."""
         file, p = self.file, self.p
-        heads, width, budget = (
-            file.size(f"attention.indexer.{key}") for key in ("head_count", "key_length", "top_k")
-        )
-        if block > 64 or budget % block:
-            file.refuse(f"the indexer cannot keep {budget} tokens in blocks of {block}")
-        weights = (
-            file.weight(stem + "q_proj", heads * width, file.width),
-            file.weight(stem + "k_proj", width, file.width),
-        )
+        heads, width = (file.size(f"attention.indexer.{key}") for key in ("head_count", "key_length"))
+        weights = file.weight(stem + "q_proj", heads * width, file.width), file.weight(stem + "k_proj", width, file.width)
         q, k = p.project(x, *weights).split(heads * width, width)
         q = p.rotate(q, self.angles, heads=heads, width=width, norm=file.weight(stem + "q_norm", width))
-        k = p.convolve(k, Weight.constant(np.full((width, block), 1 / block)))
-        k = p.rotate(
-            k,
-            p.angles(self.rates, delay=block - 1),
-            heads=1,
-            width=width,
-            norm=file.weight(stem + "k_norm", width),
-        )
-        return p.select(q, k, block=block, count=budget // block)
+        k = p.convolve(k, Weight.constant(np.full((width, block), 1 / block)), state=state)
+        return q, p.rotate(k, self.block_angles(block), heads=1, width=width, norm=file.weight(stem + "k_norm", width))
 
-    def attention(self, layer: str, x: Value, block: int) -> Value:
+    def attention(self, layer: str, x: Value, block: int, *, stores_only: bool = False) -> Value:
         file, p = self.file, self.p
-        heads, key_heads, width = (
-            file.size(f"attention.{key}") for key in ("head_count", "head_count_kv", "key_length")
-        )
-        gated, keys = 2 * heads * width, key_heads * width
+        heads, key_heads, width = (file.size(f"attention.{key}") for key in ("head_count", "head_count_kv", "key_length"))
+        gated, keys, budget = 2 * heads * width, key_heads * width, file.size("attention.indexer.top_k")
+        if block > 64 or budget % block:
+            file.refuse(f"the indexer cannot keep {budget} tokens in blocks of {block}")
         weights = file.stack(layer, "attn_qkv", file.width, attn_q=gated, attn_k=keys, attn_v=keys)
-        query_and_gate, k, v = p.project(x, *weights).split(gated, keys, keys)
+        projected = p.project(x, *weights[-2 if stores_only else 0 :])
+        query_and_gate, k, v = projected.split(projected.width - 2 * keys, keys, keys)
+        k = p.rotate(k, self.angles, heads=key_heads, width=width, norm=file.weight(layer + "attn_k_norm", width))
+        index = self.indexer(layer + "indexer.", x, block, p.state(layer + "raw keys"))
+        if stores_only:
+            p.store_blocks(index[1], block=block, state=p.state(layer + "blocks"))
+            p.store(k, v, key_heads=key_heads, state=p.state(layer + "cache"))
+            return x
         y = p.attend(
-            p.rotate(
-                query_and_gate,
-                self.angles,
-                heads=heads,
-                width=width,
-                norm=file.weight(layer + "attn_q_norm", width),
-            ),
-            p.rotate(
-                k, self.angles, heads=key_heads, width=width, norm=file.weight(layer + "attn_k_norm", width)
-            ),
+            p.rotate(query_and_gate, self.angles, heads=heads, width=width, norm=file.weight(layer + "attn_q_norm", width)),
+            k,
             v,
             heads=heads,
             key_heads=key_heads,
             scale=width**-0.5,
-            selection=self.indexer(layer + "indexer.", x, block),
+            selection=p.select(*index, block=block, count=budget // block, state=p.state(layer + "blocks")),
             block=block,
             gate=query_and_gate,
+            state=p.state(layer + "cache"),
         )
         return p.project(y, file.weight(layer + "attn_output", file.width, heads * width))
 
@@ -169,7 +158,35 @@ class FlashNext:
             if i in file.integers("ple.layers", []):
                 self.ngrams(f"blk.{i}.ple_", residual)
             self.layer(f"blk.{i}.", residual, 0 if recurrent[i] else blocks[i])
-        logits(file, p, self.read("output_hc_", p.gather(residual), writes=False)[0], embedding)
+        if not file.head:
+            return self.logits("output_hc_", residual, embedding)
+
+        # The trunk keeps the head's state up to date, so that the head only ever runs on drafts.
+        block = max(blocks[: file.layers])
+        slots = self.head_input(file.head, p.embed(embedding), p.delay(residual, state=p.state("residual")))
+        self.attention(file.head, self.read(file.head + "hc_attn_", slots)[0], block, stores_only=True)
+        self.logits("output_hc_", residual, embedding)
+        p.begin_draft_head()
+        FlashNext(file, p).draft_head(file.head, embedding, block)
+
+    def logits(self, mixer: str, residual: Value, embedding: Weight) -> None:
+        logits(self.file, self.p, self.read(mixer, self.p.gather(residual), writes=False)[0], embedding)
+
+    def head_input(self, layer: str, token: Value, before: Value) -> Value:
+        """Slot t of the MTP head joins token t with the residual at t - 1, which is normed as one whole."""
+        file, p = self.file, self.p
+        token = p.norm(token, file.weight(layer + "nextn.enorm", file.width))
+        joined = p.join(token, p.norm(before, file.weight(layer + "nextn.hnorm", self.wide)), count=self.streams)
+        return p.project(joined, file.weight(layer + "nextn.eh_proj", file.width, 2 * file.width))
+
+    def draft_head(self, layer: str, embedding: Weight, block: int) -> None:
+        p = self.p
+        tokens = p.embed(embedding, streams=self.streams)
+        before = p.delay(tokens, state=p.state("residual"))  # only recalls: one row's input is never its output
+        residual = self.head_input(layer, tokens.split(self.file.width)[0], before)
+        self.layer(layer, residual, block)
+        p.delay(residual, state=p.state("residual"))  # only records: the next draft reads the head's residual
+        self.logits(layer + "nextn.hc_head_", residual, embedding)
 
 
 def build(file: ModelFile, program: Program) -> None:

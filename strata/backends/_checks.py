@@ -207,6 +207,8 @@ def cases() -> dict[str, Case]:
         "select": Case(partial(_select, block=4, count=7), 0),
         "select single tokens": Case(partial(_select, block=1, count=40), 0, "int8"),
         "route": Case(lambda m: m.p.route(m.input(37), used=5, scale=2.5)),
+        "join": Case(lambda m: m.p.join(m.input(11), m.input(21), count=3)),
+        "project, in parts": Case(lambda m: m.p.project(m.input(192), m.matrix(FORMATS["Q8_0"], 19, 64))),
         "hyper_mix": Case(lambda m: m.p.hyper_mix(m.input(57), m.input(57), count=3)),
         "hyper_write": Case(lambda m: m.p.hyper_write(m.input(19), m.input(3), into=m.input(57))),
         "match_gate": Case(lambda m: m.p.match_gate(m.input(57), m.input(57), m.input(19)), 1e-4),

@@ -1,4 +1,4 @@
-"""What a Python backend sees. Arrays are views of the engine's memory, and docs/ops.md gives their meaning."""
+"""What a Python backend sees. Arrays are views of the engine's memory, as docs/ops.md describes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence

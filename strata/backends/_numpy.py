@@ -1,4 +1,4 @@
-"""Every op in plain NumPy: the definition of its meaning and of its state, and the oracle for every kernel."""
+"""Every op in plain NumPy: the definition of its meaning and its state, and every kernel's oracle."""
 
 from collections.abc import Callable
 from functools import partial
@@ -59,8 +59,10 @@ class NumpyBackend(Backend):
 
         def kernel(step: Step) -> None:
             with np.errstate(all="ignore"):  # the engine reports logits that are not finite
-                result = compute(step).reshape(-1, op.width)
-                step.out[:] = step.out + result if op.accumulate else result
+                result = compute(step)
+                if op.width:
+                    result = result.reshape(-1, op.width)
+                    step.out[:] = step.out + result if op.accumulate else result
 
         return kernel
 
@@ -83,7 +85,7 @@ class NumpyBackend(Backend):
 
     def _ngram_embed(self, op: Op, step: Step) -> Floats:
         table, first, second, _ = op.weights
-        assert table and first and second
+        assert table and first and second  # noqa: PT018
         (multipliers,), (offsets, sizes) = (w.data[0].view(np.uint64).tolist() for w in (first, second))
         heads_each = len(sizes) // (len(multipliers) - 1)
         rows = []
@@ -106,7 +108,11 @@ class NumpyBackend(Backend):
         return rms(x, op.epsilon) * self._floats(op.weights[0]).reshape(-1, x.shape[-1])
 
     def _project(self, op: Op, step: Step) -> Floats:
-        return np.float32(op.scale) * np.hstack([step.inputs[0] @ self._floats(w).T for w in op.weights if w])
+        x = step.inputs[0].reshape(len(step.out) * op.heads, -1)
+        return np.float32(op.scale) * np.hstack([x @ self._floats(w).T for w in op.weights if w])
+
+    def _join(self, op: Op, step: Step) -> Floats:
+        return np.dstack([step.inputs[0][:, None].repeat(op.heads, 1), by_head(step.inputs[1], op.heads)])
 
     def _add(self, op: Op, step: Step) -> Floats:
         return self._floats(op.weights[0]) if op.weights[0] else step.inputs[0]
@@ -140,7 +146,8 @@ class NumpyBackend(Backend):
 
     def _select(self, op: Op, step: Step) -> Floats:
         """A page holds a cell for each block that ends in it."""
-        queries, keys = by_head(step.inputs[0], op.heads), step.inputs[1]
+        keys = step.inputs[1]
+        queries = step.inputs[0].reshape(len(keys), op.heads, keys.shape[1])
         out = np.full((len(keys), op.width), -1, np.float32)
         for span in step.spans:
             pages = [page.reshape(PAGE_TOKENS // op.step, -1) for page in span.pages]
@@ -157,8 +164,8 @@ class NumpyBackend(Backend):
     def _attend(self, op: Op, step: Step) -> Floats:
         """A page is [key heads, keys then values, positions] of cells."""
         q, k, v, selection, gate = step.inputs
-        width = op.width // op.heads
-        queries = q.reshape(len(q), op.key_heads, -1, width)
+        width = k.shape[1] // op.key_heads
+        queries = q.reshape(len(q), op.key_heads, op.heads // op.key_heads, width)
         cells = to_cells(np.stack([by_head(k, op.key_heads), by_head(v, op.key_heads)], 2), op.cache)
         out = np.empty_like(queries)
         for span in step.spans:
@@ -177,7 +184,7 @@ class NumpyBackend(Backend):
                 )
                 keys, values = seen[:, 0, :, :width], seen[:, 1, :, :width]
                 out[row] = softmax(op.scale * queries[row] @ keys.swapaxes(1, 2)) @ values
-        out = by_head(out, op.heads)
+        out = out.reshape(len(q), op.heads, width)
         return out * sigmoid(by_head(gate, op.heads)[..., -width:]) if gate.size else out
 
     def _gated_delta(self, op: Op, step: Step) -> Floats:

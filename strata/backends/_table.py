@@ -1,6 +1,5 @@
 """A Python `Backend` as the table of C functions that the engine calls."""
 
-from collections import deque
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any
@@ -102,7 +101,7 @@ class Table:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._accepted: deque[Kernel] = deque()  # the engine offers ops, and prepares runs, in program order
+        self._accepted: dict[Any, Kernel] = {}  # by the op's address
         self._runs: list[list[tuple[Any, Kernel]]] = []
         self._callbacks: list[Any] = []
         self.failure: BaseException | None = None
@@ -126,12 +125,12 @@ class Table:
     def _supports(self, _: Any, op: Any) -> int:
         kernel = self._backend.prepare(describe_op(op))
         if kernel is not None:
-            self._accepted.append(kernel)
+            self._accepted[op] = kernel
         return kernel is not None
 
     def _prepare(self, _: Any, ops: Any, count: int, run: Any, error: Any) -> int:
         run[0] = ffi.cast("void*", len(self._runs))
-        self._runs.append([(ops[i], self._accepted.popleft()) for i in range(count)])
+        self._runs.append([(ops[i], self._accepted.pop(ops + i)) for i in range(count)])
         return 0
 
     def _launch(self, _: Any, run: Any, batch: Any, error: Any) -> int:
