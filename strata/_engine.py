@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from strata._errors import BackendError, ClosedError
 from strata._native import call, ffi, lib, new
 from strata._program import Program, Value, Weight
+from strata._sampler import Sampler
 from strata.backends._table import Table
 
 Tokens: TypeAlias = NDArray[np.int32]
@@ -40,6 +41,7 @@ class CompiledProgram:
         self.files: dict[Path, int] = {}
         self.widths = ffi.new("uint32_t[]", widths)
         self.ops = ffi.new("strata_op[]", len(program.instructions))
+        self.trunk_ops = program.draft_begin or len(self.ops)
         self._constants: list[Any] = []
         for i, op in enumerate(program.instructions):
             self.ops[i] = {
@@ -102,60 +104,6 @@ class Sequence:
         return data
 
 
-class Token(NamedTuple):
-    id: int
-    logprob: float
-    top: dict[int, float]
-
-
-class Sampler:
-    """Picks one reply's tokens in the engine, and hands them to a reader on any thread."""
-
-    def __init__(
-        self, engine: "Engine", stop_tokens: list[int], bias: dict[int, float], **fields: float
-    ) -> None:
-        arrays = {
-            "stop_tokens": ffi.new("int32_t[]", stop_tokens),
-            "bias_tokens": ffi.new("int32_t[]", list(bias)),
-            "bias_values": ffi.new("float[]", list(bias.values())),
-        }
-        options = new(
-            "strata_sampling", stop_count=len(stop_tokens), bias_count=len(bias), **arrays, **fields
-        )
-        handle = ffi.new("strata_sampler**")
-        with engine.lock:
-            call(lib.strata_sampler_create, engine.handle, options, handle)
-        self.handle = ffi.gc(handle[0], lib.strata_sampler_free)
-        self._alternatives = options.logprobs
-        self._tokens = ffi.new("strata_token[]", lib.STRATA_RUN_AHEAD)
-
-    @property
-    def ready(self) -> bool:
-        """Whether it wants another token now."""
-        return bool(lib.strata_sampler_state(self.handle) == lib.STRATA_SAMPLING)
-
-    @property
-    def ended(self) -> bool:
-        return bool(lib.strata_sampler_state(self.handle) > lib.STRATA_PAUSED)
-
-    @property
-    def last(self) -> int:
-        return int(lib.strata_sampler_last(self.handle))
-
-    def read(self, timeout: float) -> tuple[list[Token], bool]:
-        """The tokens picked since the last call, after waiting for one; and whether they are the last."""
-        count = ffi.new("uint32_t*", len(self._tokens))
-        state = lib.strata_sampler_read(self.handle, self._tokens, count, round(1000 * timeout))
-        tokens = [
-            Token(t.id, t.logprob, {t.top_ids[i]: t.top_logprobs[i] for i in range(self._alternatives)})
-            for t in self._tokens[0 : count[0]]
-        ]
-        return tokens, state != lib.STRATA_SAMPLING
-
-    def cancel(self) -> None:
-        lib.strata_sampler_cancel(self.handle)
-
-
 @dataclass(slots=True)
 class Work:
     """The rows that one sequence adds to a step; without `tokens`, the one that `sampler` picked last."""
@@ -164,9 +112,9 @@ class Work:
     tokens: Tokens | None = None
     sampler: Sampler | None = None
     logits: NDArray[np.float32] | None = None  # is filled with those of the last rows
-    mask: NDArray[np.uint32] | None = None  # of the tokens that `sampler` may pick
     decode: bool = False
     tentative: bool = False
+    draft: bool = False  # run the draft head instead, and leave the sequence as it was
     snapshot_rows: SequenceOf[int] = ()
     snapshots: list[Sequence] = field(default_factory=list)  # is filled, one for each of `snapshot_rows`
 
@@ -192,6 +140,7 @@ class Engine:
     ) -> None:
         self.max_rows, self.max_outputs, self.state_limit = max_rows, max_outputs, state_limit
         self.lock = threading.RLock()  # re-entrant, because a Sequence may be collected at any point
+        self.has_draft_head = program.draft_begin is not None
         self._backend = backend
         self._handle = None
         compiled = CompiledProgram(program)
@@ -210,7 +159,8 @@ class Engine:
             state_limit=state_limit,
             file_count=len(paths),
             buffer_count=len(compiled.widths),
-            op_count=len(compiled.ops),
+            op_count=compiled.trunk_ops,
+            draft_op_count=len(compiled.ops) - compiled.trunk_ops,
             buffer_widths=compiled.widths,
             ops=compiled.ops,
             **pointers,
@@ -283,12 +233,18 @@ class Engine:
         """The sequence that `Sequence.export` gave these bytes for."""
         return self.make_sequence(lib.strata_sequence_import, self.handle, ffi.from_buffer(data), len(data))
 
+    def sampler(self, **arguments: Any) -> Sampler:
+        """The arguments are those of `Sampler`."""
+        with self.lock:
+            return Sampler(self.handle, **arguments)
+
     def step(self, works: SequenceOf[Work]) -> None:
         structs = ffi.new("strata_work[]", len(works))
         alive = []
         for struct, work in zip(structs, works, strict=True):
             struct.size = ffi.sizeof("strata_work")
             struct.flags = work.decode * lib.STRATA_DECODE + work.tentative * lib.STRATA_TENTATIVE
+            struct.flags += work.draft * lib.STRATA_DRAFT
             struct.sequence = work.sequence.handle
             if work.tokens is not None:
                 struct.tokens, struct.token_count = (
@@ -299,8 +255,6 @@ class Engine:
                 struct.logits, struct.logit_rows = ffi.from_buffer("float[]", work.logits), len(work.logits)
             if work.sampler:
                 struct.sampler = work.sampler.handle
-            if work.mask is not None:
-                struct.mask = ffi.from_buffer("uint32_t[]", work.mask)
             if count := len(work.snapshot_rows):
                 alive.append(
                     (ffi.new("uint32_t[]", work.snapshot_rows), ffi.new("strata_sequence*[]", count))

@@ -28,6 +28,8 @@ class ModelFile:
         self.layers = self.size("block_count") - self.size("nextn_predict_layers", 0)
         if not 0 < self.layers <= MOST_LAYERS:
             self.refuse(f"it has {self.layers} layers")
+        # The prefix of the MTP head's tensors, if there is one.
+        self.head = f"blk.{self.layers}." if f"blk.{self.layers}.nextn.eh_proj" in self else ""
         if (experts := self.size("expert_count", 0)) and self.size("expert_used_count") > experts:
             self._refuse_value("expert_used_count", f"at most the {experts} experts that there are")
 

@@ -1,0 +1,81 @@
+// Speculation: guessing the next tokens, as many as pay, so that one step can check them all.
+#pragma once
+
+#include <chrono>
+
+#include "engine/sampler.h"
+#include "engine/step.h"
+
+namespace strata {
+
+class Stopwatch {
+ public:
+  double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  Clock::time_point start_ = Clock::now();
+};
+
+// One sequence's drafts for a step. Without a sampler, it takes none.
+struct Drafts {
+  Sequence* sequence = nullptr;
+  Sampler* sampler = nullptr;
+  uint32_t limit = 0;
+
+  struct Guess {
+    int32_t token;
+    Acceptance* kind;
+  };
+  std::vector<Guess> guesses;
+  bool from_head = false;
+  uint32_t count = 0;  // how many of them the step checks; the next is scored for free
+  float chance = 1;    // that those are all right
+};
+
+// Picks a window's tokens for as long as they equal its drafts, and drops the rows after that.
+void verify(const Rows& rows, const Drafts& drafts, Sampler& sampler);
+
+// Whatever happens to a sequence while this lives is undone.
+class Detour {
+ public:
+  explicit Detour(Sequence& sequence);
+  Detour(const Detour&) = delete;
+  ~Detour();
+
+ private:
+  Sequence& sequence_;
+  uint32_t length_, replay_;
+  Memory recurrent_[kSides];
+};
+
+class Drafter {
+ public:
+  Drafter(const Program& program, Executor& executor, StateStore& store)
+      : program_(program), executor_(executor), store_(store) {}
+
+  void propose(std::span<Drafts> all);
+  void step_head(std::span<Rows> rows);
+
+  // Learns the cost of a row from a step that has just run.
+  void note_cost(std::span<const Drafts> all, double seconds);
+
+ private:
+  bool offer(Drafts& drafts, int32_t token, Acceptance& kind) const;
+  bool worth_asking(Drafts& drafts, const Acceptance& kind, double seconds) const;
+  void look_up(Drafts& drafts) const;
+  void ask_caller(Drafts& drafts) const;
+  void ask_head(std::vector<Drafts*> asking);
+
+  const Program& program_;
+  Executor& executor_;
+  StateStore& store_;
+
+  // Costs are measured against one sequence's share of a step without drafts.
+  size_t batch_ = 0;
+  double plain_seconds_ = 0, head_seconds_ = 0;
+  float row_cost_ = 0.3f;
+  uint32_t steps_since_plain_ = 0;
+};
+
+}  // namespace strata
