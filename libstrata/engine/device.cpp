@@ -83,7 +83,12 @@ void Device::copy(uint32_t direction, void* to, const void* from, uint64_t bytes
   if (side() == kHost) {
     std::memcpy(to, from, bytes);
   } else {
-    call(table_.copy, table_.self, queue, direction, to, from, bytes);
+    try {
+      call(table_.copy, table_.self, queue, direction, to, from, bytes);
+    } catch (const Failure&) {
+      drain(queue);  // the caller is about to free what earlier copies use
+      throw;
+    }
   }
 }
 
@@ -98,6 +103,14 @@ void Device::finish(uint32_t queue, const std::function<void()>& poll) const {
     }
     if (poll) poll();
     call(table_.wait, table_.self, event, poll ? 0u : 100'000u, &reached);
+  }
+}
+
+void Device::drain(uint32_t queue) const {
+  try {
+    finish(queue);
+  } catch (const Failure&) {
+    // The caller has an earlier failure to report.
   }
 }
 

@@ -39,6 +39,7 @@ class Device {
 
   // Waits, for a bounded time, until the queue is empty. If there is a `poll`, it spins on that meanwhile.
   void finish(uint32_t queue = STRATA_COMPUTE_QUEUE, const std::function<void()>& poll = {}) const;
+  void drain(uint32_t queue = STRATA_COMPUTE_QUEUE) const;  // finish(), on the way out of a failure
 
  private:
   strata_backend table_;

@@ -151,14 +151,12 @@ void Executor::execute(Pass pass, const std::array<strata_batch, kSides>& batche
   } catch (...) {
     // Queued work still points at this step's memory, so it has to end before the step does.
     std::atomic_ref(*abort_word()).store(1);
-    try {
-      device(kDevice).finish();
-    } catch (const std::exception&) {
-      // The first failure is the one to report.
-    }
+    device(kDevice).drain();
+    if (offload_) offload_->forget();
     std::atomic_ref(*abort_word()).store(0);
     throw;
   }
+  if (offload_) offload_->forget();
   if (std::atomic_ref(*abort_word()).exchange(0)) fail(STRATA_ABORTED, "the step was aborted");
 }
 

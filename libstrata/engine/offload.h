@@ -18,6 +18,9 @@ class Offload {
   // Computes the misses that the device has posted, if there are any.
   void serve(const strata_batch& batch);
 
+  // Drops a request that the device, now idle, gave up on.
+  void forget() { mailbox().served = mailbox().posted; }
+
  private:
   struct Layer {
     strata_op on_cpu;  // the op, bound to the mailbox

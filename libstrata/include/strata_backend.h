@@ -89,7 +89,7 @@ typedef struct strata_backend {
   /* Queues a copy. Both ends stay valid until a later event of that queue has been reached. */
   strata_status (*copy)(void* self, uint32_t queue, uint32_t direction, void* to, const void* from,
                         uint64_t bytes, strata_error* error);
-  /* Names the point after everything queued so far. */
+  /* Names the point after everything queued so far. If it fails, nothing may be left on the queue. */
   strata_status (*record)(void* self, uint32_t queue, uint64_t* event, strata_error* error);
   /* Waits up to `timeout_us` for an event. Once `*reached` is set or queued work has failed, it is spent. */
   strata_status (*wait)(void* self, uint64_t event, uint32_t timeout_us, int32_t* reached,
