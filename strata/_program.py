@@ -123,7 +123,9 @@ class Program:
     def project(self, x: Value, *weights: Weight, scale: float = 1.0, into: Value | None = None) -> Value:
         """The weights' results side by side, for each part of `x` that is as wide as they are."""
         parts = max(1, x.width // weights[0].columns)
-        return self._emit("project", into or parts * sum(w.rows for w in weights), [x], weights, scale=scale, heads=parts)
+        return self._emit(
+            "project", into or parts * sum(w.rows for w in weights), [x], weights, scale=scale, heads=parts
+        )
 
     def join(self, common: Value, parts: Value, *, count: int) -> Value:
         """Each of `count` parts, with `common` before it."""
@@ -153,7 +155,14 @@ class Program:
         return self._emit("rotate", heads * width, [x, angles], [norm], heads=heads, adjacent=adjacent)
 
     def convolve(
-        self, x: Value, taps: Weight, *, dilation: int = 1, silu: bool = False, state: int = 0, into: Value | None = None
+        self,
+        x: Value,
+        taps: Weight,
+        *,
+        dilation: int = 1,
+        silu: bool = False,
+        state: int = 0,
+        into: Value | None = None,
     ) -> Value:
         return self._emit("convolve", into or x.width, [x], [taps], step=dilation, silu=silu, state=state)
 

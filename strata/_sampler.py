@@ -50,9 +50,13 @@ def _guide(context: Any, last: int, mask: Any) -> int:
         return -1
 
 
-@ffi.callback("int32_t(void*, const int32_t*, uint32_t, int32_t*, uint32_t)", error=-1, onerror=lambda *_: None)  # type: ignore[untyped-decorator]
+@ffi.callback(
+    "int32_t(void*, const int32_t*, uint32_t, int32_t*, uint32_t)", error=-1, onerror=lambda *_: None
+)  # type: ignore[untyped-decorator]
 def _propose(context: Any, tokens: Any, count: int, drafts: Any, limit: int) -> int:
-    proposed = ffi.from_handle(context).propose(np.frombuffer(ffi.buffer(tokens, 4 * count), np.int32).copy(), limit)
+    proposed = ffi.from_handle(context).propose(
+        np.frombuffer(ffi.buffer(tokens, 4 * count), np.int32).copy(), limit
+    )
     if proposed is None:
         return -1
     kept = list(proposed)[:limit]
@@ -89,9 +93,18 @@ class Sampler:
             "propose": _propose,
             "context": self._context,
         }
-        drafters = head * lib.STRATA_FROM_HEAD + lookup * lib.STRATA_FROM_LOOKUP + bool(propose) * lib.STRATA_FROM_CALLER
+        drafters = (
+            head * lib.STRATA_FROM_HEAD
+            + lookup * lib.STRATA_FROM_LOOKUP
+            + bool(propose) * lib.STRATA_FROM_CALLER
+        )
         counts = {"stop_count": len(stop_tokens), "bias_count": len(bias), "drafters": drafters}
-        options = new("strata_sampling", **pointers, **counts, **{"top_p": 1, "repetition_penalty": 1, "logprobs": -1, **fields})
+        options = new(
+            "strata_sampling",
+            **pointers,
+            **counts,
+            **{"top_p": 1, "repetition_penalty": 1, "logprobs": -1, **fields},
+        )
         handle = ffi.new("strata_sampler**")
         call(lib.strata_sampler_create, engine, options, handle)
         self.handle = ffi.gc(handle[0], lib.strata_sampler_free)

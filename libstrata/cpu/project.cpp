@@ -14,7 +14,8 @@ void project(const strata_op& op, const std::vector<Matrix>& parts, const Step& 
     while (!parts[i].takes_inputs_of(parts[same])) ++same;
     inputs[i] = same < i ? inputs[same] : PackedRows(step, parts[i], op.in[0], heads);
     for (int t = 0; t < count; ++t) {
-      tokens[i * count + t] = {inputs[i][t], at(op.out, t / heads) + t % heads * (op.out.width / heads) + column, op.scale};
+      tokens[i * count + t] = {inputs[i][t],
+                               at(op.out, t / heads) + t % heads * (op.out.width / heads) + column, op.scale};
     }
     tasks += parts[i].tasks();
   }

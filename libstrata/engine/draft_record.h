@@ -28,7 +28,7 @@ struct DraftRecord {
   void* context;
   decltype(strata_sampling::propose) propose;
 
-  std::array<Acceptance, 5> by_confidence{0.2f, 0.4f, 0.6f, 0.75f, 0.9f};       // of the head
+  std::array<Acceptance, 5> by_confidence{0.2f, 0.4f, 0.6f, 0.75f, 0.9f};    // of the head
   std::array<Acceptance, 6> by_match{0.1f, 0.25f, 0.4f, 0.6f, 0.75f, 0.9f};  // of lookup
   Acceptance head{0.7f}, caller{0.7f};
   double caller_seconds = 0;  // for each token that it proposes

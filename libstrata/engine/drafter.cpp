@@ -29,7 +29,9 @@ std::pair<size_t, uint32_t> longest_match(std::span<const int32_t> tokens) {
   std::pair<size_t, uint32_t> best{0, 0};
   for (size_t end = tokens.size() - 1; end > 0 && best.second < kLongestMatch; --end) {
     uint32_t length = 0;
-    while (length < std::min<size_t>(end, kLongestMatch) && tokens[end - 1 - length] == tokens[tokens.size() - 1 - length]) ++length;
+    while (length < std::min<size_t>(end, kLongestMatch) &&
+           tokens[end - 1 - length] == tokens[tokens.size() - 1 - length])
+      ++length;
     if (length > best.second) best = {end, length};
   }
   return best;
@@ -43,7 +45,8 @@ void verify(const Rows& rows, const Drafts& drafts, Sampler& sampler) {
   for (uint32_t i = 0;; ++i) {
     const float* logits = rows.logits[rows.outputs - drafts.count - 1 + i];
     const int32_t draft = i < drafts.count ? drafts.guesses[i].token : -1;
-    const bool goes_on = sampler.pick(logits, std::span(sequence.tokens).first(start + i), draft, drafts.count);
+    const bool goes_on =
+        sampler.pick(logits, std::span(sequence.tokens).first(start + i), draft, drafts.count);
     if (i < drafts.guesses.size()) {
       const bool right = sampler.last() == drafts.guesses[i].token;
       drafts.guesses[i].kind->note(right);
@@ -53,7 +56,8 @@ void verify(const Rows& rows, const Drafts& drafts, Sampler& sampler) {
   }
 }
 
-Detour::Detour(Sequence& sequence) : sequence_(sequence), length_(sequence.length()), replay_(sequence.replay) {
+Detour::Detour(Sequence& sequence)
+    : sequence_(sequence), length_(sequence.length()), replay_(sequence.replay) {
   std::ranges::copy(sequence.recurrent, recurrent_);
 }
 
@@ -70,7 +74,9 @@ void Drafter::propose(std::span<Drafts> all) {
   for (Drafts& drafts : all) {
     if (!drafts.sampler) continue;
     const DraftRecord& record = drafts.sampler->drafts();
-    drafts.limit = std::min(drafts.limit, record.fixed_count ? record.fixed_count : measuring ? 0 : kMostDrafts);
+    drafts.limit = std::min(drafts.limit, record.fixed_count ? record.fixed_count
+                                          : measuring        ? 0
+                                                             : kMostDrafts);
     if (drafts.limit == 0) continue;
     const bool has_head = (record.sources & STRATA_FROM_HEAD) && program_.has_draft_head();
     {
@@ -117,13 +123,15 @@ void Drafter::look_up(Drafts& drafts) const {
 void Drafter::ask_caller(Drafts& drafts) const {
   DraftRecord& record = drafts.sampler->drafts();
   uint32_t limit = 0;
-  for (Drafts trial = drafts; limit < drafts.limit && worth_asking(trial, record.caller, record.caller_seconds);) {
+  for (Drafts trial = drafts;
+       limit < drafts.limit && worth_asking(trial, record.caller, record.caller_seconds);) {
     trial.chance *= record.caller.rate(), trial.count = ++limit;
   }
   if (limit == 0) return;
   int32_t tokens[kMostDrafts];
   const Stopwatch stopwatch;
-  const int32_t count = record.propose(record.context, drafts.sequence->tokens.data(), drafts.sequence->length(), tokens, limit);
+  const int32_t count = record.propose(record.context, drafts.sequence->tokens.data(),
+                                       drafts.sequence->length(), tokens, limit);
   blend(record.caller_seconds, stopwatch.seconds() / limit);
   if (count < 0 || uint32_t(count) > limit ||
       std::any_of(tokens, tokens + count, [&](uint32_t id) { return id >= program_.token_limit(); })) {
@@ -147,7 +155,8 @@ void Drafter::ask_head(std::vector<Drafts*> asking) {
     const Stopwatch stopwatch;
     std::vector<Rows> rows;
     for (Drafts* drafts : asking) {
-      rows.emplace_back(drafts->sequence).tokens = {drafts->count ? drafts->guesses.back().token : drafts->sampler->last()};
+      rows.emplace_back(drafts->sequence).tokens = {drafts->count ? drafts->guesses.back().token
+                                                                  : drafts->sampler->last()};
     }
     try {
       step_head(rows);
@@ -161,7 +170,8 @@ void Drafter::ask_head(std::vector<Drafts*> asking) {
       DraftRecord& record = drafts.sampler->drafts();
       const auto [token, confidence] = drafts.sampler->guess(rows[i].logits[0], drafts.sequence->tokens);
       Acceptance& kind = record.by_confidence[std::min(4, int(confidence * 5))];
-      if (offer(drafts, token, kind) && worth_asking(drafts, record.head, head_seconds_)) going_on.push_back(&drafts);
+      if (offer(drafts, token, kind) && worth_asking(drafts, record.head, head_seconds_))
+        going_on.push_back(&drafts);
     }
     blend(head_seconds_, stopwatch.seconds() / double(asking.size()));
     asking = std::move(going_on);

@@ -27,7 +27,9 @@ std::string choose_build(const char* wanted) {
 
 uint32_t row_count(const strata_work& work) { return work.tokens ? work.token_count : 1; }
 uint32_t output_count(const strata_work& work) { return std::max<uint32_t>(work.logit_rows, !!work.sampler); }
-int32_t token_of(const strata_work& work, uint32_t row) { return work.tokens ? work.tokens[row] : work.sampler->last(); }
+int32_t token_of(const strata_work& work, uint32_t row) {
+  return work.tokens ? work.tokens[row] : work.sampler->last();
+}
 
 }  // namespace
 
@@ -46,7 +48,8 @@ strata_engine::strata_engine(const strata_config& config, std::unique_ptr<Device
       cpu_(Device::load("strata-cpu-" + cpu_build_, host_)),
       guest_(std::move(guest)),
       executor_(program_, *cpu_, guest_.get(), config),
-      store_(executor_, config.state_limit), drafter_(program_, executor_, store_) {}
+      store_(executor_, config.state_limit),
+      drafter_(program_, executor_, store_) {}
 
 void strata_engine::describe(strata_engine_info& info) const {
   const StateLayout &host = executor_.layout(kHost), &device = executor_.layout(kDevice);
@@ -97,7 +100,8 @@ void strata_engine::check(std::span<const strata_work> all) const {
     require(work.sequence && work.sequence->engine == this,
             "a sequence is NULL, or belongs to another engine");
     require(work.flags <= STRATA_DRAFT, "a strata_work has an unknown flag");
-    require(work.flags != STRATA_DRAFT || (program_.has_draft_head() && all.size() == 1 && work.tokens && !work.sampler && !work.snapshot_count),
+    require(work.flags != STRATA_DRAFT || (program_.has_draft_head() && all.size() == 1 && work.tokens &&
+                                           !work.sampler && !work.snapshot_count),
             "STRATA_DRAFT needs a draft head, tokens, and a step of its own");
     for (const strata_work* other = all.data(); other < &work; ++other) {
       require(other->sequence != work.sequence && (!work.sampler || other->sampler != work.sampler),
@@ -145,7 +149,8 @@ void strata_engine::run(std::span<const strata_work> all) {
     const strata_work& work = all[i];
     if (work.tokens || work.flags != STRATA_DECODE || work.logit_rows || work.snapshot_count) continue;
     drafts[i].sequence = work.sequence, drafts[i].sampler = work.sampler;
-    drafts[i].limit = std::min({share, context_ - work.sequence->length() - 1, work.sampler->tokens_left() - 1});
+    drafts[i].limit =
+        std::min({share, context_ - work.sequence->length() - 1, work.sampler->tokens_left() - 1});
   }
   drafter_.propose(drafts);
 
@@ -173,7 +178,8 @@ void strata_engine::run(std::span<const strata_work> all) {
     for (uint32_t row = 0; row < work.logit_rows; ++row) {
       std::copy_n(rows[i].logits[row], vocabulary(), work.logits + size_t(row) * vocabulary());
     }
-    for (uint32_t n = 0; n < work.snapshot_count; ++n, ++snapshot) snapshot->entry = snapshot, work.snapshots[n] = &*snapshot;
+    for (uint32_t n = 0; n < work.snapshot_count; ++n, ++snapshot)
+      snapshot->entry = snapshot, work.snapshots[n] = &*snapshot;
     if (work.sampler) verify(rows[i], drafts[i], *work.sampler);
   }
   const std::lock_guard lock(sequences_mutex_);
@@ -186,7 +192,8 @@ void strata_engine::run_draft_head(const strata_work& work) {
     Rows one(work.sequence);
     one.tokens = {work.tokens[row]};
     drafter_.step_head({&one, 1});
-    if (row >= quiet) std::copy_n(one.logits[0], vocabulary(), work.logits + size_t(row - quiet) * vocabulary());
+    if (row >= quiet)
+      std::copy_n(one.logits[0], vocabulary(), work.logits + size_t(row - quiet) * vocabulary());
   }
 }
 

@@ -34,7 +34,8 @@ void Executor::place() {
     const Pass pass = i < program_.draft_begin() ? kTrunk : kDraftHead;
     const Device* chosen = accepted[i] && !declined_states.contains(ops_[i].state) ? guest_ : &cpu_;
     declined_ops_ += guest_ && chosen != guest_;
-    if (runs_.empty() || runs_.back().device != chosen || runs_.back().pass != pass) runs_.push_back({pass, chosen, i, 0, {}, {}});
+    if (runs_.empty() || runs_.back().device != chosen || runs_.back().pass != pass)
+      runs_.push_back({pass, chosen, i, 0, {}, {}});
     ++runs_.back().count;
   }
 }

@@ -32,7 +32,9 @@ class Executor {
   // Runs a step, which each side sees with the addresses of its own state.
   void execute(Pass pass, const std::array<strata_batch, kSides>& batches);
 
-  const float* logits(Pass pass, uint32_t output) const { return logits_[pass].data + size_t(output) * logits_[pass].stride; }
+  const float* logits(Pass pass, uint32_t output) const {
+    return logits_[pass].data + size_t(output) * logits_[pass].stride;
+  }
 
  private:
   struct Transfer {

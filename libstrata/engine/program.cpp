@@ -23,7 +23,8 @@ void expect(bool holds, const char* message) {
 
 Program::Program(const strata_config& config) {
   require(config.ops && config.buffer_widths && (config.files || !config.file_count), "an array is NULL");
-  expect(config.op_count > 0 && uint64_t(config.op_count) + config.draft_op_count <= kMostOps && config.buffer_count <= kMostOps,
+  expect(config.op_count > 0 && uint64_t(config.op_count) + config.draft_op_count <= kMostOps &&
+             config.buffer_count <= kMostOps,
          "a program has 1 to 65,536 ops, and at most as many buffers");
   for (uint32_t i = 0; i < config.file_count; ++i) {
     require(config.files[i], "a file's path is NULL");
@@ -37,7 +38,8 @@ Program::Program(const strata_config& config) {
   draft_begin_ = ops_.size();
   if (config.draft_op_count) append(config.ops + config.op_count, config.draft_op_count);
   expect(vocabulary() == ops_[draft_begin_ - 1].out.width, "the draft head has another vocabulary");
-  expect(vocabulary() <= token_limit_ || !has_draft_head(), "the draft head gives tokens that have no embedding");
+  expect(vocabulary() <= token_limit_ || !has_draft_head(),
+         "the draft head gives tokens that have no embedding");
   check_shared_state();
 }
 
@@ -47,7 +49,8 @@ void Program::check_shared_state() const {
     const strata_op& op = ops_[i];
     const uint64_t bytes = state_need(op).bytes;
     const bool known = first.contains(op.state);
-    expect(i < draft_begin_ || !bytes || known, "the draft head has state that the first program does not keep");
+    expect(i < draft_begin_ || !bytes || known,
+           "the draft head has state that the first program does not keep");
     if (!op.state) continue;
     const strata_op& other = *first.try_emplace(op.state, &op).first->second;
     expect(other.kind == op.kind && state_need(other).bytes == bytes, "ops share state of different shapes");
@@ -109,7 +112,8 @@ void Program::check_views(const strata_op& op, std::vector<int>& written) const 
     expect(written[in.buffer] == (op.kind == STRATA_OP_GATHER ? kStepRows : rows),
            "an input holds nothing yet");
     const bool apart = in.offset >= out.offset + out.width || out.offset >= in.offset + in.width;
-    expect(!out.width || in.buffer != out.buffer || (apart && op.kind != STRATA_OP_GATHER), "an input overlaps the output");
+    expect(!out.width || in.buffer != out.buffer || (apart && op.kind != STRATA_OP_GATHER),
+           "an input overlaps the output");
   }
   expect(!(op.flags & STRATA_ACCUMULATE) || written[out.buffer] == rows,
          "the output that it adds to holds nothing yet");

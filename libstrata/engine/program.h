@@ -14,7 +14,7 @@ class Program {
   explicit Program(const strata_config& config);
 
   const std::vector<strata_op>& ops() const { return ops_; }  // each weight's `data` is a host address
-  size_t draft_begin() const { return draft_begin_; }  // the draft head's ops are the last
+  size_t draft_begin() const { return draft_begin_; }         // the draft head's ops are the last
   bool has_draft_head() const { return draft_begin_ < ops_.size(); }
   const std::vector<uint32_t>& buffer_widths() const { return buffer_widths_; }
   uint32_t vocabulary() const { return ops_.back().out.width; }

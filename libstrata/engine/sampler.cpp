@@ -29,7 +29,8 @@ double total_weight(std::span<const float> logits, float top, float negligible) 
 
 }  // namespace
 
-Sampler::Sampler(const strata_sampling& o, uint32_t vocabulary) : options_(o), vocabulary_(vocabulary), drafts_(o) {
+Sampler::Sampler(const strata_sampling& o, uint32_t vocabulary)
+    : options_(o), vocabulary_(vocabulary), drafts_(o) {
   require(o.draft_count < STRATA_WINDOW_ROWS, "a window holds at most ", STRATA_WINDOW_ROWS - 1, " drafts");
   require(o.propose || !(o.drafters & STRATA_FROM_CALLER), "STRATA_FROM_CALLER needs `propose`");
   require(o.max_tokens > 0, "max_tokens must be at least 1");
@@ -53,7 +54,8 @@ Sampler::Sampler(const strata_sampling& o, uint32_t vocabulary) : options_(o), v
   stop_tokens_.assign(o.stop_tokens, o.stop_tokens + o.stop_count);
 }
 
-bool Sampler::pick(const float* logits, std::span<const int32_t> history, int32_t draft, uint32_t window_drafts) {
+bool Sampler::pick(const float* logits, std::span<const int32_t> history, int32_t draft,
+                   uint32_t window_drafts) {
   const uint32_t* mask = nullptr;
   const int32_t guided = options_.guide ? options_.guide(options_.context, last_, &mask) : 0;
   if (guided < 0) cancel();

@@ -48,7 +48,8 @@ void Step::add(Part& part, StateStore& store) {
   if (begin < count) add_span(part, begin, count, store);
 
   part.first_output = uint32_t(output_rows_.size());
-  for (uint32_t back = rows.outputs; back > 0; --back) output_rows_.push_back(uint32_t(row_spans_.size()) - back);
+  for (uint32_t back = rows.outputs; back > 0; --back)
+    output_rows_.push_back(uint32_t(row_spans_.size()) - back);
 }
 
 void Step::add_span(Part& part, uint32_t begin, uint32_t end, StateStore& store) {
@@ -87,8 +88,10 @@ void Step::execute(Executor& executor, Pass pass, uint32_t vocabulary) {
   executor.execute(pass, {batch(spans_[kHost]), batch(spans_[kDevice])});
   for (Part& part : parts_) {
     for (uint32_t i = 0; i < part.rows.outputs; ++i) {
-      if (!all_finite({part.rows.logits.emplace_back(executor.logits(pass, part.first_output + i)), vocabulary})) {
-        fail(STRATA_BACKEND_FAILED, "the model computed a logit that is not a finite number; its weights may be damaged");
+      if (!all_finite(
+              {part.rows.logits.emplace_back(executor.logits(pass, part.first_output + i)), vocabulary})) {
+        fail(STRATA_BACKEND_FAILED,
+             "the model computed a logit that is not a finite number; its weights may be damaged");
       }
     }
   }

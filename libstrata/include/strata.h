@@ -97,8 +97,8 @@ enum {
   STRATA_OP_HYPER_MIX = 15, /* out = mean over streams of in0 * sigmoid(in1) */
   STRATA_OP_HYPER_WRITE = 16, /* stream s of out += 2 sigmoid(in1[s]) * in0 */
   STRATA_OP_MATCH_GATE = 17,  /* stream s of out = in2, gated by how well in0 and in1 agree on s */
-  STRATA_OP_GATHER = 18,       /* out = the rows of in0 whose logits are wanted; later ops see only those */
-  STRATA_OP_JOIN = 19 /* out = (in0 | part of in1), for each of the `heads` parts of in1 */
+  STRATA_OP_GATHER = 18,      /* out = the rows of in0 whose logits are wanted; later ops see only those */
+  STRATA_OP_JOIN = 19         /* out = (in0 | part of in1), for each of the `heads` parts of in1 */
 };
 
 enum {
@@ -115,7 +115,7 @@ typedef struct strata_op {
   uint32_t step;      /* a distance in positions: see the op */
   uint32_t boundary;  /* NGRAM_EMBED: the token that n-grams do not reach across */
   uint32_t cache;     /* the format of paged state: Q8_0 or F16 for ATTEND, F16 or F32 for SELECT */
-  uint32_t state; /* 0, or a name: ops of one name have one state */
+  uint32_t state;     /* 0, or a name: ops of one name have one state */
   uint32_t reserved;
   float scale, epsilon;
   strata_view out, in[5];
@@ -254,11 +254,12 @@ typedef struct strata_sampling {
 
   /* Callbacks run inside a step, on its thread. They and `context` must outlive the sampler. */
   void* context;
-  /* Writes up to `limit` tokens that may follow `tokens`, and returns their number; or -1, to be asked no more. */
+  /* Writes up to `limit` tokens that may follow `tokens`, and returns their number; or -1, to be asked no
+   * more. */
   int32_t (*propose)(void* context, const int32_t* tokens, uint32_t count, int32_t* drafts, uint32_t limit);
-  /* NULL, or called before each pick with the token picked before it (at first -1). It may point `*mask` at the
-   * tokens that are allowed: bit id % 32 of word id / 32. It returns 1; or 0, to be asked no more; or -1, to
-   * cancel the sampler. */
+  /* NULL, or called before each pick with the token picked before it (at first -1). It may point `*mask` at
+   * the tokens that are allowed: bit id % 32 of word id / 32. It returns 1; or 0, to be asked no more; or -1,
+   * to cancel the sampler. */
   int32_t (*guide)(void* context, int32_t last, const uint32_t** mask);
 } strata_sampling;
 
@@ -304,21 +305,23 @@ STRATA_API void strata_sampler_cancel(strata_sampler* sampler);
 /* ---- Steps ---- */
 
 enum {
-  STRATA_DECODE = 1,   /* decode rows, whose results do not depend on the rest of the step */
+  STRATA_DECODE = 1,    /* decode rows, whose results do not depend on the rest of the step */
   STRATA_TENTATIVE = 2, /* a window: strata_sequence_keep can take any of these rows back */
-  STRATA_DRAFT = 4 /* alone in its step: run the draft head on `tokens` in turn, and leave the sequence as it was */
+  STRATA_DRAFT =
+      4 /* alone in its step: run the draft head on `tokens` in turn, and leave the sequence as it was */
 };
 
 /* The rows that one sequence adds to a step. */
 typedef struct strata_work {
   uint32_t size, flags;
   strata_sequence* sequence;
-  const int32_t* tokens; /* NULL: the token that `sampler` picked last, and those of its drafts that it picks too */
+  const int32_t*
+      tokens; /* NULL: the token that `sampler` picked last, and those of its drafts that it picks too */
   uint32_t token_count;
   uint32_t logit_rows;     /* the logits of this many last rows... */
   float* logits;           /* ...are written here */
   strata_sampler* sampler; /* NULL, or it picks the token that follows the last row */
-  
+
   uint32_t snapshot_count;
   const uint32_t* snapshot_rows; /* ascending, each from 1 to token_count; not with STRATA_TENTATIVE */
   strata_sequence** snapshots;   /* receives a new sequence as it stood after each of those counts of rows */

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from strata._chat import ReplyParser, Schema, as_tools
-from strata._engine import Sampler, Token
 from strata._errors import SchemaError
 from strata._events import (
     Done,
@@ -26,6 +25,7 @@ from strata._events import (
 from strata._native import lib
 from strata._options import ChatOptions, sampler_fields
 from strata._runtime import POLL_SECONDS, Runtime
+from strata._sampler import Token
 from strata._scheduling import Job, Pin
 
 
@@ -84,13 +84,12 @@ class Turn:
         )
         fields = sampler_fields(options, runtime.sampling)
         bias = dict(options.get("logit_bias") or {})
-        self._sampler = Sampler(
-            runtime.engine, sorted(tokenizer.stop_ids), bias, max_tokens=max_tokens, **fields
+        self._sampler = runtime.engine.sampler(
+            stop_tokens=sorted(tokenizer.stop_ids), bias=bias, guide=guide, max_tokens=max_tokens, **fields
         )
         self._job = Job(
             prompt=prompt,
             sampler=self._sampler,
-            guide=guide,
             marks=runtime.marks(prompt),
             pin=request.pin,
             deadline=deadline,
@@ -122,6 +121,8 @@ class Turn:
                 return []
 
         tokens, ended = self._sampler.read(max(0, min(POLL_SECONDS, job.deadline - time.monotonic())))
+        if failure := self._sampler.failure:
+            raise failure
         if job.error or not self._sampler.ended:
             self._runtime.wait(job, 0)
         if len(tokens) >= lib.STRATA_RUN_AHEAD:  # the engine has paused for us
@@ -159,7 +160,9 @@ class Turn:
             tool_calls=calls,
             parsed=self._parse(text) if whole else None,
             tokens=[token.id for token in self._tokens],
-            logprobs=[Logprob(*token) for token in self._tokens] if self._wants_logprobs else None,
+            logprobs=[Logprob(token.id, token.logprob, token.top) for token in self._tokens]
+            if self._wants_logprobs
+            else None,
             timings=self._timings(),
             message=assistant_message(text, reasoning, calls),
         )

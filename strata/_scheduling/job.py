@@ -2,24 +2,14 @@
 
 import time
 from dataclasses import dataclass, field
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from strata._engine import Sampler, Sequence, Tokens
+from strata._engine import Sequence, Tokens
+from strata._sampler import Sampler
 from strata._scheduling.bell import Bell
 from strata._scheduling.prefixes import Pin
-
-
-class Guide(Protocol):
-    """Limits which tokens may come next. It runs on the worker, between steps."""
-
-    @property
-    def finished(self) -> bool: ...
-    def mask(self) -> NDArray[np.uint32] | None: ...
-    def advance(self, token: int, /) -> None: ...
-    def rollback(self, count: int, /) -> None: ...
 
 
 @dataclass(eq=False, kw_only=True)
@@ -28,7 +18,6 @@ class Job:
 
     prompt: Tokens
     sampler: Sampler | None = None
-    guide: Guide | None = None
     logits: NDArray[np.float32] | None = None
     marks: list[int] = field(default_factory=list)  # lengths to which a later prompt is likely to return
     pin: Pin | None = None

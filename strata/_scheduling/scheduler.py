@@ -224,7 +224,7 @@ class Scheduler:
     def _advance(self, jobs: list[Job]) -> None:
         with self._failing(*jobs), suppress(AbortedError):
             try:
-                if any(len(job.unread) or job.guide for job in jobs):
+                if any(len(job.unread) for job in jobs):
                     self._step(self._plan(jobs))
                 else:
                     sequences = [job.sequence for job in jobs if job.sequence is not None]
@@ -249,15 +249,9 @@ class Scheduler:
                 works[job] = work = self._next_chunk(job, rows, outputs)
                 rows -= work.rows
                 outputs -= 1 if work.logits is None else len(work.logits)
-        for job, work in works.items():
-            if job.guide and work.sampler:
-                with self._failing(job):
-                    work.mask = job.guide.mask()
-        return {job: work for job, work in works.items() if not job.finished}
+        return works
 
     def _step(self, works: dict[Job, Work]) -> None:
-        if not works:
-            return
         started = time.monotonic()
         self._engine.step(list(works.values()))
         now = time.monotonic()
@@ -271,11 +265,6 @@ class Scheduler:
                     job.first_token_at = now  # before `read`, which lets the reader go on to the tokens
                 job.read = max(job.read, min(len(job.prompt), len(work.sequence)))
                 job.changed.ring()
-            if job.guide and work.sampler and not work.sampler.ended:
-                with self._failing(job):
-                    job.guide.advance(work.sampler.last)
-                    if job.guide.finished:  # the engine can run ahead again
-                        job.guide = None
 
     def _next_chunk(self, job: Job, most_rows: int, most_outputs: int) -> Work:
         assert job.sequence is not None

@@ -59,29 +59,44 @@ class FlashNext:
         """Queries and keys. A block's key is the mean of its raw keys, normed, at the block's first position."""
         file, p = self.file, self.p
         heads, width = (file.size(f"attention.indexer.{key}") for key in ("head_count", "key_length"))
-        weights = file.weight(stem + "q_proj", heads * width, file.width), file.weight(stem + "k_proj", width, file.width)
+        weights = (
+            file.weight(stem + "q_proj", heads * width, file.width),
+            file.weight(stem + "k_proj", width, file.width),
+        )
         q, k = p.project(x, *weights).split(heads * width, width)
         q = p.rotate(q, self.angles, heads=heads, width=width, norm=file.weight(stem + "q_norm", width))
         k = p.convolve(k, Weight.constant(np.full((width, block), 1 / block)), state=state)
-        return q, p.rotate(k, self.block_angles(block), heads=1, width=width, norm=file.weight(stem + "k_norm", width))
+        return q, p.rotate(
+            k, self.block_angles(block), heads=1, width=width, norm=file.weight(stem + "k_norm", width)
+        )
 
     def attention(self, layer: str, x: Value, block: int, *, stores_only: bool = False) -> Value:
         file, p = self.file, self.p
-        heads, key_heads, width = (file.size(f"attention.{key}") for key in ("head_count", "head_count_kv", "key_length"))
+        heads, key_heads, width = (
+            file.size(f"attention.{key}") for key in ("head_count", "head_count_kv", "key_length")
+        )
         gated, keys, budget = 2 * heads * width, key_heads * width, file.size("attention.indexer.top_k")
         if block > 64 or budget % block:
             file.refuse(f"the indexer cannot keep {budget} tokens in blocks of {block}")
         weights = file.stack(layer, "attn_qkv", file.width, attn_q=gated, attn_k=keys, attn_v=keys)
         projected = p.project(x, *weights[-2 if stores_only else 0 :])
         query_and_gate, k, v = projected.split(projected.width - 2 * keys, keys, keys)
-        k = p.rotate(k, self.angles, heads=key_heads, width=width, norm=file.weight(layer + "attn_k_norm", width))
+        k = p.rotate(
+            k, self.angles, heads=key_heads, width=width, norm=file.weight(layer + "attn_k_norm", width)
+        )
         index = self.indexer(layer + "indexer.", x, block, p.state(layer + "raw keys"))
         if stores_only:
             p.store_blocks(index[1], block=block, state=p.state(layer + "blocks"))
             p.store(k, v, key_heads=key_heads, state=p.state(layer + "cache"))
             return x
         y = p.attend(
-            p.rotate(query_and_gate, self.angles, heads=heads, width=width, norm=file.weight(layer + "attn_q_norm", width)),
+            p.rotate(
+                query_and_gate,
+                self.angles,
+                heads=heads,
+                width=width,
+                norm=file.weight(layer + "attn_q_norm", width),
+            ),
             k,
             v,
             heads=heads,
@@ -176,13 +191,17 @@ class FlashNext:
         """Slot t of the MTP head joins token t with the residual at t - 1, which is normed as one whole."""
         file, p = self.file, self.p
         token = p.norm(token, file.weight(layer + "nextn.enorm", file.width))
-        joined = p.join(token, p.norm(before, file.weight(layer + "nextn.hnorm", self.wide)), count=self.streams)
+        joined = p.join(
+            token, p.norm(before, file.weight(layer + "nextn.hnorm", self.wide)), count=self.streams
+        )
         return p.project(joined, file.weight(layer + "nextn.eh_proj", file.width, 2 * file.width))
 
     def draft_head(self, layer: str, embedding: Weight, block: int) -> None:
         p = self.p
         tokens = p.embed(embedding, streams=self.streams)
-        before = p.delay(tokens, state=p.state("residual"))  # only recalls: one row's input is never its output
+        before = p.delay(
+            tokens, state=p.state("residual")
+        )  # only recalls: one row's input is never its output
         residual = self.head_input(layer, tokens.split(self.file.width)[0], before)
         self.layer(layer, residual, block)
         p.delay(residual, state=p.state("residual"))  # only records: the next draft reads the head's residual
