@@ -4,7 +4,7 @@ import importlib as _importlib
 import logging as _logging
 from types import ModuleType as _ModuleType
 
-from strata import backends, quant
+from strata import backends, quant, speculative
 from strata._conversation.session import AsyncSession, Session
 from strata._conversation.stream import Stream
 from strata._errors import (
@@ -22,6 +22,7 @@ from strata._errors import (
 from strata._events import Done, Event, Logprob, Progress, Reasoning, Reply, Text, Timings, ToolCall, Usage
 from strata._model import Model
 from strata._scheduling import Stats
+from strata.speculative import Drafter, DraftStats, SpeculativeDecoder
 
 __all__ = [
     "AsyncSession",
@@ -30,6 +31,8 @@ __all__ = [
     "ClosedError",
     "ContextOverflowError",
     "Done",
+    "DraftStats",
+    "Drafter",
     "Event",
     "Logprob",
     "Model",
@@ -41,6 +44,7 @@ __all__ = [
     "SchemaError",
     "Session",
     "SessionFileError",
+    "SpeculativeDecoder",
     "Stats",
     "StrataError",
     "Stream",
@@ -51,6 +55,7 @@ __all__ = [
     "Usage",
     "backends",
     "quant",
+    "speculative",
 ]
 
 _logging.getLogger("strata").addHandler(_logging.NullHandler())

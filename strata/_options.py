@@ -9,12 +9,13 @@ from typing import Any, TypedDict, cast
 
 from strata._chat import as_tools
 from strata._text.messages import plain
+from strata.speculative._decoder import DrafterName, SpeculativeDecoder
 
 MOST_LOGPROBS = 20
 
 
 class Options(TypedDict, total=False):
-    """What every call takes. None means the default, which comes from the model file if it has one."""
+    """What every call takes. None means the default, which may be the model file's; for `decoder`, no drafts."""
 
     max_tokens: int | None
     temperature: float | None
@@ -29,6 +30,7 @@ class Options(TypedDict, total=False):
     stop: str | Sequence[str] | None
     logprobs: bool | int | None
     timeout: float | None
+    decoder: SpeculativeDecoder | DrafterName | None
     schema: Any
     regex: str | None
     grammar: str | None
@@ -123,6 +125,10 @@ def check_options(given: Mapping[str, Any], *, chat: bool) -> ChatOptions:
                 )
                 for token, bias in value.items()
             }
+        elif name == "decoder" and not isinstance(value, str | SpeculativeDecoder):
+            raise TypeError(
+                f"decoder must be a name, a SpeculativeDecoder or None, not {type(value).__name__}"
+            )
         elif name in ("regex", "grammar") and not isinstance(value, str):
             raise TypeError(f"{name} must be a string, not {type(value).__name__}")
     if sum(options.get(name) is not None for name in _CONSTRAINTS) > 1:

@@ -40,7 +40,9 @@ class Runtime:
             self._tensors = list(pack.tensors.values())
             name = pack.metadata.get("general.name")
             self.name: str = name if isinstance(name, str) and name else self.path.stem
+            self.architecture: str = pack.metadata["general.architecture"]
             self.tokenizer = Tokenizer(pack.metadata)
+            self.vocabulary_hash = hash(tuple(pack.metadata["tokenizer.ggml.tokens"]))
             if self.tokenizer.size != engine.vocabulary:
                 raise ModelFileError(
                     f"{self.path}: the tokenizer has {self.tokenizer.size} tokens, "
@@ -124,7 +126,7 @@ class Runtime:
             raise TimeoutError("the request did not finish within its timeout")
 
     def run(self, job: Job) -> None:
-        """See a job without a sampler through, or cancel it if the wait is interrupted."""
+        """See a job that needs no reader through, or cancel it if the wait is interrupted."""
         try:
             self.scheduler.submit(job)
             while not job.finished or job.error:

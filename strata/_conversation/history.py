@@ -28,6 +28,8 @@ from strata._runtime import Runtime, deadline_for, logger
 from strata._scheduling import Job, Pin, PrefixCache, shared_length
 from strata._storage import SavedSession
 from strata._text import normalize_messages
+from strata.speculative import SpeculativeDecoder
+from strata.speculative._drafting import Drafting
 
 Input: TypeAlias = str | Mapping[str, Any] | Sequence[Any] | None
 
@@ -46,6 +48,7 @@ class History:
         self.runtime = runtime
         self.messages = messages  # replaced, never changed, so forks and streams can share it
         self.options = check_options(options, chat=True)
+        Drafting(runtime, self.options)  # refuses an unfit decoder now, not at the first turn
         self.call_errors: dict[str, str | None] = {}  # of the last reply's calls; messages do not hold them
         self._pin = Pin()
         self._holders: dict[str, object] = {}
@@ -157,6 +160,8 @@ class History:
         }
         if options.get("schema") is not None:
             options["schema"] = Schema(options["schema"]).json_schema
+        if isinstance(options.get("decoder"), SpeculativeDecoder):
+            del options["decoder"]
         SavedSession(self.runtime.fingerprint, self.runtime.name, messages, options, state).write(Path(path))
 
     @classmethod
@@ -171,7 +176,7 @@ class History:
             history = cls(runtime, normalize_messages(saved.messages), saved.options)
         except (TypeError, ValueError) as error:
             raise SessionFileError(f"{path}: damaged: {error}") from error
-        history.options = history.merged(options)
+        history = cls(runtime, history.messages, history.merged(options))
 
         def restore(prefixes: PrefixCache) -> None:
             while saved.state is not None:

@@ -27,6 +27,7 @@ from strata._options import ChatOptions, sampler_fields
 from strata._runtime import POLL_SECONDS, Runtime
 from strata._sampler import Token
 from strata._scheduling import Job, Pin
+from strata.speculative._drafting import Drafting
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +47,7 @@ class Turn:
         runtime.scheduler.check_open()
         self._runtime, self.request = runtime, request
         options, tokenizer = request.options, runtime.tokenizer
+        self._drafting = Drafting(runtime, options)
         tools = as_tools(options.get("tools") or ())
         ids: Any = request.prompt
         if request.chat:
@@ -85,7 +87,12 @@ class Turn:
         fields = sampler_fields(options, runtime.sampling)
         bias = dict(options.get("logit_bias") or {})
         self._sampler = runtime.engine.sampler(
-            stop_tokens=sorted(tokenizer.stop_ids), bias=bias, guide=guide, max_tokens=max_tokens, **fields
+            stop_tokens=sorted(tokenizer.stop_ids),
+            bias=bias,
+            guide=guide,
+            max_tokens=max_tokens,
+            **fields,
+            **self._drafting.sampler_arguments(fields),
         )
         self._job = Job(
             prompt=prompt,
@@ -152,10 +159,13 @@ class Turn:
         )
         calls = [part for part in self._parts if isinstance(part, ToolCall)]
         whole = reason == "stop" and not calls and not self._parser.stopped
+        drafts = self._drafting.record(self._tokens)
         return Reply(
             text=text,
             finish_reason="tool_calls" if calls and reason == "stop" else reason,
-            usage=Usage(len(self._job.prompt), self._job.cached, len(self._tokens)),
+            usage=Usage(
+                len(self._job.prompt), self._job.cached, len(self._tokens), drafts.drafted, drafts.accepted
+            ),
             reasoning=reasoning,
             tool_calls=calls,
             parsed=self._parse(text) if whole else None,

@@ -102,6 +102,11 @@ class PrefixCache:
         pin.keys = original.keys
         self._pins.add(pin)
 
+    def forget(self, keys: frozenset[int]) -> None:
+        """Drop these entries, except those that are pinned."""
+        unwanted = keys - self._pinned()
+        self._entries = [entry for entry in self._entries if entry.key not in unwanted]
+
     def _insert(self, sequence: Sequence) -> Entry:
         new = Entry(next(self._keys), sequence, sequence.tokens(), sequence.floor)
         for i, old in enumerate(self._entries):

@@ -76,6 +76,8 @@ class Scheduler:
 
     def _enqueue(self, queue: list[T], item: T, limit: float = float("inf")) -> None:
         self.check_open()  # after os.fork the lock may be held for good
+        if threading.current_thread() is self._worker:
+            raise BusyError("a drafter or backend cannot call its own Model, which is waiting for it")
         with self._door:
             self.check_open()
             if len(queue) >= limit:

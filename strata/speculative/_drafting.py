@@ -1,0 +1,72 @@
+"""A decoder at work on one Model, for one request."""
+
+import itertools
+import operator
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from strata._engine import Tokens
+from strata._options import ChatOptions
+from strata._runtime import Runtime, logger
+from strata._sampler import Token
+from strata._source.heads import head_advice
+from strata.speculative._decoder import Drafter, DraftStats, SpeculativeDecoder
+from strata.speculative._draft_model import DraftModel
+
+
+class Drafting:
+    """Making one refuses a decoder that cannot serve this Model."""
+
+    def __init__(self, runtime: Runtime, options: ChatOptions) -> None:
+        given = options.get("decoder", "auto")
+        self._decoder = SpeculativeDecoder(given) if isinstance(given, str) else given
+        self._vocabulary = runtime.engine.vocabulary
+        drafter = self._decoder._drafter if self._decoder else None
+        if isinstance(drafter, str):
+            if drafter == "mtp" and not runtime.engine.has_draft_head:
+                raise ValueError(
+                    f"{runtime.name} is open without an MTP head: {head_advice(runtime.architecture)}"
+                )
+        elif drafter is not None and not isinstance(drafter, Drafter):
+            if drafter._runtime is runtime:
+                raise ValueError("a Model cannot draft for itself")
+            if drafter._runtime.vocabulary_hash != runtime.vocabulary_hash:
+                raise ValueError(f"{drafter.name} cannot draft for {runtime.name}: it has another vocabulary")
+
+    def sampler_arguments(self, sampling: Mapping[str, float]) -> dict[str, Any]:
+        if self._decoder is None:
+            return {}
+        drafter, count = self._decoder._drafter, {"draft_count": self._decoder._drafts or 0}
+        if isinstance(drafter, str):
+            return {"head": drafter != "lookup", "lookup": drafter != "mtp", **count}
+        if not isinstance(drafter, Drafter):
+            drafter = DraftModel(drafter._runtime, sampling)
+        return {"propose": partial(_checked_drafts, drafter, self._vocabulary), **count}
+
+    def record(self, tokens: Sequence[Token]) -> DraftStats:
+        """Count the drafts of a finished reply, whose first token came from its prompt."""
+        windows = drafted = accepted = unfinished = 0
+        for token in tokens[1:]:
+            accepted += token.accepted
+            unfinished = unfinished + 1 if token.accepted and not token.drafted else 0
+            windows += not unfinished
+            drafted += token.drafted
+        # A stop string can end the reply in the middle of a window.
+        stats = DraftStats(windows + bool(unfinished), drafted + unfinished, accepted, len(tokens[1:]))
+        if self._decoder:
+            self._decoder._record(stats)
+        return stats
+
+
+def _checked_drafts(drafter: Drafter, vocabulary: int, tokens: Tokens, limit: int) -> list[int] | None:
+    try:
+        drafts = [
+            operator.index(id) for id in itertools.islice(drafter.propose(tokens.tolist(), limit), limit)
+        ]
+        if not all(0 <= id < vocabulary for id in drafts):
+            raise ValueError(f"its drafts {drafts} are not all in the vocabulary of {vocabulary}")
+    except BaseException as error:  # nothing can be raised through the engine
+        logger.warning("%s is dropped for this request: %r", type(drafter).__name__, error, exc_info=True)
+        return None
+    return drafts
