@@ -1,4 +1,4 @@
-"""Measure how fast a model reads prompts and generates, in tokens per second."""
+"""Measure how fast a model reads prompts and generates without drafts, in tokens per second."""
 
 import json
 import statistics
@@ -33,12 +33,18 @@ def random_prompt(model: strata.Model, length: int) -> list[int]:
 def endless(model: strata.Model, length: int) -> dict[str, Any]:
     """Options for exactly `length` tokens, none repeated: text that loops would flatter the caches."""
     banned = dict.fromkeys(model._runtime.tokenizer.stop_ids, float("-inf"))
-    return {"max_tokens": length, "temperature": 0, "presence_penalty": 1e4, "logit_bias": banned}
+    return {
+        "max_tokens": length,
+        "temperature": 0,
+        "presence_penalty": 1e4,
+        "logit_bias": banned,
+        "decoder": None,
+    }
 
 
 def prefill_rate(model: strata.Model, length: int) -> float:
     prompt, started = random_prompt(model, length), time.perf_counter()
-    usage = model.generate(prompt, max_tokens=1, temperature=0).usage
+    usage = model.generate(prompt, max_tokens=1, temperature=0, decoder=None).usage
     return (length - usage.cached_tokens) / (time.perf_counter() - started)
 
 
