@@ -124,7 +124,7 @@ class Work:
 
 
 class Engine:
-    """One thread drives an engine and its sequences, and closes it. Others may interrupt it and make samplers."""
+    """One thread drives an engine and its sequences, and closes it. Others interrupt it and make samplers."""
 
     def __init__(
         self,

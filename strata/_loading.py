@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from strata._engine import PAGE_TOKENS, Engine, machine
-from strata._errors import BackendError, OutOfMemoryError
+from strata._errors import BackendError, ModelFileError, OutOfMemoryError
 from strata._gguf import Pack
 from strata._options import check_number
 from strata._program import KvFormat
@@ -68,9 +68,12 @@ def engine_opener(
             )
         # Weights are mapped, so the system can page them; state gets a quarter even if they do not all fit.
         limit = max(int(0.9 * memory) - sum(map(os.path.getsize, pack.paths)), memory // 4, 1)
-        engine = Engine(
-            program, context=context or file.context, threads=threads, state_limit=limit, **backend
-        )
+        try:
+            engine = Engine(
+                program, context=context or file.context, threads=threads, state_limit=limit, **backend
+            )
+        except ModelFileError as error:  # the engine does not know whose program it is
+            file.refuse(str(error).removeprefix(f"{pack.paths[0]}: "))
         room = limit - engine.bytes_for(0)
         fits = room // engine.page_bytes * PAGE_TOKENS if engine.page_bytes else LONGEST_CONTEXT * (room >= 0)
         if fits < (context or 1):

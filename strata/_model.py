@@ -17,6 +17,7 @@ from strata._conversation.threads import in_thread
 from strata._conversation.turn import Request
 from strata._events import Progress, Reply
 from strata._gguf import open_pack
+from strata._heads import parse_mtp, with_head
 from strata._loading import engine_opener, parse_bytes
 from strata._options import ChatOptions, Options, check_number, check_options
 from strata._runtime import Runtime
@@ -37,6 +38,7 @@ class Model:
         kv: how attention's keys and values are stored.
         ram: the memory to plan with, such as "16GiB", or "-2GiB" to leave that much. None: all there is.
         threads: None: one for each core that affinity and cgroups allow.
+        mtp: the MTP head that drafts: "auto" (one inside or beside the file), a path, a hub name, or None.
         cache_dir: a folder for prefixes that outlive the process, within `cache_size`.
         progress: is told how far a download or a conversion has come.
     """
@@ -50,6 +52,7 @@ class Model:
         kv: Literal["int8", "f16"] = "int8",
         ram: int | str | None = None,
         threads: int | None = None,
+        mtp: str | os.PathLike[str] | None = "auto",
         cache_dir: str | os.PathLike[str] | None = None,
         cache_size: int | str = "16GiB",
         progress: Callable[[Progress], None] | None = None,
@@ -57,7 +60,8 @@ class Model:
         open_engine = engine_opener(device=device, context=context, kv=kv, ram=ram, threads=threads)
         folder = None if cache_dir is None else Path(cache_dir).expanduser().absolute()
         cache_bytes = parse_bytes("cache_size", cache_size, 0)
-        pack = open_pack(resolve(source, progress))
+        head = parse_mtp(mtp)
+        pack = with_head(open_pack(resolve(source, progress)), head, progress)
         self._runtime = Runtime(pack, *open_engine(pack), folder, cache_bytes)
 
     def __enter__(self) -> Self:

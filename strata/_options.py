@@ -15,7 +15,7 @@ MOST_LOGPROBS = 20
 
 
 class Options(TypedDict, total=False):
-    """What every call takes. None means the default, which may be the model file's; for `decoder`, no drafts."""
+    """What every call takes. None means the default, often the model file's; for `decoder`, no drafts."""
 
     max_tokens: int | None
     temperature: float | None

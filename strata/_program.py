@@ -183,7 +183,7 @@ class Program:
     def select(self, queries: Value, keys: Value, *, block: int, count: int, state: int = 0) -> Value:
         """The `count` best blocks of `block` positions. A block's key is the one at its last position."""
         shape = {"heads": queries.width // keys.width, "step": block, "cache": self._selection_cache.id}
-        return self._emit("select", count, [queries, keys], state=state, **shape)
+        return self._emit("select", count, [queries, keys], (), state=state, **shape)
 
     def attend(
         self,
@@ -201,7 +201,9 @@ class Program:
     ) -> Value:
         """`gate` has a part for each head, whose last values gate that head."""
         shape = {"heads": heads, "key_heads": key_heads, "step": block, "cache": self._cache.id}
-        return self._emit("attend", q.width, [q, k, v, selection, gate], scale=scale, state=state, **shape)
+        return self._emit(
+            "attend", q.width, [q, k, v, selection, gate], (), scale=scale, state=state, **shape
+        )
 
     def gated_delta(
         self,
@@ -248,7 +250,7 @@ class Program:
         return self._emit("gather", x.width, [x])
 
     def allocate(self) -> tuple[list[int], list[int]]:
-        """Share buffers between values that are never live together: each value's buffer, and their widths."""
+        """Values that are never live together share a buffer. Gives each value's, and their widths."""
         last_use = {v.buffer: i for i, op in enumerate(self.instructions) for v in (op.out, *op.inputs) if v}
         assigned: list[int] = []
         widths: list[int] = []

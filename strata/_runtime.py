@@ -14,7 +14,7 @@ import numpy as np
 from strata._chat import Dialect, Guides, Tool
 from strata._engine import Engine, Tokens
 from strata._errors import ContextOverflowError, ModelFileError
-from strata._gguf import Pack
+from strata._gguf import Pack, Tensor
 from strata._options import ChatOptions, sampling_defaults
 from strata._scheduling import Job, PrefixCache, Scheduler
 from strata._storage import DiskArchive
@@ -29,6 +29,19 @@ def deadline_for(timeout: float | None) -> float:
     return float("inf") if timeout is None else time.monotonic() + timeout
 
 
+def _fingerprint(tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.format.name} {tensor.shape}".encode())
+        try:
+            with tensor.path.open("rb") as file:
+                file.seek(tensor.offset + tensor.nbytes // 2)
+                digest.update(file.read(min(tensor.nbytes // 2, 1024)))
+        except OSError as error:
+            raise ModelFileError(f"{tensor.path}: cannot be read: {error.strerror}") from error
+    return digest.hexdigest()
+
+
 class Runtime:
     """It takes the engine over, and closes it when it is closed, collected or left over at exit."""
 
@@ -37,7 +50,7 @@ class Runtime:
     ) -> None:
         try:
             self.engine, self.context, self.path = engine, context, pack.paths[0]
-            self._tensors = list(pack.tensors.values())
+            self._tensors, self._head = pack.tensors, pack.head
             name = pack.metadata.get("general.name")
             self.name: str = name if isinstance(name, str) and name else self.path.stem
             self.architecture: str = pack.metadata["general.architecture"]
@@ -52,7 +65,10 @@ class Runtime:
             self.dialect = Dialect(pack.metadata, self.tokenizer)
             self.guides = Guides(self.tokenizer, self.dialect, engine.vocabulary)
             self.sampling = sampling_defaults(pack.metadata)
-            archive = DiskArchive(cache_dir, cache_bytes, self.fingerprint, engine) if cache_dir else None
+            archive = None
+            if cache_dir:
+                owner = f"{self.fingerprint[:24]}-{self.head_fingerprint[:12]}"
+                archive = DiskArchive(cache_dir, cache_bytes, owner, engine)
             self.scheduler = Scheduler(engine, PrefixCache(archive))
         except BaseException:
             engine.close()
@@ -65,16 +81,12 @@ class Runtime:
     @cached_property
     def fingerprint(self) -> str:
         """Tells models apart, and fine-tunes of one model too, without reading all of their weights."""
-        digest = hashlib.sha256()
-        for tensor in sorted(self._tensors, key=lambda tensor: tensor.name):
-            digest.update(f"{tensor.name} {tensor.format.name} {tensor.shape}".encode())
-            try:
-                with tensor.path.open("rb") as file:
-                    file.seek(tensor.offset + tensor.nbytes // 2)
-                    digest.update(file.read(min(tensor.nbytes // 2, 1024)))
-            except OSError as error:
-                raise ModelFileError(f"{tensor.path}: cannot be read: {error.strerror}") from error
-        return digest.hexdigest()
+        return _fingerprint(self._tensors)
+
+    @cached_property
+    def head_fingerprint(self) -> str:
+        """State includes the head's, so it serves only a Model with the same head, or with none."""
+        return _fingerprint(self._head)
 
     def render(
         self, messages: Sequence[Any], tools: Sequence[Tool], options: ChatOptions, *, for_reply: bool = True

@@ -67,7 +67,7 @@ def _propose(context: Any, tokens: Any, count: int, drafts: Any, limit: int) -> 
 class Sampler:
     """Picks one reply's tokens in the engine, and hands them to a reader on any thread.
 
-    `fields` are the numbers of `strata_sampling`. If `guide` raises, the sampler ends, with that in `failure`.
+    `fields` are the numbers of `strata_sampling`. If `guide` raises, the sampler ends with a `failure`.
     """
 
     def __init__(

@@ -73,13 +73,16 @@ def _read(path: Path, magic: bytes, *, with_state: bool = True) -> tuple[Any, By
 @dataclass(frozen=True, slots=True)
 class SavedSession:
     fingerprint: str
+    head: str
     model: str
     messages: list[Message]
     options: dict[str, Any]
     state: Bytes | None
 
     def write(self, path: Path) -> None:
-        description = {name: getattr(self, name) for name in ("fingerprint", "model", "messages", "options")}
+        description = {
+            name: getattr(self, name) for name in ("fingerprint", "head", "model", "messages", "options")
+        }
         _write(path, SESSION, description, self.state)
 
     @classmethod
@@ -94,7 +97,7 @@ class SavedSession:
             }:
                 if isinstance(bias := options.get("logit_bias"), dict):  # JSON's keys are strings
                     options["logit_bias"] = {int(k) if k.isdecimal() else k: v for k, v in bias.items()}
-                return cls(fingerprint, model, messages, options, state)
+                return cls(fingerprint, str(description.get("head")), model, messages, options, state)
         raise SessionFileError(f"{path}: damaged: its description lacks a field")
 
 
@@ -103,9 +106,9 @@ class DiskArchive:
 
     SHORTEST = 128  # tokens; a shorter prefix is read about as fast as it is loaded
 
-    def __init__(self, root: Path, limit: int, fingerprint: str, engine: Engine) -> None:
+    def __init__(self, root: Path, limit: int, owner: str, engine: Engine) -> None:
         self._root, self._limit, self._engine = root / "prefixes", limit, engine
-        self._folder = self._root / f"{fingerprint[:24]}-{engine.page_bytes}-{engine.recurrent_bytes}"
+        self._folder = self._root / f"{owner}-{engine.page_bytes}-{engine.recurrent_bytes}"
         self._folder.mkdir(parents=True, exist_ok=True)
         remove_abandoned_drafts(self._root)
         self._index: dict[Path, tuple[Tokens, int]] = {}  # each file's tokens, and the fewest that it serves

@@ -19,7 +19,6 @@ class _State(NamedTuple):
     phase: Phase
     thought: int = 0  # tokens spent on reasoning
     forced: tuple[int, ...] = ()  # tokens that must come next
-    matched: int = 0  # tokens that the matcher has taken
 
 
 class Guide:
@@ -45,17 +44,17 @@ class Guide:
             self._opener, self._closer = thoughts.opener, thoughts.closer
             self._gap = tuple(tokenizer.encode_continuation(thoughts.after_closer))
             self._closing = (*tokenizer.encode_continuation(thoughts.before_closer), self._closer, *self._gap)
-        self._states = [self._thinking(0) if phase is Phase.THOUGHT else _State(phase)]
+        self._state = self._thinking(0) if phase is Phase.THOUGHT else _State(phase)
 
     @property
     def finished(self) -> bool:
-        """Whether every later mask is None, so that decoding need not wait for this guide any more."""
-        state = self._states[-1]
+        """Whether every later mask is None, so that the engine need not ask again."""
+        state = self._state
         return self._matcher is None and state.phase is Phase.ANSWER and not state.forced
 
     def mask(self) -> Mask | None:
         """Bit `i % 32` of word `i // 32` allows token `i`; None allows all. Do not write to it."""
-        state = self._states[-1]
+        state = self._state
         if state.forced:
             return _allow(np.zeros_like(self._thought_mask), state.forced[0])
         if state.phase is Phase.THOUGHT:
@@ -70,16 +69,7 @@ class Guide:
 
     def advance(self, token_id: int) -> None:
         """A token that cannot come next is a `ValueError`, and changes nothing."""
-        self._states.append(self._after(self._states[-1], token_id))
-
-    def rollback(self, count: int) -> None:
-        """Undoes the last `count` advances."""
-        if not 0 <= count < len(self._states):
-            raise ValueError(f"cannot take back {count} of {len(self._states) - 1} tokens")
-        matched = self._states[-1].matched - self._states[-1 - count].matched
-        del self._states[len(self._states) - count :]
-        if self._matcher and matched and not self._matcher.rollback(matched):
-            raise SchemaError(f"the grammar cannot take tokens back: {self._matcher.get_error()}")
+        self._state = self._after(self._state, token_id)
 
     def _after(self, state: _State, token: int) -> _State:
         if state.forced:
@@ -99,7 +89,7 @@ class Guide:
             if self._matcher.is_accepting():
                 return state
         elif self._matcher.try_consume_tokens([token]):
-            return _State(Phase.ANSWER, matched=state.matched + 1)
+            return _State(Phase.ANSWER)
         raise ValueError(f"token {token} is not allowed here")
 
     def _thinking(self, spent: int) -> _State:

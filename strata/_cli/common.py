@@ -22,7 +22,17 @@ def add_model_arguments(parser: ArgumentParser) -> None:
     add("--kv", choices=["int8", "f16"], default="int8")
     add("--ram", help="the memory to plan with, such as 16GiB")
     add("--threads", type=int)
+    add_mtp_argument(add)
     add("--cache-dir", help="keep read prompts here for later runs")
+
+
+def add_mtp_argument(add: Callable[..., object]) -> None:
+    add(
+        "--mtp",
+        default="auto",
+        type=lambda text: None if text == "none" else text,
+        help="the MTP head: a path, a hub name, none, or auto (default) for one inside or beside the model",
+    )
 
 
 def add_sampling_arguments(parser: ArgumentParser) -> None:
@@ -68,7 +78,7 @@ def progress_bars() -> Iterator[Callable[[strata.Progress], None]]:
 
 
 def open_model(arguments: Namespace) -> strata.Model:
-    names = ("device", "context", "kv", "ram", "threads", "cache_dir")
+    names = ("device", "context", "kv", "ram", "threads", "mtp", "cache_dir")
     with progress_bars() as progress:
         return strata.Model(
             arguments.model, progress=progress, **{name: getattr(arguments, name) for name in names}

@@ -5,13 +5,16 @@ from argparse import ArgumentParser, Namespace
 from importlib import metadata
 
 from strata import StrataError
+from strata._cli.common import add_mtp_argument
+from strata._cli.head_report import head_report
 from strata._engine import machine
 from strata._native import DIRECTORY, lib
 from strata.backends import _checks
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    pass
+    parser.add_argument("model", nargs="?", help="a model whose files and MTP head are checked too")
+    add_mtp_argument(parser.add_argument)
 
 
 def version(package: str) -> str:
@@ -29,6 +32,8 @@ def main(arguments: Namespace) -> int:
         ", ".join(map(version, ("numpy", "cffi", "tokenizers", "minijinja", "llguidance", "huggingface_hub")))
     )
     print(f"{found.threads} threads and {found.memory / 2**30:.1f} GiB of memory may be used")
+    if arguments.model:
+        print(head_report(arguments.model, arguments.mtp))
     cases = {name: (case, case.expected()) for name, case in _checks.cases().items()}
     healthy = True
     for build in found.cpu_builds:

@@ -162,7 +162,11 @@ class History:
             options["schema"] = Schema(options["schema"]).json_schema
         if isinstance(options.get("decoder"), SpeculativeDecoder):
             del options["decoder"]
-        SavedSession(self.runtime.fingerprint, self.runtime.name, messages, options, state).write(Path(path))
+        runtime = self.runtime
+        saved = SavedSession(
+            runtime.fingerprint, runtime.head_fingerprint, runtime.name, messages, options, state
+        )
+        saved.write(Path(path))
 
     @classmethod
     def load(cls, runtime: Runtime, path: str | os.PathLike[str], options: Mapping[str, Any]) -> Self:
@@ -172,11 +176,16 @@ class History:
             raise SessionFileError(
                 f"{path}: it was saved with another model file ({saved.model}), not {runtime.path.name}"
             )
+        if saved.options.get("decoder") == "mtp" and not runtime.engine.has_draft_head:
+            saved.options["decoder"] = "auto"
         try:
             history = cls(runtime, normalize_messages(saved.messages), saved.options)
         except (TypeError, ValueError) as error:
             raise SessionFileError(f"{path}: damaged: {error}") from error
         history = cls(runtime, history.messages, history.merged(options))
+        if saved.head != runtime.head_fingerprint:
+            logger.info("%s: its state will be rebuilt from its messages: the MTP head differs", path)
+            return history
 
         def restore(prefixes: PrefixCache) -> None:
             while saved.state is not None:

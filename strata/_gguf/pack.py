@@ -1,7 +1,7 @@
 """A model's files as one: its shards, and the n-gram table where that is published apart."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from strata._errors import ModelFileError
 from strata._gguf.header import Header, Tensor, read_header
 
 _SHARD = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})(?P<suffix>\.gguf)", re.IGNORECASE)
+_HEAD = re.compile(r"(blk\.\d+\.)nextn\.eh_proj\.weight")
 _NGRAM_TABLE = "per_layer_token_embd.weight"
 
 
@@ -20,6 +21,14 @@ class Pack:
     paths: tuple[Path, ...]
     metadata: dict[str, Any]
     tensors: dict[str, Tensor]
+    # The MTP head to run, from these files or from others. Its names lack their block's prefix.
+    head: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def is_sidecar(self) -> bool:
+        """Whether it holds an MTP head and no trunk."""
+        has_head = bool(self.head) or "mtp.fc_hidden.weight" in self.tensors
+        return has_head and not any(name.startswith("blk.0.") for name in self.tensors)
 
 
 def open_pack(path: str | PathLike[str]) -> Pack:
@@ -35,7 +44,14 @@ def open_pack(path: str | PathLike[str]) -> Pack:
             if name in tensors:
                 raise ModelFileError(f"{tensor.path}: tensor {name!r} is also in {tensors[name].path.name}")
             tensors[name] = tensor
-    return Pack(tuple(header.path for header in headers), metadata, tensors)
+    return Pack(tuple(header.path for header in headers), metadata, tensors, _head_among(tensors))
+
+
+def _head_among(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    if not (blocks := [match[1] for name in tensors if (match := _HEAD.fullmatch(name))]):
+        return {}
+    block = min(blocks)
+    return {name.removeprefix(block): tensor for name, tensor in tensors.items() if name.startswith(block)}
 
 
 def shard_names(name: str) -> list[str]:

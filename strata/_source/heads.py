@@ -1,13 +1,106 @@
-"""Finds the file that holds a model's MTP head."""
+"""Finds the file that holds a model's MTP head, downloading and converting when it has to."""
+
+import re
+from collections.abc import Iterable
+from difflib import SequenceMatcher
+from pathlib import Path
+
+from strata._errors import ModelFileError
+from strata._gguf import Pack
+from strata._gguf.pack import shard_names
+from strata._source import cache
+from strata._source.cache import Callback
+from strata._source.hub import Repository
+from strata._source.names import HubName, matching, visible
+
+ARCHITECTURE = "qwen4exp"  # the one whose head strata runs
 
 _PUBLISHED = "unsloth/Qwen3.8-Flash-Next-GGUF:shared-Q8_0"
+_HEAD_NAME = re.compile(r"(?<![a-z])mtp(?![a-z]).*\.gguf$", re.IGNORECASE)
 
 
 def head_advice(architecture: str) -> str:
-    """Where to get a head."""
-    if architecture != "qwen4exp":
+    if architecture != ARCHITECTURE:
         return f"strata runs none for the {architecture} architecture"
     return (
         f'for Qwen3.8-Flash-Next, pass mtp="{_PUBLISHED}" (or --mtp) to download one of 2.8 GB, '
-        "or put an mtp-*.gguf from that repository's MTP folder beside the model"
+        "or put a file from that repository's MTP folder beside the model"
     )
+
+
+def heads_beside(model: Pack) -> list[Path]:
+    """Those next to it, and in an MTP folder there or one level up. The most alike in name come first."""
+    path = model.paths[0]
+    found = [path.parent / name for name in _head_names(visible(path.parent, "*"))]
+    for folder in path.parents[:2]:
+        found += [folder / name for name in _head_names(visible(folder, "[Mm][Tt][Pp]/*"))]
+    return sorted(
+        (head for head in dict.fromkeys(found) if head not in model.paths),
+        key=lambda head: -SequenceMatcher(None, head.name, path.name).ratio(),
+    )
+
+
+def resolve_head(origin: Path | HubName, model: Pack, progress: Callback) -> Path:
+    """A GGUF file, from a file, a folder or a repository."""
+    if isinstance(origin, HubName):
+        return _from_hub(origin, model, progress)
+    if origin.is_dir():
+        return _from_folder(origin, model, progress)
+    return convert_head(origin, [origin], model, progress) if origin.suffix == ".safetensors" else origin
+
+
+def convert_head(origin: Path, sources: list[Path], model: Pack, progress: Callback) -> Path:
+    from strata.quant._head import head_settings, write_head
+
+    key = str(origin.resolve()), head_settings(model).values
+    return cache.converted(
+        f"mtp-{origin.name}", key, sources, lambda out: write_head(sources, model, out, progress)
+    )
+
+
+def _head_names(files: Iterable[str]) -> list[str]:
+    return sorted({shard_names(name)[0] for name in files if _HEAD_NAME.search(name)})
+
+
+def _from_folder(folder: Path, model: Pack, progress: Callback) -> Path:
+    from strata.quant._head import head_files
+
+    names = visible(folder, "*")
+    heads = _head_names(names + visible(folder, "*/*")) or [name for name in names if name.endswith(".gguf")]
+    if len(heads) > 1:
+        raise ModelFileError(f"{folder}: the folder holds several heads; name one of {', '.join(heads)}")
+    if heads:
+        return folder / heads[0]
+    if sources := head_files(names, lambda name: folder / name):
+        return convert_head(folder, [folder / name for name in sources], model, progress)
+    foreign = "rt" in (folder.name, *names)
+    cause = "another engine's runtime files cannot be used" if foreign else "the folder holds no MTP head"
+    raise ModelFileError(f"{folder}: {cause}; {head_advice(ARCHITECTURE)}")
+
+
+def _from_hub(name: HubName, model: Pack, progress: Callback) -> Path:
+    from strata.quant._head import head_files, head_settings, write_head
+
+    folder = cache.hub_folder(name.repository)
+    record = folder / f"{name.label}.mtp"
+    converted = folder / f"mtp-{cache.digest(head_settings(model).values)}.gguf"
+    if found := cache.recall(record):
+        return found
+    if converted.exists() and not name.variant:
+        return converted
+
+    repository = Repository(name.repository)
+    heads = _head_names(repository.files)
+    published = matching(heads, name.variant) if name.variant else heads
+    if len(published) == 1:
+        return cache.download(repository, shard_names(published[0]), record, progress)
+    if heads or name.variant:
+        raise name.unclear(published, heads)
+    if not (sources := head_files(repository.files, lambda file: repository.download([file]) / file)):
+        raise repository.error(f"it holds no MTP head; {head_advice(ARCHITECTURE)}")
+
+    def write(out: Path) -> None:
+        snapshot = repository.download(sources, progress)
+        write_head([snapshot / file for file in sources], model, out, progress)
+
+    return cache.made_once(converted, write)

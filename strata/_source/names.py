@@ -24,6 +24,17 @@ class HubName:
     def name(self) -> str:
         return self.repository.partition("/")[2]
 
+    @property
+    def label(self) -> str:
+        """The variant, as part of a file's name."""
+        return (self.variant or "default").replace("/", "--").lower()
+
+    def unclear(self, matches: list[str], choices: list[str]) -> ModelFileError:
+        problem = "several files match" if matches else f"no file matches {self.variant!r}"
+        listed = ", ".join(matches or choices)
+        advice = f'; name one as "{self.repository}:VARIANT" from {listed}' if listed else ""
+        return ModelFileError(f"{self.repository}: {problem}{advice}")
+
 
 def parse_source(source: str | os.PathLike[str]) -> Path | HubName:
     """An existing path, made absolute, or else a hub name. Only a `str` can be a hub name."""
@@ -37,6 +48,11 @@ def parse_source(source: str | os.PathLike[str]) -> Path | HubName:
     if match is None or match["repository"].endswith((".gguf", ".safetensors")):
         raise ModelFileError(f'{text}: no such file or folder (a hub name looks like "org/repo")')
     return HubName(match["repository"], match["variant"])
+
+
+def visible(folder: Path, pattern: str) -> list[str]:
+    names = (path.relative_to(folder).as_posix() for path in folder.glob(pattern))
+    return sorted(name for name in names if "/." not in f"/{name}")
 
 
 def gguf_models(files: Collection[str]) -> list[str]:

@@ -19,6 +19,10 @@ def _names() -> list[str]:
 
 
 def _describe(pack: Pack, kv: KvFormat) -> tuple[ModelFile, Program]:
+    if pack.is_sidecar:
+        raise ModelFileError(
+            f"{pack.paths[0]}: an MTP head, not a model: open the model, and name this with mtp= or --mtp"
+        )
     name = pack.metadata.get("general.architecture")
     if not isinstance(name, str) or name.replace("-", "_") not in _names():
         raise ModelFileError(

@@ -23,13 +23,13 @@ class ModelFile:
         self._pack = pack
         self._architecture = architecture
         self._unused = set(pack.tensors)
+        self.head = "mtp." if pack.head else ""  # the prefix of the MTP head's tensors, if there is one
+        self._tensors = pack.tensors | {self.head + name: tensor for name, tensor in pack.head.items()}
         self.context = self.size("context_length")
         self.width = self.size("embedding_length")
         self.layers = self.size("block_count") - self.size("nextn_predict_layers", 0)
         if not 0 < self.layers <= MOST_LAYERS:
             self.refuse(f"it has {self.layers} layers")
-        # The prefix of the MTP head's tensors, if there is one.
-        self.head = f"blk.{self.layers}." if f"blk.{self.layers}.nextn.eh_proj" in self else ""
         if (experts := self.size("expert_count", 0)) and self.size("expert_used_count") > experts:
             self._refuse_value("expert_used_count", f"at most the {experts} experts that there are")
 
@@ -73,17 +73,17 @@ class ModelFile:
         return values
 
     def _full_name(self, name: str) -> str:
-        return name if name in self._pack.tensors else f"{name}.weight"
+        return name if name in self._tensors else f"{name}.weight"
 
     def __contains__(self, name: str) -> bool:
-        return self._full_name(name) in self._pack.tensors
+        return self._full_name(name) in self._tensors
 
     def weight(self, name: str, *shape: int | None) -> Weight:
         """A vector, a matrix (rows, columns) or experts (count, rows, columns). None matches any size."""
         if name not in self:
             self.refuse(f"the tensor {self._full_name(name)} is missing")
-        tensor = self._pack.tensors[self._full_name(name)]
-        self._unused.discard(tensor.name)
+        tensor = self._tensors[self._full_name(name)]
+        self._unused.discard(self._full_name(name))
         found = (math.prod(tensor.shape),) if len(shape) == 1 else tensor.shape
         found = (1,) * (len(shape) - len(found)) + found
         if len(found) != len(shape) or any(a not in (None, b) for a, b in zip(shape, found, strict=True)):
@@ -103,7 +103,7 @@ class ModelFile:
 
     def floats(self, name: str, length: int) -> NDArray[np.float32]:
         weight = self.weight(name, length)
-        return dequantize(self._pack.tensors[self._full_name(name)].read(), weight.format.name).ravel()
+        return dequantize(self._tensors[self._full_name(name)].read(), weight.format.name).ravel()
 
     def check_all_used(self) -> None:
         """A tensor that the program ignores would change the answer. Draft layers come after the trunk's."""

@@ -1,4 +1,4 @@
-"""IBM Granite's mixtures of experts: Mixtral with constant factors on the embedding, each block and the logits."""
+"""IBM's Granite MoE: Mixtral with constant factors on the embedding, each block and the logits."""
 
 from strata._program import Program
 from strata.architectures._file import ModelFile

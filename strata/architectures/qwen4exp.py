@@ -1,4 +1,4 @@
-"""Qwen3.8-Flash-Next: several residual streams, Gated DeltaNet and sparse attention, experts, an n-gram table."""
+"""Qwen3.8-Flash-Next: residual streams, Gated DeltaNet and sparse attention, experts, an n-gram table."""
 
 from functools import cache
 
@@ -56,7 +56,7 @@ class FlashNext:
         return p.project(y, file.weight(layer + "ssm_out", file.width, values))
 
     def indexer(self, stem: str, x: Value, block: int, state: int) -> tuple[Value, Value]:
-        """Queries and keys. A block's key is the mean of its raw keys, normed, at the block's first position."""
+        """Queries and keys. A block's key is the mean of its raw keys, normed, at its first position."""
         file, p = self.file, self.p
         heads, width = (file.size(f"attention.indexer.{key}") for key in ("head_count", "key_length"))
         weights = (
@@ -177,7 +177,7 @@ class FlashNext:
             return self.logits("output_hc_", residual, embedding)
 
         # The trunk keeps the head's state up to date, so that the head only ever runs on drafts.
-        block = max(blocks[: file.layers])
+        block = max(*blocks, 1)  # sidecars give the head none, so it takes the trunk's
         slots = self.head_input(file.head, p.embed(embedding), p.delay(residual, state=p.state("residual")))
         self.attention(file.head, self.read(file.head + "hc_attn_", slots)[0], block, stores_only=True)
         self.logits("output_hc_", residual, embedding)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +18,8 @@ from strata.quant import dequantize
 TOKENS = 211
 
 
-class Rows(NamedTuple):
+@dataclass(frozen=True)
+class Rows:
     """One sequence's part of a step. With `keep`, they are a tentative window of which that many stay."""
 
     sequence: int
@@ -61,7 +62,11 @@ class Maker:
         """Random bytes reach every code and codebook entry. Blocks of a wild size are left out."""
         if format.block_weights == 1:
             values = self.rng.normal(0, columns**-0.5, count * rows * columns).astype(np.float32)
-            narrow = {"F32": values, "F16": values.astype(np.float16), "BF16": values.view(np.uint16)[1::2]}
+            narrow: dict[str, Any] = {
+                "F32": values,
+                "F16": values.astype(np.float16),
+                "BF16": values.view(np.uint16)[1::2],
+            }
             data = narrow[format.name].tobytes()
         else:
             blocks = self.rng.integers(0, 256, (4096, format.block_bytes), np.uint8)
@@ -167,13 +172,21 @@ def _attend(m: Maker, heads: int, key_heads: int, width: int, sparse: bool) -> V
 
 
 def _gated_delta(m: Maker, heads: int, key_heads: int, width: int, silu: bool) -> Value:
-    inputs = m.input((heads + 2 * key_heads) * width), m.input(2 * heads), m.input(heads * width)
+    qkv, beta_alpha, gate = (
+        m.input((heads + 2 * key_heads) * width),
+        m.input(2 * heads),
+        m.input(heads * width),
+    )
     weights = {
         "rates": m.floats(heads, mean=-0.3, spread=0.05),
         "biases": m.floats(heads),
         "norm": m.floats(width),
     }
-    return m.p.gated_delta(*inputs, **weights, key_heads=key_heads, silu=silu)
+    return m.p.gated_delta(qkv, beta_alpha, gate, **weights, key_heads=key_heads, silu=silu)
+
+
+def _embed(m: Maker, format: Format, columns: int) -> Value:
+    return m.p.embed(m.matrix(format, TOKENS, columns), scale=3, streams=2)
 
 
 def _rotate(m: Maker, normed: bool) -> Value:
@@ -234,9 +247,7 @@ def cases() -> dict[str, Case]:
         )
         found[f"project {name}"] = Case(partial(_project, format=format, rows=71, columns=wide))
         found[f"project {name}, small"] = Case(partial(_project, format=format, rows=5, columns=narrow), 1e-4)
-        found[f"embed {name}"] = Case(
-            lambda m, f=format, n=narrow: m.p.embed(m.matrix(f, TOKENS, n), scale=3, streams=2)
-        )  # type: ignore[misc]
+        found[f"embed {name}"] = Case(partial(_embed, format=format, columns=narrow))
     kv: KvFormat
     for kv in ("int8", "f16"):
         for shape in ((9, 3, 64, False), (2, 2, 20, False), (10, 2, 96, True), (12, 1, 256, True)):

@@ -22,7 +22,8 @@ def silu(x: Floats) -> Floats:
 
 def softmax(x: Floats) -> Floats:
     weights: Floats = np.exp(x - x.max(-1, keepdims=True))
-    return weights / np.sum(weights, -1, keepdims=True)
+    weights /= np.sum(weights, -1, keepdims=True)
+    return weights
 
 
 def rms(x: Floats, epsilon: float) -> Floats:
@@ -184,8 +185,8 @@ class NumpyBackend(Backend):
                 )
                 keys, values = seen[:, 0, :, :width], seen[:, 1, :, :width]
                 out[row] = softmax(op.scale * queries[row] @ keys.swapaxes(1, 2)) @ values
-        out = out.reshape(len(q), op.heads, width)
-        return out * sigmoid(by_head(gate, op.heads)[..., -width:]) if gate.size else out
+        heads = out.reshape(len(q), op.heads, width)
+        return heads * sigmoid(by_head(gate, op.heads)[..., -width:]) if gate.size else heads
 
     def _gated_delta(self, op: Op, step: Step) -> Floats:
         """The state is [heads, key, value], and then the first two inputs of a tentative window's rows."""
@@ -224,7 +225,9 @@ class NumpyBackend(Backend):
     def _experts(self, op: Op, step: Step) -> Floats:
         """A route whose id is -1 is skipped."""
         x, routes, gate = step.inputs[:3]
-        ids, shares = np.split(routes if routes.size else np.tile(np.float32([0, 1]), (len(x), 1)), 2, 1)
+        ids, shares = np.split(
+            routes if routes.size else np.tile(np.array([0, 1], np.float32), (len(x), 1)), 2, 1
+        )
         out = np.zeros((len(x), op.width), np.float32)
         for expert in np.unique(ids[ids >= 0]):
             rows, places = np.nonzero(ids == expert)

@@ -2,15 +2,16 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from strata._errors import ModelFileError
+from strata._gguf import read_header
 from strata.quant._settings import Settings, refuse_lfs_pointer
 from strata.quant._weight import Floats, Indices, Weight
 
@@ -53,14 +54,24 @@ class _Stored:
 class Checkpoint:
     """Hands out each tensor once, so that whatever a family leaves behind can be reported."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, origin: Path, files: Iterable[Path], prefix: str = "") -> None:
+        self._origin = origin
         self._left: dict[str, _Stored] = {}
-        for path in _weight_files(folder):
-            for name, stored in _read_header(path):
+        for path in files:
+            for name, stored in _read_header(path) if path.suffix != ".gguf" else _read_gguf_header(path):
                 if name in self._left:
                     raise ModelFileError(f"{path}: tensor {name!r} is also in {self._left[name].path.name}")
-                self._left[name] = stored
+                if name.startswith(prefix):
+                    self._left[name] = stored
+
+    @classmethod
+    def of_folder(cls, folder: Path) -> Self:
+        return cls(folder, _weight_files(folder))
+
+    @classmethod
+    def of_files(cls, files: Sequence[Path], prefix: str) -> Self:
+        """Only the tensors whose names begin with `prefix`."""
+        return cls(files[0] if len(files) == 1 else files[0].parent, files, prefix)
 
     def __contains__(self, name: str) -> bool:
         return name in self._left
@@ -79,12 +90,12 @@ class Checkpoint:
     def check_all_taken(self) -> None:
         if self._left:
             names = ", ".join(sorted(self._left)[:4]) + (", ..." if len(self._left) > 4 else "")
-            raise ModelFileError(f"{self._folder}: unexpected tensors, which would be lost: {names}")
+            raise ModelFileError(f"{self._origin}: unexpected tensors, which would be lost: {names}")
 
     def _pop(self, name: str, shape: tuple[int | None, ...], dtypes: tuple[str, ...]) -> _Stored:
         stored = self._left.pop(name, None)
         if stored is None:
-            raise ModelFileError(f"{self._folder}: tensor {name!r} is missing")
+            raise ModelFileError(f"{self._origin}: tensor {name!r} is missing")
         if stored.dtype not in dtypes:
             raise ModelFileError(
                 f"{stored.path}: tensor {name!r} is {stored.dtype}, not {' or '.join(dtypes)}"
@@ -93,18 +104,18 @@ class Checkpoint:
             expected not in (None, size) for expected, size in zip(shape, stored.shape, strict=True)
         ):
             raise ModelFileError(
-                f"{stored.path}: tensor {name!r} has shape {stored.shape}, but config.json implies {shape}"
+                f"{stored.path}: tensor {name!r} has shape {stored.shape}, and the model needs {shape}"
             )
         return stored
 
 
-def indexed_files(index: Path) -> list[str]:
-    """The names of the shards that an index lists."""
+def indexed_files(index: Path, prefix: str = "") -> list[str]:
+    """The names of the shards in which an index lists a tensor that begins with `prefix`."""
     settings = Settings.read(index)
     names = settings.get("weight_map")
     if not isinstance(names, dict) or not all(isinstance(n, str) and "/" not in n for n in names.values()):
         raise settings.error("weight_map should map tensors to files in the same folder")
-    return sorted(set(names.values()))
+    return sorted({file for tensor, file in names.items() if tensor.startswith(prefix)})
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -114,6 +125,11 @@ def _weight_files(folder: Path) -> list[Path]:
     if (folder / INDEX).exists():
         return [folder / name for name in indexed_files(folder / INDEX)]
     raise ModelFileError(f"{folder}: there is neither model.safetensors nor {INDEX}")
+
+
+def _read_gguf_header(path: Path) -> Iterator[tuple[str, _Stored]]:
+    for name, tensor in read_header(path).tensors.items():
+        yield name, _Stored(path, tensor.format.name, tensor.shape, tensor.offset)
 
 
 def _read_header(path: Path) -> Iterator[tuple[str, _Stored]]:

@@ -83,7 +83,7 @@ def write_converted(
 ) -> None:
     config = _read_config(folder)
     family_type = find_family(config)
-    checkpoint = Checkpoint(folder)
+    checkpoint = Checkpoint.of_folder(folder)
     family = family_type(config, checkpoint)
     metadata = {
         "general.architecture": family.architecture,
@@ -99,7 +99,7 @@ def write_converted(
     metadata |= vocabulary_metadata(folder, family.vocabulary)
 
     head = "output.weight" if "output.weight" in weights else "token_embd.weight"
-    outputs = [Output(n, weight, _format_for(n, weight, format, n == head)) for n, weight in weights.items()]
+    outputs = [Output(n, weight, format_for(n, weight, format, n == head)) for n, weight in weights.items()]
     write_gguf(out, metadata, outputs, progress)
 
 
@@ -109,7 +109,7 @@ def _read_config(folder: Path) -> Settings:
     return Settings(config.path, {**text.values, "architectures": config.get("architectures")})
 
 
-def _format_for(name: str, weight: Weight, format: Format, is_head: bool) -> Format:
+def format_for(name: str, weight: Weight, format: Format, is_head: bool) -> Format:
     if len(weight.shape) == 1 or _ROUTER_OR_CONVOLUTION.search(name):
         return FORMATS["F32"]
     if format.block_weights > 1 and format.name != "Q8_0":

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from strata._native import lib
 from strata.backends import Backend, Kernel, Op, Step
 from strata.testing._blank import END, VOCABULARY, spell
 
@@ -20,10 +21,16 @@ class _Play:
     served: int
 
     def continues(self, tokens: NDArray[np.int32]) -> bool:
-        """The last token may be asked for twice, since a step that is aborted runs again."""
+        """The last window may be asked for twice, since a step that is aborted runs again."""
         length = len(tokens)
-        in_reach = self.served - 1 <= length <= self.served and length < len(self.tokens)
+        in_reach = self.served - lib.STRATA_WINDOW_ROWS <= length <= self.served and length < len(self.tokens)
         return in_reach and np.array_equal(self.tokens[:length], tokens)
+
+    def after(self, tokens: NDArray[np.int32]) -> int:
+        if not self.continues(tokens):  # a wrong draft, whose logits are never used
+            return END
+        self.served = len(tokens) + 1
+        return int(self.tokens[len(tokens)])
 
 
 class Player(Backend):
@@ -41,22 +48,21 @@ class Player(Backend):
 
     def _choose(self, step: Step) -> None:
         self._next = []
-        for row in step.output_rows.tolist():
-            span = next(span for span in step.spans if row < span.rows.stop)
-            tokens = span.tokens[: span.position + row - span.rows.start + 1]
-            if row >= step.decode_rows:
-                whole = np.array([*tokens, *self._reply_to(tokens.tolist())], np.int32)
-                self._plays.insert(0, _Play(whole, served=len(tokens)))
-            self._next.append(self._after(tokens, drafted=row < step.decode_rows and row > span.rows.start))
+        for span in step.spans:
+            rows = [row for row in step.output_rows.tolist() if span.rows.start <= row < span.rows.stop]
+            prefixes = [span.tokens[: span.position + row - span.rows.start + 1] for row in rows]
+            if span.rows.start < step.decode_rows:  # one token, and its drafts
+                self._next += map(self._find(prefixes[0]).after, prefixes)
+                continue
+            for prompt in prefixes:
+                whole = np.array([*prompt, *self._reply_to(prompt.tolist())], np.int32)
+                self._plays.insert(0, _Play(whole, served=len(prompt)))
+                self._next.append(self._plays[0].after(prompt))
 
-    def _after(self, tokens: NDArray[np.int32], drafted: bool) -> int:
+    def _find(self, tokens: NDArray[np.int32]) -> _Play:
         if plays := [play for play in self._plays if play.continues(tokens)]:
             # Requests that are alike so far can be told apart only by how far each has come.
-            play = min(plays, key=lambda play: play.served != len(tokens))
-            play.served = len(tokens) + 1
-            return int(play.tokens[len(tokens)])
-        if drafted:  # a wrong guess, whose logits are never used
-            return END
+            return min(plays, key=lambda play: play.served != len(tokens))
         raise AssertionError(
             f"the request's constraints rule out its scripted reply, at {spell(tokens[-40:])!r}"
         )

@@ -10,7 +10,7 @@ from strata.quant._settings import Settings
 from strata.quant._weight import Weight, join_columns, join_rows, transposed_order
 
 # The keys that are plain copies of a setting.
-_COUNTS = {
+COUNTS = {
     "expert_count": "num_experts",
     "expert_used_count": "num_experts_per_tok",
     "expert_feed_forward_length": "moe_intermediate_size",
@@ -60,7 +60,7 @@ class Qwen4Exp(Family):
 
     def metadata(self) -> dict[str, Any]:
         recurrent = np.array(self.recurrent + [False] * self.has_mtp)
-        keys = super().metadata() | {key: self.count(setting) for key, setting in _COUNTS.items()}
+        keys = super().metadata() | {key: self.count(setting) for key, setting in COUNTS.items()}
         keys |= {
             "block_count": len(recurrent),
             "full_attention_interval": self.interval,
