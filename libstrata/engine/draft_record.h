@@ -32,7 +32,8 @@ struct DraftRecord {
   std::array<Acceptance, 6> by_match{0.1f, 0.25f, 0.4f, 0.6f, 0.75f, 0.9f};  // of lookup
   Acceptance head{0.7f}, caller{0.7f};
   double caller_seconds = 0;  // for each token that it proposes
-  uint32_t idle_steps = 0;    // since the head or the caller was last asked
+  bool caller_asked = false;
+  uint32_t idle_steps = 0;  // since the head or the caller was last asked
 };
 
 }  // namespace strata

@@ -3,6 +3,7 @@
 #include "engine/drafter.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "engine/failure.h"
 
@@ -132,7 +133,8 @@ void Drafter::ask_caller(Drafts& drafts) const {
   const Stopwatch stopwatch;
   const int32_t count = record.propose(record.context, drafts.sequence->tokens.data(),
                                        drafts.sequence->length(), tokens, limit);
-  blend(record.caller_seconds, stopwatch.seconds() / limit);
+  // The first call is no guide to the others: a draft model reads the whole prompt in it.
+  if (std::exchange(record.caller_asked, true)) blend(record.caller_seconds, stopwatch.seconds() / limit);
   if (count < 0 || uint32_t(count) > limit ||
       std::any_of(tokens, tokens + count, [&](uint32_t id) { return id >= program_.token_limit(); })) {
     record.sources &= ~STRATA_FROM_CALLER;
