@@ -14,17 +14,19 @@ MINI_VOCABULARY = 4096
 
 
 class Probe(strata.backends.Backend):
-    """Takes the embedding, which begins every step. `steps` has each one's count of rows."""
+    """Takes the embedding that begins every step but a draft head's. `steps` has each one's count of rows."""
 
     def __init__(self):
         self.steps = []
         self.held = threading.Event()
         self._hold_at = None
         self._released = threading.Event()
+        self._placed = False
 
     def prepare(self, op):
-        if op.kind != "embed":
+        if op.kind != "embed" or self._placed:
             return None
+        self._placed = True
         embed = strata.backends.NumpyBackend().prepare(op)
 
         def kernel(step):
@@ -72,17 +74,18 @@ class Scripted(Probe):
         super().begin(step)
 
     def _speak(self, step):
-        length = self._lengths[step.output_rows[0]]
+        lengths = [self._lengths[row] for row in step.output_rows]
         if not step.decode_rows:
-            self._reply, self._start = self.replies.popleft(), length
+            self._reply, self._start = self.replies.popleft(), lengths[0]
         step.out[:] = 0
-        step.out[0, self._reply[length - self._start]] = 100
+        for logits, length in zip(step.out, lengths, strict=True):  # drafts may run past the reply's end
+            logits[self._reply[min(length - self._start, len(self._reply) - 1)]] = 100
 
 
 class ScriptedModel(strata.Model):
     def __init__(self, path, **options):
         self.backend = Scripted()
-        super().__init__(path, device=self.backend, threads=1, **options)
+        super().__init__(path, device=self.backend, threads=1, mtp=None, **options)
 
     def will_say(self, *replies):
         """Each reply is text, or a list of pieces that are tokenized apart. An end token follows it."""

@@ -82,6 +82,18 @@ def test_doctor_checks_every_build(command):
     assert out.count("agree with NumPy") == out.count("\ncpu:") > 0
 
 
+def test_doctor_says_where_a_head_is_or_where_to_get_one(command, mini_path, monkeypatch):
+    monkeypatch.setattr("strata.backends._checks.cases", dict)
+    assert f"its MTP head is in {mini_path}" in command("doctor", mini_path)[1]
+    assert 'pass mtp="unsloth/' in command("doctor", mini_path, "--mtp", "none")[1]
+
+
+def test_mtp_names_a_head(command, mini_path, tmp_path):
+    sidecar = mini_path.with_name(f"mtp-{mini_path.name}")
+    assert command("run", mini_path, "Hi", "--mtp", sidecar, *BRIEF)[0] == 0
+    assert "holds no MTP head" in command("run", mini_path, "Hi", "--mtp", tmp_path)[2]
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

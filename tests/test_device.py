@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from stand_in import DeviceError, StandIn
 
 import strata
-from strata._engine import Sampler, Work
+from strata._engine import Work
 from strata._gguf import open_pack
 from strata._native import AbortedError
 
@@ -40,7 +40,7 @@ def running_on(mini_path):
 def capacities(mini_path, running_on):
     """Device memory that holds none, some and all of the experts."""
     tensors = open_pack(mini_path).tensors.values()
-    experts = sum(t.nbytes for t in tensors if "_exps" in t.name and not t.name.startswith("blk.4."))
+    experts = sum(t.nbytes for t in tensors if "_exps" in t.name)
     with running_on(device := StandIn()) as engine:
         dense, sequence = device.used - experts, engine.bytes_for(CONTEXT)
     return {"none": dense + sequence, "some": dense + 2 * sequence + experts // 2, "all": device.capacity}
@@ -128,7 +128,7 @@ def test_state_operations(running_on, kinds):
 def test_decoding_runs_ahead(running_on):
     with running_on(StandIn()) as engine:
         sequence = engine.sequence()
-        sampler = Sampler(engine, [], {}, max_tokens=10, top_p=1, repetition_penalty=1, logprobs=-1)
+        sampler = engine.sampler(max_tokens=10)
         engine.step([Work(sequence, IDS[:100], sampler)])
         engine.decode([sequence], [sampler])
         assert [token.id for token in sampler.read(0)[0]] == IDS[100:110].tolist()

@@ -15,7 +15,7 @@ from kl import feed, rows_of
 from numpy.testing import assert_array_equal
 
 import strata
-from strata._engine import PAGE_TOKENS, Engine, Sampler, Work
+from strata._engine import PAGE_TOKENS, Engine, Work
 from strata._gguf import FORMATS, open_pack
 from strata._native import AbortedError, lib
 from strata._program import Program, Value, Weight
@@ -47,9 +47,8 @@ def future(engine, sequence):
     return feed(engine, sequence.fork(), IDS[300:312], decode=True)
 
 
-def sampler_for(engine, stop_tokens=(), **options):
-    defaults = {"max_tokens": 200, "top_p": 1, "repetition_penalty": 1, "logprobs": -1}
-    return Sampler(engine, list(stop_tokens), {}, **defaults | options)
+def sampler_for(engine, max_tokens=200, **options):
+    return engine.sampler(max_tokens=max_tokens, **options)
 
 
 def read(sampler):
@@ -281,7 +280,7 @@ def in_file(name, offset=0):
 INVALID = {
     "no GATHER": lambda p, x: p.silu(x),
     "cannot come after GATHER": lambda p, x: p.convolve(p.gather(x), ones(8, 4)),
-    r"op 2 \(kind 5\).*columns == in0": lambda p, x: p.project(p.gather(x), ones(4, 9)),
+    r"op 2 \(kind 5\).*columns \* heads == in0": lambda p, x: p.project(p.gather(x), ones(4, 9)),
     r"divides\(heads, out\)": lambda p, x: p.gather(p.norm(x, ones(8), groups=3)),
     "out / 2 <= in0": lambda p, x: p.gather(p.route(x, used=9)),
     "in1 is missing": lambda p, x: p.gather(p.hyper_mix(x, None, count=2)),

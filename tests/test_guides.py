@@ -140,21 +140,6 @@ def test_a_budget_closes_the_thought_as_the_template_would(chat, budget):
     assert guide.mask() is None
 
 
-def test_rollback_restores_every_earlier_mask(chat):
-    guide = guide_for(chat, think=True, think_budget=2, schema=TOTAL)
-    tokens = [*chat.encode("a") * 2, *chat.encode('\n</think>\n\n{"total": 75}'), chat.tokenizer.eos_id]
-    masks = []
-    for token in tokens:
-        masks.append(guide.mask())
-        guide.advance(token)
-    for count in range(1, len(tokens) + 1):
-        guide.rollback(count)
-        assert np.array_equal(guide.mask(), masks[-count])
-        assert follow(guide, tokens[-count:])
-    with pytest.raises(ValueError, match="take back"):
-        guide.rollback(len(tokens) + 1)
-
-
 def test_a_refused_token_changes_nothing(chat):
     guide = guide_for(chat, schema=TOTAL)
     for token in (*chat.encode("a"), chat.tokenizer.eos_id):

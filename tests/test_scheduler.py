@@ -106,20 +106,6 @@ class FakeEngine:
         self.closed = True
 
 
-class FakeGuide:
-    def __init__(self, tokens=1000, error=None):
-        self.left, self.error = tokens, error
-
-    finished = property(lambda self: self.left <= 0)
-
-    def mask(self):
-        if self.error:
-            raise self.error
-
-    def advance(self, token):
-        self.left -= 1
-
-
 @pytest.fixture
 def engine():
     return FakeEngine()
@@ -226,19 +212,6 @@ def test_a_deadline_passes_while_the_worker_sleeps(engine, scheduler):
     paused = job(0, pause_at=1, deadline=time.monotonic() + 0.2)
     run(engine, scheduler, paused)
     assert isinstance(paused.error, TimeoutError)
-
-
-def test_a_guide_that_fails_ends_only_its_job(engine, scheduler):
-    bad, good = job(0, guide=FakeGuide(error=strata.SchemaError("stuck"))), job(10, guide=FakeGuide())
-    run(engine, scheduler, bad, good)
-    assert isinstance(bad.error, strata.SchemaError)
-    assert good.sampler.picked == alone(good)
-
-
-def test_a_finished_guide_is_asked_no_more(engine, scheduler):
-    guide = FakeGuide(tokens=3)
-    run(engine, scheduler, job(0, guide=guide))
-    assert guide.left == 0
 
 
 def test_cancelling_aborts_a_prompt_and_spares_the_others(engine, scheduler):

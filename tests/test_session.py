@@ -127,7 +127,8 @@ def test_a_timeout_undoes_the_turn_and_stops_the_compute(model, probe, session):
 
 
 def test_cancelling_from_another_thread_keeps_the_partial_turn(probe, session):
-    with ThreadPoolExecutor(1) as pool, probe.holding(step=4), session.stream("Hi", **ENDLESS) as stream:
+    stream = session.stream("Hi", decoder=None, **ENDLESS)  # one token a step
+    with ThreadPoolExecutor(1) as pool, probe.holding(step=4), stream:
         pool.submit(lambda: probe.held.wait(PATIENCE) and stream.cancel())
         reply = list(stream)[-1].reply
     assert (reply.finish_reason, len(reply.tokens)) == ("cancelled", 3)

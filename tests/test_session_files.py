@@ -11,7 +11,7 @@ from scripted import prose
 
 import strata
 
-BRIEF = {"temperature": 0, "max_tokens": 6}
+BRIEF = {"temperature": 0, "max_tokens": 6, "decoder": None}  # counts of drafts vary from run to run
 
 
 @pytest.fixture

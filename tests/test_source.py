@@ -1,91 +1,26 @@
 """Finding models: paths, folders, the cache, and a mock hub on loopback that the real client talks to."""
 
-import hashlib
-import json
 import logging
 import os
 import signal
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import gguf
 import numpy as np
 import pytest
 from data.convert import tiny
 from huggingface_hub import constants
+from mock_hub import COMMIT, Hub
 
 from strata._errors import ModelFileError
 from strata._gguf import open_pack
 from strata._source import resolve
 from strata.quant import convert
 
-COMMIT = "c" * 40
-
-
-class Hub(BaseHTTPRequestHandler):
-    """Serves `server.repositories`, which maps names to {path: bytes}."""
-
-    def do_GET(self):
-        path = urlsplit(self.path).path
-        self.server.requests.append((self.command, path))
-        name = "/".join(path.removeprefix("/api/models").split("/")[1:3])
-        files = self.server.repositories.get(name)
-        if files is None:
-            self.answer(401, b"", {"X-Error-Code": "RepoNotFound"})
-        elif path.startswith("/api/"):
-            sizes = {file: len(data) for file, data in files.items() if "mirror" not in name}
-            siblings = [{"rfilename": file, "size": sizes.get(file)} for file in files]
-            self.answer(200, json.dumps({"id": name, "sha": COMMIT, "siblings": siblings}).encode(), {})
-        elif "gated" in name:
-            self.answer(403, b"", {"X-Error-Code": "GatedRepo"})
-        else:
-            data = files[path.partition(f"/{COMMIT}/")[2]]
-            self.answer(200, data, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(data).hexdigest()})
-
-    do_HEAD = do_GET
-
-    def answer(self, status, body, headers):
-        self.send_response(status)
-        for key, value in (
-            headers | {"Content-Length": len(body), "X-HF-Warning": f"about {self.path}"}
-        ).items():
-            self.send_header(key, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture(autouse=True)
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    return tmp_path / "cache" / "strata"
-
-
-@pytest.fixture(autouse=True)
-def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.repositories, server.requests = {}, []
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setenv("HF_ENDPOINT", endpoint)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield server
-        server.shutdown()
+pytestmark = pytest.mark.usefixtures("cache", "hub")
 
 
 @pytest.fixture

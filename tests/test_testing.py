@@ -78,3 +78,12 @@ def test_closing_leaves_no_file(tmp_path, monkeypatch):
     with scripted_model([]):
         assert list(tmp_path.iterdir())
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("drafts", [1, 3, 7])
+def test_drafts_right_or_wrong_leave_a_script_as_it_is(drafts):
+    replies = ["abcabcabd abcabcabx", "abcabcabd abcd"]
+    decoder = strata.SpeculativeDecoder("lookup", drafts=drafts)
+    with scripted_model(replies) as model:
+        assert [model.chat("abc", decoder=decoder).text for _ in replies] == replies
+    assert 0 < decoder.stats.accepted < decoder.stats.drafted

@@ -27,7 +27,7 @@ static const float successor[TOKENS][TOKENS] = {{0, 0, 0, 1}, {1, 0, 0, 0}, {0, 
 
 /* An op that reads the buffer before its own. */
 static strata_op op(uint32_t kind, uint32_t buffer, const void* weights, uint32_t columns) {
-  strata_op made = {.size = sizeof made, .kind = kind, .step = 1, .scale = 1};
+  strata_op made = {.size = sizeof made, .kind = kind, .heads = 1, .step = 1, .scale = 1};
   made.out = (strata_view){.buffer = buffer, .width = TOKENS};
   if (buffer) made.in[0] = (strata_view){.buffer = buffer - 1, .width = TOKENS};
   if (weights) {
