@@ -52,13 +52,17 @@ class Logprob:
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """Counts of tokens. `prompt_tokens` includes `cached_tokens`, which did not have to be read again."""
+    """Counts of tokens. `prompt_tokens` includes `cached_tokens`, which did not have to be read again.
+
+    `reasoning_tokens` are the first of `completion_tokens`, up to and with the marker that ends the thought.
+    """
 
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    reasoning_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)

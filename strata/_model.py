@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self, Unpack
@@ -23,6 +24,7 @@ from strata._options import ChatOptions, Options, check_number, check_options
 from strata._runtime import Runtime
 from strata._scheduling import Job, Stats
 from strata._source import resolve
+from strata._text import Tokenizer
 from strata.backends import Backend
 
 TokenIds = Sequence[int] | NDArray[np.integer[Any]]
@@ -62,7 +64,9 @@ class Model:
         cache_bytes = parse_bytes("cache_size", cache_size, 0)
         head = parse_mtp(mtp)
         pack = with_head(open_pack(resolve(source, progress)), head, progress)
-        self._runtime = Runtime(pack, *open_engine(pack), folder, cache_bytes)
+        with ThreadPoolExecutor(1, "strata-tokenizer") as pool:  # the engine opens without the GIL
+            tokenizer = pool.submit(Tokenizer, pack.metadata)
+            self._runtime = Runtime(pack, *open_engine(pack), tokenizer, folder, cache_bytes)
 
     def __enter__(self) -> Self:
         return self
@@ -87,6 +91,11 @@ class Model:
         return self._runtime.context
 
     @property
+    def end_tokens(self) -> frozenset[int]:
+        """The ids that end a reply."""
+        return self._runtime.tokenizer.stop_ids
+
+    @property
     def stats(self) -> Stats:
         return self._runtime.scheduler.stats()
 
@@ -96,6 +105,10 @@ class Model:
 
     def detokenize(self, ids: Iterable[int]) -> str:
         return self._runtime.tokenizer.decode(ids)
+
+    def token_bytes(self, token: int) -> bytes:
+        """What one token stands for, which may be part of a character."""
+        return self._runtime.tokenizer.piece(token)
 
     def render(
         self,

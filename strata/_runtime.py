@@ -5,6 +5,7 @@ import logging
 import time
 import weakref
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,13 @@ class Runtime:
     """It takes the engine over, and closes it when it is closed, collected or left over at exit."""
 
     def __init__(
-        self, pack: Pack, engine: Engine, context: int, cache_dir: Path | None, cache_bytes: int
+        self,
+        pack: Pack,
+        engine: Engine,
+        context: int,
+        tokenizer: Future[Tokenizer],
+        cache_dir: Path | None,
+        cache_bytes: int,
     ) -> None:
         try:
             self.engine, self.context, self.path = engine, context, pack.paths[0]
@@ -54,7 +61,7 @@ class Runtime:
             name = pack.metadata.get("general.name")
             self.name: str = name if isinstance(name, str) and name else self.path.stem
             self.architecture: str = pack.metadata["general.architecture"]
-            self.tokenizer = Tokenizer(pack.metadata)
+            self.tokenizer = tokenizer.result()
             self.vocabulary_hash = hash(tuple(pack.metadata["tokenizer.ggml.tokens"]))
             if self.tokenizer.size != engine.vocabulary:
                 raise ModelFileError(

@@ -54,6 +54,9 @@ def test_a_character_may_span_tokens(scripted):
     with scripted.stream("x") as stream:
         assert texts(stream) == ["a", "🦩", "鱻", "b"]
     assert stream.reply.text == "a🦩鱻b"
+    *pieces, end = stream.reply.tokens
+    assert b"".join(map(scripted.token_bytes, pieces)).decode() == "a🦩鱻b"
+    assert end in scripted.end_tokens
 
 
 def test_no_part_of_a_stop_string_is_streamed(scripted):

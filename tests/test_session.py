@@ -210,8 +210,9 @@ def test_reasoning_has_its_own_field(scripted):
         "Four.",
         "Let me see.",
     )
+    assert scripted.detokenize(reply.tokens[: reply.usage.reasoning_tokens]) == "Let me see.\n</think>"
     reply = session.chat("2 + 3?", think=False)
-    assert (reply.reasoning, reply.text) == ("", "Five.")
+    assert (reply.reasoning, reply.text, reply.usage.reasoning_tokens) == ("", "Five.", 0)
 
 
 def test_a_thinking_budget_closes_the_thought(model):

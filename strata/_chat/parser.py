@@ -47,6 +47,8 @@ class ReplyParser:
         ends_with_opener = self._thoughts and len(prompt_ids) and prompt_ids[-1] == self._thoughts.opener
         self._skip = "\n" if ends_with_opener else ""  # the template's line breaks that are still to come
         self._held = ""  # whitespace that may turn out to stand before a reasoning marker
+        self._pushed = 0
+        self.reasoning_tokens = 0  # up to the end of the thought, if there is one
 
     @property
     def stopped(self) -> bool:
@@ -54,6 +56,14 @@ class ReplyParser:
         return self._text.stopped
 
     def push(self, token_id: int) -> list[Parsed]:
+        was_thinking = self._phase is Phase.THOUGHT
+        events = self._read(token_id)
+        self._pushed += 1
+        if was_thinking or self._phase is Phase.THOUGHT:
+            self.reasoning_tokens = self._pushed
+        return events
+
+    def _read(self, token_id: int) -> list[Parsed]:
         if self.stopped or token_id >= self._tokenizer.size:  # the logits may be wider than the vocabulary
             return []
         if self._thoughts and token_id in (self._thoughts.opener, self._thoughts.closer):

@@ -32,7 +32,7 @@ def random_prompt(model: strata.Model, length: int) -> list[int]:
 
 def endless(model: strata.Model, length: int) -> dict[str, Any]:
     """Options for exactly `length` tokens, none repeated: text that loops would flatter the caches."""
-    banned = dict.fromkeys(model._runtime.tokenizer.stop_ids, float("-inf"))
+    banned = dict.fromkeys(model.end_tokens, float("-inf"))
     return {
         "max_tokens": length,
         "temperature": 0,

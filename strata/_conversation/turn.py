@@ -164,7 +164,12 @@ class Turn:
             text=text,
             finish_reason="tool_calls" if calls and reason == "stop" else reason,
             usage=Usage(
-                len(self._job.prompt), self._job.cached, len(self._tokens), drafts.drafted, drafts.accepted
+                len(self._job.prompt),
+                self._job.cached,
+                len(self._tokens),
+                drafts.drafted,
+                drafts.accepted,
+                self._parser.reasoning_tokens,
             ),
             reasoning=reasoning,
             tool_calls=calls,

@@ -9,7 +9,7 @@ from strata import Model, Reasoning, Reply, Text, ToolCall
 from strata.openai._errors import ApiError
 from strata.openai._exchange import Exchange, arguments_text, timings
 from strata.openai._fields import Fields, Json, answer_schema, thinking, tool_definition
-from strata.openai._tokens import answer_logprobs, describe_logprobs, reasoning_tokens
+from strata.openai._tokens import answer_logprobs, describe_logprobs
 
 
 class _Completion(Exchange):
@@ -48,7 +48,7 @@ class _Completion(Exchange):
             "completion_tokens": reply.usage.completion_tokens,
             "total_tokens": reply.usage.prompt_tokens + reply.usage.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": reply.usage.cached_tokens},
-            "completion_tokens_details": {"reasoning_tokens": reasoning_tokens(self.model, reply)},
+            "completion_tokens_details": {"reasoning_tokens": reply.usage.reasoning_tokens},
         }
         return {"usage": usage, "timings": timings(reply)}
 

@@ -9,7 +9,7 @@ from strata.openai._errors import ApiError
 from strata.openai._exchange import Exchange, arguments_text, new_id, timings
 from strata.openai._fields import Fields, Json, answer_schema, thinking, tool_definition
 from strata.openai._items import qualified, read_messages
-from strata.openai._tokens import answer_logprobs, reasoning_tokens
+from strata.openai._tokens import answer_logprobs
 
 _ECHOED = {
     "instructions": None, "max_output_tokens": None, "metadata": None, "reasoning": None,
@@ -118,7 +118,7 @@ class ModelResponse(Exchange):
                 "input_tokens": usage.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
                 "output_tokens": usage.completion_tokens,
-                "output_tokens_details": {"reasoning_tokens": reasoning_tokens(self.model, reply)},
+                "output_tokens_details": {"reasoning_tokens": reply.usage.reasoning_tokens},
                 "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             },
             "timings": timings(reply),
