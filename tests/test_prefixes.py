@@ -1,7 +1,9 @@
 """Reuse of prefixes across requests, within memory and on disk."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
-from scripted import ScriptedModel, call, prose, settle
+from scripted import PATIENCE, Probe, ScriptedModel, call, prose, settle
 
 import strata
 
@@ -35,6 +37,27 @@ def test_turns_edits_and_branches_read_only_what_is_new(request, path, length):
         assert replies[0].usage.cached_tokens == 0
         assert all(0 < fresh(reply) < TURN for reply in replies[1:])
         assert model.stats.cached_tokens == sum(reply.usage.cached_tokens for reply in replies)
+
+
+@pytest.mark.parametrize(("path", "length"), [("mini_path", 1200), ("smollm_path", 150)])
+def test_concurrent_questions_read_their_document_once(request, path, length):
+    path, probe = request.getfixturevalue(path), Probe()
+    questions = ["Who wrote it?", "Who reads it?", "What is it for?", "What is it for?"]
+    options = BRIEF | {"logprobs": True, "decoder": None}
+    with strata.Model(path, threads=1, device=probe) as model, ThreadPoolExecutor(1) as pool:
+        prompts = [f"{prose(model, length)}\n{question}" for question in questions]
+        with probe.holding():
+            pool.submit(model.generate, "Wait", max_tokens=1)
+            assert probe.held.wait(PATIENCE)
+            streams = [model.stream([user(prompt)], **options).__enter__() for prompt in prompts]
+        replies = [list(stream)[-1].reply for stream in streams]
+        assert replies[0].usage.cached_tokens == 0
+        assert all(0 < fresh(reply) < TURN for reply in replies[1:])
+        assert sum(probe.steps) < replies[0].usage.prompt_tokens + len(questions) * TURN
+    with strata.Model(path, threads=1) as model:
+        cold = model.chat(prompts[2], **options)
+    for reply in replies[2:]:
+        assert reply.logprobs[0].logprob == pytest.approx(cold.logprobs[0].logprob, abs=0.05)
 
 
 def test_a_turn_sent_back_without_its_reasoning_keeps_all_before_it(mini_path):

@@ -161,6 +161,54 @@ def test_a_long_prompt_is_interleaved_with_a_running_stream(engine, scheduler):
     assert (long.sampler.picked, short.sampler.picked) == (alone(long), alone(short))
 
 
+def question(ending, shared=640, length=4, **fields):
+    made = job(0, length=shared + length, **fields)
+    made.prompt[shared:] = 5000 + ending
+    return made
+
+
+def test_concurrent_jobs_read_what_they_share_once_and_then_run_together(engine, scheduler):
+    engine.state_limit = 640 + 6 * 300  # room for the shared part only once
+    jobs = [question(i) for i in range(6)]
+    run(engine, scheduler, *jobs)
+    assert sum(prompt for _, prompt in engine.steps) == 640 + 6 * 4
+    assert [each.cached for each in jobs] == [0] + 5 * [640]
+    assert max(decoding for decoding, _ in engine.steps) == 6
+    assert all(each.sampler.picked == alone(each) for each in jobs)
+
+
+def test_a_short_prompt_waits_only_for_what_it_shares(engine, scheduler):
+    long, other = question(0, shared=128, length=2000), job(3000, length=1000)
+    short, unrelated = question(1, shared=128, tokens=1), job(7000, tokens=1)
+    run(engine, scheduler, long, other, short, unrelated)
+    assert short.cached == 128
+    assert unrelated.finished_at < short.finished_at < other.first_token_at < long.first_token_at
+
+
+def test_nobody_waits_for_what_the_cache_holds(engine, scheduler):
+    run(engine, scheduler, question(0))
+    engine.steps.clear()
+    jobs = [question(i) for i in (1, 2)]
+    engine.go.clear()
+    engine.stepping.clear()
+    run(engine, scheduler, *jobs)
+    assert engine.steps[0] == (0, 8)
+
+
+def test_followers_outlive_a_cancelled_leader(engine, scheduler):
+    leader, *followers = (question(i) for i in range(3))
+    step = engine.step
+
+    def cancelling(works):
+        step(works)
+        leader.cancelled = leader.held > 200
+
+    engine.step = cancelling
+    run(engine, scheduler, leader, *followers)
+    assert 200 < leader.read == followers[0].cached < followers[1].cached == 640
+    assert all(each.sampler.picked == alone(each) for each in followers)
+
+
 def test_the_queue_is_bounded(engine, scheduler):
     hold(engine, scheduler)
     for i in range(MOST_WAITING):

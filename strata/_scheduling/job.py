@@ -39,6 +39,9 @@ class Job:
     sequence: Sequence | None = None
     unread: Tokens = field(init=False)  # the rest of the prompt; after an eviction, of the reply too
     snapshots: list[Sequence] = field(default_factory=list)
+    leader: "Job | None" = None  # a job that was running first, and begins with the same `shared` tokens
+    shared: int = 0
+    follows: bool = False  # whether it lets the leader read those tokens for it
 
     def __post_init__(self) -> None:
         self.unread = self.prompt
@@ -49,6 +52,20 @@ class Job:
         return self.sampler is not None and not self.sampler.ready
 
     @property
-    def fresh_rows(self) -> int:
-        """How many last rows of the prompt must be computed, since no cache holds logits."""
-        return len(self.logits) if self.logits is not None else int(self.sampler is not None)
+    def held(self) -> int:
+        """How many tokens have state."""
+        return 0 if self.sequence is None else len(self.sequence)
+
+    @property
+    def reusable(self) -> Tokens:
+        """`unread` without the last rows, which must be computed since no cache holds logits."""
+        fresh = len(self.logits) if self.logits is not None else int(self.sampler is not None)
+        return self.unread[: len(self.unread) - fresh]
+
+    @property
+    def behind_leader(self) -> bool:
+        """Whether it waits for tokens that its leader is still reading."""
+        leader = self.leader
+        return (
+            self.follows and leader is not None and leader.sequence is not None and leader.held < self.shared
+        )

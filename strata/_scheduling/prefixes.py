@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -58,14 +59,25 @@ class PrefixCache:
     def __len__(self) -> int:
         return len(self._entries)
 
-    def find(self, prompt: Tokens) -> tuple[Sequence | None, int]:
-        """A fork of the longest prefix of `prompt` that is held, and the longest that any entry shares."""
+    def _search(self, prompt: Tokens, live: Iterable[Sequence]) -> tuple[Entry | None, int, int]:
         best, length, longest = None, 0, 0
-        for entry in self._entries:
+        for entry in (*self._entries, *(Entry(-1, each, each.tokens(), each.floor) for each in live)):
             shared = shared_length(entry.tokens, prompt)
             longest = max(longest, shared)
             if shared >= entry.floor and shared > length:
                 best, length = entry, shared
+        return best, length, longest
+
+    def held(self, prompt: Tokens, live: Iterable[Sequence] = ()) -> int:
+        """How many tokens `find` would give from memory."""
+        return self._search(prompt, live)[1]
+
+    def find(self, prompt: Tokens, live: Iterable[Sequence] = ()) -> tuple[Sequence | None, int]:
+        """A fork of the longest prefix of `prompt` that is held, and the longest that any entry shares.
+
+        `live` is the state of running requests, which serves as entries do.
+        """
+        best, length, longest = self._search(prompt, live)
         if self._archive and (restored := self._archive.get(prompt, length)):
             best = self._insert(restored)
             length = shared_length(best.tokens, prompt)

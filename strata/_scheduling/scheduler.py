@@ -12,12 +12,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from strata._engine import Engine, Work
+from strata._engine import Engine, Sequence, Work
 from strata._errors import BusyError, ClosedError, OutOfMemoryError
 from strata._native import AbortedError
 from strata._scheduling.bell import Bell
 from strata._scheduling.job import Job
-from strata._scheduling.prefixes import PrefixCache
+from strata._scheduling.prefixes import PrefixCache, shared_length
 
 T = TypeVar("T")
 logger = logging.getLogger("strata")
@@ -26,6 +26,7 @@ Errand = tuple[Callable[[PrefixCache], Any], Future[Any]]
 
 MOST_WAITING = 256
 ROOM_TO_GROW = 256  # tokens; a request is admitted only if its reply can get at least this far
+WORTH_SHARING = 64  # tokens; for fewer, a request does not wait for another to read them
 STREAM_PAUSE = 0.25  # seconds for which a chunk of someone's prompt may hold up running streams
 
 
@@ -178,7 +179,7 @@ class Scheduler:
         job.changed.ring()
         if job.sequence is not None:  # a failed step changes nothing, so whatever was read is sound
             self._prefixes.add([*job.snapshots, job.sequence], job.pin, reused=job.cached)
-        job.sequence, job.snapshots, job.pin = None, [], None
+        job.sequence, job.snapshots, job.pin, job.leader = None, [], None, None
         budget = self._engine.state_limit // 4
         while self._engine.state_bytes > budget and self._prefixes.evict(pinned_too=False, spare=4):
             pass
@@ -193,21 +194,51 @@ class Scheduler:
                 if not job.finished:
                     self._finish(job, error)
 
-    def _bytes_for(self, job: Job) -> int:
-        held = 0 if job.sequence is None else len(job.sequence)
-        return self._engine.bytes_for(held + len(job.unread) + ROOM_TO_GROW)
+    def _bytes_for(self, jobs: list[Job]) -> int:
+        """Pages that a job has from its leader count once."""
+        return sum(
+            self._engine.bytes_for(
+                job.held + len(job.unread) + ROOM_TO_GROW - job.shared * (job.leader in jobs)
+            )
+            for job in jobs
+        )
 
     def _admit(self, waiting: list[Job]) -> None:
         for job in waiting:
+            if not job.behind_leader:
+                self._choose_leader(job)
+            if job.behind_leader:
+                continue
             active = [other for other in self._running if not other.paused]
-            fits = sum(map(self._bytes_for, [*active, job])) <= self._engine.state_limit
+            fits = self._bytes_for([*active, job]) <= self._engine.state_limit
             if active and (self._crowded or not fits or len(active) >= self._engine.max_outputs):
                 break
             with self._failing(job):
                 self._start(job)
 
+    def _live_state(self) -> list[Sequence]:
+        return [each for job in self._running for each in (*job.snapshots, job.sequence) if each is not None]
+
+    def _choose_leader(self, job: Job) -> None:
+        """The running job that begins most like this one. Of equals the newest, which will last longest."""
+        prompt = job.reusable
+        job.leader, job.shared, job.follows = None, 0, False
+        for other in self._running:
+            if (shared := shared_length(other.prompt, prompt)) >= max(job.shared, WORTH_SHARING):
+                job.leader, job.shared = other, shared
+        if (leader := job.leader) is None:
+            return
+        held = self._prefixes.held(prompt, self._live_state())
+        if leader.held >= job.shared or job.shared - held < WORTH_SHARING:
+            job.shared = min(job.shared, held)
+            return
+        job.follows = True
+        earliest = max(leader.held, job.shared - WORTH_SHARING)  # a snapshot is large, so a near one will do
+        if self._engine.recurrent_bytes and not any(earliest < mark <= job.shared for mark in leader.marks):
+            leader.marks = sorted([*leader.marks, job.shared])
+
     def _start(self, job: Job) -> None:
-        found, shared = self._prefixes.find(job.unread[: len(job.unread) - job.fresh_rows])
+        found, shared = self._prefixes.find(job.reusable, self._live_state() if job.leader else ())
         job.sequence = self._engine.sequence() if found is None else found
         job.unread = job.unread[len(job.sequence) :]
         # Where this prompt parted from an earlier one, the next may part too.
@@ -246,7 +277,11 @@ class Scheduler:
         rows, outputs = self._engine.max_rows - len(works), self._engine.max_outputs - len(works)
         if works:
             rows = min(rows, max(32, int(self._prompt_rate * STREAM_PAUSE)))
-        for job in sorted(jobs, key=lambda job: len(job.unread)):
+        left = {job: len(job.unread) for job in jobs}
+        for job in self._waiting.copy():  # a short prompt must not wait at the pace of a long leader
+            if job.leader in left and job.behind_leader:
+                left[job.leader] = min(left[job.leader], len(job.unread) - job.leader.held)
+        for job in sorted(jobs, key=left.__getitem__):
             if len(job.unread) and rows > 0 and outputs > 0:
                 works[job] = work = self._next_chunk(job, rows, outputs)
                 rows -= work.rows
