@@ -5,7 +5,12 @@ root=$PWD
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
-step() { printf '\n== %s (at %d s)\n' "$1" "$SECONDS"; }
+# CPU time says what a step costs even on a machine that is busy with other work.
+step() {
+  local stat
+  read -ra stat </proc/$$/stat
+  printf '\n== %s (at %d s, and %d s of CPU)\n' "$1" "$SECONDS" $(((stat[15] + stat[16]) / $(getconf CLK_TCK)))
+}
 
 # From another folder, so that the source tree cannot stand in for the installed package.
 try_the_command_line() (
