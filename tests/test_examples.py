@@ -1,4 +1,5 @@
 import asyncio
+import re
 import runpy
 import socket
 from pathlib import Path
@@ -42,3 +43,12 @@ def test_the_tool_runs_and_the_answer_uses_its_result(script, framework, granite
     assert ran
     assert "23" in answer
     assert not addresses
+
+
+@pytest.mark.usefixtures("granite_path")
+def test_the_readme(capsys):
+    code = re.search(r"```python\n(.*?)```", (EXAMPLES.parent / "README.md").read_text(), re.DOTALL)[1]
+    exec(code, {"__name__": "__main__"})
+    *answer, parsed = capsys.readouterr().out.splitlines()
+    assert "23" in "".join(answer)
+    assert parsed == "Weather(city='Oslo', celsius=23)"

@@ -67,8 +67,10 @@ def test_the_head_matches_the_reference_and_agrees_with_the_trunk(mini_path):
             logits = head_logits(engine, text.ids)
             divergences.append(wide(name).kl(logits))
             agrees.append(logits.argmax(1) == text.top_ids[:, 0])
-    assert np.concatenate(divergences).mean() < HEAD_LIMIT
-    assert np.concatenate(agrees).mean() >= 0.6
+    divergence, agreement = np.concatenate(divergences).mean(), np.concatenate(agrees).mean()
+    print(f"the head: mean KL {divergence:.2e}, and the trunk's first choice at {agreement:.1%}")
+    assert divergence < HEAD_LIMIT
+    assert agreement >= 0.6
 
 
 def test_a_prompt_fills_the_heads_state_on_numpy(mini_path):
