@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import ctypes
 import inspect
 import statistics
 import tempfile
@@ -12,7 +11,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -20,7 +18,8 @@ from common import Row, alternate, compare, compile_c, print_table, timed
 
 import strata
 from strata._cli.bench import endless, random_prompt
-from strata._native import DIRECTORY, ffi
+from strata._engine import Device
+from strata._native import DIRECTORY
 
 Opener = Callable[[], strata.Model]
 QUESTION = "List many cities with their populations, as JSON."
@@ -170,12 +169,10 @@ def busy_thread(open_model: Opener, rounds: int) -> Iterator[Row]:
 
     with tempfile.TemporaryDirectory() as folder:
         flags = "-shared", "-fPIC", f"-I{DIRECTORY / 'include'}"
-        library = ctypes.CDLL(str(compile_c("sleeping_device.c", Path(folder), *flags)))
-    struct = ffi.cast("strata_backend*", ctypes.addressof(ctypes.c_char.in_dll(library, "table")))
-    # A Python Backend would take the GIL for every step, so the table goes to the engine directly.
-    device = {"backend": SimpleNamespace(struct=struct, failure=None)}
-    with patch("strata._loading.choose_backend", return_value=device), open_model() as model:
-        beside, alone = alternate(rounds, rate_beside_spinner, rate)
+        # In C, because a Python Backend would take the GIL for every step.
+        device = {"devices": [Device(str(compile_c("sleeping_device.c", Path(folder), *flags)))]}
+        with patch("strata._loading.choose_backend", return_value=device), open_model() as model:
+            beside, alone = alternate(rounds, rate_beside_spinner, rate)
     yield compare("beside a busy thread, 5 ms steps", beside, alone, 0.9, 0.98)
 
 

@@ -19,5 +19,9 @@ static strata_status launch(void* self, void* run, const strata_batch* batch, st
 
 static void discard(void* self, void* run) {}
 
-const strata_backend table = {sizeof table, STRATA_ABI_VERSION, NULL, close_device, supports, prepare, launch,
-                              discard};
+STRATA_API strata_status strata_backend_open(const strata_host* host, strata_backend* table,
+                                             strata_error* error) {
+  *table = (strata_backend){
+      sizeof *table, STRATA_ABI_VERSION, .close = close_device, supports, prepare, launch, discard};
+  return STRATA_OK;
+}

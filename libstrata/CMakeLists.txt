@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.20)
+cmake_minimum_required(VERSION 3.25)
 project(strata LANGUAGES CXX)
 
 option(STRATA_WERROR "Treat warnings as errors" OFF)
@@ -32,8 +32,8 @@ function(strata_library name)
   add_dependencies(${name} generate)
   target_include_directories(${name} PRIVATE . include ${generated})
   # Kernels fuse multiply-adds by hand: left to the compiler, a row's rounding would depend on its batch.
-  target_compile_options(${name} PRIVATE -Wall -Wextra $<$<BOOL:${STRATA_WERROR}>:-Werror> -ffp-contract=off
-                                         -fno-math-errno -fno-strict-aliasing)
+  set(flags -Wall -Wextra $<$<BOOL:${STRATA_WERROR}>:-Werror> -ffp-contract=off -fno-math-errno -fno-strict-aliasing)
+  target_compile_options(${name} PRIVATE "$<$<COMPILE_LANGUAGE:CXX,HIP>:${flags}>")
   target_link_options(${name} PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/exports.map)
   install(TARGETS ${name} LIBRARY DESTINATION ${package})
 endfunction()
@@ -57,3 +57,5 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   strata_cpu_build(neon -march=armv8.2-a+dotprod)
 endif()
+
+include(gpu/gpu.cmake)

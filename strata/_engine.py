@@ -33,6 +33,34 @@ def machine() -> Machine:
     return Machine(found.threads, found.memory, ffi.string(found.cpu_builds).decode().split())
 
 
+@dataclass(frozen=True, slots=True)
+class Device:
+    """A backend beside the CPU: a device of a native library, or a table."""
+
+    source: str | Table
+    index: int = 0
+    memory_limit: int = 0
+
+    def fields(self) -> dict[str, Any]:
+        """Those of a `strata_device`. They own what they point to."""
+        common = {"size": ffi.sizeof("strata_device"), "index": self.index, "memory_limit": self.memory_limit}
+        if isinstance(self.source, Table):
+            return common | {"backend": self.source.struct}
+        return common | {"library": ffi.new("char[]", os.fsencode(self.source))}
+
+    def describe(self) -> "DeviceInfo":
+        fields, info = self.fields(), new("strata_device_info")
+        call(lib.strata_device_describe, ffi.new("strata_device*", fields), info)
+        name = ffi.string(info.name).decode(errors="replace")
+        return DeviceInfo(name, info.available, bool(info.flags & lib.STRATA_INTEGRATED))
+
+
+class DeviceInfo(NamedTuple):
+    name: str
+    available: int
+    integrated: bool
+
+
 class CompiledProgram:
     """A program as the arrays of `strata_config`."""
 
@@ -136,19 +164,20 @@ class Engine:
         max_outputs: int = 64,
         state_limit: int = 0,
         cpu: str | None = None,
-        backend: Table | None = None,
+        devices: SequenceOf[Device] = (),
     ) -> None:
         self.max_rows, self.max_outputs, self.state_limit = max_rows, max_outputs, state_limit
         self.lock = threading.RLock()  # re-entrant, because a Sequence may be collected at any point
         self.has_draft_head = program.draft_begin is not None
-        self._backend = backend
+        self._tables = [device.source for device in devices if isinstance(device.source, Table)]
         self._handle = None
         compiled = CompiledProgram(program)
         paths = [ffi.new("char[]", os.fsencode(path)) for path in compiled.files]
+        device_fields = [device.fields() for device in devices]
         pointers = {
             "files": ffi.new("char*[]", paths),
             "cpu": ffi.new("char[]", cpu.encode()) if cpu else ffi.NULL,
-            "backend": backend.struct if backend else ffi.NULL,
+            "devices": ffi.new("strata_device[]", device_fields),
         }
         config = new(
             "strata_config",
@@ -161,6 +190,7 @@ class Engine:
             buffer_count=len(compiled.widths),
             op_count=compiled.trunk_ops,
             draft_op_count=len(compiled.ops) - compiled.trunk_ops,
+            device_count=len(devices),
             buffer_widths=compiled.widths,
             ops=compiled.ops,
             **pointers,
@@ -191,7 +221,7 @@ class Engine:
             handle, self._handle = self._handle, None
             if handle is not None:
                 lib.strata_engine_close(handle)
-            self._backend = None
+            self._tables = []
 
     def if_open(self, function: Any, *arguments: Any) -> None:
         """Call a function that never waits, on the engine's handle unless it is given arguments."""
@@ -203,9 +233,10 @@ class Engine:
         try:
             call(function, *arguments)
         finally:
-            if self._backend and (cause := self._backend.failure):
-                self._backend.failure = None
-                raise BackendError(f"the backend raised {cause!r}") from cause
+            for table in self._tables:
+                if cause := table.failure:
+                    table.failure = None
+                    raise BackendError(f"the backend raised {cause!r}") from cause
 
     def _describe(self) -> Any:
         info = new("strata_engine_info")

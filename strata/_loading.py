@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from strata._engine import PAGE_TOKENS, Engine, machine
+from strata._engine import PAGE_TOKENS, Device, Engine, machine
 from strata._errors import BackendError, ModelFileError, OutOfMemoryError
 from strata._gguf import Pack
 from strata._options import check_number
@@ -37,12 +37,14 @@ def parse_bytes(name: str, size: int | str, whole: int) -> int:
 def choose_backend(device: str | Backend) -> dict[str, Any]:
     """The arguments of `Engine` that select a device."""
     if isinstance(device, Backend):
-        return {"backend": Table(device)}
+        return {"devices": [Device(Table(device))]}
     if not isinstance(device, str):
         raise TypeError(f"device must be a name or a Backend, not {type(device).__name__}")
     if device == "numpy":
-        return {"backend": Table(NumpyBackend())}
+        return {"devices": [Device(Table(NumpyBackend()))]}
     name, _, build = device.partition(":")
+    if name in ("cuda", "hip"):
+        return {"devices": [Device(name, int(build or 0))], "max_rows": 4096}
     if device != "auto" and name != "cpu":
         raise BackendError(f'there is no backend for the device {device!r}; this build has "cpu" and "numpy"')
     return {"cpu": build or None}

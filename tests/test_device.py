@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from stand_in import DeviceError, StandIn
 
 import strata
-from strata._engine import Work
+from strata._engine import Device, Work
 from strata._gguf import open_pack
 from strata._native import AbortedError
 
@@ -27,7 +27,7 @@ def running_on(mini_path):
         """However the engine ends, it must have kept the contract and given everything back."""
         try:
             with kl.open_engine(
-                mini_path, context=CONTEXT, max_rows=160, max_outputs=160, backend=device
+                mini_path, context=CONTEXT, max_rows=160, max_outputs=160, devices=[Device(device)]
             ) as e:
                 yield e
         finally:

@@ -13,7 +13,7 @@ from scripted import mean_kl, prose
 from stand_in import StandIn
 
 import strata
-from strata._engine import Engine, Work
+from strata._engine import Device, Engine, Work
 from strata._gguf import open_pack
 from strata._heads import parse_mtp, with_head
 from strata.architectures import _describe
@@ -74,7 +74,7 @@ def test_the_head_matches_the_reference_and_agrees_with_the_trunk(mini_path):
 
 
 def test_a_prompt_fills_the_heads_state_on_numpy(mini_path):
-    with kl.open_engine(mini_path, backend=Table(NumpyBackend())) as engine:
+    with kl.open_engine(mini_path, devices=[Device(Table(NumpyBackend()))]) as engine:
         assert wide("small").kl(head_logits(engine, IDS, 125), 125).mean() < kl.NUMPY_LIMIT
 
 
@@ -89,7 +89,9 @@ def test_a_prompt_fills_the_heads_state_on_numpy(mini_path):
     ids=["nothing", "the store of keys and values", "the store of blocks", "join"],
 )
 def test_a_device_runs_the_head_and_declines_shared_state_as_a_whole(mini_path, declines, declined):
-    with kl.open_engine(mini_path, context=192, backend=(device := StandIn(declines=declines))) as engine:
+    with kl.open_engine(
+        mini_path, context=192, devices=[Device(device := StandIn(declines=declines))]
+    ) as engine:
         assert engine.declined_ops == declined
         assert wide("small").kl(head_logits(engine, IDS[:142], 134), 134).mean() < HEAD_LIMIT
         sequence, sampler = engine.sequence(), engine.sampler(max_tokens=12, head=True, draft_count=3)

@@ -67,9 +67,20 @@ strata_status strata_machine_describe(strata_machine* machine, strata_error* err
   });
 }
 
+strata_status strata_device_describe(const strata_device* device, strata_device_info* info,
+                                     strata_error* error) {
+  return guard(error, [&] {
+    Pool pool(1);
+    const strata_backend* table = sized(device, "strata_device").backend;
+    (table ? Device(*table) : Device(*device, pool.as_host())).describe(sized(info, "strata_device_info"));
+  });
+}
+
 strata_status strata_engine_open(const strata_config* config, strata_engine** engine, strata_error* error) {
   return guard(error, [&] {
-    const strata_backend* table = sized(config, "strata_config").backend;
+    require(sized(config, "strata_config").device_count <= 1, "an engine takes one device");
+    const strata_backend* table =
+        config->device_count ? sized(config->devices, "a strata_device").backend : nullptr;
     auto guest = table ? std::make_unique<Device>(*table) : nullptr;
     require_given(engine);
     *engine = new strata_engine(*config, std::move(guest));

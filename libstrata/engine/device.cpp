@@ -23,7 +23,18 @@ void call(auto function, auto... arguments) {
 
 }  // namespace
 
-Device::Device(const strata_backend& table, std::shared_ptr<void> library) : library_(std::move(library)) {
+Device::Device(const strata_backend& table) { adopt(table); }
+
+Device::Device(const strata_device& device, const strata_host& host) : host_(host) {
+  require(device.library, "a strata_device needs a library or a table");
+  host_.device_index = device.index, host_.memory_limit = device.memory_limit;
+  void* open = os::load_symbol(device.library, "strata_backend_open");
+  strata_backend table{};
+  call(reinterpret_cast<strata_backend_open_function*>(open), &host_, &table);
+  adopt(table);
+}
+
+void Device::adopt(const strata_backend& table) {
   if (table.abi_version != STRATA_ABI_VERSION || table.size != sizeof table) {
     fail(STRATA_BACKEND_FAILED, "the backend has ABI version ", table.abi_version, " and a table of ",
          table.size, " bytes; this engine has version ", STRATA_ABI_VERSION, " and ", sizeof table);
@@ -40,11 +51,9 @@ Device::Device(const strata_backend& table, std::shared_ptr<void> library) : lib
 
 Device::~Device() { table_.close(table_.self); }
 
-std::unique_ptr<Device> Device::load(const std::string& library, const strata_host& host) {
-  const std::shared_ptr<void> open = os::load_symbol(library, "strata_backend_open");
-  strata_backend table{};
-  call(reinterpret_cast<strata_backend_open_function*>(open.get()), &host, &table);
-  return std::make_unique<Device>(table, open);
+void Device::describe(strata_device_info& info) const {
+  info = {sizeof info, table_.flags, side() == kDevice ? available() : 0, {}};
+  std::string(table_.name ? table_.name : "").copy(info.name, sizeof info.name - 1);
 }
 
 std::shared_ptr<void> Device::prepare(const strata_op* ops, size_t count) const {

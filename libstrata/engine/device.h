@@ -19,12 +19,12 @@ enum Side { kHost, kDevice, kSides };
 
 class Device {
  public:
-  // Takes the backend over. `library` keeps its code loaded.
-  explicit Device(const strata_backend& table, std::shared_ptr<void> library = {});
+  explicit Device(const strata_backend& table);  // takes the backend over
+  Device(const strata_device& device, const strata_host& host);
   ~Device();
   Device(const Device&) = delete;
 
-  static std::unique_ptr<Device> load(const std::string& library, const strata_host& host);
+  void describe(strata_device_info& info) const;
 
   Side side() const { return table_.allocate ? kDevice : kHost; }
   bool supports(const strata_op& op) const { return table_.supports(table_.self, &op); }
@@ -42,8 +42,10 @@ class Device {
   void drain(uint32_t queue = STRATA_COMPUTE_QUEUE) const;  // finish(), on the way out of a failure
 
  private:
+  void adopt(const strata_backend& table);
+
+  strata_host host_{};
   strata_backend table_;
-  std::shared_ptr<void> library_;
 };
 
 // The bytes that several pools have handed out.

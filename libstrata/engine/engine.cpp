@@ -40,13 +40,11 @@ strata_engine::strata_engine(const strata_config& config, std::unique_ptr<Device
       program_(config),
       threads_(in_range(config.threads ? config.threads : os::usable_cores(), kMostThreads, "threads")),
       pool_(threads_),
-      host_{sizeof(strata_host), STRATA_ABI_VERSION, threads_, &pool_,
-            [](void* pool, uint32_t count, Pool::Task task, void* context) {
-              static_cast<Pool*>(pool)->run(count, task, context);
-            }},
       cpu_build_(choose_build(config.cpu)),
-      cpu_(Device::load("strata-cpu-" + cpu_build_, host_)),
-      guest_(std::move(guest)),
+      cpu_(std::make_unique<Device>(strata_device{0, 0, 0, ("cpu-" + cpu_build_).c_str(), nullptr},
+                                    pool_.as_host())),
+      guest_(guest || !config.device_count ? std::move(guest)
+                                           : std::make_unique<Device>(config.devices[0], pool_.as_host())),
       executor_(program_, *cpu_, guest_.get(), config),
       store_(executor_, config.state_limit),
       drafter_(program_, executor_, store_) {}

@@ -44,7 +44,6 @@ struct strata_engine {
   const strata::Program program_;
   const uint32_t threads_;
   strata::Pool pool_;
-  const strata_host host_;
   const std::string cpu_build_;
   const std::unique_ptr<strata::Device> cpu_, guest_;
   strata::Executor executor_;

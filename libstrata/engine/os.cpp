@@ -72,17 +72,18 @@ void* allocate(uint64_t bytes) {
 
 void release(void* memory, uint64_t bytes) { munmap(memory, bytes); }
 
-std::shared_ptr<void> load_symbol(const std::string& library, const char* symbol) {
+void* load_symbol(const std::string& library, const char* symbol) {
   Dl_info self{};
   dladdr(reinterpret_cast<void*>(&load_symbol), &self);
   const std::string own = self.dli_fname ? self.dli_fname : "";
-  const std::string path = own.substr(0, own.rfind('/') + 1) + "lib" + library + ".so";
+  const std::string path = library.find('/') != library.npos
+                               ? library
+                               : own.substr(0, own.rfind('/') + 1) + "libstrata-" + library + ".so";
   void* handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (!handle) fail(STRATA_BACKEND_FAILED, "cannot load a backend: ", dlerror());
-  const std::shared_ptr<void> loaded(handle, dlclose);
   void* found = dlsym(handle, symbol);
   if (!found) fail(STRATA_BACKEND_FAILED, path, " does not export ", symbol);
-  return {loaded, found};
+  return found;
 }
 
 std::vector<std::string> cpu_builds() {

@@ -19,8 +19,9 @@ MappedFile map_file(const std::string& path);
 void* allocate(uint64_t bytes);
 void release(void* memory, uint64_t bytes);
 
-// A symbol of a library that lies beside this one. The library stays loaded while the pointer lives.
-std::shared_ptr<void> load_symbol(const std::string& library, const char* symbol);
+// A symbol of a library, given by its path or as the NAME of a libstrata-NAME beside this one. The library is
+// never unloaded, since GPU runtimes leave threads and exit handlers behind.
+void* load_symbol(const std::string& library, const char* symbol);
 
 // The builds of the CPU backend that this processor can run, fastest first.
 std::vector<std::string> cpu_builds();

@@ -26,6 +26,13 @@ Pool::Pool(uint32_t threads) : ranges_(threads) {
 
 Pool::~Pool() { stop(); }
 
+strata_host Pool::as_host() {
+  auto parallel = [](void* pool, uint32_t count, Task task, void* context) {
+    static_cast<Pool*>(pool)->run(count, task, context);
+  };
+  return {sizeof(strata_host), STRATA_ABI_VERSION, uint32_t(ranges_.size()), 0, 0, this, parallel};
+}
+
 void Pool::stop() {
   stopping_ = true;
   state_ += kJob;

@@ -7,6 +7,8 @@
 #include <thread>
 #include <vector>
 
+#include "strata_backend.h"
+
 namespace strata {
 
 class Pool {
@@ -17,6 +19,7 @@ class Pool {
   ~Pool();
 
   void run(uint32_t count, Task task, void* context);
+  strata_host as_host();
 
  private:
   // Each thread starts on its own range, which keeps its reads sequential, and then helps with the others.

@@ -128,6 +128,26 @@ typedef struct strata_op {
 
 typedef struct strata_engine strata_engine;
 
+/* A backend that is offered ops before the CPU is: a library to load, or else a table. */
+typedef struct strata_device {
+  uint32_t size;
+  uint32_t index;        /* which of the library's devices */
+  uint64_t memory_limit; /* bytes of the device's memory that the process may take; 0: all that is free */
+  const char* library;   /* "cuda" or "hip" for those beside libstrata, or a path. It is never unloaded */
+  /* The table is copied. The engine closes the backend when it closes, or when it fails to open. */
+  const struct strata_backend* backend;
+} strata_device;
+
+typedef struct strata_device_info {
+  uint32_t size, flags; /* as in strata_backend */
+  uint64_t available;   /* bytes of its own memory that are free, within the limit */
+  char name[128];
+} strata_device_info;
+
+/* Opens a device, describes it and closes it. */
+STRATA_API strata_status strata_device_describe(const strata_device* device, strata_device_info* info,
+                                                strata_error* error);
+
 typedef struct strata_config {
   uint32_t size;
   uint32_t threads;     /* 0: one for each core that affinity and cgroups allow */
@@ -138,20 +158,19 @@ typedef struct strata_config {
   /* Further ops, after those: a second program, the draft head. From a token that has not been added yet, it
    * gives the logits of the next. It reads state that the first program keeps, and what it writes there lasts
    * only for the drafts that follow. */
-  uint32_t draft_op_count, reserved;
+  uint32_t draft_op_count;
+  uint32_t device_count;
   uint64_t state_limit;          /* bytes of all sequences' state, past which a step fails; 0: no limit */
   const char* const* files;      /* mapped until the engine closes */
   const uint32_t* buffer_widths; /* floats in a row of each buffer */
   const strata_op* ops;          /* a program has one GATHER, and its last `out` is the logits */
   const char* cpu;               /* a name from strata_machine.cpu_builds, or NULL for the fastest */
-  /* NULL, or a backend that is offered every op before the CPU is. The table is copied. The engine closes
-   * the backend when it closes, or when it fails to open. */
-  const struct strata_backend* backend;
+  const strata_device* devices;
 } strata_config;
 
 typedef struct strata_engine_info {
   uint32_t size, threads, vocabulary;
-  uint32_t declined_ops;    /* ops that `backend` left to the CPU */
+  uint32_t declined_ops;    /* ops that the devices left to the CPU */
   uint64_t page_bytes;      /* paged state for STRATA_PAGE_TOKENS positions */
   uint64_t recurrent_bytes; /* the state of a sequence that does not grow */
   uint64_t state_bytes;     /* what all sequences hold now */

@@ -62,9 +62,13 @@ enum { STRATA_TO_DEVICE = 0, STRATA_TO_HOST = 1, STRATA_WITHIN_DEVICE = 2 };
 /* Each queue works in order. Runs go on the compute queue. */
 enum { STRATA_COMPUTE_QUEUE = 0, STRATA_TRANSFER_QUEUE = 1 };
 
+enum { STRATA_INTEGRATED = 1 /* its memory is a part of the host's */ };
+
 typedef struct strata_backend {
   uint32_t size, abi_version;
-  void* self; /* the first argument of every function */
+  void* self;       /* the first argument of every function */
+  const char* name; /* NULL, or the device's name for people; it lasts until `close` */
+  uint32_t flags, reserved;
 
   /* Frees the backend, after all its runs and memory. */
   void (*close)(void* self);
@@ -100,6 +104,8 @@ typedef struct strata_backend {
 typedef struct strata_host {
   uint32_t size, abi_version;
   uint32_t threads;
+  uint32_t device_index; /* these two are from strata_device */
+  uint64_t memory_limit;
   void* pool;
   /* Calls `task` once for each index below `count`, on the engine's threads, numbered below `threads`.
    * Neighbouring indices tend to share a thread. Only for use inside `launch`, and not from a task. */

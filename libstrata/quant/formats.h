@@ -7,8 +7,13 @@
 // For a scale, g is one group's number, or kAllGroups to get those of 256 weights as eight lanes.
 #pragma once
 
-#include "codebooks.h"
+#if defined(STRATA_GPU)
+#include "gpu/lanes.h"
+#else
 #include "simd/simd.h"
+#endif
+// This takes STRATA_TABLE from either.
+#include "codebooks.h"
 
 namespace strata::quant {
 
@@ -16,8 +21,7 @@ using Block = const uint8_t*;
 
 // ---- Fields of a block, for one group or for all
 
-struct AllGroups {};
-constexpr AllGroups kAllGroups;
+enum AllGroups { kAllGroups };
 
 STRATA_INLINE int number(int g) { return g; }
 STRATA_INLINE Ints number(AllGroups) { return widen_u8(0x0706050403020100); }
@@ -43,14 +47,11 @@ STRATA_INLINE auto field_of(int32_t word, int width, auto g) {
   return (word >> (number(g) * width)) & ((1 << width) - 1);
 }
 
-// Moves `width` bits of each byte from bit `from` to bit `to`, and clears the rest.
-STRATA_INLINE Bytes bits(Bytes bytes, int from, int width, int to = 0) {
-  const Ints words = std::bit_cast<Ints>(bytes);
-  const Ints moved = from >= to ? words >> (from - to) : words << (to - from);
-  return std::bit_cast<Bytes>(moved) & uint8_t(((1 << width) - 1) << to);
+constexpr uint64_t packed(const int8_t (&bytes)[8]) {
+  uint64_t all = 0;
+  for (int i = 0; i < 8; ++i) all |= uint64_t(uint8_t(bytes[i])) << 8 * i;
+  return all;
 }
-
-STRATA_INLINE Bytes negate(Bytes bytes, Bytes masks) { return (bytes ^ masks) - masks; }
 
 // Four codebook entries of eight bytes; index(i) picks the i-th.
 STRATA_INLINE Bytes entries(const uint64_t* table, auto index) {
@@ -77,7 +78,7 @@ struct Quantized {
 struct Q2_0 : Quantized<42, 64, 18, -1, 2, 1> {
   STRATA_INLINE static Bytes codes(Block b, int g) {
     const Ints bytes = widen_u8(load<uint64_t>(b + 2 + 8 * g)), twice = bytes | bytes << 12;
-    return std::bit_cast<Bytes>(twice | twice << 6) & 3;
+    return bits_as<Bytes>(twice | twice << 6) & 3;
   }
 };
 
@@ -106,16 +107,17 @@ struct Q8_0 : Quantized<8, 32, 34, -128, 127> {
 };
 
 struct IQ4_NL : Quantized<20, 32, 18, -127, 113> {
-  static constexpr int8_t kLevels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
-                                         1,    13,   25,  38,  53,  69,  89,  113};
-  STRATA_INLINE static Bytes codes(Block b, int) { return lookup(kLevels, nibbles(b + 2)); }
+  static constexpr uint64_t kLow = packed({-127, -104, -83, -65, -49, -35, -22, -10});
+  static constexpr uint64_t kHigh = packed({1, 13, 25, 38, 53, 69, 89, 113});
+  STRATA_INLINE static Bytes codes(Block b, int) { return lookup(kLow, kHigh, nibbles(b + 2)); }
 };
 
 struct MXFP4 : Quantized<39, 32, 17, -12, 12> {
-  static constexpr int8_t kDoubled[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
-  STRATA_INLINE static Bytes codes(Block b, int) { return lookup(kDoubled, nibbles(b + 1)); }
+  static constexpr uint64_t kLow = packed({0, 1, 2, 3, 4, 6, 8, 12});  // twice their values
+  static constexpr uint64_t kHigh = packed({0, -1, -2, -3, -4, -6, -8, -12});
+  STRATA_INLINE static Bytes codes(Block b, int) { return lookup(kLow, kHigh, nibbles(b + 1)); }
   STRATA_INLINE static float scale(Block b, int, int) {  // 2 ** (byte - 128); the lowest two are subnormal
-    return std::bit_cast<float>(b[0] < 2 ? 0x200000 << b[0] : (b[0] - 1) << 23);
+    return bits_as<float>(b[0] < 2 ? 0x200000 << b[0] : (b[0] - 1) << 23);
   }
   STRATA_INLINE static Floats scale(Block b, AllGroups, int) {
     auto at = [&](int g) { return scale(b + g * kBytes, 0, 0); };
@@ -205,9 +207,10 @@ struct IQ1_S : Quantized<19, 256, 50, -9, 9> {
   }
 };
 
+STRATA_TABLE uint64_t kRaise[2] = {0x0202020202020202, 0};
+
 struct IQ1_M : Quantized<29, 256, 56, -9, 9, 0, 16> {
   STRATA_INLINE static Bytes codes(Block b, int g) {
-    static constexpr uint64_t kRaise[2] = {0x0202020202020202, 0};
     const int high = short_at(b + 32, g);
     return entries(kGridIQ1_S, [&](int i) { return b[4 * g + i] | (high >> 4 * i & 7) << 8; }) +
            entries(kRaise, [&](int i) { return high >> (4 * i + 3) & 1; });
@@ -257,7 +260,7 @@ struct IQ2_S : Quantized<22, 256, 82, -43, 43, 0, 16> {
 
 struct IQ3_XXS : Quantized<18, 256, 98, -62, 62> {
   STRATA_INLINE static Bytes codes(Block b, int g) {
-    return negate(std::bit_cast<Bytes>(gather(kGridIQ3_XXS, b + 2 + 8 * g)), even_signs(word_at(b + 66, g)));
+    return negate(bits_as<Bytes>(gather(kGridIQ3_XXS, b + 2 + 8 * g)), even_signs(word_at(b + 66, g)));
   }
   STRATA_INLINE static auto scale(Block b, auto g, int) {
     return load_half(b) * 0.25f * to_floats((word_at(b + 66, g) >> 27 & 30) + 1);
@@ -268,7 +271,7 @@ struct IQ3_S : Quantized<21, 256, 110, -15, 15> {
   STRATA_INLINE static Bytes codes(Block b, int g) {
     // An index has nine bits. The low eight fetch two entries, a nibble each, and the ninth picks one.
     const Ints shift = (splat<Ints>(word_at(b + 65 + g, 0)) >> (number(kAllGroups) + 6)) & 4;
-    const Bytes magnitudes = std::bit_cast<Bytes>(gather(kGridIQ3_S, b + 2 + 8 * g) >> shift) & 15;
+    const Bytes magnitudes = bits_as<Bytes>(gather(kGridIQ3_S, b + 2 + 8 * g) >> shift) & 15;
     return negate(magnitudes, bit_masks(b + 74 + 4 * g));
   }
   STRATA_INLINE static auto scale(Block b, auto g, int) {
@@ -277,9 +280,7 @@ struct IQ3_S : Quantized<21, 256, 110, -15, 15> {
 };
 
 struct IQ4_XS : Quantized<23, 256, 136, -127, 113> {
-  STRATA_INLINE static Bytes codes(Block b, int g) {
-    return lookup(IQ4_NL::kLevels, nibbles(b + 8 + 16 * g));
-  }
+  STRATA_INLINE static Bytes codes(Block b, int g) { return IQ4_NL::codes(b + 6 + 16 * g, 0); }
   STRATA_INLINE static auto scale(Block b, auto g, int) {
     return load_half(b) *
            to_floats((field_of(word_at(b, 1), 4, g) | field_of(short_at(b, 1), 2, g) << 4) - 32);
@@ -303,7 +304,7 @@ struct F16 : Unquantized<1, 2> {
 };
 
 struct BF16 : Unquantized<30, 2> {
-  STRATA_INLINE static Floats eight(Block b) { return std::bit_cast<Floats>(widen_u16(b) << 16); }
+  STRATA_INLINE static Floats eight(Block b) { return bits_as<Floats>(widen_u16(b) << 16); }
 };
 
 // ---- For kernels
@@ -311,8 +312,12 @@ struct BF16 : Unquantized<30, 2> {
 template <class F>
 concept IsQuantized = F::kWeights > 1;
 
+STRATA_EVERYWHERE bool is_quantized(uint32_t id) {
+  return id != F32::kId && id != F16::kId && id != BF16::kId;
+}
+
 // Calls visit(format) with the struct of this id. Returns false if there is none.
-inline bool with_format(uint32_t id, auto visit) {
+STRATA_INLINE bool with_format(uint32_t id, auto visit) {
   return [&](auto... formats) {
     return ((id == formats.kId && (visit(formats), true)) || ...);
   }(F32{}, F16{}, BF16{}, Q2_0{}, Q4_0{}, Q4_1{}, Q5_0{}, Q5_1{}, Q8_0{}, Q2_K{}, Q3_K{}, Q4_K{}, Q5_K{},
@@ -331,7 +336,7 @@ template <class F>
 STRATA_INLINE Floats some_floats(Block b, int64_t count) {
   if (count >= 8) return F::eight(b);
   uint8_t padded[8 * F::kBytes] = {};
-  if (count > 0) std::memcpy(padded, b, count * F::kBytes);
+  if (count > 0) memcpy(padded, b, count * F::kBytes);
   return F::eight(padded);
 }
 

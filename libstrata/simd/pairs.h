@@ -89,7 +89,8 @@ STRATA_INLINE Ints widen_u8(uint64_t bytes) { return widen(int16x8_t(vmovl_u8(vc
 STRATA_INLINE Ints widen_i8(const void* from) { return widen(vmovl_s8(load<int8x8_t>(from))); }
 STRATA_INLINE Ints widen_u16(const void* from) { return widen(load<int16x8_t>(from)) & 0xffff; }
 
-STRATA_INLINE Bytes lookup(const int8_t (&table)[16], Bytes index) {
+STRATA_INLINE Bytes lookup(uint64_t low, uint64_t high, Bytes index) {
+  const uint64_t table[2] = {low, high};
   return by_register(index, [&](ByteVec i) { return ByteVec(vqtbl1q_u8(load<uint8x16_t>(table), i)); });
 }
 
@@ -125,10 +126,11 @@ STRATA_INLINE Ints widen_u16(const void* from) {
   return from_lanes<Ints>([&](int i) { return load<uint16_t>(static_cast<const char*>(from) + 2 * i); });
 }
 
-inline Bytes lookup(const int8_t (&table)[16], Bytes index) {
+inline Bytes lookup(uint64_t low, uint64_t high, Bytes index) {
+  const uint64_t table[2] = {low, high};
   uint8_t bytes[32];
   store(bytes, index);
-  for (uint8_t& byte : bytes) byte = table[byte];
+  for (uint8_t& byte : bytes) byte = reinterpret_cast<const uint8_t*>(table)[byte];
   return load<Bytes>(bytes);
 }
 

@@ -12,6 +12,8 @@
 #include <cstring>
 
 #define STRATA_INLINE [[gnu::always_inline]] inline
+#define STRATA_EVERYWHERE inline
+#define STRATA_TABLE inline constexpr
 #define STRATA_UNROLL _Pragma("GCC unroll 32")
 
 namespace strata {
@@ -26,6 +28,11 @@ STRATA_INLINE T load(const void* from) {
 template <class T>
 STRATA_INLINE void store(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
+}
+
+template <class To, class From>
+STRATA_INLINE To bits_as(From from) {
+  return std::bit_cast<To>(from);
 }
 
 // Subtracting zero, unlike adding it, is exact for -0 and so costs nothing.
@@ -49,3 +56,16 @@ STRATA_INLINE float to_floats(int value) { return float(value); }
 #else
 #include "simd/pairs.h"
 #endif
+
+namespace strata {
+
+// Moves `width` bits of each byte from bit `from` to bit `to`, and clears the rest.
+STRATA_INLINE Bytes bits(Bytes bytes, int from, int width, int to = 0) {
+  const Ints words = std::bit_cast<Ints>(bytes);
+  const Ints moved = from >= to ? words >> (from - to) : words << (to - from);
+  return std::bit_cast<Bytes>(moved) & uint8_t(((1 << width) - 1) << to);
+}
+
+STRATA_INLINE Bytes negate(Bytes bytes, Bytes masks) { return (bytes ^ masks) - masks; }
+
+}  // namespace strata

@@ -124,8 +124,8 @@ STRATA_INLINE Bytes nibbles(const void* from) {
   return Bytes(_mm256_srlv_epi64(twice, _mm256_setr_epi64x(0, 0, 4, 4))) & 15;
 }
 
-STRATA_INLINE Bytes lookup(const int8_t (&table)[16], Bytes index) {
-  return Bytes(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(index)));
+STRATA_INLINE Bytes lookup(uint64_t low, uint64_t high, Bytes index) {
+  return Bytes(_mm256_shuffle_epi8(_mm256_set_epi64x(high, low, high, low), __m256i(index)));
 }
 
 // Byte i is all ones if bit i of the four bytes is set.

@@ -17,7 +17,7 @@ def codebooks() -> str:
         width = rows.shape[1]
         entries = np.ascontiguousarray(rows, np.int8).view(f"<u{width}").ravel()
         values = ",".join(hex(entry) for entry in entries)
-        lines.append(f"alignas(64) inline constexpr uint{8 * width}_t k{name}[] = {{{values}}};")
+        lines.append(f"alignas(64) STRATA_TABLE uint{8 * width}_t k{name}[] = {{{values}}};")
 
     for name in ("IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ1_S"):
         format_ = getattr(gguf.quants, name)

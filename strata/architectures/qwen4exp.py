@@ -123,20 +123,23 @@ class FlashNext:
         routed = swiglu(file, layer, "_exps", file.size("expert_feed_forward_length"), experts)
         return p.experts(x, routed, routes=routes, into=y)
 
-    def ngrams(self, stem: str, residual: Value) -> None:
+    def ngram_features(self) -> Value:
         file, p, order = self.file, self.p, self.file.size("ple.ngram_size")
         if "ple_ngram_embd.0" in file or file.size("ple.row_count", 0):
             file.refuse(
                 "its n-gram table is in another engine's dialect; use a pack with per_layer_token_embd"
             )
         heads = (order - 1) * file.size("ple.heads_per_ngram")
-        features = p.ngram_embed(
+        return p.ngram_embed(
             file.weight("per_layer_token_embd", None, file.size("embedding_length_per_layer_input")),
             file.integers("ple.layer_multipliers", least=order)[:order],
             file.integers("ple.head_offsets", least=heads)[:heads],
             file.integers("ple.head_vocab_sizes", least=heads)[:heads],
             boundary=file.size("ple.eos_token_id", 0),
         )
+
+    def ngrams(self, stem: str, features: Value, residual: Value) -> None:
+        file, p, order = self.file, self.p, self.file.size("ple.ngram_size")
         weights = (
             file.weight(stem + "key", self.wide, features.width),
             file.weight(stem + "value", file.width, features.width),
@@ -166,12 +169,15 @@ class FlashNext:
         recurrent = file.integers("attention.recurrent_layers", usual, least=file.layers)
         blocks = file.integers("attention.compress_ratios", least=file.layers)
         embedding = file.weight("token_embd", None, file.width)
+        ngram_layers = [i for i in file.integers("ple.layers", []) if i < file.layers]
+        # The host looks these up. Coming first, they leave a device one unbroken run.
+        features = self.ngram_features() if ngram_layers else None
         residual = p.embed(embedding, streams=self.streams)
         for i in range(file.layers):
             if not recurrent[i] and not blocks[i]:
                 file.refuse(f"attention.compress_ratios gives the attention of layer {i} no block size")
-            if i in file.integers("ple.layers", []):
-                self.ngrams(f"blk.{i}.ple_", residual)
+            if features and i in ngram_layers:
+                self.ngrams(f"blk.{i}.ple_", features, residual)
             self.layer(f"blk.{i}.", residual, 0 if recurrent[i] else blocks[i])
         if not file.head:
             return self.logits("output_hc_", residual, embedding)

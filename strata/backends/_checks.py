@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from strata._engine import Engine, Work
+from strata._engine import Device, Engine, Work
 from strata._gguf import FORMATS, Format
 from strata._program import KvFormat, Program, Value, Weight
 from strata.backends._interface import Floats
@@ -123,7 +123,7 @@ class Case:
             engine.close()
 
     def expected(self) -> Floats:
-        return self.run(backend=Table(NumpyBackend()))
+        return self.run(devices=[Device(Table(NumpyBackend()))])
 
     def error(self, found: Floats, expected: Floats) -> float:
         return float(np.max(np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)))

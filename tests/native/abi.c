@@ -41,6 +41,7 @@ static strata_status open_model(uint32_t columns, const strata_backend* backend,
   const uint32_t widths[OPS] = {TOKENS, TOKENS, TOKENS, TOKENS};
   const strata_op ops[OPS] = {op(STRATA_OP_EMBED, 0, one_hot, TOKENS), op(STRATA_OP_CONVOLVE, 1, taps, 2),
                               op(STRATA_OP_GATHER, 2, NULL, 0), op(STRATA_OP_PROJECT, 3, successor, columns)};
+  const strata_device device = {.size = sizeof device, .backend = backend};
   const strata_config config = {.size = sizeof config,
                                 .threads = 2,
                                 .context = CONTEXT,
@@ -50,7 +51,8 @@ static strata_status open_model(uint32_t columns, const strata_backend* backend,
                                 .op_count = OPS,
                                 .buffer_widths = widths,
                                 .ops = ops,
-                                .backend = backend};
+                                .device_count = backend != NULL,
+                                .devices = &device};
   return strata_engine_open(&config, engine, &error);
 }
 

@@ -1,0 +1,214 @@
+// ATTEND, dense or sparse, on matrix units. A block takes one row and up to 16 heads that share a key head,
+// and gathers that row's keys 64 at a time. A decode row's keys are split among blocks, by their number
+// alone.
+#include "gpu/cells.h"
+#include "gpu/vendor/tile.h"
+
+namespace strata::gpu {
+namespace {
+
+constexpr int kThreads = 128, kWaves = kThreads / 32, kKeys = 16 * kWaves, kSplits = 40;
+
+struct Attention {
+  View q, k, v, selection, gate, out;
+  int heads, key_heads, width, block;
+  uint32_t format;
+  float scale;
+  size_t state_offset;
+
+  STRATA_INLINE int to_values() const { return STRATA_PAGE_TOKENS * cell_bytes(format, width); }
+  STRATA_INLINE uint8_t* key(const Row& row, int key_head, unsigned position) const {
+    return row.pages[position / STRATA_PAGE_TOKENS] + state_offset + key_head * 2 * to_values() +
+           position % STRATA_PAGE_TOKENS * cell_bytes(format, width);
+  }
+  STRATA_INLINE bool is_sparse(const Row& row) const {
+    return selection.width && (row.position + 1) / block > selection.width;
+  }
+  STRATA_INLINE int visible(const Row& row) const {
+    return is_sparse(row) ? selection.width * block + (row.position + 1) % block : row.position + 1;
+  }
+  STRATA_INLINE int split_keys(const Row& row, int splits) const {
+    return round_up(divide_up(visible(row), splits), kKeys);
+  }
+  STRATA_INLINE void finish(int row, int head, int i, float value) const {
+    if (gate.width) value *= sigmoid(gate[row][(head + 1) * (gate.width / heads) - width + i]);
+    out[row][head * width + i] = value;
+  }
+};
+
+// Block (row, key head): one wave stores the key, and one the value.
+__global__ void store(Attention a, const Row* rows) {
+  const int is_value = threadIdx.x / 32;
+  uint8_t* cell = a.key(rows[blockIdx.x], blockIdx.y, rows[blockIdx.x].position) + is_value * a.to_values();
+  await_inputs();
+  write_cell(cell, a.format, (is_value ? a.v[blockIdx.x] : a.k[blockIdx.x]) + blockIdx.y * a.width, a.width);
+}
+
+// Widens a tile's cells to halves, a lane taking eight values. Cells past `count` become zeros.
+template <uint32_t kFormat>
+STRATA_INLINE void widen_cells(const uint8_t* const* cells, int offset, int count, int padded, Half* tile,
+                               int pitch) {
+  const int lane = threadIdx.x % 32;
+  if (8 * lane >= padded) return;
+  Quad fetched[kKeys / kWaves];  // all the loads are in flight before any is used
+  STRATA_UNROLL for (int n = 0; n < kKeys / kWaves; ++n) {
+    const uint8_t* cell = cells[n * kWaves + threadIdx.x / 32] + offset;
+    if (kFormat == STRATA_F16) {
+      fetched[n] = reinterpret_cast<const Quad*>(cell)[lane];
+    } else {
+      const uint64_t codes = load<uint64_t>(cell + lane / 4 * 34 + 2 + lane % 4 * 8);
+      fetched[n] = {uint32_t(codes), uint32_t(codes >> 32), load<uint16_t>(cell + lane / 4 * 34), 0};
+    }
+  }
+  STRATA_UNROLL for (int n = 0; n < kKeys / kWaves; ++n) {
+    const int j = n * kWaves + threadIdx.x / 32;
+    const Quad& f = fetched[n];
+    const Quad halves = kFormat == STRATA_F16
+                            ? f
+                            : widen_codes(f.word[0], f.word[1], float(bits_as<Half>(uint16_t(f.word[2]))), 0);
+    reinterpret_cast<Quad*>(tile + j * pitch)[lane] = j < count ? halves : Quad{};
+  }
+}
+
+// With `partials`, block z writes each head's sums, its top score and its total weight there for merge().
+__global__ void __launch_bounds__(kThreads, 4)
+    attend(Attention a, Batch batch, int first_row, float* partials) {
+  __shared__ const uint8_t* cells[kKeys];
+  __shared__ float scores[16][kKeys + 8], fades[16];
+  __shared__ Quad weights[16][kKeys / 8 + 1];
+  const int padded = round_up(a.width, 32), pitch = padded + 8, sharing = a.heads / a.key_heads;
+  Half *queries = reinterpret_cast<Half*>(shared_memory()), *tile = queries + 16 * pitch;
+  const int index = first_row + blockIdx.x, wave = threadIdx.x / 32, key_head = blockIdx.y % a.key_heads;
+  const int first_head = key_head * sharing + blockIdx.y / a.key_heads * 16,
+            heads = smaller(16, (key_head + 1) * sharing - first_head);
+  const Row row = batch.rows[index];
+  const int begin = blockIdx.z * a.split_keys(row, gridDim.z),
+            end = smaller(a.visible(row), begin + a.split_keys(row, gridDim.z));
+  await_inputs();
+  if (begin >= end || *batch.halted) return;
+
+  // For the softmax, eight lanes share a head.
+  const int own = threadIdx.x / 8, part = threadIdx.x % 8;
+  for (int i = 8 * part; i < padded; i += 64) {
+    const Floats q = read_eight(a.q[index] + (first_head + own) * a.width + i, own < heads ? a.width - i : 0);
+    *reinterpret_cast<Quad*>(queries + own * pitch + i) =
+        to_halves(Floats::of([&](int n) { return q.lane[n] * a.scale; }));
+  }
+  auto widen = [&](int offset, int count) {
+    a.format == STRATA_F16 ? widen_cells<STRATA_F16>(cells, offset, count, padded, tile, pitch)
+                           : widen_cells<STRATA_Q8_0>(cells, offset, count, padded, tile, pitch);
+  };
+  auto cell_at = [&](int position) {
+    if (a.is_sparse(row)) {
+      const int slot = position / a.block, complete = (row.position + 1) / a.block;
+      const float listed = slot < a.selection.width ? a.selection[index][slot] : -1;
+      const int block = slot == a.selection.width                 ? complete
+                        : listed >= 0 && listed < float(complete) ? int(listed)
+                                                                  : 0;
+      position = block * a.block + position % a.block;
+    }
+    return a.key(row, key_head, position);
+  };
+  Tile sums[kWidestHead / 16 / kWaves] = {};
+  float top = -INFINITY, total = 0;
+  const uint8_t* next_cell = cell_at(smaller(begin + threadIdx.x % kKeys, end - 1));
+  for (int first = begin; first < end; first += kKeys) {
+    const int count = smaller(kKeys, end - first);
+    if (threadIdx.x < kKeys) cells[threadIdx.x] = next_cell;
+    __syncthreads();
+    next_cell = cell_at(smaller(first + kKeys + threadIdx.x % kKeys, end - 1));
+    widen(0, count);
+    __syncthreads();
+    Tile products = {};
+    STRATA_UNROLL_BY(2) for (int i = 0; i < padded; i += 16) {
+      products.add(load_rows(queries + i, pitch), load_rows(tile + 16 * wave * pitch + i, pitch));
+    }
+    STRATA_UNROLL for (int i = 0; i < 8; ++i) scores[Tile::row(i)][16 * wave + Tile::column(i)] =
+        products.sum[i];
+    __syncthreads();
+    widen(a.to_values(), count);
+
+    const Floats s =
+        Floats::of([&](int n) { return 8 * part + n < count ? scores[own][8 * part + n] : -INFINITY; });
+    float highest = top;
+    STRATA_UNROLL for (int n = 0; n < 8; ++n) highest = fmaxf(highest, s.lane[n]);
+    STRATA_UNROLL for (int mask = 1; mask < 8; mask *= 2) highest =
+        fmaxf(highest, shuffle_xor(highest, mask));
+    const Floats w = Floats::of([&](int n) { return __expf(s.lane[n] - highest); });
+    const float fade = __expf(top - highest);
+    total *= fade, top = highest;
+    STRATA_UNROLL for (int n = 0; n < 8; ++n) total += w.lane[n];
+    weights[own][part] = to_halves(w);
+    if (part == 0) fades[own] = fade;
+    __syncthreads();
+    STRATA_UNROLL for (int t = 0; t < kWidestHead / 16 / kWaves; ++t) {
+      const int column = 16 * (t * kWaves + wave);
+      if (column >= padded) break;
+      STRATA_UNROLL for (int i = 0; i < 8; ++i) sums[t].sum[i] *= fades[Tile::row(i)];
+      STRATA_UNROLL for (int j = 0; j < kKeys; j += 16) {
+        sums[t].add(load_rows(reinterpret_cast<const Half*>(weights) + j, kKeys + 8),
+                    load_columns(tile + j * pitch + column, pitch));
+      }
+    }
+  }
+
+  auto partial = [&](int head) {
+    return partials + ((size_t(index) * a.heads + first_head + head) * kSplits + blockIdx.z) * (a.width + 2);
+  };
+  total = wave_sum(total, 8);
+  __syncthreads();
+  if (part == 0) fades[own] = 1 / total;
+  if (partials && part == 0 && own < heads) partial(own)[a.width] = top, partial(own)[a.width + 1] = total;
+  __syncthreads();
+  STRATA_UNROLL for (int n = 0; n < kWidestHead / 2 / kWaves; ++n) {
+    const int head = Tile::row(n % 8), i = 16 * (n / 8 * kWaves + wave) + Tile::column(n % 8);
+    if (head >= heads || i >= a.width) continue;
+    if (partials) {
+      partial(head)[i] = sums[n / 8].sum[n % 8];
+    } else {
+      a.finish(index, first_head + head, i, sums[n / 8].sum[n % 8] * fades[head]);
+    }
+  }
+}
+
+// Block (row, head), and a thread for each of the head's values.
+__global__ void merge(Attention a, const Row* rows, const float* partials) {
+  __shared__ float tops[kSplits], totals[kSplits];
+  const int splits = divide_up(a.visible(rows[blockIdx.x]), a.split_keys(rows[blockIdx.x], kSplits)),
+            stride = a.width + 2;
+  partials += (size_t(blockIdx.x) * a.heads + blockIdx.y) * kSplits * stride;
+  await_inputs();
+  for (int s = threadIdx.x; s < splits; s += blockDim.x)
+    tops[s] = partials[s * stride + a.width], totals[s] = partials[s * stride + a.width + 1];
+  __syncthreads();
+  if (int(threadIdx.x) >= a.width) return;
+  float top = tops[0], total = 0, sum = 0;
+  for (int s = 1; s < splits; ++s) top = fmaxf(top, tops[s]);
+  STRATA_UNROLL_BY(8) for (int s = 0; s < splits; ++s) {
+    const float share = __expf(tops[s] - top);
+    total = fmaf(share, totals[s], total), sum = fmaf(share, partials[s * stride + threadIdx.x], sum);
+  }
+  a.finish(blockIdx.x, blockIdx.y, threadIdx.x, sum / total);
+}
+
+}  // namespace
+
+Runner prepare_attend(const strata_op& op, Loader&) {
+  const Attention a{op.in[0],       op.in[1],          op.in[2],
+                    op.in[3],       op.in[4],          op.out,
+                    int(op.heads),  int(op.key_heads), int(op.in[1].width / op.key_heads),
+                    int(op.step),   op.cache,          op.scale,
+                    op.state_offset};
+  return [a](Step& step) {
+    step.launch(store, dim3(step.rows, a.key_heads), 64, 0, a, step.batch.rows);
+    if (!a.out.width) return;
+    const int tiles = a.key_heads * divide_up(a.heads / a.key_heads, 16), decoded = step.decode_rows;
+    const size_t shared = (16 + kKeys) * (round_up(a.width, 32) + 8) * sizeof(Half);
+    float* partials = step.allocate<float>(size_t(decoded) * a.heads * kSplits * (a.width + 2));
+    step.launch(attend, dim3(decoded, tiles, kSplits), kThreads, shared, a, step.batch, 0, partials);
+    step.launch(merge, dim3(decoded, a.heads), round_up(a.width, 32), 0, a, step.batch.rows, partials);
+    step.launch(attend, dim3(step.rows - decoded, tiles), kThreads, shared, a, step.batch, decoded, nullptr);
+  };
+}
+
+}  // namespace strata::gpu

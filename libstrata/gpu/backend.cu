@@ -1,0 +1,134 @@
+// The GPU backend's table. Both of its queues are one stream: a second can keep an idle AMD card at full
+// clocks.
+#include <chrono>
+#include <cstdio>
+#include <thread>
+
+#include "gpu/queue.h"
+
+namespace strata::gpu {
+namespace {
+
+// Makes a card the calling thread's current one, and gives the host application its own back.
+class Current {
+ public:
+  explicit Current(int index) {
+    if (GPU(GetDevice)(&before_) != GPU(Success) || before_ == index) before_ = -1;
+    (void)GPU(SetDevice)(index);
+  }
+  ~Current() {
+    if (before_ >= 0) (void)GPU(SetDevice)(before_);
+  }
+
+ private:
+  int before_;
+};
+
+strata_status guard(strata_error* error, auto body) {
+  auto report = [&](strata_status status, const char* message) {
+    if (error) std::snprintf(error->message, sizeof error->message, "%s", message);
+    return status;
+  };
+  try {
+    body();
+    return STRATA_OK;
+  } catch (const Failure& failure) {
+    return report(failure.status, failure.what());
+  } catch (const std::exception&) {
+    return report(STRATA_OUT_OF_MEMORY, "the GPU backend ran out of host memory");
+  }
+}
+
+strata_status with_queue(void* self, strata_error* error, auto body) {
+  Queue& queue = *static_cast<Queue*>(self);
+  const Current current(queue.index);
+  return guard(error, [&] { body(queue); });
+}
+
+uint64_t available(void* self) {
+  constexpr size_t kForScratch = size_t(1536) << 20;  // what the largest step takes, and the graphs
+  size_t free = 0, total = 0;
+  with_queue(self, nullptr, [&](Queue&) { (void)GPU(MemGetInfo)(&free, &total); });
+  return free - std::min(free, kForScratch);
+}
+
+void* allocate(void* self, uint32_t kind, uint64_t bytes) {
+  void* memory = nullptr;
+  with_queue(self, nullptr, [&](Queue& q) {
+    memory = kind == STRATA_MAPPED_MEMORY ? allocate_mapped(bytes) : q.heap.allocate(bytes);
+  });
+  return memory;
+}
+
+void release(void* self, uint32_t kind, void* memory) {
+  with_queue(self, nullptr, [&](Queue& q) {
+    kind == STRATA_MAPPED_MEMORY ? void(free_mapped(memory)) : q.heap.release(memory);
+  });
+}
+
+strata_status copy(void* self, uint32_t, uint32_t direction, void* to, const void* from, uint64_t bytes,
+                   strata_error* error) {
+  const auto kind = direction == STRATA_TO_DEVICE ? GPU(MemcpyHostToDevice)
+                    : direction == STRATA_TO_HOST ? GPU(MemcpyDeviceToHost)
+                                                  : GPU(MemcpyDeviceToDevice);
+  return with_queue(self, error,
+                    [&](Queue& q) { check(GPU(MemcpyAsync)(to, from, bytes, kind, q.stream), "copying"); });
+}
+
+strata_status record(void* self, uint32_t, uint64_t* event, strata_error* error) {
+  return with_queue(self, error, [&](Queue& queue) {
+    GPU(Event_t) made;
+    check(GPU(EventCreateWithFlags)(&made, GPU(EventDisableTiming)), "marking its queue");
+    *event = reinterpret_cast<uint64_t>(made);
+    check(GPU(EventRecord)(made, queue.stream), "marking its queue");
+  });
+}
+
+// Polls, since the runtime has no wait with a limit.
+strata_status wait(void* self, uint64_t event, uint32_t timeout_us, int32_t* reached, strata_error* error) {
+  return with_queue(self, error, [&](Queue&) {
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(timeout_us);
+    GPU(Error_t) result;
+    while ((result = GPU(EventQuery)(reinterpret_cast<GPU(Event_t)>(event))) == GPU(ErrorNotReady)) {
+      if (std::chrono::steady_clock::now() >= deadline) return;
+      std::this_thread::yield();
+    }
+    (void)GPU(EventDestroy)(reinterpret_cast<GPU(Event_t)>(event));
+    check(result, "computing");
+    *reached = 1;
+  });
+}
+
+void open(int index, strata_backend& table) {
+  int count = 0;
+  check(GPU(GetDeviceCount)(&count), "being looked for; is its driver installed and recent");
+  if (index >= count)
+    throw Failure(STRATA_BACKEND_FAILED,
+                  "there is no GPU " + std::to_string(index) + "; there are " + std::to_string(count));
+  const Current current(index);
+  Queue* queue = new Queue(index);
+  table = {};
+  table.size = sizeof table, table.abi_version = STRATA_ABI_VERSION, table.self = queue,
+  table.name = queue->card.name.c_str();
+  table.close = [](void* self) { with_queue(self, nullptr, [](Queue& q) { delete &q; }); };
+  table.supports = [](void*, const strata_op* op) { return int32_t(Queue::supports(*op)); };
+  table.prepare = [](void* self, const strata_op* ops, uint32_t op_count, void** run, strata_error* error) {
+    return with_queue(self, error, [&](Queue& q) { *run = q.prepare({ops, op_count}).release(); });
+  };
+  table.launch = [](void* self, void* run, const strata_batch* batch, strata_error* error) {
+    return with_queue(self, error, [&](Queue& q) { q.launch(*static_cast<Run*>(run), *batch); });
+  };
+  table.discard = [](void* self, void* run) {
+    with_queue(self, nullptr, [&](Queue&) { delete static_cast<Run*>(run); });
+  };
+  table.available = available, table.allocate = allocate, table.release = release;
+  table.copy = copy, table.record = record, table.wait = wait;
+}
+
+}  // namespace
+}  // namespace strata::gpu
+
+extern "C" STRATA_API strata_status strata_backend_open(const strata_host* host, strata_backend* table,
+                                                        strata_error* error) {
+  return strata::gpu::guard(error, [&] { strata::gpu::open(int(host->device_index), *table); });
+}

@@ -1,0 +1,92 @@
+// Products of weight matrices, in any format, with rows of activations.
+#pragma once
+
+#include "gpu/step.h"
+
+namespace strata::gpu {
+
+// Tokens are numbered over the rows of a step, and then over `per_row` parts or routes of each.
+struct Tokens {
+  float* data;
+  int per_row, row_stride, part_stride;
+
+  STRATA_INLINE float* operator[](int token) const {
+    return per_row == 1 ? data + size_t(token) * row_stride
+                        : data + size_t(token / per_row) * row_stride + token % per_row * part_stride;
+  }
+};
+
+struct Matrix {
+  const uint8_t* data;  // unless it is routed
+  uint32_t format, row_bytes;
+  int rows;
+  int slot;                            // which of an expert's three matrices it is
+  int first_column;                    // of the output
+  int first_block, block_rows, lanes;  // set by the kernel's launcher
+};
+
+// For each token: out (+)= scale * [sigmoid(gate)] * (each matrix . in), side by side.
+struct Product {
+  Matrix matrices[4];
+  int matrix_count, columns;
+  Tokens in, out;
+  bool swiglu;  // the input is silu(in[i]) * in[columns + i]
+  bool accumulate;
+  float scale;
+  View gate;
+  View silu_out;  // also gets silu() of the output's first columns
+
+  Tokens routes;  // each token's expert, if there are `slots`
+  const uint8_t* const* slots;
+  int experts;
+
+  // -1 for a route to skip.
+  STRATA_INLINE int expert_of(int token) const {
+    const float id = *routes[token];
+    return id >= 0 && id < float(experts) ? int(id) : -1;
+  }
+
+  // Indexing the array would copy all of this struct to local memory.
+  STRATA_INLINE Matrix matrix_of(int block) const {
+    Matrix found = matrices[0];
+    STRATA_UNROLL for (int i = 1; i < 4; ++i) {
+      if (i < matrix_count && block >= matrices[i].first_block) found = matrices[i];
+    }
+    return found;
+  }
+
+  STRATA_INLINE Floats input(const float* token, int column) const {
+    const Floats x = read_eight(token + column, columns - column);
+    if (!swiglu) return x;
+    const Floats up = read_eight(token + columns + column, columns - column);
+    return Floats::of([&](int i) { return silu(x.lane[i]) * up.lane[i]; });
+  }
+
+  STRATA_INLINE float gain_of(int token) const { return gate.width ? scale * sigmoid(*gate[token]) : scale; }
+
+  STRATA_INLINE void emit(int token, float* row, int column, float gain, float sum) const {
+    const float result = fmaf(gain, sum, accumulate ? row[column] : 0.0f);
+    row[column] = result;
+    if (column < silu_out.width) silu_out[token][column] = silu(result);
+  }
+};
+
+// Some of the tokens that one expert takes: those that `order` lists from `first` on.
+struct Visit {
+  int expert, first, count;
+};
+
+struct Schedule {
+  const int* order;
+  const Visit* visits;  // as many as could be needed; the spare ones have no tokens
+  int visit_count;
+};
+
+// In both kernels a token's result does not depend on the other tokens.
+void multiply_decode(Step& step, Product product);
+void multiply_prompt(Step& step, Product product, const Schedule& schedule);
+
+// Groups the prompt rows of a routed product by expert.
+Schedule schedule_experts(Step& step, const Product& product);
+
+}  // namespace strata::gpu

@@ -1,0 +1,275 @@
+// Ops that take each row by itself, and have neither a matrix product nor state.
+#include "gpu/step.h"
+#include "quant/decode.h"
+
+namespace strata::gpu {
+namespace {
+
+struct Table {
+  explicit Table(const strata_weight& w)
+      : data(static_cast<const uint8_t*>(w.data)),
+        format(w.format),
+        columns(w.columns),
+        row_bytes(quant::geometry(w.format).bytes_of(w.columns)) {}
+  const uint8_t* data;
+  uint32_t format;
+  int columns;
+  size_t row_bytes;
+};
+
+// Block x writes scale * a row of the table, over and over until it fills `out`. Without `rows`, that is row
+// x.
+__global__ void embed(Table table, const Row* rows, float scale, View out) {
+  await_inputs();
+  const uint8_t* row = table.data + (rows ? rows[blockIdx.x].token : blockIdx.x) * table.row_bytes;
+  const int first = 8 * (blockIdx.y * blockDim.x + threadIdx.x);
+  if (first >= table.columns) return;
+  Floats values;
+  quant::with_format(table.format, [&]<class F>(F) {
+    if constexpr (quant::IsQuantized<F>) {
+      const Group w = unpack<F>(row, first / 32);
+      STRATA_UNROLL for (int part = 0; part < 4; ++part) {
+        if (part != first / 8 % 4) continue;
+        values = Floats::of([&](int i) {
+          return w.scale[part / 2] * float(int8_t(w.codes.word[2 * part + i / 4] >> i % 4 * 8)) -
+                 w.minimum[part / 2];
+        });
+      }
+    } else {
+      values = F::eight(row + size_t(first) * F::kBytes);
+    }
+  });
+  for (int at = first; at < out.width; at += table.columns) {
+    STRATA_UNROLL for (int i = 0; i < 8; ++i) {
+      if (first + i < table.columns) out[blockIdx.x][at + i] = scale * values.lane[i];
+    }
+  }
+}
+
+__global__ void angles(const float* rates, const Row* rows, int delay, float scale, View out) {
+  await_inputs();
+  for (int i = threadIdx.x; i < out.width / 2; i += blockDim.x) {
+    // Reduced in doubles, which spares the slow path that sinf takes for large angles.
+    const double turns = double(float(rows[blockIdx.x].position - delay) * rates[i]) * 0.15915494309189535;
+    const float angle = float((turns - rint(turns)) * 6.283185307179586);
+    out[blockIdx.x][i] = scale * cosf(angle), out[blockIdx.x][out.width / 2 + i] = scale * sinf(angle);
+  }
+}
+
+// Adds 2 sigmoid(shares[s]) * block to stream s, if there is a block.
+struct HyperWrite {
+  View block, shares;
+};
+
+// Block (row, group). It first does the write into `x`; then, if there is an `out`, the norm.
+__global__ void norm(HyperWrite write, View x, const float* weight, int weight_count, float epsilon,
+                     View out) {
+  constexpr int kKept = 5;  // values that a thread holds between its two passes
+  const int row = blockIdx.x, width = x.width / gridDim.y, first = blockIdx.y * width;
+  const float* gains = weight_count > width ? weight + first : weight;
+  float kept[kKept], kept_gains[kKept];
+  STRATA_UNROLL for (int k = 0; k < kKept; ++k) {
+    const int i = threadIdx.x + k * blockDim.x;
+    kept_gains[k] = out.width && i < width ? gains[i] : 0;
+  }
+  await_inputs();
+  const float share = write.block.width ? 2 * sigmoid(write.shares[row][blockIdx.y]) : 0;
+  auto read = [&](int i) {
+    return write.block.width ? fmaf(share, write.block[row][i], x[row][first + i]) : x[row][first + i];
+  };
+  float squares = 0;
+  auto take = [&](int i, float value) {
+    squares = fmaf(value, value, squares);
+    if (write.block.width) x[row][first + i] = value;
+  };
+  STRATA_UNROLL for (int k = 0; k < kKept; ++k) {
+    const int i = threadIdx.x + k * blockDim.x;
+    kept[k] = i < width ? read(i) : 0;
+  }
+  STRATA_UNROLL for (int k = 0; k < kKept; ++k) {
+    if (const int i = threadIdx.x + k * blockDim.x; i < width) take(i, kept[k]);
+  }
+  for (int i = threadIdx.x + kKept * blockDim.x; i < width; i += blockDim.x) take(i, read(i));
+  if (!out.width) return;
+  const float factor = rsqrtf(block_sum(squares) / float(width) + epsilon);
+  STRATA_UNROLL for (int k = 0; k < kKept; ++k) {
+    if (const int i = threadIdx.x + k * blockDim.x; i < width)
+      out[row][first + i] = kept[k] * factor * kept_gains[k];
+  }
+  for (int i = threadIdx.x + kKept * blockDim.x; i < width; i += blockDim.x) {
+    out[row][first + i] = x[row][first + i] * factor * gains[i];
+  }
+}
+
+int threads_for(int width) { return std::min(512, round_up(divide_up(width, 5), 32)); }
+
+// The ops in which a thread makes one value.
+__global__ void elementwise(uint32_t kind, View a, View b, const float* bias, int parts,
+                            const int* output_rows, View out) {
+  await_inputs();
+  const int row = blockIdx.x, i = blockIdx.y * blockDim.x + threadIdx.x;
+  if (i >= out.width) return;
+  float value = 0;
+  switch (kind) {
+    case STRATA_OP_ADD:
+      value = out[row][i] + (bias ? bias[i] : a[row][i]);
+      break;
+    case STRATA_OP_SILU:
+      value = silu(a[row][i]);
+      break;
+    case STRATA_OP_GATHER:
+      value = a[output_rows[row]][i];
+      break;
+    case STRATA_OP_JOIN: {
+      const int part = i / (out.width / parts), within = i % (out.width / parts);
+      value = within < a.width ? a[row][within] : b[row][part * (b.width / parts) + within - a.width];
+      break;
+    }
+    case STRATA_OP_HYPER_MIX:
+      STRATA_UNROLL_BY(4)
+      for (int at = i; at < a.width; at += out.width) value = fmaf(a[row][at], sigmoid(b[row][at]), value);
+      value *= float(out.width) / float(a.width);
+  }
+  out[row][i] = value;
+}
+
+// A wave takes one head.
+__global__ void rotate(View x, View turns, const float* weight, float epsilon, int heads, bool adjacent,
+                       View out) {
+  await_inputs();
+  const int row = blockIdx.x, head = blockIdx.y * (blockDim.x / 32) + threadIdx.x / 32,
+            lane = threadIdx.x % 32;
+  if (head >= heads) return;
+  const int width = out.width / heads, pairs = turns.width / 2;
+  const float* in = x[row] + head * (x.width / heads);
+  float squares = 0;
+  STRATA_UNROLL_BY(8) for (int i = lane; weight && i < width; i += 32) squares = fmaf(in[i], in[i], squares);
+  const float factor = rsqrtf(wave_sum(squares) / float(width) + epsilon);
+  auto normed = [&](int i) { return weight ? in[i] * factor * weight[i] : in[i]; };
+  for (int first = lane; first < width; first += 8 * 32) {
+    const Floats values = Floats::of([&](int k) {
+      const int i = first + 32 * k;
+      if (i >= 2 * pairs) return i < width ? normed(i) : 0.0f;
+      const bool second = adjacent ? i % 2 : i >= pairs;
+      const int pair = adjacent ? i / 2 : i - second * pairs,
+                other = adjacent ? i ^ 1 : pair + !second * pairs;
+      return normed(i) * turns[row][pair] + (second ? 1 : -1) * normed(other) * turns[row][pairs + pair];
+    });
+    STRATA_UNROLL for (int k = 0; k < 8; ++k) {
+      if (first + 32 * k < width) out[row][head * width + first + 32 * k] = values.lane[k];
+    }
+  }
+}
+
+// A wave takes a row, and picks its best experts one after another. A lane sees only its own keys.
+__global__ void route(View scores, float scale, View out) {
+  uint32_t* keys =
+      reinterpret_cast<uint32_t*>(shared_memory());  // scores as integers in the same order; 0 once taken
+  await_inputs();
+  const int row = blockIdx.x, lane = threadIdx.x, used = out.width / 2;
+  STRATA_UNROLL_BY(16) for (int e = lane; e < scores.width; e += 32) {
+    const uint32_t bits = bits_as<uint32_t>(scores[row][e] + 0.0f);
+    keys[e] = bits == ~0u ? 1 : bits >> 31 ? ~bits : bits | 1u << 31;
+  }
+  float top = 0, total = 0;
+  for (int i = 0; i < used; ++i) {
+    uint32_t own = 0, own_expert = 0;
+    STRATA_UNROLL_BY(16) for (int e = lane; e < scores.width; e += 32) {
+      if (keys[e] > own) own = keys[e], own_expert = e;
+    }
+    const uint32_t best = wave_largest(own), expert = ~wave_largest(own == best ? ~own_expert : 0);
+    const float score = bits_as<float>(best >> 31 ? best ^ 1u << 31 : ~best);
+    top = i ? top : score;
+    const float weight = expf(score - top);
+    total += weight;
+    if (int(expert % 32) == lane) keys[expert] = 0;
+    if (i % 32 == lane) out[row][i] = float(expert), out[row][used + i] = weight;
+  }
+  for (int i = lane; i < used; i += 32) out[row][used + i] *= scale / total;
+}
+
+// Block (row, stream).
+__global__ void match_gate(View keys, View queries, View value, float epsilon, View out) {
+  await_inputs();
+  const int row = blockIdx.x, first = blockIdx.y * value.width;
+  float match = 0;
+  for (int i = threadIdx.x; i < value.width; i += blockDim.x)
+    match = fmaf(keys[row][first + i], queries[row][first + i], match);
+  match = block_sum(match) * rsqrtf(float(value.width));
+  const float root = sqrtf(fabsf(match) < epsilon ? epsilon : fabsf(match));
+  const float gain = sigmoid(match == 0 ? 0 : copysignf(root, match));
+  for (int i = threadIdx.x; i < value.width; i += blockDim.x) out[row][first + i] = gain * value[row][i];
+}
+
+Runner prepare_write_and_norm(HyperWrite write, const strata_view& x, int groups, const strata_op* normed,
+                              Loader& loader) {
+  const float* weight = normed ? loader.widen(normed->weights[0]) : nullptr;
+  return [=, &x](Step& step) {
+    const strata_op op = normed ? *normed : strata_op{};
+    step.launch(norm, dim3(step.rows, groups), threads_for(x.width / groups), 0, write, x, weight,
+                op.weights[0].rows * op.weights[0].columns, op.epsilon, op.out);
+  };
+}
+
+}  // namespace
+
+void launch_widen(const Step& step, const strata_weight& weight, float* out) {
+  step.launch(embed, dim3(weight.rows, divide_up(weight.columns, 8 * 32)), 32, 0, Table(weight), nullptr, 1,
+              strata_view{0, 0, weight.columns, weight.columns, out});
+}
+
+Runner prepare_embed(const strata_op& op, Loader&) {
+  return [&op](Step& step) {
+    const Table table(op.weights[0]);
+    step.launch(embed, dim3(step.rows, divide_up(table.columns, 8 * 64)), 64, 0, table, step.batch.rows,
+                op.scale, op.out);
+  };
+}
+
+Runner prepare_angles(const strata_op& op, Loader& loader) {
+  return [&op, rates = loader.widen(op.weights[0])](Step& step) {
+    step.launch(angles, step.rows, 64, 0, rates, step.batch.rows, op.step, op.scale, op.out);
+  };
+}
+
+Runner prepare_norm(const strata_op& op, Loader& loader) {
+  return prepare_write_and_norm({}, op.in[0], op.heads, &op, loader);
+}
+
+Runner prepare_hyper_write(const strata_op& op, Loader& loader) {
+  const strata_op* next = loader.next_if(STRATA_OP_NORM);
+  const bool joins = next && same_start(next->in[0], op.out) && next->out.width == op.out.width &&
+                     next->heads == op.in[1].width && next->out.buffer != op.in[0].buffer &&
+                     next->out.buffer != op.in[1].buffer;
+  if (joins) loader.absorb();
+  return prepare_write_and_norm({op.in[0], op.in[1]}, op.out, op.in[1].width, joins ? next : nullptr, loader);
+}
+
+Runner prepare_elementwise(const strata_op& op, Loader& loader) {
+  return [&op, bias = loader.widen(op.weights[0])](Step& step) {
+    step.launch(elementwise, dim3(step.rows, divide_up(op.out.width, 256)), 256, 0, op.kind, op.in[0],
+                op.in[1], bias, op.heads, step.batch.output_rows, op.out);
+  };
+}
+
+Runner prepare_rotate(const strata_op& op, Loader& loader) {
+  return [&op, weight = loader.widen(op.weights[0])](Step& step) {
+    step.launch(rotate, dim3(step.rows, divide_up(op.heads, 4)), 128, 0, op.in[0], op.in[1], weight,
+                op.epsilon, op.heads, op.flags & STRATA_ADJACENT, op.out);
+  };
+}
+
+Runner prepare_route(const strata_op& op, Loader&) {
+  return [&op](Step& step) {
+    step.launch(route, step.rows, 32, op.in[0].width * sizeof(uint32_t), op.in[0], op.scale, op.out);
+  };
+}
+
+Runner prepare_match_gate(const strata_op& op, Loader&) {
+  return [&op](Step& step) {
+    step.launch(match_gate, dim3(step.rows, op.out.width / op.in[2].width), threads_for(op.in[2].width), 0,
+                op.in[0], op.in[1], op.in[2], op.epsilon, op.out);
+  };
+}
+
+}  // namespace strata::gpu

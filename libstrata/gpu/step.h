@@ -1,0 +1,184 @@
+// What the GPU backend's ops have in common: a step as kernels see it, and as the host launches it.
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <span>
+#include <type_traits>
+
+#include "gpu/vendor/runtime.h"
+#include "quant/formats.h"
+#include "strata_backend.h"
+
+namespace strata::gpu {
+
+STRATA_EVERYWHERE constexpr int divide_up(int value, int by) { return (value + by - 1) / by; }
+STRATA_EVERYWHERE constexpr int round_up(int value, int to) { return divide_up(value, to) * to; }
+STRATA_EVERYWHERE constexpr int smaller(int a, int b) { return a < b ? a : b; }
+
+// ---- In kernels
+
+struct View {
+  View() = default;
+  View(const strata_view& view) : data(view.data), stride(view.stride), width(view.width) {}
+  STRATA_INLINE float* operator[](int row) const { return data + size_t(row) * stride; }
+
+  float* data = nullptr;
+  int stride = 0, width = 0;
+};
+
+// A strata_span. `chain` is the first of the spans of its sequence.
+struct Span {
+  int row, rows, position, replay, tentative, chain;
+  const uint8_t* state_in;
+  uint8_t* state_out;
+};
+
+struct Row {
+  int token, position, span;
+  uint8_t* const* pages;
+};
+
+// These change with every step, in place, so a captured graph serves every step of its shape. They are
+// written before the step's first kernel starts.
+struct Batch {
+  const Row* rows;
+  const Span* spans;
+  const int* output_rows;
+  uint32_t* halted;  // the abort word, as last seen by the device
+  int span_count;
+};
+
+STRATA_INLINE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(fminf(-x, 80.0f))) + (x - x); }
+STRATA_INLINE float silu(float x) { return x * sigmoid(x); }
+
+// Over each `lanes` neighbouring lanes, a power of two; all of them get the result.
+STRATA_INLINE float wave_sum(float value, int lanes = 32) {
+  STRATA_UNROLL for (int mask = 16; mask; mask /= 2) {
+    if (mask < lanes) value += shuffle_xor(value, mask);
+  }
+  return value;
+}
+
+STRATA_INLINE float block_sum(float value) {
+  __shared__ float by_wave[32];
+  value = wave_sum(value);
+  __syncthreads();  // an earlier call may still be reading
+  if (threadIdx.x % 32 == 0) by_wave[threadIdx.x / 32] = value;
+  __syncthreads();
+  return wave_sum(threadIdx.x % 32 < blockDim.x / 32 ? by_wave[threadIdx.x % 32] : 0.0f);
+}
+
+// Eight floats, or `count` of them and then zeros.
+STRATA_INLINE Floats read_eight(const float* from, int count) {
+  if (count < 8 || reinterpret_cast<uintptr_t>(from) % 16)
+    return Floats::of([&](int i) { return i < count ? from[i] : 0.0f; });
+  const Quad quads[2] = {reinterpret_cast<const Quad*>(from)[0], reinterpret_cast<const Quad*>(from)[1]};
+  return Floats::of([&](int i) { return bits_as<float>(quads[i / 4].word[i % 4]); });
+}
+
+STRATA_INLINE Quad to_halves(const Floats& x) {
+  return {pack_halves(x.lane[0], x.lane[1]), pack_halves(x.lane[2], x.lane[3]),
+          pack_halves(x.lane[4], x.lane[5]), pack_halves(x.lane[6], x.lane[7])};
+}
+
+// A quarter of a group of 32 values as signed bytes. Four neighbouring lanes call it together.
+struct Quarter {
+  uint32_t codes[2];
+  float scale;
+};
+
+STRATA_INLINE Quarter quantize(const Floats& x) {
+  uint32_t top = 0;  // compared as integers, a NaN is the largest, and so reaches the scale
+  auto keep = [&](uint32_t magnitude) { top = magnitude > top ? magnitude : top; };
+  STRATA_UNROLL for (int i = 0; i < 8; ++i) keep(bits_as<uint32_t>(x.lane[i]) & 0x7fffffff);
+  keep(shuffle_xor(top, 1));
+  keep(shuffle_xor(top, 2));
+  const float largest = bits_as<float>(top), inverse = largest > 1e-30f ? 127 / largest : 0;
+  Quarter quarter{{0, 0}, largest * (1.0f / 127)};
+  STRATA_UNROLL for (int i = 0; i < 8; ++i) {  // adding 1.5 * 2^23 leaves the rounded value in the low bits
+    quarter.codes[i / 4] |= (bits_as<uint32_t>(fmaf(x.lane[i], inverse, 0x1.8p23f)) & 255) << i % 4 * 8;
+  }
+  return quarter;
+}
+
+// A group of 32 weights: weight = scale * code - minimum, by halves.
+struct Group {
+  Bytes codes;
+  float scale[2], minimum[2];
+};
+
+template <class F>
+STRATA_INLINE Group unpack(const uint8_t* row, unsigned group) {
+  constexpr unsigned kGroups = F::kWeights / 32;
+  const quant::Block block = row + group / kGroups * F::kBytes;
+  const int g = group % kGroups;
+  Group out;
+  out.codes = F::codes(block, g);
+  STRATA_UNROLL for (int h = 0; h < 2; ++h) {
+    const int half = F::kSpan == 16 ? h : 0;
+    out.scale[h] = F::scale(block, g, half);
+    out.minimum[h] = F::kZero ? out.scale[h] * F::kZero : 0;
+    if constexpr (F::kHasMinimum) out.minimum[h] = F::minimum(block, g, half);
+  }
+  return out;
+}
+
+// ---- On the host
+
+// One op's view of a step. Ops run twice: first only to add up the scratch that they take.
+struct Step {
+  const Card& card;
+  GPU(Stream_t) stream;
+  Batch batch;
+  int rows, decode_rows;
+  int longest;  // at least any row's position + 1
+  uint8_t* scratch;
+  bool measuring;
+  size_t scratch_used = 0;
+
+  template <class T>
+  T* allocate(size_t count) {
+    const size_t at = scratch_used;
+    scratch_used += (count * sizeof(T) + 255) / 256 * 256;
+    return measuring ? nullptr : reinterpret_cast<T*>(scratch + at);
+  }
+
+  template <class... Parameters>
+  void launch(void (*kernel)(Parameters...), dim3 grid, int threads, size_t shared,
+              std::type_identity_t<Parameters>... arguments) const {
+    if (!measuring && grid.x && grid.y && grid.z)
+      gpu::launch(card, stream, kernel, grid, threads, shared, arguments...);
+  }
+};
+
+using Runner = std::function<void(Step&)>;
+
+// What an op can ask for while it is prepared.
+struct Loader {
+  // A small weight as floats on the device, or null if it is absent.
+  std::function<const float*(const strata_weight&)> widen;
+  // The ops of the run that follow. An op that also does the first few of them drops those from here.
+  std::span<const strata_op> following;
+
+  const strata_op* next_if(uint32_t kind) const {
+    return !following.empty() && following[0].kind == kind ? &following[0] : nullptr;
+  }
+  void absorb() { following = following.subspan(1); }
+};
+
+inline bool same_start(const strata_view& a, const strata_view& b) {
+  return a.buffer == b.buffer && a.offset == b.offset;
+}
+
+void launch_widen(const Step& step, const strata_weight& weight, float* out);
+
+constexpr int kWidestHead = 256, kWidestDeltaHead = 128, kMostExperts = 4096;
+
+// The engine has checked an op's shapes before any of these sees it.
+using Prepare = Runner(const strata_op& op, Loader& loader);
+Prepare prepare_embed, prepare_angles, prepare_norm, prepare_project, prepare_elementwise, prepare_rotate,
+    prepare_convolve, prepare_select, prepare_attend, prepare_gated_delta, prepare_route, prepare_experts,
+    prepare_hyper_write, prepare_match_gate;
+
+}  // namespace strata::gpu

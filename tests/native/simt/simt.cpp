@@ -1,0 +1,120 @@
+#include "simt.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <mutex>
+
+dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+extern "C" void simt_swap(void** save, void* resume);
+asm(".pushsection .text\nsimt_swap:\n"
+    ".irp r,rbx,rbp,r12,r13,r14,r15\npush %\\r\n.endr\nmov %rsp,(%rdi)\nmov %rsi,%rsp\n"
+    ".irp r,r15,r14,r13,r12,rbp,rbx\npop %\\r\n.endr\npop %rax\njmp *%rax\n.popsection");
+
+namespace simt {
+namespace {
+
+enum State { kAtWave, kAtBlock, kDone };
+
+struct Lane {
+  void* stack_pointer;
+  State state;
+  int turn;
+  alignas(64) char stack[32768 + 64];
+};
+
+std::mutex turn;
+Lane lanes[1024];
+void* scheduler;
+const std::function<void()>* body;
+bool backwards;
+constexpr size_t kGuard = 256;
+alignas(64) uint8_t shared[(227 << 10) + kGuard];
+
+[[noreturn]] void fail(const char* why) {
+  std::fprintf(stderr, "simt: %s, in block (%u, %u, %u)\n", why, blockIdx.x, blockIdx.y, blockIdx.z);
+  std::abort();
+}
+
+void park(State state) {
+  lanes[threadIdx.x].state = state;
+  simt_swap(&lanes[threadIdx.x].stack_pointer, scheduler);
+}
+
+void entry() {
+  (*body)();
+  park(kDone);
+}
+
+// Runs a wave until it ends or meets a barrier. Returns whether it has ended.
+bool run_wave(Lane* wave) {
+  auto count = [&](State state) {
+    return std::count_if(wave, wave + 32, [&](Lane& lane) { return lane.state == state; });
+  };
+  do {
+    for (int i = 0; i < 32; ++i) {
+      threadIdx.x = wave - lanes + (backwards ? 31 - i : i);
+      if (lanes[threadIdx.x].state != kDone) simt_swap(&scheduler, lanes[threadIdx.x].stack_pointer);
+    }
+    if (count(kAtWave) % 32 || count(kAtBlock) % 32) fail("lanes diverge at a shuffle or a barrier");
+  } while (wave->state == kAtWave);
+  return wave->state == kDone;
+}
+
+void run_block(size_t shared_bytes) {
+  std::memset(shared, 0xff, shared_bytes + kGuard);
+  for (Lane* lane = lanes; lane < lanes + blockDim.x; ++lane) {
+    void** top = reinterpret_cast<void**>(lane->stack + sizeof lane->stack);
+    top[-1] = nullptr, top[-2] = reinterpret_cast<void*>(entry);
+    lane->stack_pointer = top - 8, lane->state = kAtBlock, lane->turn = 0;
+  }
+  backwards = !backwards;
+  for (unsigned ended = 0; ended < blockDim.x;) {
+    ended = 0;
+    for (unsigned i = 0; i < blockDim.x; i += 32)
+      ended += 32 * run_wave(lanes + (backwards ? blockDim.x - 32 - i : i));
+    if (ended % blockDim.x) fail("a wave ended while others wait at a barrier");
+  }
+  if (std::count(shared + shared_bytes, shared + shared_bytes + kGuard, 0xff) != kGuard)
+    fail("a write passed the end of shared memory");
+}
+
+}  // namespace
+
+uint8_t* shared_memory() { return shared; }
+
+void barrier() { park(kAtBlock); }
+
+uint32_t exchange(uint32_t value, int mask) {
+  static uint32_t slots[2][32];  // they alternate, so one stop is enough
+  uint32_t* row = slots[lanes[threadIdx.x].turn ^= 1];
+  row[threadIdx.x % 32] = value;
+  park(kAtWave);
+  return row[(threadIdx.x ^ mask) % 32];
+}
+
+void launch(Stream* stream, dim3 grid, dim3 block, size_t shared_bytes, std::function<void()> kernel) {
+  if (block.x % 32 || block.x > 1024 || grid.y > 65535 || grid.z > 65535 ||
+      shared_bytes > sizeof shared - kGuard)
+    fail("a launch is out of bounds");
+  auto run = [=] {
+    const std::lock_guard lock(turn);
+    body = &kernel, gridDim = grid, blockDim = block;
+    for (size_t i = 0; i < size_t(grid.x) * grid.y * grid.z; ++i) {
+      blockIdx = dim3(i % grid.x, i / grid.x % grid.y, i / grid.x / grid.y);
+      run_block(shared_bytes);
+    }
+  };
+  stream->capture ? stream->capture->push_back(run) : run();
+}
+
+}  // namespace simt
+
+hipError_t hipMalloc(void** memory, size_t bytes) {
+  if (posix_memalign(memory, 256, bytes)) return hipErrorOutOfMemory;
+  std::memset(*memory, 0xff, std::min<size_t>(bytes, 4 << 20));
+  return hipSuccess;
+}
+
+hipError_t hipFree(void* memory) { return std::free(memory), hipSuccess; }
