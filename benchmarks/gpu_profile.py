@@ -1,0 +1,35 @@
+"""Where a GPU's time goes, by kernel and launch shape. It needs PyTorch, for its binding of the CUDA profiler."""
+
+import json
+import re
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+
+def profile(title: str, work: Callable[[], object], steps: int = 1, lines: int = 24) -> None:
+    """Kernels overlap, so each is charged with the time from the end of the one before to its own."""
+    import torch.profiler
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as recorder:
+        work()
+    with tempfile.TemporaryDirectory() as folder:
+        recorder.export_chrome_trace(f"{folder}/trace.json")
+        events = json.loads(Path(folder, "trace.json").read_text())["traceEvents"]
+    events = [event for event in events if event.get("cat") in ("kernel", "gpu_memcpy")]
+    spent, last_end = defaultdict(list), min(event["ts"] for event in events)
+    for event in sorted(events, key=lambda event: event["ts"] + event["dur"]):
+        name = re.sub(r"void |strata::gpu::|\(anonymous namespace\)::", "", event["name"]).split("(")[0]
+        grid = "x".join(map(str, event["args"].get("grid", ())))
+        if event["ts"] - last_end > 10:
+            spent["idle"].append(event["ts"] - last_end)
+            last_end = event["ts"]
+        spent[f"{name} {grid}"].append(event["ts"] + event["dur"] - last_end)
+        last_end = event["ts"] + event["dur"]
+    total = sum(map(sum, spent.values()))
+    print(f"{title}: {total / steps:.0f} us and {len(events) / steps:.0f} launches a step")
+    for name, times in sorted(spent.items(), key=lambda item: -sum(item[1]))[:lines]:
+        print(
+            f"  {name:<40}{len(times) / steps:7.1f} x{sum(times) / len(times):9.1f} us{sum(times) / total:7.1%}"
+        )
