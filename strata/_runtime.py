@@ -84,6 +84,7 @@ class Runtime:
 
     def close(self) -> None:
         self._finalizer()
+        self.template.close()
 
     @cached_property
     def fingerprint(self) -> str:

@@ -1,5 +1,8 @@
 import copy
 import json
+import os
+import signal
+import sys
 from datetime import datetime
 from pathlib import Path
 from types import SimpleNamespace
@@ -203,6 +206,13 @@ def test_a_template_may_assemble_a_marker_of_its_own(tokenizer, render):
         "{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}",
         "{{ strftime_now(3) }}",
         "{% if %}",
+        # minijinja's fuel stops none of these.
+        "{% set ns = namespace(l=[1]) %}{% for _ in range(40) %}{% set ns.l = ns.l + ns.l %}{% endfor %}",
+        "{% set ns = namespace(l=1) %}{% for _ in range(40) %}{% set ns.l = [ns.l, ns.l] %}{% endfor %}"
+        "{{ ns.l }}",
+        "{% set ns = namespace() %}{% set ns.me = ns %}{{ ns }}",
+        "{{ '{:9999999999}'.format('a') }}",
+        pytest.param("{{ 1" + " | abs" * 200_000 + " }}", id="deep expression"),
     ],
 )
 def test_a_hostile_or_broken_template_is_an_error(render, source, capfd):
@@ -211,6 +221,33 @@ def test_a_hostile_or_broken_template_is_an_error(render, source, capfd):
         render(source, messages, tools=tools)
     assert (messages, tools) == ([user("hi")], [tool("a")])
     assert capfd.readouterr() == ("", "")
+
+
+def children():
+    return {
+        int(pid) for file in Path("/proc/self/task").glob("*/children") for pid in file.read_text().split()
+    }
+
+
+def test_the_child_that_renders_is_replaced_if_it_dies_and_ends_on_close(tokenizer):
+    source = "{% if messages[1] %}{{ '{:9999999999}'.format('a') }}{% endif %}a"
+    template, others = ChatTemplate({"tokenizer.chat_template": source}, tokenizer), children()
+    expected = template.render([user("")])
+    with pytest.raises(TemplateError, match="out of memory"):
+        template.render([user("")] * 2)
+    assert template.render([user("")]) == expected
+    (child,) = children() - others
+    os.kill(child, signal.SIGKILL)
+    assert template.render([user("")]) == expected
+    template.close()
+    assert children() <= others
+
+
+@pytest.mark.parametrize("executable", ["", "/usr/sbin/uwsgi", "/nowhere/python"])
+def test_templates_render_where_python_is_embedded(tokenizer, render, monkeypatch, caplog, executable):
+    monkeypatch.setattr(sys, "executable", executable)
+    assert tokenizer.decode(render("{{ messages[0].content }}")) == "hi"
+    assert "run in this process" in caplog.text
 
 
 def test_errors_give_the_reason(render):

@@ -1,87 +1,123 @@
-"""Runs an untrusted Jinja template on minijinja, in the dialect that transformers defines.
+"""Keeps a model file's template from harming the process that opened it.
 
-minijinja lets a template call the methods of any Python object, free of fuel, and mistakes a dict's
-methods for keys. So no container crosses over: the variables are written as Jinja literals, into a
-preamble that then includes the template.
+minijinja's fuel does not cover every way to exhaust memory or the stack, and Rust answers those by ending
+the process. So templates run in a small child process, which starts on first use and is replaced if it dies.
 """
 
 import json
-import re
+import logging
+import os
+import socket
+import subprocess
+import sys
+import threading
+import weakref
 from collections.abc import Mapping
 from datetime import datetime
-from typing import Any, NoReturn
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
 
 from strata._errors import TemplateError
+from strata._text import renderer
 from strata._text.guard import GUARD
 
-_REWRITES = (
-    # A generation block only marks text for training.
-    (r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2"),
-    # A value passed to Python loses the difference between 2.0 and 2. As JSON text it keeps it.
-    (r"\|\s*tojson\b", "|tojson|restyle_json"),
-    (r"""\bmap\(\s*['"]tojson['"]""", "map('tojson')|map('restyle_json'"),
-)
-_EXCERPT = re.compile(r"\n-+ <string> -+\n.*", re.DOTALL)  # of the preamble, so of the whole conversation
+logger = logging.getLogger("strata")
+
+_START_SECONDS = 30
+_SLOWDOWN = 20  # a child that gets less than this share of a processor counts as stalled
 
 
-def render(source: str, variables: Mapping[str, Any]) -> str:
-    """`variables` maps identifiers to plain JSON data, and includes `messages`."""
-    import minijinja
-
-    for pattern, replacement in _REWRITES:
-        source = re.sub(pattern, replacement, source)
-    preamble = "".join(f"{{% set {name} = {_literal(value)} %}}" for name, value in variables.items())
-    environment = minijinja.Environment(
-        templates={"template": source},
-        fuel=_fuel(len(variables["messages"]), len(preamble)),
-        debug=False,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        filters={"restyle_json": _restyle_json},
-        tests={"iterable": _has_length, "sequence": _has_length},
-        globals={"raise_exception": _raise_exception, "strftime_now": _strftime_now},
-    )
-    try:
-        return environment.render_str(preamble + "{% include 'template' %}")
-    except TemplateError:
-        raise
-    except Exception as error:  # minijinja's own, or whatever the template made one of our functions raise
-        reason = _EXCERPT.sub("", str(error)).replace(GUARD, "")
-        raise TemplateError(f"the chat template failed: {reason}") from None
+def _stop(child: "subprocess.Popen[bytes]", channel: socket.socket) -> None:
+    channel.close()
+    if child.poll() is None:  # after os.fork it is not our child, and so counts as ended
+        child.kill()
+        child.wait()
 
 
-def _fuel(messages: int, characters: int) -> int:
-    """A unit buys an instruction or a few bytes of a new string. Some templates copy all so far each turn."""
-    return 1_000_000 + 10_000 * messages + characters * (2 + messages // 10)
+class _Child:
+    def __init__(self) -> None:
+        spec = find_spec("minijinja")
+        is_python = Path(sys.executable or "").name.startswith("python") and not hasattr(sys, "frozen")
+        if not (is_python and spec and spec.origin):
+            raise OSError(f"{sys.executable!r} is not a Python interpreter with minijinja")
+        self.channel, theirs = socket.socketpair()
+        with theirs:
+            try:
+                process = subprocess.Popen(
+                    [sys.executable, "-I", "-S", "-B", renderer.__file__, Path(spec.origin).parents[1]],
+                    stdin=theirs.fileno(),
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    start_new_session=True,  # a terminal's Ctrl-C is for the host
+                )
+            except BaseException:
+                self.channel.close()
+                raise
+        self.stop = weakref.finalize(self, _stop, process, self.channel)
+        self.channel.settimeout(_START_SECONDS)
+        renderer.receive(self.channel)
+
+    def ask(self, request: bytes, seconds: float) -> Any:
+        self.channel.settimeout(seconds)
+        renderer.send(self.channel, request)
+        return json.loads(renderer.receive(self.channel))
 
 
-def _literal(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{_literal(key)}:{_literal(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ",".join(map(_literal, value)) + "]"
-    return "none" if value is None else json.dumps(value, ensure_ascii=False)
+class Sandbox:
+    """Any thread may render, and they take turns."""
 
+    def __init__(self) -> None:
+        self._turns = {os.getpid(): threading.Lock()}  # after os.fork the parent's may be held for good
+        self._idle: dict[int, _Child] = {}
+        self._closed = self._alone = False
 
-def _has_length(value: Any) -> bool:
-    """minijinja's own tests count None as iterable, and neither strings nor dicts as sequences."""
-    return isinstance(value, str | list | tuple | dict)
+    def close(self) -> None:
+        self._closed = True
+        if child := self._idle.pop(os.getpid(), None):
+            child.stop()
 
+    def render(self, source: str, variables: Mapping[str, Any]) -> str:
+        """`variables` maps identifiers to plain JSON data, and includes `messages`."""
+        request = {
+            "source": source,
+            "variables": variables,
+            "now": datetime.now().isoformat(),
+            "guard": GUARD,
+        }
+        encoded = json.dumps(request, ensure_ascii=False).encode()
+        seconds = _SLOWDOWN * renderer.cpu_seconds(len(variables["messages"]), len(encoded))
+        with self._turns.setdefault(os.getpid(), threading.Lock()):
+            answer = self._ask(encoded, seconds)
+        if "error" in answer:
+            raise TemplateError(answer["error"])
+        return str(answer["text"])
 
-def _restyle_json(
-    text: str, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
-) -> str:
-    if isinstance(indent, int | str) and (indent if isinstance(indent, int) else len(indent)) > 64:
-        raise ValueError("the indent of tojson is too wide")
-    text = json.dumps(
-        json.loads(text), ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
-    return text.replace(json.dumps(GUARD)[1:-1], GUARD) if ensure_ascii else text
+    def _ask(self, request: bytes, seconds: float) -> Any:
+        # Taken out while in use, so that a child whose exchange was cut short is never asked again.
+        child = self._idle.pop(os.getpid(), None)
+        for fresh in (False, True) if child else (True,):  # an idle one may have been killed meanwhile
+            child = self._start() if fresh else child
+            if child is None:
+                return renderer.answer(json.loads(request))
+            try:
+                answer = child.ask(request, seconds)
+            except BaseException as error:
+                child.stop()
+                if isinstance(error, OSError):
+                    continue
+                raise
+            self._idle[os.getpid()] = child
+            if self._closed:
+                self.close()
+            return answer
+        raise TemplateError("the chat template failed: it ran out of memory, stack or time")
 
-
-def _raise_exception(message: Any) -> NoReturn:
-    raise TemplateError(f"the chat template refused the messages: {str(message).replace(GUARD, '')}")
-
-
-def _strftime_now(pattern: str) -> str:
-    return datetime.now().strftime(pattern)
+    def _start(self) -> _Child | None:
+        if not self._alone:
+            try:
+                return _Child()
+            except OSError as error:
+                self._alone = True
+                logger.warning("chat templates run in this process, as no child could be started: %s", error)
+        return None

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from strata._errors import TemplateError
-from strata._text import sandbox
 from strata._text.guard import GUARD, Guard, MarkedText
 from strata._text.messages import plain, template_messages
+from strata._text.sandbox import Sandbox
 from strata._text.tokenizer import Tokenizer
 
 _KEY = "tokenizer.chat_template"
@@ -20,6 +20,10 @@ class ChatTemplate:
         self._source = metadata.get(_KEY, metadata.get(f"{_KEY}.default"))
         self._tool_source = metadata.get(f"{_KEY}.tool_use", self._source)
         self._guards: dict[str, Guard] = {}
+        self._sandbox = Sandbox()
+
+    def close(self) -> None:
+        self._sandbox.close()
 
     @property
     def tool_source(self) -> str:
@@ -64,4 +68,5 @@ class ChatTemplate:
             if name in variables or not name.isidentifier():
                 raise ValueError(f"{name!r} cannot be the name of a template option")
             variables[name] = guard(value)
-        return self._tokenizer.encode_prompt(sandbox.render(source, {"documents": None} | variables), GUARD)
+        text = self._sandbox.render(source, {"documents": None} | variables)
+        return self._tokenizer.encode_prompt(text, GUARD)
