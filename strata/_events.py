@@ -25,9 +25,10 @@ class Reasoning:
 
 @dataclass(frozen=True, slots=True)
 class Text:
-    """The next piece of the answer."""
+    """The next piece of the answer, and if they were asked for, the `logprobs` since the last piece."""
 
     text: str
+    logprobs: tuple["Logprob", ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True, slots=True)

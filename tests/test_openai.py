@@ -129,8 +129,9 @@ def test_logprobs_cover_the_answer_and_keep_partial_characters(script):
     entries = chat(client, logprobs=True, top_logprobs=2).choices[0].logprobs.content
     assert bytes(byte for entry in entries for byte in entry.bytes).decode() == "aé"
     assert [top.logprob for top in entries[0].top_logprobs] == [0, -9999]
-    *_, last = chat(client, logprobs=True, top_logprobs=2, stream=True)
-    assert last.choices[0].logprobs.content == entries
+    choices = [chunk.choices[0] for chunk in chat(client, logprobs=True, top_logprobs=2, stream=True)]
+    scored = [(choice.delta.content, choice.logprobs.content) for choice in choices if choice.logprobs]
+    assert scored == [("a", entries[:1]), ("é", entries[1:]), (None, [])]
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of /v1/completions
@@ -145,6 +146,9 @@ def test_text_completions_match_the_model(mini):
     assert all(map(choice.text.startswith, scores.tokens, scores.text_offset))
     chunks = create(prompt=[mini.tokenize("def main(")], stream=True, **parameters)
     assert "".join(chunk.choices[0].text for chunk in chunks) == expected.text
+    scored = [chunk.choices[0] for chunk in create(prompt="def main(", logprobs=0, stream=True, **parameters)]
+    assert all("".join(piece.logprobs.tokens) == piece.text for piece in scored)
+    assert [offset for piece in scored for offset in piece.logprobs.text_offset] == scores.text_offset
     forced = create(prompt="x", logit_bias={str(mini.tokenize("z")[0]): 100}, **parameters)
     assert forced.choices[0].text == "z" * 8
     with pytest.raises(openai.BadRequestError, match="one string"):

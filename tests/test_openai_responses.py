@@ -108,12 +108,15 @@ def test_text_format_and_logprobs():
     class Invoice(pydantic.BaseModel):
         total: int
 
-    with scripted_model(['{"total": 5}', "prose", "ok"]) as model:
+    with scripted_model(['{"total": 5}', "prose", "ok", "ok"]) as model:
         api = strata.openai.client(model).responses
         assert api.parse(model="any", input="Go", text_format=Invoice).output_parsed == Invoice(total=5)
         with pytest.raises(openai.InternalServerError, match="constraints rule out"):
             api.parse(model="any", input="Go", text_format=Invoice)
-        scored = responses(model).create(model="any", input="Go", include=["message.output_text.logprobs"])
+        request = {"model": "any", "input": "Go", "include": ["message.output_text.logprobs"]}
+        scored = responses(model).create(**request)
+        deltas = [e for e in api.create(**request, stream=True) if e.type == "response.output_text.delta"]
+    assert [[entry.token for entry in event.logprobs] for event in deltas] == [["o"], ["k"]]
     assert [entry.token for entry in scored.output[0].content[0].logprobs] == ["o", "k"]
 
 

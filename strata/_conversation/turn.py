@@ -104,6 +104,7 @@ class Turn:
         self._wants_logprobs = fields["logprobs"] >= 0
         self._max_tokens = max_tokens
         self._reported = 0
+        self._scored = 0  # tokens whose log-probabilities a `Text` has carried
         self._tokens: list[Token] = []
         self._parts: list[Reasoning | Text | ToolCall] = []
 
@@ -138,15 +139,23 @@ class Turn:
         for token in tokens:
             self._tokens.append(token)
             if token.id not in self._runtime.tokenizer.stop_ids:
-                self._parts += self._parser.push(token.id)
+                self._parts += map(self._with_logprobs, self._parser.push(token.id))
             if self._parser.stopped:
                 self.cancel()
                 break
         if not ended and not self._parser.stopped:
             return [*self._parts[known:]]
         reason = self._finish_reason()
-        self._parts += self._parser.finish(cut_off=reason != "stop")
+        self._parts += map(self._with_logprobs, self._parser.finish(cut_off=reason != "stop"))
         return [*self._parts[known:], Done(self._reply(reason))]
+
+    def _with_logprobs(self, part: Reasoning | Text | ToolCall) -> Reasoning | Text | ToolCall:
+        if not (self._wants_logprobs and isinstance(part, Text)):
+            return part
+        new = self._tokens[max(self._scored, self._parser.reasoning_tokens) :]
+        self._scored = len(self._tokens)
+        ends = self._runtime.tokenizer.stop_ids
+        return Text(part.text, tuple(_logprob(token) for token in new if token.id not in ends))
 
     def _finish_reason(self) -> FinishReason:
         if self._parser.stopped or (self._tokens and self._tokens[-1].id in self._runtime.tokenizer.stop_ids):
@@ -175,9 +184,7 @@ class Turn:
             tool_calls=calls,
             parsed=self._parse(text) if whole else None,
             tokens=[token.id for token in self._tokens],
-            logprobs=[Logprob(token.id, token.logprob, token.top) for token in self._tokens]
-            if self._wants_logprobs
-            else None,
+            logprobs=list(map(_logprob, self._tokens)) if self._wants_logprobs else None,
             timings=self._timings(),
             message=assistant_message(text, reasoning, calls),
         )
@@ -196,6 +203,10 @@ class Turn:
         prompt_rate = (job.read - job.cached) / prompt_seconds if prompt_seconds > 0 else 0.0
         decode_rate = max(0, len(self._tokens) - 1) / decode_seconds if decode_seconds > 0 else 0.0
         return Timings(started - job.submitted_at, prompt_seconds, decode_seconds, prompt_rate, decode_rate)
+
+
+def _logprob(token: Token) -> Logprob:
+    return Logprob(token.id, token.logprob, token.top)
 
 
 def assistant_message(text: str, reasoning: str, calls: list[ToolCall]) -> Message:

@@ -20,11 +20,18 @@ class _Completion(Exchange):
     def __init__(self, model: Model, fields: Fields) -> None:
         super().__init__(model, fields)
         self._streams_usage = fields.child("stream_options").optional("include_usage", bool)
+        self._scored = 0  # tokens whose log-probabilities have been streamed
         self.options["max_tokens"] = fields.raw("max_tokens")
         self.options["schema"] = answer_schema(fields.child("response_format"), within="json_schema")
 
     @abstractmethod
-    def _logprobs(self, reply: Reply) -> Json: ...
+    def _logprobs(self, entries: list[Json]) -> Json: ...
+
+    def _scores(self, piece: Reasoning | Text) -> Json | None:
+        if not (isinstance(piece, Text) and piece.logprobs):
+            return None
+        self._scored += len(piece.logprobs)
+        return self._logprobs(describe_logprobs(self.model, piece.logprobs))
 
     def _envelope(self, kind: str, *choices: Json) -> Json:
         return {
@@ -39,7 +46,8 @@ class _Completion(Exchange):
         return self._envelope(self.chunk_object, choice)
 
     def _outcome(self, reply: Reply) -> Json:
-        logprobs = None if reply.logprobs is None else self._logprobs(reply)
+        rest = answer_logprobs(self.model, reply)[self._scored :]
+        logprobs = None if reply.logprobs is None else self._logprobs(rest)
         return {"finish_reason": reply.finish_reason, "logprobs": logprobs}
 
     def _totals(self, reply: Reply) -> Json:
@@ -99,15 +107,16 @@ class ChatCompletion(_Completion):
         yield self._chunk(delta={"role": "assistant", "content": ""})
 
     def write(self, piece: Reasoning | Text) -> Iterator[Json]:
-        yield self._chunk(delta={"content" if isinstance(piece, Text) else "reasoning_content": piece.text})
+        delta = {"content" if isinstance(piece, Text) else "reasoning_content": piece.text}
+        yield self._chunk(delta=delta, logprobs=self._scores(piece))
 
     def end(self, reply: Reply) -> Iterator[Json]:
         for index, call in enumerate(reply.tool_calls):
             yield self._chunk(delta={"tool_calls": [{"index": index} | _call(call)]})
         yield from self._last_chunks(reply, delta={})
 
-    def _logprobs(self, reply: Reply) -> Json:
-        return {"content": answer_logprobs(self.model, reply), "refusal": None}
+    def _logprobs(self, entries: list[Json]) -> Json:
+        return {"content": entries, "refusal": None}
 
 
 def _call(call: ToolCall) -> Json:
@@ -133,6 +142,7 @@ class TextCompletion(_Completion):
             raise fields.wrong("prompt", "should be one string or one array of token ids")
         self.prompt = prompt
         self.options["logprobs"] = fields.raw("logprobs")
+        self._offset = 0
 
     def whole(self, reply: Reply) -> Json:
         return self._whole(reply, text=reply.text)
@@ -141,18 +151,18 @@ class TextCompletion(_Completion):
         return iter(())
 
     def write(self, piece: Reasoning | Text) -> Iterator[Json]:
-        yield self._chunk(text=piece.text)
+        yield self._chunk(text=piece.text, logprobs=self._scores(piece))
 
     def end(self, reply: Reply) -> Iterator[Json]:
         return self._last_chunks(reply, text="")
 
-    def _logprobs(self, reply: Reply) -> Json:
-        entries = describe_logprobs(self.model, reply.logprobs or [])
+    def _logprobs(self, entries: list[Json]) -> Json:
         # A character counts where it starts: at any byte that does not continue one.
         lengths = [sum(byte & 0xC0 != 0x80 for byte in entry["bytes"]) for entry in entries]
+        *offsets, self._offset = accumulate(lengths, initial=self._offset)
         return {
             "tokens": [entry["token"] for entry in entries],
             "token_logprobs": [entry["logprob"] for entry in entries],
             "top_logprobs": [{top["token"]: top["logprob"] for top in e["top_logprobs"]} for e in entries],
-            "text_offset": list(accumulate(lengths, initial=0))[:-1],
+            "text_offset": offsets,
         }

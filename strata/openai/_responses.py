@@ -9,7 +9,7 @@ from strata.openai._errors import ApiError
 from strata.openai._exchange import Exchange, arguments_text, new_id, timings
 from strata.openai._fields import Fields, Json, answer_schema, thinking, tool_definition
 from strata.openai._items import qualified, read_messages
-from strata.openai._tokens import answer_logprobs
+from strata.openai._tokens import answer_logprobs, describe_logprobs
 
 _ECHOED = {
     "instructions": None, "max_output_tokens": None, "metadata": None, "reasoning": None,
@@ -102,7 +102,10 @@ class ModelResponse(Exchange):
             yield self._add_item(prose.item | {"id": self._open_id, "content": []})
             yield self._part_event("content_part.added", part=prose.part | {"text": ""})
         self._pieces.append(piece.text)
-        yield self._part_event(f"{prose.part['type']}.delta", delta=piece.text, **prose.event)
+        scores = (
+            {"logprobs": describe_logprobs(self.model, piece.logprobs)} if isinstance(piece, Text) else {}
+        )
+        yield self._part_event(f"{prose.part['type']}.delta", delta=piece.text, **scores)
 
     def end(self, reply: Reply) -> Iterator[Json]:
         cut_off = reply.finish_reason == "length"

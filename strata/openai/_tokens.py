@@ -1,12 +1,14 @@
 """A reply's log-probabilities, as the protocol spells them."""
 
+from collections.abc import Iterable
+
 from strata import Logprob, Model, Reply
 from strata.openai._fields import Json
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
-def describe_logprobs(model: Model, logprobs: list[Logprob]) -> list[Json]:
+def describe_logprobs(model: Model, logprobs: Iterable[Logprob]) -> list[Json]:
     """All but the end token's."""
 
     def describe(token: int, logprob: float) -> Json:
