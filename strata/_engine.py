@@ -169,6 +169,7 @@ class Engine:
         self.max_rows, self.max_outputs, self.state_limit = max_rows, max_outputs, state_limit
         self.lock = threading.RLock()  # re-entrant, because a Sequence may be collected at any point
         self.has_draft_head = program.draft_begin is not None
+        self._process = os.getpid()
         self._tables = [device.source for device in devices if isinstance(device.source, Table)]
         self._handle = None
         compiled = CompiledProgram(program)
@@ -225,6 +226,8 @@ class Engine:
 
     def if_open(self, function: Any, *arguments: Any) -> None:
         """Call a function that never waits, on the engine's handle unless it is given arguments."""
+        if os.getpid() != self._process:  # after os.fork, any lock may be held for good
+            return
         with self.lock:
             if self._handle is not None:
                 function(*arguments or (self._handle,))

@@ -2,13 +2,15 @@
 
 import hashlib
 import logging
+import os
 import time
 import weakref
-from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, wait
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -21,6 +23,7 @@ from strata._scheduling import Job, PrefixCache, Scheduler
 from strata._storage import DiskArchive
 from strata._text import ChatTemplate, Tokenizer
 
+T = TypeVar("T")
 logger = logging.getLogger("strata")
 
 POLL_SECONDS = 0.05  # the longest that a wait goes without a look at Ctrl-C
@@ -58,6 +61,8 @@ class Runtime:
         try:
             self.engine, self.context, self.path = engine, context, pack.paths[0]
             self._tensors, self._head = pack.tensors, pack.head
+            mapped = {tensor.path for tensor in (*pack.tensors.values(), *pack.head.values())}
+            self._files = {path.absolute(): path.stat() for path in mapped}
             name = pack.metadata.get("general.name")
             self.name: str = name if isinstance(name, str) and name else self.path.stem
             self.architecture: str = pack.metadata["general.architecture"]
@@ -136,8 +141,26 @@ class Runtime:
                 marks.insert(0, end)
         return [ends[0], *marks]
 
+    def submit(self, job: Job) -> None:
+        """Touching mapped weights that their file has lost would end the process, so look at it first."""
+        for path, opened in self._files.items():
+            with suppress(OSError):  # a file that is deleted or replaced stays mapped
+                if os.path.samestat(now := path.stat(), opened) and now.st_size != opened.st_size:
+                    raise ModelFileError(f"{path}: it was overwritten while in use: open the Model again")
+        self.scheduler.submit(job)
+
+    def call(self, errand: Callable[[PrefixCache], T], timeout: float | None) -> T:
+        """Run `errand` on the worker, and wait for it."""
+        future, deadline = self.scheduler.call(errand), deadline_for(timeout)
+        while not wait([future], POLL_SECONDS).done:
+            self.scheduler.check_alive()
+            if time.monotonic() > deadline:
+                raise TimeoutError("the request did not finish within its timeout")
+        return future.result()
+
     def wait(self, job: Job, seconds: float = POLL_SECONDS) -> None:
         """Wait a little for the job to change, and raise whatever has ended it."""
+        self.scheduler.check_alive()
         if not job.finished:
             job.changed.wait(min(seconds, job.deadline - time.monotonic()))
         if job.error:
@@ -148,7 +171,7 @@ class Runtime:
     def run(self, job: Job) -> None:
         """See a job that needs no reader through, or cancel it if the wait is interrupted."""
         try:
-            self.scheduler.submit(job)
+            self.submit(job)
             while not job.finished or job.error:
                 self.wait(job)
         finally:

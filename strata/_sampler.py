@@ -1,6 +1,8 @@
 """The engine's sampler, and the Python code that it calls in the middle of a step."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -64,6 +66,11 @@ def _propose(context: Any, tokens: Any, count: int, drafts: Any, limit: int) -> 
     return len(kept)
 
 
+def _free(process: int, handle: Any) -> None:
+    if os.getpid() == process:  # after os.fork it would wait for a reader that is not there
+        lib.strata_sampler_free(handle)
+
+
 class Sampler:
     """Picks one reply's tokens in the engine, and hands them to a reader on any thread.
 
@@ -107,7 +114,7 @@ class Sampler:
         )
         handle = ffi.new("strata_sampler**")
         call(lib.strata_sampler_create, engine, options, handle)
-        self.handle = ffi.gc(handle[0], lib.strata_sampler_free)
+        self.handle = ffi.gc(handle[0], partial(_free, os.getpid()))
         self._alternatives = options.logprobs
         self._tokens = ffi.new("strata_token[]", lib.STRATA_RUN_AHEAD + lib.STRATA_WINDOW_ROWS)
 

@@ -3,7 +3,8 @@
 import hashlib
 import json
 import logging
-import mmap
+import os
+import stat
 import struct
 import zlib
 from contextlib import suppress
@@ -15,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata._engine import Engine, Sequence, Tokens
-from strata._errors import OutOfMemoryError, SessionFileError
+from strata._errors import BackendError, OutOfMemoryError, SessionFileError
 from strata._events import Message
 from strata._scheduling import shared_length
 from strata._source.atomic import claim, remove_abandoned_drafts
@@ -27,6 +28,7 @@ SESSION, PREFIX = b"STRATAss", b"STRATApx"
 VERSION = 1
 # Magic, version, the JSON part's checksum and length, and the state's checksum and length.
 _HEADER = struct.Struct("<8sIIQIQ")
+_LONGEST_DESCRIPTION = 1 << 30
 
 
 def _write(path: Path, magic: bytes, description: Any, state: Bytes | None) -> None:
@@ -44,28 +46,31 @@ def _read(path: Path, magic: bytes, *, with_state: bool = True) -> tuple[Any, By
         raise SessionFileError(f"{path}: {cause}")
 
     try:
-        with path.open("rb") as file:
+        if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for its writer
+            refuse("not a regular file")
+        with path.open("rb") as file:  # not mapped, since a read error would then end the process
             header = file.read(_HEADER.size)
             if len(header) < _HEADER.size or not header.startswith(magic):
                 refuse("not a strata session file")
             _, version, text_sum, text_size, state_sum, state_size = _HEADER.unpack(header)
             if version != VERSION:
                 refuse(f"it has format version {version}, and this release reads version {VERSION}")
-            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            size, expected = os.fstat(file.fileno()).st_size, _HEADER.size + text_size + state_size
+            if size != expected:
+                refuse(f"damaged: it has {size} bytes, and should have {expected}")
+            if text_size > _LONGEST_DESCRIPTION:
+                refuse(f"damaged: its description claims {text_size} bytes")
+            text = file.read(text_size)
+            state = np.empty(state_size if with_state else 0, np.uint8)
+            file.readinto(state.data)
     except OSError as error:
         raise SessionFileError(f"{path}: cannot be read: {error.strerror}") from error
-    if len(mapped) != _HEADER.size + text_size + state_size:
-        refuse(
-            f"damaged: it has {len(mapped)} bytes, and should have {_HEADER.size + text_size + state_size}"
-        )
-    text = mapped[_HEADER.size : _HEADER.size + text_size]
-    state = np.frombuffer(mapped, np.uint8)[_HEADER.size + text_size :] if with_state and state_size else None
-    if zlib.crc32(text) != text_sum or (
-        with_state and zlib.crc32(b"" if state is None else state.data) != state_sum
-    ):
+    except MemoryError:
+        raise OutOfMemoryError(f"{path}: its {size} bytes do not fit in memory") from None
+    if zlib.crc32(text) != text_sum or (with_state and zlib.crc32(state.data) != state_sum):
         refuse("damaged: its checksum does not match")
     try:
-        return json.loads(text), state
+        return json.loads(text), state if len(state) else None
     except (ValueError, RecursionError):
         refuse("damaged: its description is not JSON")
 
@@ -156,8 +161,13 @@ class DiskArchive:
                     self._remove(other)
             self._index[path] = tokens, floor
             self._trim()
-        except (OSError, MemoryError) as error:
+        except (OSError, MemoryError, BackendError, OutOfMemoryError) as error:
             logger.warning("a prefix could not be cached: %s", error)
+
+    def distrust(self, tokens: Tokens) -> None:
+        for path, (old, _) in list(self._index.items()):
+            if shared_length(old, tokens) >= min(len(old), len(tokens)):
+                self._remove(path)
 
     def _remove(self, path: Path) -> None:
         self._index.pop(path, None)

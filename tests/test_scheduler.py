@@ -61,7 +61,7 @@ class FakeSampler:
 class FakeEngine:
     """A token takes a byte. Steps wait for `go`, and fail past `memory`, unknown to the scheduler."""
 
-    max_rows, max_outputs, recurrent_bytes = 64, 8, 0
+    max_rows, max_outputs, recurrent_bytes, vocabulary = 64, 8, 0, 1000
 
     def __init__(self):
         self.state_limit = self.memory = 10**6

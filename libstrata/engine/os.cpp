@@ -14,6 +14,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <fstream>
 #include <set>
 #include <system_error>
@@ -65,12 +66,25 @@ MappedFile map_file(const std::string& path) {
   return {{static_cast<const uint8_t*>(data), unmap}, size};
 }
 
+#if defined(__SANITIZE_ADDRESS__)  // which guards the heap, and not mappings
+
+void* allocate(uint64_t bytes) {
+  void* memory = nullptr;
+  return posix_memalign(&memory, 4096, bytes) ? nullptr : std::memset(memory, 0, bytes);
+}
+
+void release(void* memory, uint64_t) { std::free(memory); }
+
+#else
+
 void* allocate(uint64_t bytes) {
   void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   return memory == MAP_FAILED ? nullptr : memory;
 }
 
 void release(void* memory, uint64_t bytes) { munmap(memory, bytes); }
+
+#endif
 
 void* load_symbol(const std::string& library, const char* symbol) {
   Dl_info self{};

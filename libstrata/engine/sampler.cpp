@@ -52,6 +52,10 @@ Sampler::Sampler(const strata_sampling& o, uint32_t vocabulary)
     bias_.emplace_back(o.bias_tokens[i], o.bias_values[i]);
   }
   stop_tokens_.assign(o.stop_tokens, o.stop_tokens + o.stop_count);
+  // pick() follows a step's commit, where nothing may fail, so all that it needs is allocated here.
+  scores_.reserve(vocabulary), candidates_.reserve(vocabulary);
+  unread_.reserve(STRATA_RUN_AHEAD + STRATA_WINDOW_ROWS);
+  if (o.presence_penalty || o.frequency_penalty) counts_.reserve(std::min(o.max_tokens, vocabulary));
 }
 
 bool Sampler::pick(const float* logits, std::span<const int32_t> history, int32_t draft,
@@ -64,7 +68,11 @@ bool Sampler::pick(const float* logits, std::span<const int32_t> history, int32_
   strata_token token{};
   last_ = token.id = draw(adjust(logits, history, mask), history.size());
   if (options_.logprobs >= 0) report(logits, token);
-  ++counts_[token.id], ++picked_;
+  if (options_.presence_penalty || options_.frequency_penalty) {
+    const auto found = std::ranges::find(counts_, token.id, &std::pair<int32_t, uint32_t>::first);
+    ++(found == counts_.end() ? counts_.emplace_back(token.id, 0) : *found).second;
+  }
+  ++picked_;
   token.accepted = token.id == draft;
 
   std::unique_lock lock(mutex_);

@@ -2,10 +2,8 @@
 #pragma once
 
 #include <condition_variable>
-#include <deque>
 #include <mutex>
 #include <span>
-#include <unordered_map>
 #include <vector>
 
 #include "engine/draft_record.h"
@@ -55,7 +53,7 @@ class Sampler {
   const uint32_t vocabulary_;
   std::vector<std::pair<int32_t, float>> bias_;
   std::vector<int32_t> stop_tokens_;
-  std::unordered_map<int32_t, uint32_t> counts_;
+  std::vector<std::pair<int32_t, uint32_t>> counts_;  // by token; empty without penalties
   uint32_t picked_ = 0;
   DraftRecord drafts_;
   int32_t last_ = -1;
@@ -64,7 +62,7 @@ class Sampler {
 
   mutable std::mutex mutex_;
   std::condition_variable ready_;
-  std::deque<strata_token> unread_;
+  std::vector<strata_token> unread_;
   uint32_t ending_ = STRATA_SAMPLING;
 };
 

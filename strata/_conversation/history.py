@@ -153,7 +153,7 @@ class History:
             sequence = prefixes.find(prompt)[0]
             return None if sequence is None else sequence.export()
 
-        state = self.runtime.scheduler.call(export).result()
+        state = self.runtime.call(export, self.options.get("timeout"))
         options = {
             **self.options,
             "tools": [tool.definition for tool in as_tools(self.options.get("tools") or ())] or None,
@@ -195,5 +195,5 @@ class History:
                     if isinstance(error, ValueError) or not prefixes.evict(pinned_too=False):
                         return logger.info("%s: its state will be rebuilt from its messages: %s", path, error)
 
-        runtime.scheduler.call(restore).result()
+        runtime.call(restore, history.options.get("timeout"))
         return history

@@ -109,7 +109,7 @@ class Turn:
         self._parts: list[Reasoning | Text | ToolCall] = []
 
     def start(self) -> None:
-        self._runtime.scheduler.submit(self._job)
+        self._runtime.submit(self._job)
 
     def cancel(self) -> None:
         """Stop the compute. From any thread; polling then ends with what was generated so far."""
@@ -119,6 +119,7 @@ class Turn:
     def poll(self) -> list[Event]:
         """Wait a little, and return what has happened since the last call. `Done` comes last."""
         job = self._job
+        self._runtime.scheduler.check_alive()
         if self._reported < len(job.prompt) and not job.cancelled:
             if job.read == self._reported:
                 self._runtime.wait(job)

@@ -30,6 +30,7 @@ class Archive(Protocol):
 
     def put(self, sequence: Sequence) -> None: ...
     def get(self, prompt: Tokens, longer_than: int) -> Sequence | None: ...
+    def distrust(self, tokens: Tokens) -> None: ...
 
 
 @dataclass(eq=False, slots=True)
@@ -118,6 +119,12 @@ class PrefixCache:
         """Drop these entries, except those that are pinned."""
         unwanted = keys - self._pinned()
         self._entries = [entry for entry in self._entries if entry.key not in unwanted]
+
+    def distrust(self, tokens: Tokens) -> None:
+        """Drop all that may share state with this prefix, pinned or not."""
+        self._entries = [entry for entry in self._entries if not shared_length(entry.tokens[:1], tokens)]
+        if self._archive and len(tokens):
+            self._archive.distrust(tokens)
 
     def _insert(self, sequence: Sequence) -> Entry:
         new = Entry(next(self._keys), sequence, sequence.tokens(), sequence.floor)

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from strata._engine import Engine, Sequence, Work
-from strata._errors import BusyError, ClosedError, OutOfMemoryError
+from strata._errors import BackendError, BusyError, ClosedError, OutOfMemoryError
 from strata._native import AbortedError
 from strata._scheduling.bell import Bell
 from strata._scheduling.job import Job
@@ -28,6 +28,7 @@ MOST_WAITING = 256
 ROOM_TO_GROW = 256  # tokens; a request is admitted only if its reply can get at least this far
 WORTH_SHARING = 64  # tokens; for fewer, a request does not wait for another to read them
 STREAM_PAUSE = 0.25  # seconds for which a chunk of someone's prompt may hold up running streams
+CLOSE_SECONDS = 10  # for a step to end once it is aborted; after that the worker counts as stalled
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +53,7 @@ class Scheduler:
         self._waiting: list[Job] = []
         self._running: list[Job] = []
         self._errands: list[Errand] = []
-        self._closed = False
+        self._closed = self._leaving = self._stalled = False
         self._crowded = False  # a job was put back for want of memory, and none has finished since
         self._prompt_tokens = self._cached_tokens = 0
         self._prompt_rate = 0.0
@@ -63,8 +64,14 @@ class Scheduler:
     def check_open(self) -> None:
         if self._closed:
             raise ClosedError("the Model is closed")
+        self.check_alive()
+
+    def check_alive(self) -> None:
+        """Raises if work that was handed over will never be answered."""
         if os.getpid() != self._process:
             raise ClosedError("a Model does not survive os.fork: open it in the process that uses it")
+        if self._stalled:
+            raise ClosedError("the Model was closed during the request")
 
     def submit(self, job: Job) -> None:
         self._enqueue(self._waiting, job, MOST_WAITING)
@@ -103,6 +110,7 @@ class Scheduler:
         self._bell.ring()
 
     def stats(self) -> Stats:
+        self.check_alive()
         counts = len(self._running), len(self._waiting), self._prompt_tokens, self._cached_tokens
         return Stats(*counts, self._engine.state_bytes)
 
@@ -112,8 +120,14 @@ class Scheduler:
         self._closed = True
         self._engine.abort()
         self.wake()
-        if threading.current_thread() is not self._worker:
+        if threading.current_thread() is self._worker:
+            return
+        self._worker.join(CLOSE_SECONDS)
+        if self._leaving:  # it is writing prefixes to disk
             self._worker.join()
+        else:
+            self._stalled = True
+            logger.warning("a backend or a drafter does not return; the Model's memory is freed when it does")
 
     def _serve(self) -> None:
         try:
@@ -134,7 +148,7 @@ class Scheduler:
 
     def _shut_down(self) -> None:
         with self._door:
-            self._closed = True
+            self._closed = self._leaving = True
         cause = "the Model was closed during the request"
         try:
             for _, future in self._errands:
@@ -177,12 +191,16 @@ class Scheduler:
         if job.sampler:
             job.sampler.cancel()
         job.changed.ring()
-        if job.sequence is not None:  # a failed step changes nothing, so whatever was read is sound
-            self._prefixes.add([*job.snapshots, job.sequence], job.pin, reused=job.cached)
+        with suppress(MemoryError):  # the cache can do without
+            if isinstance(error, BackendError):  # the cause, such as a NaN, may lie in the state
+                self._prefixes.distrust(job.prompt[: job.cached])
+            elif job.sequence is not None:  # a refused step changes nothing, so whatever was read is sound
+                self._prefixes.add([*job.snapshots, job.sequence], job.pin, reused=job.cached)
         job.sequence, job.snapshots, job.pin, job.leader = None, [], None, None
         budget = self._engine.state_limit // 4
-        while self._engine.state_bytes > budget and self._prefixes.evict(pinned_too=False, spare=4):
-            pass
+        with suppress(MemoryError):
+            while self._engine.state_bytes > budget and self._prefixes.evict(pinned_too=False, spare=4):
+                pass
 
     @contextmanager
     def _failing(self, *jobs: Job) -> Iterator[None]:
@@ -315,6 +333,8 @@ class Scheduler:
                 logits = job.logits[len(job.logits) - left + quiet :][: rows - quiet]
         marks = [mark - start for mark in job.marks if start < mark <= start + rows]
         sampler = job.sampler if rows == left else None
+        if logits is None and sampler is None:  # the engine finds a NaN by the logits that it reaches
+            logits = np.empty((1, self._engine.vocabulary), np.float32)
         return Work(job.sequence, job.unread[:rows], sampler, logits, snapshot_rows=marks)
 
     def _make_room(self, jobs: list[Job], error: OutOfMemoryError) -> None:
