@@ -12,6 +12,15 @@ from strata._source import resolve
 DATA = Path(__file__).parent / "data"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="fuzz and soak for longer, and emulate Arm too")
+
+
+@pytest.fixture(scope="session")
+def slow(request):
+    return request.config.getoption("--slow")
+
+
 def from_hub(name):
     try:
         return resolve(name)

@@ -31,20 +31,25 @@ def words(*values):
     return np.uint32(values).tobytes()
 
 
-def serialise(case, folder):
-    """Writes the two files that native/replay.c reads, and returns how many rows they hold."""
-    program = case.program()
-    with (folder / "weights").open("wb") as file:
+def in_file(program, path):
+    """The program, with its constants moved to a file."""
+    with path.open("wb") as file:
 
         def stored(weight):
             offset = file.tell()
             file.write(weight.source + bytes(-len(weight.source) % 32))
-            return replace(weight, source=folder / "weights", offset=offset + weight.offset)
+            return replace(weight, source=path, offset=offset + weight.offset)
 
         program.instructions = [
             replace(op, weights=[weight and stored(weight) for weight in op.weights])
             for op in program.instructions
         ]
+    return program
+
+
+def serialise(case, folder):
+    """Writes the two files that native/replay.c reads, and returns how many rows they hold."""
+    program = in_file(case.program(), folder / "weights")
     compiled, steps = CompiledProgram(program), list(islice(case.steps(), STEPS))
     script = [
         words(len(compiled.widths), len(compiled.ops), STEPS, *compiled.widths),
@@ -102,9 +107,11 @@ def script(request, tmp_path_factory):
 
 
 @pytest.fixture(params=PROCESSORS)
-def processor(request):
+def processor(request, slow):
     """A function that runs a program on it, and the build that suits it."""
     family, suitable = PROCESSORS[request.param]
+    if family == "aarch64" and not slow:
+        pytest.skip("the cross build takes minutes, so it runs only with --slow")
     emulator, folder = request.getfixturevalue(family)
     return lambda name, *arguments: run(*emulator, "-cpu", request.param, folder / name, *arguments), suitable
 

@@ -5,6 +5,7 @@ import mmap
 import re
 import stat
 import struct
+from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise
 from os import PathLike
@@ -101,6 +102,7 @@ class _Parser:
         self.data = data
         self.file_size = file_size
         self.position = 0
+        self.totals: Counter[str] = Counter()
 
     def header(self) -> Header:
         self.signature()
@@ -187,7 +189,7 @@ class _Parser:
             return self.number(self.number_code(kind))
         kind = self.number("I")
         if kind == _STRING:
-            return self.strings(self.count("strings in one array", _MAX_STRINGS))
+            return self.strings(self.count("strings in arrays", _MAX_STRINGS))
         if kind == _ARRAY:
             if depth == _MAX_NESTING:
                 raise self.error(f"damaged header: arrays are nested more than {_MAX_NESTING} deep")
@@ -218,9 +220,11 @@ class _Parser:
         return self.take(self.number("Q")).decode()
 
     def count(self, what: str, limit: int) -> int:
+        """The limit is on the whole header's total."""
         count: int = self.number("Q")
-        if count > limit:
-            raise self.error(f"damaged header: it claims {count} {what}")
+        self.totals[what] += count
+        if self.totals[what] > limit:
+            raise self.error(f"damaged header: it claims {self.totals[what]} {what}")
         return count
 
     def number_code(self, kind: int) -> str:

@@ -35,6 +35,8 @@ def open_pack(path: str | PathLike[str]) -> Pack:
     """Opens a model from its only file or from any of its shards, or raises `ModelFileError`."""
     headers = _read_shards(Path(path))
     metadata = headers[0].metadata
+    if not isinstance(metadata.get("general.architecture", ""), str):
+        raise ModelFileError(f"{headers[0].path}: general.architecture is not a string")
     has_table = any(_NGRAM_TABLE in header.tensors for header in headers)
     if not has_table and any(key.endswith(".ple.layers") for key in metadata):
         headers += _read_ngram_table(headers[0].path)

@@ -18,6 +18,7 @@ from strata.quant._weight import Floats, Indices, Weight
 INDEX = "model.safetensors.index.json"
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_MAX_AXES = 8
 _FLOATS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 _DTYPES = _FLOATS | {"I64": "<i8"}
 
@@ -146,7 +147,7 @@ def _read_header(path: Path) -> Iterator[tuple[str, _Stored]]:
         position = 0
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
             (start, stop), dtype, shape = entry["data_offsets"], entry["dtype"], tuple(entry["shape"])
-            if not all(type(number) is int and number >= 0 for number in (start, stop, *shape)):
+            if len(shape) > _MAX_AXES or not all(type(n) is int and n >= 0 for n in (start, stop, *shape)):
                 raise ValueError(name)
             size = math.prod(shape) * np.dtype(_DTYPES[dtype]).itemsize if dtype in _DTYPES else stop - start
             if (start, stop) != (position, position + size):

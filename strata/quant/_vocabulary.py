@@ -56,6 +56,8 @@ def _metadata(folder: Path, size: int) -> Metadata:
 
     padded = [tokens.get(id) or Token(f"[PAD{id}]", UNUSED, -10000.0) for id in range(size)]
     keys["tokens"] = [token.text for token in padded]
+    if wrong := [text for text in keys["tokens"] if not isinstance(text, str)]:
+        raise ModelFileError(f"{folder}: the tokenizer has the token {wrong[0]!r:.60}, which is not text")
     keys["token_type"] = np.array([token.kind for token in padded], np.int32)
     if keys["model"] == "llama":
         keys["scores"] = np.array([token.score for token in padded], np.float32)
@@ -211,6 +213,8 @@ def _chat_templates(config: Settings) -> Metadata:
 
     keys: Metadata = {}
     for name, template in templates.items():
+        if not isinstance(template, str):
+            raise config.error(f"the chat template {name!r} is not text")
         if name == "default":
             keys["tokenizer.chat_template"] = template
         else:
