@@ -14,11 +14,10 @@ from strata._errors import BackendError, ClosedError
 from strata._native import call, ffi, lib, new
 from strata._program import Program, Value, Weight
 from strata._sampler import Sampler
-from strata.backends._table import Table
+from strata.backends._table import FLAGS, Table
 
 Tokens: TypeAlias = NDArray[np.int32]
 PAGE_TOKENS: int = lib.STRATA_PAGE_TOKENS
-FLAGS = {"accumulate": lib.STRATA_ACCUMULATE, "silu": lib.STRATA_SILU, "adjacent": lib.STRATA_ADJACENT}
 
 
 class Machine(NamedTuple):

@@ -117,8 +117,8 @@ class Program:
         weight = Weight.constant(rates)
         return self._emit("angles", 2 * weight.columns, (), [weight], step=delay, scale=scale)
 
-    def norm(self, x: Value, weight: Weight, *, groups: int = 1) -> Value:
-        return self._emit("norm", x.width, [x], [weight], heads=groups)
+    def norm(self, x: Value, weight: Weight, *, groups: int = 1, epsilon: float | None = None) -> Value:
+        return self._emit("norm", x.width, [x], [weight], heads=groups, epsilon=epsilon or self._epsilon)
 
     def project(self, x: Value, *weights: Weight, scale: float = 1.0, into: Value | None = None) -> Value:
         """The weights' results side by side, for each part of `x` that is as wide as they are."""
@@ -126,6 +126,17 @@ class Program:
         return self._emit(
             "project", into or parts * sum(w.rows for w in weights), [x], weights, scale=scale, heads=parts
         )
+
+    def project_heads(self, x: Value, weight: Weight) -> Value:
+        """Each of the weight's matrices on its own part of `x`."""
+        rows = weight.count * weight.rows
+        stacked = replace(weight, count=1, rows=rows, stride=weight.count * weight.stride)
+        return self._emit("project", rows, [x], [stacked], scale=1.0, heads=weight.count, grouped=True)
+
+    def pick(self, columns: ArrayLike, first: Value, second: Value | None = None) -> Value:
+        """These columns of the two values, which are counted side by side."""
+        order = Weight.constant(np.ravel(columns))
+        return self._emit("join", order.columns, [first, second], [order], heads=1)
 
     def join(self, common: Value, parts: Value, *, count: int) -> Value:
         """Each of `count` parts, with `common` before it."""
@@ -175,21 +186,30 @@ class Program:
         shape = {"step": block, "cache": self._selection_cache.id, "state": state}
         self.instructions.append(Instruction("select", None, [None, keys], (), shape))
 
-    def store(self, k: Value, v: Value, *, key_heads: int, state: int) -> None:
+    def store(self, k: Value, v: Value | None, *, key_heads: int, state: int) -> None:
         """Keep the keys and values for an `attend` in another program."""
         shape = {"key_heads": key_heads, "cache": self._cache.id, "state": state}
         self.instructions.append(Instruction("attend", None, [None, k, v], (), shape))
 
-    def select(self, queries: Value, keys: Value, *, block: int, count: int, state: int = 0) -> Value:
-        """The `count` best blocks of `block` positions. A block's key is the one at its last position."""
+    def select(
+        self,
+        queries: Value,
+        keys: Value,
+        *,
+        block: int,
+        count: int,
+        shares: Value | None = None,
+        state: int = 0,
+    ) -> Value:
+        """The `count` best blocks of `block` positions, by their last's key. `shares` weigh the heads."""
         shape = {"heads": queries.width // keys.width, "step": block, "cache": self._selection_cache.id}
-        return self._emit("select", count, [queries, keys], (), state=state, **shape)
+        return self._emit("select", count, [queries, keys, shares], (), state=state, **shape)
 
     def attend(
         self,
         q: Value,
         k: Value,
-        v: Value,
+        v: Value | int,
         *,
         heads: int,
         key_heads: int,
@@ -199,10 +219,14 @@ class Program:
         gate: Value | None = None,
         state: int = 0,
     ) -> Value:
-        """`gate` has a part for each head, whose last values gate that head."""
+        """`gate` has a part for each head, whose last values gate that head.
+
+        In latent attention `v` is a number: a value is that many of its key's first columns.
+        """
+        values, width = (None, heads * v) if isinstance(v, int) else (v, q.width)
         shape = {"heads": heads, "key_heads": key_heads, "step": block, "cache": self._cache.id}
         return self._emit(
-            "attend", q.width, [q, k, v, selection, gate], (), scale=scale, state=state, **shape
+            "attend", width, [q, k, values, selection, gate], (), scale=scale, state=state, **shape
         )
 
     def gated_delta(
@@ -216,12 +240,22 @@ class Program:
         norm: Weight,
         key_heads: int,
         silu: bool = False,
+        grouped: bool = False,
     ) -> Value:
-        shape = {"heads": beta_alpha.width // 2, "key_heads": key_heads, "silu": silu}
+        shape = {"heads": beta_alpha.width // 2, "key_heads": key_heads, "silu": silu, "grouped": grouped}
         return self._emit("gated_delta", gate.width, [qkv, beta_alpha, gate], [rates, biases, norm], **shape)
 
-    def route(self, scores: Value, *, used: int, scale: float = 1.0) -> Value:
-        return self._emit("route", 2 * used, [scores], scale=scale)
+    def route(
+        self,
+        scores: Value,
+        *,
+        used: int,
+        scale: float = 1.0,
+        sigmoid: bool = False,
+        bias: Weight | None = None,
+    ) -> Value:
+        """`bias` goes with `sigmoid`. It sways the choice of experts, and not their shares."""
+        return self._emit("route", 2 * used, [scores], [bias], scale=scale, sigmoid=sigmoid)
 
     def experts(
         self,

@@ -9,7 +9,7 @@ Runner prepare_attend(const strata_op& op) {
         for (uint32_t head = 0; head < op.key_heads; ++head) {
           uint8_t* key = a.key(step.span(row), head, step.position(row));
           write_cell<Cell>(key, at(op.in[1], row) + head * a.width, a.width);
-          write_cell<Cell>(key + a.to_values, at(op.in[2], row) + head * a.width, a.width);
+          if (a.to_values) write_cell<Cell>(key + a.to_values, at(op.in[2], row) + head * a.width, a.width);
         }
       });
     });

@@ -1,7 +1,8 @@
-// ATTEND has two kernels: one takes a row at a time, and one takes tiles of prompt rows that see every key.
+// ATTEND has two kernels: one takes a row at a time, and one takes tiles of queries that see the same keys.
 #pragma once
 
 #include "cpu/cells.h"
+#include "cpu/tile.h"
 
 namespace strata::cpu {
 
@@ -10,35 +11,64 @@ struct Attention {
       : op(op),
         width(op.in[1].width / op.key_heads),
         groups(divide_up(width, 32)),
+        value_width(op.heads ? op.out.width / op.heads : 0),
+        value_groups(divide_up(value_width, 32)),
         sharing(op.heads / op.key_heads),
         cell_bytes(groups * (op.cache == STRATA_F16 ? HalfCell::kGroupBytes : ByteCell::kGroupBytes)),
-        to_values(STRATA_PAGE_TOKENS * cell_bytes) {}
+        to_values(op.in[2].width ? STRATA_PAGE_TOKENS * cell_bytes : 0) {}
 
   uint8_t* key(const strata_span& span, int key_head, unsigned position) const {
     return static_cast<uint8_t*>(span.pages[position / STRATA_PAGE_TOKENS]) + op.state_offset +
-           key_head * 2 * to_values + position % STRATA_PAGE_TOKENS * cell_bytes;
+           key_head * (STRATA_PAGE_TOKENS * cell_bytes + to_values) +
+           position % STRATA_PAGE_TOKENS * cell_bytes;
   }
 
   // Rows before this position see every key.
   int dense_end() const { return op.in[3].width ? (op.in[3].width + 1) * op.step - 1 : INT32_MAX; }
 
+  int visible_keys(int position) const {
+    return position < dense_end() ? position + 1 : op.in[3].width * op.step + (position + 1) % op.step;
+  }
+
+  // Whether one row's heads fill a tile by themselves, so that it need not share its keys with other rows.
+  bool tiles_sparse_rows() const { return sharing >= kPanel; }
+
+  // The keys `first` to `first + count` of a row, counting those that it can see.
+  void list_cells(const Step& step, int row, int key_head, int first, int count,
+                  const uint8_t** cells) const {
+    const strata_span& span = step.span(row);
+    const int position = step.position(row), size = op.step, chosen = op.in[3].width;
+    if (position < dense_end()) {
+      for (int j = 0; j < count; ++j) cells[j] = key(span, key_head, first + j);
+      return;
+    }
+    const int complete = (position + 1) / size;
+    for (int j = 0, slot = first / size, within = first % size; j < count; ++slot, within = 0) {
+      const float listed = slot < chosen ? at(op.in[3], row)[slot] : -1;
+      const int block = slot == chosen ? complete : listed >= 0 && listed < float(complete) ? int(listed) : 0;
+      for (; within < size && j < count; ++within) cells[j++] = key(span, key_head, block * size + within);
+    }
+  }
+
   // Applies the output gate, if there is one, to a finished head.
   void gate(int row, int head) const {
     if (!op.in[4].width) return;
-    const float* gates = at(op.in[4], row) + (head + 1) * (op.in[4].width / op.heads) - width;
-    float* out = at(op.out, row) + head * width;
-    for_lanes(width, [&](auto lanes) { lanes.set(out, lanes(out) * sigmoid(lanes(gates))); });
+    const float* gates = at(op.in[4], row) + (head + 1) * (op.in[4].width / op.heads) - value_width;
+    float* out = at(op.out, row) + head * value_width;
+    for_lanes(value_width, [&](auto lanes) { lanes.set(out, lanes(out) * sigmoid(lanes(gates))); });
   }
 
   void with_cell(auto visit) const { op.cache == STRATA_F16 ? visit(HalfCell{}) : visit(ByteCell{}); }
 
   const strata_op& op;
-  int width, groups;
+  int width, groups, value_width, value_groups;
   int sharing;  // query heads for each key head
-  size_t cell_bytes, to_values;
+  size_t cell_bytes;
+  size_t to_values;  // from a key; 0 in latent attention
 };
 
-void attend_by_rows(const Attention& attention, const Step& step);   // decode rows, and sparse prompt rows
+void attend_by_rows(const Attention& attention,
+                    const Step& step);  // decode rows, and sparse rows with few heads
 void attend_by_tiles(const Attention& attention, const Step& step);  // the other prompt rows
 
 }  // namespace strata::cpu

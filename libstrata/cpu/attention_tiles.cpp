@@ -3,7 +3,6 @@
 #include <span>
 
 #include "cpu/attention.h"
-#include "cpu/tile.h"
 
 namespace strata::cpu {
 namespace {
@@ -11,6 +10,8 @@ namespace {
 constexpr int kKeys = STRATA_PAGE_TOKENS, kTaskQueries = 128, kTaskPanels = kTaskQueries / kPanel;
 
 // Queries of one span and key head, counted over the span's rows and then the heads that share the key head.
+// Sparse rows see different keys, so a task has only one of them, and its positions count the keys that it
+// sees.
 struct Task {
   const strata_span* span;
   int key_head, first, count;
@@ -24,8 +25,9 @@ struct Panel {
 
 class Tiles {
  public:
-  Tiles(const Attention& a, const Task& task, Panel* panels, PanelRow* columns, float* page)
+  Tiles(const Attention& a, const Step& step, const Task& task, Panel* panels, PanelRow* columns, float* page)
       : a_(a),
+        step_(step),
         task_(task),
         count_(divide_up(task.count, kPanel)),
         padded_(a.groups * 32),
@@ -38,10 +40,12 @@ class Tiles {
   void run() {
     begin();
     for (int base = 0; base <= panels_[count_ - 1].last_position; base += kKeys) {
-      const uint8_t* cells = a_.key(*task_.span, task_.key_head, base);
-      widen_page<Cell>(cells, base);
+      const uint8_t* cells[kKeys];
+      const int keys = keys_for(count_ - 1, base);
+      a_.list_cells(step_, task_.span->row + row_of(task_.count - 1), task_.key_head, base, keys, cells);
+      widen<Cell>(cells, keys, 0);
       for (int p = 0; p < count_; ++p) weigh(p, base);
-      widen_page<Cell>(cells + a_.to_values, base);
+      if (a_.to_values) widen<Cell>(cells, keys, a_.to_values);
       for (int p = 0; p < count_; ++p) blend(p, base);
     }
     finish();
@@ -55,7 +59,8 @@ class Tiles {
 
   void begin() {
     for (int i = 0; i < count_ * kPanel; ++i) {
-      const int query = std::min(i, task_.count - 1), position = task_.span->position + row_of(query);
+      const int query = std::min(i, task_.count - 1);
+      const int position = a_.visible_keys(task_.span->position + row_of(query)) - 1;
       Panel& panel = panels_[i / kPanel];
       if (i % kPanel == 0) panel.first_position = position;
       panel.last_position = position;
@@ -66,15 +71,18 @@ class Tiles {
       PanelRow* to = queries_ + i / kPanel * a_.width;
       for (int d = 0; d < a_.width; ++d) lane(to[d], i % kPanel) = from[d] * a_.op.scale;
     }
-    std::fill_n(sums_, count_ * a_.width, PanelRow{});
+    std::fill_n(sums_, count_ * a_.value_width, PanelRow{});
   }
 
   template <class Cell>
-  void widen_page(const uint8_t* group, int base) {
+  void widen(const uint8_t* const* cells, int count, size_t offset) {
     float* to = page_;
-    for (int left = keys_for(count_ - 1, base) * a_.groups; left > 0; --left, group += Cell::kGroupBytes) {
-      const Floats scale = Cell::scale(group);
-      STRATA_UNROLL for (int i = 0; i < 4; ++i, to += 8) store(to, Cell::eight(group, i) * scale);
+    for (int j = 0; j < count; ++j) {
+      const uint8_t* group = cells[j] + offset;
+      for (int left = a_.groups; left > 0; --left, group += Cell::kGroupBytes) {
+        const Floats scale = Cell::scale(group);
+        STRATA_UNROLL for (int i = 0; i < 4; ++i, to += 8) store(to, Cell::eight(group, i) * scale);
+      }
     }
   }
 
@@ -117,8 +125,8 @@ class Tiles {
     const Panel& panel = panels_[p];
     const int keys = keys_for(p, base);
     if (keys <= 0) return;
-    for_tiles<kTileRows>(a_.width, [&](int first, auto some) {
-      PanelRow added[some] = {}, *sums = sums_ + p * a_.width + first;
+    for_tiles<kTileRows>(a_.value_width, [&](int first, auto some) {
+      PanelRow added[some] = {}, *sums = sums_ + p * a_.value_width + first;
       const float* value = page_ + first;
       multiply_tile(added, panel.weights, keys, [&](size_t i, size_t j) { return value[j * padded_ + i]; });
       STRATA_UNROLL for (int i = 0; i < some.value * kVectors; ++i) {
@@ -132,14 +140,15 @@ class Tiles {
     for (int query = 0; query < task_.count; ++query) {
       const int row = task_.span->row + row_of(query);
       const float factor = 1 / lane(panels_[query / kPanel].total, query % kPanel);
-      PanelRow* from = sums_ + query / kPanel * a_.width;
-      float* out = at(a_.op.out, row) + head_of(query) * a_.width;
-      for (int d = 0; d < a_.width; ++d) out[d] = lane(from[d], query % kPanel) * factor;
+      PanelRow* from = sums_ + query / kPanel * a_.value_width;
+      float* out = at(a_.op.out, row) + head_of(query) * a_.value_width;
+      for (int d = 0; d < a_.value_width; ++d) out[d] = lane(from[d], query % kPanel) * factor;
       a_.gate(row, head_of(query));
     }
   }
 
   const Attention& a_;
+  const Step& step_;
   const Task& task_;
   const int count_;
   const size_t padded_;
@@ -152,13 +161,19 @@ class Tiles {
 
 void attend_by_tiles(const Attention& a, const Step& step) {
   if (step.rows == step.decode_rows) return;
-  const size_t most = a.op.key_heads * (step.rows * a.sharing / kTaskQueries + step.batch.span_count);
+  const size_t most = a.op.key_heads * (step.rows * a.sharing / kTaskQueries + step.rows);
   Task* tasks = step.allocate<Task>(most);
   int count = 0;
   for (int key_head = 0; key_head < int(a.op.key_heads); ++key_head) {
     for (const strata_span& span : std::span(step.batch.spans, step.batch.span_count)) {
       if (int(span.row) < step.decode_rows) continue;
-      const int queries = std::clamp<int>(a.dense_end() - int(span.position), 0, span.rows) * a.sharing;
+      const int dense = std::clamp<int>(a.dense_end() - int(span.position), 0, span.rows),
+                queries = dense * a.sharing;
+      for (int row = dense; a.tiles_sparse_rows() && row < int(span.rows); ++row) {
+        for (int head = 0; head < a.sharing; head += kTaskQueries)
+          tasks[count++] = {&span, key_head, row * a.sharing + head,
+                            std::min(kTaskQueries, a.sharing - head)};
+      }
       // Later rows see more keys, and the threads finish closer together if the long tasks come first.
       for (int first = (divide_up(queries, kTaskQueries) - 1) * kTaskQueries; first >= 0;
            first -= kTaskQueries) {
@@ -170,7 +185,7 @@ void attend_by_tiles(const Attention& a, const Step& step) {
   const auto columns = step.allocate_per_thread<PanelRow>(2 * kTaskPanels * a.width);
   const auto page = step.allocate_per_thread<float>(kKeys * a.groups * 32);
   step.parallel(count, [&](int index, int thread) {
-    Tiles tiles(a, tasks[index], panels[thread], columns[thread], page[thread]);
+    Tiles tiles(a, step, tasks[index], panels[thread], columns[thread], page[thread]);
     a.with_cell([&]<class Cell>(Cell) { tiles.run<Cell>(); });
   });
 }

@@ -32,9 +32,32 @@ void project(const strata_op& op, const std::vector<Matrix>& parts, const Step& 
   });
 }
 
+// `weight` holds a matrix for each part.
+void project_grouped(const strata_op& op, const strata_weight& weight, const Step& step) {
+  const Matrix matrix(weight);
+  const int heads = op.heads;
+  const PackedRows inputs(step, matrix, op.in[0], heads);
+  Token* tokens = step.allocate<Token>(size_t(heads) * step.rows);
+  for (int t = 0; t < heads * step.rows; ++t) {
+    const int head = t / step.rows, row = t % step.rows;
+    tokens[t] = {inputs[row * heads + head], at(op.out, row) + head * weight.rows, op.scale};
+  }
+  const auto scratch = step.allocate_per_thread<uint8_t>(kProductScratch);
+  step.parallel(heads * matrix.tasks(), [&](int index, int thread) {
+    const int head = index / matrix.tasks(), task = index % matrix.tasks();
+    matrix.multiply(head, task, {tokens + head * step.rows, size_t(step.rows)}, step.decode_rows,
+                    task * kTaskRows, op.flags & STRATA_ACCUMULATE, scratch[thread]);
+  });
+}
+
 }  // namespace
 
 Runner prepare_project(const strata_op& op) {
+  if (op.flags & STRATA_GROUPED) {
+    strata_weight each = op.weights[0];
+    each.count = op.heads, each.rows /= op.heads, each.stride = each.rows * Matrix(each).row_bytes;
+    return [&op, each](const Step& step) { project_grouped(op, each, step); };
+  }
   std::vector<Matrix> parts;
   for (const strata_weight& weight : op.weights) {
     if (weight.count) parts.emplace_back(weight);

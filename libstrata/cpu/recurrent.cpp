@@ -84,9 +84,13 @@ class GatedDelta {
   size_t records_offset() const { return size_t(op_.heads) * width_ * width_; }
 
   Input read(const float* mixed, const float* gates, int head) const {
-    const float* query = mixed + head % op_.key_heads * width_;
+    // Heads lie in groups, and `gates` has each group's betas and then its alphas.
+    const bool grouped = op_.flags & STRATA_GROUPED;
+    const int together = grouped ? op_.heads / op_.key_heads : op_.heads, group = head / together;
+    const float* query = mixed + (grouped ? group : head % op_.key_heads) * width_;
+    gates += group * together;
     const float* key = query + op_.key_heads * width_;
-    const float alpha = gates[op_.heads + head] + biases_[head];
+    const float alpha = gates[together + head] + biases_[head];
     const float softplus = alpha > 20 ? alpha : std::log1p(std::exp(alpha));
     return {query,
             key,

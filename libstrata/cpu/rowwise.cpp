@@ -101,19 +101,23 @@ Runner prepare_rotate(const strata_op& op) {
 }
 
 Runner prepare_route(const strata_op& op) {
-  return by_row(op, [&op](const Step&, int row, float* ids) {
+  return by_row(op, [&op, bias = widen(op.weights[0])](const Step&, int row, float* ids) {
     const float* scores = at(op.in[0], row);
     const int used = op.out.width / 2;
+    const bool sigmoids = op.flags & STRATA_SIGMOID;
     float* best = ids + used;  // kept in falling order
     for (int expert = 0; expert < int(op.in[0].width); ++expert) {
+      const float rank =
+          sigmoids ? sigmoid(scores[expert]) + (bias.empty() ? 0 : bias[expert]) : scores[expert];
       int place = std::min(expert, used);
-      for (; place > 0 && scores[expert] > best[place - 1]; --place) {
+      for (; place > 0 && rank > best[place - 1]; --place) {
         if (place < used) best[place] = best[place - 1], ids[place] = ids[place - 1];
       }
-      if (place < used) best[place] = scores[expert], ids[place] = float(expert);
+      if (place < used) best[place] = rank, ids[place] = float(expert);
     }
-    float total = 0;
-    for (int i = used - 1; i >= 0; --i) total += best[i] = std::exp(best[i] - best[0]);
+    float total = sigmoids ? 1e-20f : 0;
+    for (int i = used - 1; i >= 0; --i)
+      total += best[i] = sigmoids ? sigmoid(scores[int(ids[i])]) : std::exp(best[i] - best[0]);
     for (int i = 0; i < used; ++i) best[i] *= op.scale / total;
   });
 }
@@ -155,6 +159,15 @@ Runner prepare_match_gate(const strata_op& op) {
 }
 
 Runner prepare_join(const strata_op& op) {
+  if (op.weights[0].count) {
+    return by_row(op, [&op, columns = widen(op.weights[0])](const Step&, int row, float* out) {
+      const int first = op.in[0].width;
+      for (const float listed : columns) {
+        const int column = int(listed);
+        *out++ = column < first ? at(op.in[0], row)[column] : at(op.in[1], row)[column - first];
+      }
+    });
+  }
   return by_row(op, [&op](const Step&, int row, float* out) {
     for (uint32_t part = op.in[1].width / op.heads, i = 0; i < op.in[1].width; i += part) {
       out = std::copy_n(at(op.in[1], row) + i, part, std::copy_n(at(op.in[0], row), op.in[0].width, out));

@@ -60,10 +60,13 @@ class Select {
     for_tiles<kHeadsTogether>(op_.heads, [&](int head, auto heads) {
       float by_head[heads * kChunk];
       score_cells<Cell, heads>(queries + head * groups_ * 32, cells, count, groups_, by_head, kChunk);
-      for (int h = 0; h < heads; ++h) {  // also turns a NaN into 0, which keeps the ranking an order
-        for (int j = 0; j < count; ++j) scores[first + j] += maximum(by_head[h * kChunk + j], 0.0f);
+      for (int h = 0; h < heads; ++h) {
+        const float share = op_.in[2].width ? at(op_.in[2], row)[head + h] : 1;
+        for (int j = 0; j < count; ++j) scores[first + j] += share * maximum(by_head[h * kChunk + j], 0.0f);
       }
     });
+    for (int j = first; j < first + count; ++j)
+      scores[j] = maximum(scores[j], -INFINITY);  // NaN has no order
   }
 
   // Writes the best blocks in rising order; of equal scores, the earlier block wins.

@@ -43,6 +43,15 @@ void check_ngram_heads(const strata_weight& heads, uint64_t table_rows) {
   }
 }
 
+void check_columns(const strata_weight& columns, uint64_t width) {
+  EXPECT(columns.format == STRATA_F32 && width <= kMostSmallWeights);
+  for (uint64_t i = 0; i < uint64_t(columns.rows) * columns.columns; ++i) {
+    float column;
+    std::memcpy(&column, static_cast<const char*>(columns.data) + 4 * i, 4);
+    EXPECT(column >= 0 && column < float(width));
+  }
+}
+
 }  // namespace
 
 void check_op(const strata_op& op) {
@@ -72,13 +81,14 @@ void check_op(const strata_op& op) {
       expect_operands(op, "r----", "r---");
       return EXPECT(in0 == out && divides(heads, out) && (is_vector(w0, out) || is_vector(w0, out / heads)));
     case STRATA_OP_PROJECT: {
-      expect_operands(op, "r----", "rooo");
+      const bool grouped = op.flags & STRATA_GROUPED;
+      expect_operands(op, "r----", grouped ? "r---" : "rooo");
       uint64_t rows = 0;
       for (const strata_weight& weight : op.weights) {
         EXPECT(!weight.count || weight.columns * heads == in0);
         rows += weight.count ? weight.rows : 0;
       }
-      return EXPECT(rows * heads == out);
+      return EXPECT(grouped ? rows == out && divides(heads, out) : rows * heads == out);
     }
     case STRATA_OP_ADD:
       expect_operands(op, "o----", "o---");
@@ -88,8 +98,10 @@ void check_op(const strata_op& op) {
       expect_operands(op, "r----", "----");
       return EXPECT(in0 == out);
     case STRATA_OP_JOIN:
-      expect_operands(op, "rr---", "----");
-      return EXPECT(divides(heads, in1) && out == heads * in0 + in1);
+      expect_operands(op, w0.count ? "ro---" : "rr---", "o---");
+      if (!w0.count) return EXPECT(divides(heads, in1) && out == heads * in0 + in1);
+      EXPECT(heads == 1 && is_vector(w0, out));
+      return check_columns(w0, in0 + in1);
     case STRATA_OP_ROTATE:
       expect_operands(op, "rr---", "o---");
       EXPECT(divides(heads, out) && divides(heads, in0) && in0 >= out);
@@ -99,13 +111,14 @@ void check_op(const strata_op& op) {
       EXPECT(in0 == out && w0.rows == out && is_vector(w0, out * w0.columns));
       return EXPECT(step > 0 && step * w0.columns <= 1024);
     case STRATA_OP_SELECT:
-      expect_operands(op, stores_only ? "-r---" : "rr---", "----");
+      expect_operands(op, stores_only ? "-r---" : "rro--", "----");
+      EXPECT(!in2 || in2 == heads);
       EXPECT(op.cache == STRATA_F16 || op.cache == STRATA_F32);
       return EXPECT(in0 == heads * in1 && divides(step, STRATA_PAGE_TOKENS));
     case STRATA_OP_ATTEND:
-      expect_operands(op, stores_only ? "-rr--" : "rrroo", "----");
-      EXPECT(divides(key_heads, in1) && divides(key_heads, heads) && in2 == in1);
-      EXPECT(in0 == out && out == in1 / key_heads * heads);
+      expect_operands(op, stores_only ? "-ro--" : "rrooo", "----");
+      EXPECT(divides(key_heads, in1) && divides(key_heads, heads) && in0 == in1 / key_heads * heads);
+      EXPECT(in2 ? in2 == in1 && out == in0 : stores_only || (divides(heads, out) && out <= in0));
       EXPECT(!in3 || divides(step, STRATA_PAGE_TOKENS));
       EXPECT(!in4 || (divides(heads, in4) && in4 >= out));
       return EXPECT(op.cache == STRATA_Q8_0 || op.cache == STRATA_F16);
@@ -115,8 +128,8 @@ void check_op(const strata_op& op) {
       EXPECT(in0 == out / heads * 2 * key_heads + out && in1 == 2 * heads && in2 == out);
       return EXPECT(is_vector(w0, heads) && is_vector(w1, heads) && is_vector(w2, out / heads));
     case STRATA_OP_ROUTE:
-      expect_operands(op, "r----", "----");
-      return EXPECT(out % 2 == 0 && out / 2 <= in0);
+      expect_operands(op, "r----", op.flags & STRATA_SIGMOID ? "o---" : "----");
+      return EXPECT(out % 2 == 0 && out / 2 <= in0 && (!w0.count || is_vector(w0, in0)));
     case STRATA_OP_EXPERTS:
       expect_operands(op, "roo--", "rrr-");
       EXPECT(w0.columns == in0 && w1.columns == in0 && w2.rows == out);
@@ -144,8 +157,10 @@ StateNeed state_need(const strata_op& op) {
   switch (op.kind) {
     case STRATA_OP_SELECT:
       return {true, STRATA_PAGE_TOKENS / op.step * cell(op.cache, op.in[1].width)};
-    case STRATA_OP_ATTEND:
-      return {true, cell(op.cache, op.in[1].width / op.key_heads) * op.key_heads * 2 * STRATA_PAGE_TOKENS};
+    case STRATA_OP_ATTEND: {
+      const uint64_t cells = uint64_t(op.key_heads) * (op.in[2].width ? 2 : 1) * STRATA_PAGE_TOKENS;
+      return {true, cells * cell(op.cache, op.in[1].width / op.key_heads)};
+    }
     case STRATA_OP_CONVOLVE:
       return {false, ((op.weights[0].columns - 1) * op.step + window) * out * sizeof(float)};
     case STRATA_OP_GATED_DELTA:

@@ -64,7 +64,7 @@ void Program::append(const strata_op* ops, uint32_t count) {
     strata_op& op = ops_.emplace_back(sized(ops + i, "an op"));
     try {
       for (strata_weight& weight : op.weights) locate(weight);
-      expect(op.flags <= (STRATA_ACCUMULATE | STRATA_SILU | STRATA_ADJACENT), "it has an unknown flag");
+      expect(op.flags < 2 * STRATA_GROUPED, "it has an unknown flag");
       check_op(op);
       expect(!gathered || !needs_sequence(op), "it cannot come after GATHER");
       gathered = gathered || op.kind == STRATA_OP_GATHER;

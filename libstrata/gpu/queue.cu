@@ -62,6 +62,9 @@ Queue::Queue(int index) : index(index), card(describe_card(index)) {
 Queue::~Queue() { (void)GPU(StreamDestroy)(stream); }
 
 bool Queue::supports(const strata_op& op) {
+  if (op.flags & (STRATA_SIGMOID | STRATA_GROUPED) || (op.kind == STRATA_OP_JOIN && op.weights[0].count) ||
+      (op.kind == STRATA_OP_ATTEND && !op.in[2].width) || (op.kind == STRATA_OP_SELECT && op.in[2].width))
+    return false;
   switch (op.kind) {
     case STRATA_OP_ATTEND:
       return int(op.in[1].width / op.key_heads) <= kWidestHead;

@@ -77,7 +77,8 @@ typedef struct strata_weight {
 
 /* What each op computes for a row; [x] is optional. docs/ops.md has the shapes and the layout of state, and
  * strata/backends/_numpy.py is the exact definition. `out` may not overlap an input.
- * SELECT and ATTEND without `out` and in0 only store their keys and values. */
+ * SELECT and ATTEND without `out` and in0 only store their keys and values. SELECT weighs its heads by
+ * [in2]. ATTEND without in2 is latent attention: a value is the first part of its key. */
 enum {
   STRATA_OP_EMBED = 1,       /* out = scale * w0[token], repeated to fill out */
   STRATA_OP_NGRAM_EMBED = 2, /* out = the rows of w0 that hashes (w1, w2) of the last tokens pick */
@@ -92,19 +93,21 @@ enum {
   STRATA_OP_ATTEND = 11,     /* out = attention of in0 on keys in1, values in2 [in blocks in3] [gate in4] */
   STRATA_OP_GATED_DELTA =
       12,                   /* out = the gated delta rule on (q | k | v) in0, (beta | alpha) in1, gate in2 */
-  STRATA_OP_ROUTE = 13,     /* out = (ids | weights) of the experts with the largest scores in0 */
+  STRATA_OP_ROUTE = 13,     /* out = (ids | weights) of the experts with the largest scores in0 [+ w0] */
   STRATA_OP_EXPERTS = 14,   /* out = scale * [sigmoid(in2) *] SwiGLU (w0, w1, w2) of in0 [by routes in1] */
   STRATA_OP_HYPER_MIX = 15, /* out = mean over streams of in0 * sigmoid(in1) */
   STRATA_OP_HYPER_WRITE = 16, /* stream s of out += 2 sigmoid(in1[s]) * in0 */
   STRATA_OP_MATCH_GATE = 17,  /* stream s of out = in2, gated by how well in0 and in1 agree on s */
   STRATA_OP_GATHER = 18,      /* out = the rows of in0 whose logits are wanted; later ops see only those */
-  STRATA_OP_JOIN = 19         /* out = (in0 | part of in1), for each of the `heads` parts of in1 */
+  STRATA_OP_JOIN = 19         /* out = (in0 | part of in1) for each of `heads` parts, or columns w0 of that */
 };
 
 enum {
-  STRATA_ACCUMULATE = 1,    /* add to out: ADD and HYPER_WRITE must; PROJECT, CONVOLVE and EXPERTS may */
-  STRATA_SILU = 2,          /* CONVOLVE: apply silu. GATED_DELTA: gate by silu rather than sigmoid */
-  STRATA_ADJACENT = 4,      /* ROTATE: pair neighbours rather than halves */
+  STRATA_ACCUMULATE = 1, /* add to out: ADD and HYPER_WRITE must; PROJECT, CONVOLVE and EXPERTS may */
+  STRATA_SILU = 2,       /* CONVOLVE: apply silu. GATED_DELTA: gate by silu rather than sigmoid */
+  STRATA_ADJACENT = 4,   /* ROTATE: pair neighbours rather than halves */
+  STRATA_SIGMOID = 8,    /* ROUTE: scores pass through a sigmoid rather than a softmax */
+  STRATA_GROUPED = 16,   /* PROJECT: each part has its own rows of w0. GATED_DELTA: heads lie by key head */
   STRATA_ON_OUTPUTS = 65536 /* set by the engine, on GATHER and after: `out` has a row for each output */
 };
 

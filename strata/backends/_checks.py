@@ -159,8 +159,20 @@ def _experts(m: Maker, names: tuple[str, str, str], width: int, hidden: int, cou
     )
 
 
-def _select(m: Maker, block: int, count: int) -> Value:
-    return m.p.select(m.input(5 * 40), m.input(40), block=block, count=count)
+def _select(m: Maker, block: int, count: int, weighted: bool = False) -> Value:
+    return m.p.select(
+        m.input(5 * 40), m.input(40), block=block, count=count, shares=m.input(5) if weighted else None
+    )
+
+
+def _project_heads(m: Maker, name: str, rows: int, columns: int) -> Value:
+    return m.p.project_heads(m.input(3 * columns), m.matrix(FORMATS[name], rows, columns, 3))
+
+
+def _attend_latent(m: Maker, heads: int, width: int, values: int, sparse: bool) -> Value:
+    q, k = m.input(heads * width), m.input(width)
+    extras: dict[str, Any] = {"selection": _select(m, 1, 67, weighted=True), "block": 1} if sparse else {}
+    return m.p.attend(q, k, values, heads=heads, key_heads=1, scale=0.5 * width**-0.5, **extras)
 
 
 def _attend(m: Maker, heads: int, key_heads: int, width: int, sparse: bool) -> Value:
@@ -171,7 +183,7 @@ def _attend(m: Maker, heads: int, key_heads: int, width: int, sparse: bool) -> V
     return m.p.attend(q, k, v, heads=heads, key_heads=key_heads, scale=0.5 * width**-0.5, **extras)
 
 
-def _gated_delta(m: Maker, heads: int, key_heads: int, width: int, silu: bool) -> Value:
+def _gated_delta(m: Maker, heads: int, key_heads: int, width: int, **flags: bool) -> Value:
     qkv, beta_alpha, gate = (
         m.input((heads + 2 * key_heads) * width),
         m.input(2 * heads),
@@ -182,7 +194,7 @@ def _gated_delta(m: Maker, heads: int, key_heads: int, width: int, silu: bool) -
         "biases": m.floats(heads),
         "norm": m.floats(width),
     }
-    return m.p.gated_delta(qkv, beta_alpha, gate, **weights, key_heads=key_heads, silu=silu)
+    return m.p.gated_delta(qkv, beta_alpha, gate, **weights, key_heads=key_heads, **flags)
 
 
 def _embed(m: Maker, format: Format, columns: int) -> Value:
@@ -220,6 +232,24 @@ def cases() -> dict[str, Case]:
         "select": Case(partial(_select, block=4, count=7), 0),
         "select single tokens": Case(partial(_select, block=1, count=40), 0, "int8"),
         "route": Case(lambda m: m.p.route(m.input(37), used=5, scale=2.5)),
+        "route by sigmoids": Case(
+            lambda m: m.p.route(
+                m.p.embed(m.floats(TOKENS, 37)),
+                used=5,
+                scale=2.5,
+                sigmoid=True,
+                bias=m.floats(37, mean=-0.6, spread=0.2),
+            )
+        ),
+        "route by sigmoids, unbiased": Case(lambda m: m.p.route(m.input(37), used=5, sigmoid=True)),
+        "select by weighted heads": Case(partial(_select, block=1, count=40, weighted=True), 0),
+        "join, picking": Case(lambda m: m.p.pick(m.rng.integers(32, size=300), m.input(11), m.input(21))),
+        "join, picking from one": Case(lambda m: m.p.pick([10, 0, 0, 4], m.input(11))),
+        "project, grouped": Case(partial(_project_heads, name="Q8_0", rows=150, columns=192)),
+        "project, grouped floats": Case(partial(_project_heads, name="F16", rows=7, columns=45)),
+        "gated_delta, grouped": Case(
+            partial(_gated_delta, heads=6, key_heads=2, width=32, grouped=True), 1e-4
+        ),
         "join": Case(lambda m: m.p.join(m.input(11), m.input(21), count=3)),
         "project, in parts": Case(lambda m: m.p.project(m.input(192), m.matrix(FORMATS["Q8_0"], 19, 64))),
         "hyper_mix": Case(lambda m: m.p.hyper_mix(m.input(57), m.input(57), count=3)),
@@ -255,4 +285,8 @@ def cases() -> dict[str, Case]:
             build = partial(_attend, heads=heads, key_heads=key_heads, width=width, sparse=sparse)
             # A value that lies between two int8 codes may round either way.
             found[f"attend {kv} {shape}"] = Case(build, 2e-5 if kv == "f16" or width % 32 == 0 else 0.02, kv)
+        for latent in ((3, 64, 40, False), (35, 576, 512, True)):
+            heads, width, values, sparse = latent
+            build = partial(_attend_latent, heads=heads, width=width, values=values, sparse=sparse)
+            found[f"attend {kv} latent {latent}"] = Case(build, kv=kv)
     return found

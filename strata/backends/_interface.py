@@ -44,6 +44,8 @@ class Op:
     accumulate: bool
     silu: bool
     adjacent: bool
+    sigmoid: bool
+    grouped: bool
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

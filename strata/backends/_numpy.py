@@ -109,10 +109,16 @@ class NumpyBackend(Backend):
         return rms(x, op.epsilon) * self._floats(op.weights[0]).reshape(-1, x.shape[-1])
 
     def _project(self, op: Op, step: Step) -> Floats:
+        if op.grouped:
+            matrices = self._floats(op.weights[0]).reshape(op.heads, op.width // op.heads, -1)
+            parts = by_head(step.inputs[0], op.heads).swapaxes(0, 1) @ matrices.swapaxes(1, 2)
+            return np.float32(op.scale) * parts.swapaxes(0, 1)
         x = step.inputs[0].reshape(len(step.out) * op.heads, -1)
         return np.float32(op.scale) * np.hstack([x @ self._floats(w).T for w in op.weights if w])
 
     def _join(self, op: Op, step: Step) -> Floats:
+        if op.weights[0]:
+            return np.hstack(step.inputs[:2])[:, self._floats(op.weights[0]).ravel().astype(int)]
         return np.dstack([step.inputs[0][:, None].repeat(op.heads, 1), by_head(step.inputs[1], op.heads)])
 
     def _add(self, op: Op, step: Step) -> Floats:
@@ -147,7 +153,7 @@ class NumpyBackend(Backend):
 
     def _select(self, op: Op, step: Step) -> Floats:
         """A page holds a cell for each block that ends in it."""
-        keys = step.inputs[1]
+        keys, shares = step.inputs[1:3]
         queries = step.inputs[0].reshape(len(keys), op.heads, keys.shape[1])
         out = np.full((len(keys), op.width), -1, np.float32)
         for span in step.spans:
@@ -157,20 +163,22 @@ class NumpyBackend(Backend):
                     pages[t // PAGE_TOKENS][t % PAGE_TOKENS // op.step] = to_cells(keys[row], op.cache)
             blocks = dequantize(np.vstack(pages), op.cache)[:, : keys.shape[1]]
             for row, t in enumerate(positions(span), span.rows.start):
-                scores = np.maximum(blocks[: (t + 1) // op.step] @ queries[row].T, 0).sum(-1)
+                matches = np.maximum(blocks[: (t + 1) // op.step] @ queries[row].T, 0)
+                scores = (matches * shares[row] if shares.size else matches).sum(-1)
                 best = np.sort(np.argsort(-scores, kind="stable")[: op.width])
                 out[row, : len(best)] = best
         return out
 
     def _attend(self, op: Op, step: Step) -> Floats:
-        """A page is [key heads, keys then values, positions] of cells."""
+        """A page is [key heads, keys then values, positions] of cells. Latent attention keeps keys alone."""
         q, k, v, selection, gate = step.inputs
         width = k.shape[1] // op.key_heads
         queries = q.reshape(len(q), op.key_heads, op.heads // op.key_heads, width)
-        cells = to_cells(np.stack([by_head(k, op.key_heads), by_head(v, op.key_heads)], 2), op.cache)
-        out = np.empty_like(queries)
+        cells = to_cells(np.stack([by_head(x, op.key_heads) for x in (k, v) if x.size], 2), op.cache)
+        value_width = op.width // max(op.heads, 1)
+        out = np.empty((*queries.shape[:-1], value_width), np.float32)
         for span in step.spans:
-            pages = [page.reshape(op.key_heads, 2, PAGE_TOKENS, -1) for page in span.pages]
+            pages = [page.reshape(*cells.shape[1:3], PAGE_TOKENS, -1) for page in span.pages]
             for row, t in enumerate(positions(span), span.rows.start):
                 pages[t // PAGE_TOKENS][:, :, t % PAGE_TOKENS] = cells[row]
             stored = np.concatenate(pages, 2)
@@ -183,21 +191,23 @@ class NumpyBackend(Backend):
                 seen = (
                     dequantize(stored[:, :, visible], op.cache) if widened is None else widened[:, :, visible]
                 )
-                keys, values = seen[:, 0, :, :width], seen[:, 1, :, :width]
+                keys, values = seen[:, 0, :, :width], seen[:, -1, :, :value_width]
                 out[row] = softmax(op.scale * queries[row] @ keys.swapaxes(1, 2)) @ values
-        heads = out.reshape(len(q), op.heads, width)
-        return heads * sigmoid(by_head(gate, op.heads)[..., -width:]) if gate.size else heads
+        heads = out.reshape(len(q), op.heads, value_width)
+        return heads * sigmoid(by_head(gate, op.heads)[..., -value_width:]) if gate.size else heads
 
     def _gated_delta(self, op: Op, step: Step) -> Floats:
         """The state is [heads, key, value], and then the first two inputs of a tentative window's rows."""
         rates, biases, norm = (self._floats(weight).ravel() for weight in op.weights[:3])
-        width, key_head = len(norm), np.arange(op.heads) % op.key_heads
+        width, head, sharing = len(norm), np.arange(op.heads), op.heads // op.key_heads
+        key_head = head // sharing if op.grouped else head % op.key_heads
         inputs, size = np.hstack(step.inputs[:2]), op.heads * width * width
 
         def advance(state: Floats, row: Floats) -> Floats:
             q, k, v = np.split(row[: -2 * op.heads].reshape(-1, width), [op.key_heads, 2 * op.key_heads])
             q, k = ((x / np.sqrt(np.square(x).sum(-1, keepdims=True) + 1e-6))[key_head, None] for x in (q, k))
-            beta, alpha = row[-2 * op.heads :].reshape(2, -1)
+            gates = row[-2 * op.heads :].reshape(op.key_heads if op.grouped else 1, 2, -1)
+            beta, alpha = gates[:, 0].ravel(), gates[:, 1].ravel()
             state *= np.exp(rates * np.logaddexp(np.float32(0), alpha + biases))[:, None, None]
             state += k.swapaxes(1, 2) * (sigmoid(beta)[:, None, None] * (v[:, None] - k @ state))
             out: Floats = (q @ state)[:, 0] / width**0.5
@@ -217,10 +227,12 @@ class NumpyBackend(Backend):
         return rms(out, op.epsilon) * norm * (silu(gate) if op.silu else sigmoid(gate))
 
     def _route(self, op: Op, step: Step) -> Floats:
-        ids = np.argsort(-step.inputs[0], kind="stable")[:, : op.width // 2]
-        return np.hstack(
-            [ids, op.scale * softmax(np.take_along_axis(step.inputs[0], ids, 1))], dtype=np.float32
-        )
+        scores = sigmoid(step.inputs[0]) if op.sigmoid else step.inputs[0]
+        ranks = scores + self._floats(op.weights[0]) if op.weights[0] else scores
+        ids = np.argsort(-ranks, kind="stable")[:, : op.width // 2]
+        best = np.take_along_axis(scores, ids, 1)
+        shares = best / (best.sum(1, keepdims=True) + 1e-20) if op.sigmoid else softmax(best)
+        return np.hstack([ids, op.scale * shares], dtype=np.float32)
 
     def _experts(self, op: Op, step: Step) -> Floats:
         """A route whose id is -1 is skipped."""

@@ -13,6 +13,10 @@ from strata._program import INT64
 from strata.backends._interface import Backend, Floats, Kernel, Op, Span, Step, Weight
 
 KINDS = {getattr(lib, name): name.removeprefix("STRATA_OP_").lower() for name in dir(lib) if "_OP_" in name}
+FLAGS = {
+    name: getattr(lib, f"STRATA_{name.upper()}")
+    for name in ("accumulate", "silu", "adjacent", "sigmoid", "grouped")
+}
 
 
 def array(
@@ -45,9 +49,7 @@ def describe_op(op: Any) -> Op:
         **{
             name: getattr(op, name) for name in ("heads", "key_heads", "step", "boundary", "scale", "epsilon")
         },
-        accumulate=bool(op.flags & lib.STRATA_ACCUMULATE),
-        silu=bool(op.flags & lib.STRATA_SILU),
-        adjacent=bool(op.flags & lib.STRATA_ADJACENT),
+        **{name: bool(op.flags & flag) for name, flag in FLAGS.items()},
     )
 
 
