@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from strata._errors import ModelFileError
 from strata._gguf import Pack, Tensor, open_pack
 from strata._source.cache import Callback
-from strata._source.heads import ARCHITECTURE, convert_head, head_advice, heads_beside, resolve_head
+from strata._source.heads import FLASH_NEXT, WITH_HEADS, convert_head, head_advice, heads_beside, resolve_head
 from strata._source.names import HubName, parse_source
 from strata.architectures import _describe
 from strata.quant import dequantize
@@ -31,12 +31,12 @@ def parse_mtp(mtp: str | os.PathLike[str] | None) -> HeadSource:
 def with_head(model: Pack, source: HeadSource, progress: Callback | None = None) -> Pack:
     bare, report = replace(model, head={}), progress or (lambda _: None)
     architecture = model.metadata.get("general.architecture")
-    if source is None or (source == "auto" and architecture != ARCHITECTURE):
+    if source is None or (source == "auto" and architecture not in WITH_HEADS):
         return bare
     if source == "auto" and model.head:
         return model
     _describe(bare, "f16")  # so that a fault of the model's is not blamed on a head
-    if architecture != ARCHITECTURE:
+    if architecture not in WITH_HEADS:
         raise ModelFileError(
             f"{model.paths[0]}: it cannot take an MTP head: {head_advice(str(architecture))}"
         )
@@ -52,7 +52,7 @@ def with_head(model: Pack, source: HeadSource, progress: Callback | None = None)
 
 def _joined(model: Pack, path: Path, progress: Callback) -> Pack:
     sidecar = open_pack(path)
-    if sidecar.metadata.get("general.architecture") == f"{ARCHITECTURE}-mtp":
+    if sidecar.metadata.get("general.architecture") == f"{FLASH_NEXT}-mtp":
         sidecar = _from_checkpoint_names(sidecar, model, progress)
     # Older sidecars give the head's mixer the name that a model gives its own.
     mixer = {
@@ -87,7 +87,9 @@ def _mismatch(sidecar: Pack, model: Pack) -> str | None:
     """What shows that a head was made for another model, besides its shapes."""
     if not sidecar.head:
         return "it holds none"
-    if (architecture := sidecar.metadata.get("general.architecture")) != ARCHITECTURE:
+    if (architecture := sidecar.metadata.get("general.architecture")) != model.metadata[
+        "general.architecture"
+    ]:
         return f"its architecture is {architecture!r}"
     layers = _describe(model, "f16")[0].layers
     if f"blk.{layers}.nextn.eh_proj.weight" not in sidecar.tensors:

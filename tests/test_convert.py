@@ -206,7 +206,11 @@ def assert_refused(folder, cause):
     [
         ("llama", {"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*cannot be converted"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "already quantized"),
-        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 4}}, "RoPE scaling of type 'yarn'"),
+        (
+            "llama",
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 4}},
+            "RoPE scaling of type 'dynamic'",
+        ),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ("llama", {"hidden_size": "big"}, "hidden_size should be a positive integer"),

@@ -95,7 +95,11 @@ def refusal(path):
 @pytest.mark.parametrize(
     ("key", "value", "cause"),
     [
-        ("general.architecture", "gpt9", "unknown architecture 'gpt9'; strata runs granitemoe, llama"),
+        (
+            "general.architecture",
+            "gpt9",
+            "unknown architecture 'gpt9'; strata runs glm4moe, glm-dsa, granitemoe",
+        ),
         ("general.architecture", "_file", "unknown architecture '_file'"),
         ("qwen4exp.embedding_length", None, "the key qwen4exp.embedding_length is missing"),
         ("qwen4exp.ple.head_offsets", None, "the key qwen4exp.ple.head_offsets is missing"),

@@ -13,5 +13,5 @@ def head_report(source: str, mtp: str | None) -> str:
         pack = with_head(open_pack(resolve(source, progress)), parse_mtp(mtp), progress)
     _describe(pack, "int8")  # refuses a file that could not be run
     if pack.head:
-        return f"{pack.paths[0]}: its MTP head is in {pack.head['ffn_down_exps.weight'].path}"
+        return f"{pack.paths[0]}: its MTP head is in {pack.head['nextn.eh_proj.weight'].path}"
     return f"{pack.paths[0]}: no MTP head; {head_advice(pack.metadata['general.architecture'])}"

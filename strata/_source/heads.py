@@ -13,19 +13,36 @@ from strata._source.cache import Callback
 from strata._source.hub import Repository
 from strata._source.names import HubName, matching, visible
 
-ARCHITECTURE = "qwen4exp"  # the one whose head strata runs
+FLASH_NEXT = "qwen4exp"  # the one whose head is published in several dialects, and as safetensors
+WITH_HEADS = ("glm-dsa", "glm4moe", "qwen35", "qwen35moe", "qwen3next", FLASH_NEXT)
 
 _PUBLISHED = "unsloth/Qwen3.8-Flash-Next-GGUF:shared-Q8_0"
 _HEAD_NAME = re.compile(r"(?<![a-z])mtp(?![a-z]).*\.gguf$", re.IGNORECASE)
 
 
 def head_advice(architecture: str) -> str:
-    if architecture != ARCHITECTURE:
+    if architecture not in WITH_HEADS:
         return f"strata runs none for the {architecture} architecture"
+    if architecture != FLASH_NEXT:
+        return (
+            "use a GGUF that has its head, as `strata convert` writes it, "
+            "or name a GGUF of the head alone with mtp= (or --mtp)"
+        )
     return (
         f'for Qwen3.8-Flash-Next, pass mtp="{_PUBLISHED}" (or --mtp) to download one of 2.8 GB, '
         "or put a file from that repository's MTP folder beside the model"
     )
+
+
+def _advice_for(model: Pack) -> str:
+    return head_advice(str(model.metadata.get("general.architecture")))
+
+
+def _check_convertible(origin: object, model: Pack) -> None:
+    if model.metadata.get("general.architecture") != FLASH_NEXT:
+        raise ModelFileError(
+            f"{origin}: this model's head cannot be converted by itself; {_advice_for(model)}"
+        )
 
 
 def heads_beside(model: Pack) -> list[Path]:
@@ -52,6 +69,7 @@ def resolve_head(origin: Path | HubName, model: Pack, progress: Callback) -> Pat
 def convert_head(origin: Path, sources: list[Path], model: Pack, progress: Callback) -> Path:
     from strata.quant._head import head_settings, write_head
 
+    _check_convertible(origin, model)
     key = str(origin.resolve()), head_settings(model).values
     return cache.converted(
         f"mtp-{origin.name}", key, sources, lambda out: write_head(sources, model, out, progress)
@@ -75,7 +93,7 @@ def _from_folder(folder: Path, model: Pack, progress: Callback) -> Path:
         return convert_head(folder, [folder / name for name in sources], model, progress)
     foreign = "rt" in (folder.name, *names)
     cause = "another engine's runtime files cannot be used" if foreign else "the folder holds no MTP head"
-    raise ModelFileError(f"{folder}: {cause}; {head_advice(ARCHITECTURE)}")
+    raise ModelFileError(f"{folder}: {cause}; {_advice_for(model)}")
 
 
 def _from_hub(name: HubName, model: Pack, progress: Callback) -> Path:
@@ -83,7 +101,8 @@ def _from_hub(name: HubName, model: Pack, progress: Callback) -> Path:
 
     folder = cache.hub_folder(name.repository)
     record = folder / f"{name.label}.mtp"
-    converted = folder / f"mtp-{cache.digest(head_settings(model).values)}.gguf"
+    is_flash_next = model.metadata.get("general.architecture") == FLASH_NEXT
+    converted = folder / f"mtp-{cache.digest(head_settings(model).values if is_flash_next else {})}.gguf"
     if found := cache.recall(record):
         return found
     if converted.exists() and not name.variant:
@@ -96,8 +115,9 @@ def _from_hub(name: HubName, model: Pack, progress: Callback) -> Path:
         return cache.download(repository, shard_names(published[0]), record, progress)
     if heads or name.variant:
         raise name.unclear(published, heads)
+    _check_convertible(name.repository, model)
     if not (sources := head_files(repository.files, lambda file: repository.download([file]) / file)):
-        raise repository.error(f"it holds no MTP head; {head_advice(ARCHITECTURE)}")
+        raise repository.error(f"it holds no MTP head; {_advice_for(model)}")
 
     def write(out: Path) -> None:
         snapshot = repository.download(sources, progress)

@@ -15,7 +15,8 @@ __all__: list[str] = []
 
 
 def _names() -> list[str]:
-    return [module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")]
+    modules = (module.name for module in pkgutil.iter_modules(__path__))
+    return [name.replace("_", "-") for name in modules if not name.startswith("_")]
 
 
 def _describe(pack: Pack, kv: KvFormat) -> tuple[ModelFile, Program]:
@@ -24,7 +25,7 @@ def _describe(pack: Pack, kv: KvFormat) -> tuple[ModelFile, Program]:
             f"{pack.paths[0]}: an MTP head, not a model: open the model, and name this with mtp= or --mtp"
         )
     name = pack.metadata.get("general.architecture")
-    if not isinstance(name, str) or name.replace("-", "_") not in _names():
+    if not isinstance(name, str) or name not in _names():
         raise ModelFileError(
             f"{pack.paths[0]}: unknown architecture {name!r}; strata runs {', '.join(_names())}"
         )

@@ -1,28 +1,7 @@
 """Pieces that several architectures share."""
 
-import numpy as np
-from numpy.typing import NDArray
-
 from strata._program import Program, Value, Weight
 from strata.architectures._file import ModelFile
-
-
-def rope_rates(file: ModelFile, head_width: int) -> NDArray[np.float32]:
-    """Radians per position for each pair that turns."""
-    width = file.size("rope.dimension_count", head_width)
-    if width % 2 or width > head_width:
-        file.refuse(f"RoPE cannot turn {width} of a head's {head_width} values")
-    scaling = file.value("rope.scaling.type", "linear")
-    if scaling not in ("none", "linear"):
-        file.refuse(f"RoPE scaling of the type {scaling!r} is not supported")
-    exponents = np.arange(0, width, 2, dtype=np.float32) / np.float32(width)
-    rates = 1 / np.float32(file.number("rope.freq_base", 10000.0)) ** exponents
-    if scaling == "linear":
-        rates /= file.number("rope.scaling.factor", file.number("rope.scale_linear", 1.0))
-    if "rope_freqs" in file:
-        with np.errstate(all="ignore"):
-            rates /= file.floats("rope_freqs", width // 2)
-    return rates.astype(np.float32)
 
 
 def swiglu(
@@ -36,6 +15,20 @@ def swiglu(
         file.weight(f"{prefix}ffn_{name}{suffix}", *count, hidden, file.width) for name in ("gate", "up")
     )
     return gate, up, down
+
+
+def gated_mixture(file: ModelFile, p: Program, layer: str, x: Value, into: Value | None = None) -> Value:
+    """Routed experts, and a shared one that has a gate of its own."""
+    experts = file.size("expert_count")
+    routers = (
+        file.weight(layer + "ffn_gate_inp", experts, file.width),
+        file.weight(layer + "ffn_gate_inp_shexp", file.width),
+    )
+    scores, gate = p.project(x, *routers).split(experts, 1)
+    routes = p.route(scores, used=file.size("expert_used_count"))
+    shared = swiglu(file, layer, "_shexp", file.size("expert_shared_feed_forward_length"))
+    routed = swiglu(file, layer, "_exps", file.size("expert_feed_forward_length"), experts)
+    return p.experts(x, routed, routes=routes, into=p.experts(x, shared, gate=gate, into=into))
 
 
 def logits(file: ModelFile, p: Program, x: Value, embedding: Weight, scale: float = 1.0) -> None:

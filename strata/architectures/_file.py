@@ -26,6 +26,10 @@ class ModelFile:
         self.head = "mtp." if pack.head else ""  # the prefix of the MTP head's tensors, if there is one
         self._tensors = pack.tensors | {self.head + name: tensor for name, tensor in pack.head.items()}
         self.context = self.size("context_length")
+        if self.value("rope.scaling.type", "") == "yarn":  # many files keep the length from before scaling
+            trained = self.size("rope.scaling.original_context_length", 0)
+            scaled = int(trained * self.number("rope.scaling.factor", 1.0))
+            self.context = max(self.context, min(scaled, LARGEST_SIZE))
         self.width = self.size("embedding_length")
         self.layers = self.size("block_count") - self.size("nextn_predict_layers", 0)
         if not 0 < self.layers <= MOST_LAYERS:
@@ -104,6 +108,19 @@ class ModelFile:
     def floats(self, name: str, length: int) -> NDArray[np.float32]:
         weight = self.weight(name, length)
         return dequantize(self._tensors[self._full_name(name)].read(), weight.format.name).ravel()
+
+    def biases(self, prefix: str, joined: str, **parts: int) -> NDArray[np.float32] | None:
+        """Those of a `stack`, joined, if it has any."""
+        if f"{prefix}{joined}.bias" in self:
+            parts = {joined: sum(parts.values())}
+        names = {f"{prefix}{name}.bias": rows for name, rows in parts.items()}
+        if not any(name in self for name in names):
+            return None
+        return np.concatenate([self.floats(name, rows) for name, rows in names.items()])
+
+    def ignore(self, prefix: str) -> None:
+        """Tensors that a converter may keep, though the model does not use them."""
+        self._unused = {name for name in self._unused if not name.startswith(prefix)}
 
     def check_all_used(self) -> None:
         """A tensor that the program ignores would change the answer. Draft layers come after the trunk's."""

@@ -5,11 +5,13 @@ from strata.architectures._file import ModelFile
 from strata.architectures.llama import Llama
 
 
+class GraniteMoe(Llama):
+    def __init__(self, file: ModelFile, p: Program) -> None:
+        super().__init__(file, p)
+        self.embedding_scale = file.number("embedding_scale", 1.0)
+        self.residual_scale = file.number("residual_scale", 1.0)
+        self.logit_scale = 1 / file.number("logit_scale")
+
+
 def build(file: ModelFile, program: Program) -> None:
-    Llama(
-        file,
-        program,
-        embedding_scale=file.number("embedding_scale", 1.0),
-        residual_scale=file.number("residual_scale", 1.0),
-        logit_scale=1 / file.number("logit_scale"),
-    ).build()
+    GraniteMoe(file, program).build()

@@ -5,8 +5,10 @@ from functools import cache
 import numpy as np
 
 from strata._program import Program, Value, Weight
-from strata.architectures._blocks import logits, rope_rates, swiglu
+from strata.architectures._blocks import gated_mixture, logits
+from strata.architectures._delta_net import DeltaNet, recurrent_layers
 from strata.architectures._file import ModelFile
+from strata.architectures._rope import read_rope
 
 
 class FlashNext:
@@ -14,9 +16,9 @@ class FlashNext:
         self.file, self.p = file, p
         self.streams = file.size("hyper_connection.count")
         self.wide = self.streams * file.width
-        self.rates = rope_rates(file, file.size("attention.key_length"))
-        self.angles = p.angles(self.rates)
-        self.block_angles = cache(lambda block: p.angles(self.rates, delay=block - 1))
+        rates, scale = read_rope(file, file.size("attention.key_length"))
+        self.angles = p.angles(rates, scale=scale)
+        self.block_angles = cache(lambda block: p.angles(rates, delay=block - 1, scale=scale))
 
     def stream_norm(self, name: str, x: Value) -> Value:
         return self.p.norm(x, self.file.weight(name, self.wide), groups=self.streams)
@@ -30,30 +32,6 @@ class FlashNext:
         low, shares = both.split(rank, both.width - rank)
         gates = p.project(p.silu(low), file.weight(stem + "up", self.wide, rank))
         return p.hyper_mix(normed, gates, count=self.streams), shares
-
-    def delta_net(self, layer: str, x: Value) -> Value:
-        file, p = self.file, self.p
-        heads, key_heads, width = (
-            file.size(f"ssm.{key}") for key in ("time_step_rank", "group_count", "state_size")
-        )
-        values, mixed = heads * width, (heads + 2 * key_heads) * width
-        qkv, gate, beta_alpha = p.project(
-            x,
-            *file.stack(layer, "attn_qkv_gate", file.width, attn_qkv=mixed, attn_gate=values),
-            *file.stack(layer, "ssm_beta_alpha", file.width, ssm_beta=heads, ssm_alpha=heads),
-        ).split(mixed, values, 2 * heads)
-        y = p.gated_delta(
-            p.convolve(
-                qkv, file.weight(layer + "ssm_conv1d", mixed, file.size("ssm.conv_kernel")), silu=True
-            ),
-            beta_alpha,
-            gate,
-            rates=file.weight(layer + "ssm_a", heads),
-            biases=file.weight(layer + "ssm_dt.bias", heads),
-            norm=file.weight(layer + "ssm_norm", width),
-            key_heads=key_heads,
-        )
-        return p.project(y, file.weight(layer + "ssm_out", file.width, values))
 
     def indexer(self, stem: str, x: Value, block: int, state: int) -> tuple[Value, Value]:
         """Queries and keys. A block's key is the mean of its raw keys, normed, at its first position."""
@@ -109,20 +87,6 @@ class FlashNext:
         )
         return p.project(y, file.weight(layer + "attn_output", file.width, heads * width))
 
-    def mixture(self, layer: str, x: Value) -> Value:
-        file, p, experts = self.file, self.p, self.file.size("expert_count")
-        routers = (
-            file.weight(layer + "ffn_gate_inp", experts, file.width),
-            file.weight(layer + "ffn_gate_inp_shexp", file.width),
-        )
-        scores, gate = p.project(x, *routers).split(experts, 1)
-        routes = p.route(scores, used=file.size("expert_used_count"))
-        y = p.experts(
-            x, swiglu(file, layer, "_shexp", file.size("expert_shared_feed_forward_length")), gate=gate
-        )
-        routed = swiglu(file, layer, "_exps", file.size("expert_feed_forward_length"), experts)
-        return p.experts(x, routed, routes=routes, into=y)
-
     def ngram_features(self) -> Value:
         file, p, order = self.file, self.p, self.file.size("ple.ngram_size")
         if "ple_ngram_embd.0" in file or file.size("ple.row_count", 0):
@@ -156,17 +120,18 @@ class FlashNext:
     def layer(self, layer: str, residual: Value, block: int) -> None:
         """`block` is the indexer's block size, or 0 for Gated DeltaNet."""
         x, shares = self.read(layer + "hc_attn_", residual)
-        self.p.hyper_write(
-            self.attention(layer, x, block) if block else self.delta_net(layer, x), shares, into=residual
+        y = (
+            self.attention(layer, x, block)
+            if block
+            else DeltaNet(self.file, self.p, layer).apply(x, silu=False)
         )
+        self.p.hyper_write(y, shares, into=residual)
         x, shares = self.read(layer + "hc_ffn_", residual)
-        self.p.hyper_write(self.mixture(layer, x), shares, into=residual)
+        self.p.hyper_write(gated_mixture(self.file, self.p, layer, x), shares, into=residual)
 
     def build(self) -> None:
         file, p = self.file, self.p
-        interval = file.size("full_attention_interval", 4)
-        usual = [(i + 1) % interval for i in range(file.layers)]
-        recurrent = file.integers("attention.recurrent_layers", usual, least=file.layers)
+        recurrent = recurrent_layers(file)
         blocks = file.integers("attention.compress_ratios", least=file.layers)
         embedding = file.weight("token_embd", None, file.width)
         ngram_layers = [i for i in file.integers("ple.layers", []) if i < file.layers]

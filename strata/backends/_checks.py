@@ -183,13 +183,13 @@ def _attend(m: Maker, heads: int, key_heads: int, width: int, sparse: bool) -> V
     return m.p.attend(q, k, v, heads=heads, key_heads=key_heads, scale=0.5 * width**-0.5, **extras)
 
 
-def _gated_delta(m: Maker, heads: int, key_heads: int, width: int, **flags: bool) -> Value:
+def _gated_delta(m: Maker, heads: int, key_heads: int, width: int, **flags: Any) -> Value:
     qkv, beta_alpha, gate = (
         m.input((heads + 2 * key_heads) * width),
         m.input(2 * heads),
         m.input(heads * width),
     )
-    weights = {
+    weights: dict[str, Any] = {
         "rates": m.floats(heads, mean=-0.3, spread=0.05),
         "biases": m.floats(heads),
         "norm": m.floats(width),

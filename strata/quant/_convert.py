@@ -26,8 +26,8 @@ _FILE_TYPES = {"F32": 0, "F16": 1, "Q8_0": 7, "Q4_K": 14, "Q6_K": 18, "IQ4_NL": 
 
 # For rows that do not hold whole blocks: a format with smaller blocks that is at least as precise.
 _FALLBACKS = {"Q2_0": "IQ4_NL", "Q4_K": "IQ4_NL", "IQ4_NL": "F16", "Q6_K": "Q8_0", "Q8_0": "F16"}
-_ROUTER_OR_CONVOLUTION = re.compile(r"ffn_gate_inp|conv1d")
-_SMALL_AND_SENSITIVE = re.compile(r"hc_|ssm_beta_alpha|indexer\.|\.ple_")
+_ROUTER_OR_CONVOLUTION = re.compile(r"ffn_gate_inp|conv1d|indexer\.proj")
+_SMALL_AND_SENSITIVE = re.compile(r"hc_|ssm_(beta|alpha|ba)|attn_[kv]_b|attn_kv_a|indexer\.|\.ple_")
 
 
 def convert(

@@ -39,6 +39,17 @@ class Weight:
     def reorder_columns(self, order: Indices) -> "Weight":
         return self.map(lambda values: values[:, order])
 
+    def transposed(self) -> "Weight":
+        """Each matrix of a stack, transposed. Whole matrices are read, so they should be small."""
+        count, height, width = self.shape
+
+        def read(rows: Indices) -> Floats:
+            first, last = int(rows.min()) // width, int(rows.max()) // width
+            matrices = self.read(np.arange(first * height, (last + 1) * height)).reshape(-1, height, width)
+            return matrices[rows // width - first, :, rows % width]
+
+        return Weight((count, width, height), read)
+
     def split(self, first: int) -> tuple["Weight", "Weight"]:
         """Cuts a matrix, or each in a stack of them, after its `first` rows."""
         *stack, height, width = self.shape

@@ -4,9 +4,12 @@ from collections.abc import Mapping
 from types import MappingProxyType
 
 from strata.quant._families.base import Family
+from strata.quant._families.glm import Glm4Moe, GlmDsa
 from strata.quant._families.granitemoe import GraniteMoe
 from strata.quant._families.llama import Llama, Mixtral
+from strata.quant._families.qwen import Qwen2, Qwen3, Qwen3Moe
 from strata.quant._families.qwen4exp import Qwen4Exp
+from strata.quant._families.qwen35 import Qwen3Next, Qwen35, Qwen35Moe
 from strata.quant._settings import Settings
 
 # By the class that config.json names.
@@ -16,6 +19,16 @@ _FAMILIES: Mapping[str, type[Family]] = MappingProxyType(
         "MistralForCausalLM": Llama,
         "MixtralForCausalLM": Mixtral,
         "GraniteMoeForCausalLM": GraniteMoe,
+        "Qwen2ForCausalLM": Qwen2,
+        "Qwen3ForCausalLM": Qwen3,
+        "Qwen3MoeForCausalLM": Qwen3Moe,
+        "Qwen3NextForCausalLM": Qwen3Next,
+        "Qwen3_5ForCausalLM": Qwen35,
+        "Qwen3_5ForConditionalGeneration": Qwen35,
+        "Qwen3_5MoeForCausalLM": Qwen35Moe,
+        "Qwen3_5MoeForConditionalGeneration": Qwen35Moe,
+        "Glm4MoeForCausalLM": Glm4Moe,
+        "GlmMoeDsaForCausalLM": GlmDsa,
         "Qwen4ExpForCausalLM": Qwen4Exp,
         "Qwen4ExpForConditionalGeneration": Qwen4Exp,
     }

@@ -1,7 +1,7 @@
 """What every family of decoder-only models shares."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from strata.quant._checkpoint import Checkpoint
@@ -15,7 +15,7 @@ class Family(ABC):
     """Says how a checkpoint's settings and tensors are named and laid out in GGUF."""
 
     architecture: ClassVar[str]
-    rope_types: ClassVar[tuple[str, ...]] = ("default",)
+    rope_types: ClassVar[tuple[str, ...]] = ("default", "yarn")
     default_rope_base: ClassVar[float] = 10000.0
 
     def __init__(self, config: Settings, checkpoint: Checkpoint) -> None:
@@ -46,7 +46,27 @@ class Family(ABC):
             "attention.value_length": self.head_width,
             "attention.layer_norm_rms_epsilon": self.config.number("rms_norm_eps"),
             "rope.freq_base": self.rope_base,
+            **(self.yarn_metadata() if self.rope_type == "yarn" else {}),
         }
+
+    def yarn_metadata(self) -> dict[str, Any]:
+        rope = self.rope
+        rope.require(mscale=None, mscale_all_dim=None)
+        trained = rope.count("original_max_position_embeddings", rope.count("max_position_embeddings"))
+        keys: dict[str, Any] = {
+            "type": "yarn",
+            "factor": rope.number("factor"),
+            "original_context_length": trained,
+        }
+        names = {"attention_factor": "attn_factor", "beta_fast": "beta_fast", "beta_slow": "beta_slow"}
+        keys |= {f"yarn_{key}": rope.number(setting) for setting, key in names.items() if rope.get(setting)}
+        if rope.get("truncate") is not None:
+            keys["yarn_truncate"] = bool(rope.get("truncate"))
+        return {f"rope.scaling.{key}": value for key, value in keys.items()}
+
+    def copied(self, settings: Mapping[str, str]) -> dict[str, Any]:
+        """Keys that are plain copies of a setting."""
+        return {key: self.config.count(setting) for key, setting in settings.items()}
 
     @abstractmethod
     def tensors(self) -> Tensors:
@@ -61,6 +81,15 @@ class Family(ABC):
         yield f"ffn_gate{suffix}.weight", self.take(f"{source}.gate_proj.weight", inner, self.width)
         yield f"ffn_up{suffix}.weight", self.take(f"{source}.up_proj.weight", inner, self.width)
         yield f"ffn_down{suffix}.weight", self.take(f"{source}.down_proj.weight", self.width, inner)
+
+    def experts(self, source: str, count: int) -> Tensors:
+        """A router and its experts, fused or not."""
+        experts, inner = f"{source}.experts", self.config.count("moe_intermediate_size")
+        yield "ffn_gate_inp.weight", self.take(f"{source}.gate.weight", count, self.width)
+        if f"{experts}.gate_up_proj" in self.checkpoint:
+            yield from self.fused_experts(f"{experts}.gate_up_proj", f"{experts}.down_proj", count, inner)
+        else:
+            yield from self.separate_experts(experts, ("gate_proj", "up_proj", "down_proj"), count, inner)
 
     def fused_experts(self, gate_up: str, down: str, count: int, inner: int) -> Tensors:
         """Experts stored as two tensors, in the first of which each has its gate rows, then its up rows."""

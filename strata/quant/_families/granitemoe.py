@@ -8,7 +8,7 @@ from strata.quant._families.llama import Mixtral
 
 class GraniteMoe(Mixtral):
     architecture = "granitemoe"
-    rope_types = ("default",)
+    rope_types = ("default", "yarn")
     default_rope_base = 10000.0
 
     def metadata(self) -> dict[str, Any]:

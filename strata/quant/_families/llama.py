@@ -10,7 +10,7 @@ from strata.quant._weight import Floats, Weight, transposed_order
 
 class Llama(Family):
     architecture = "llama"
-    rope_types: ClassVar[tuple[str, ...]] = ("default", "linear", "llama3")
+    rope_types: ClassVar[tuple[str, ...]] = ("default", "linear", "llama3", "yarn")
 
     def metadata(self) -> dict[str, Any]:
         self.rope.require(partial_rotary_factor=1)
@@ -26,7 +26,7 @@ class Llama(Family):
     def tensors(self) -> Tensors:
         self.checkpoint.discard(".rotary_emb.inv_freq")  # a cache that old checkpoints saved
         yield from self.embeddings("model")
-        if self.rope_type != "default":
+        if self.rope_type in ("linear", "llama3"):
             yield "rope_freqs.weight", Weight.of(self.rope_divisors())
         for layer in range(self.layers):
             yield from prefixed(f"blk.{layer}.", self.layer(f"model.layers.{layer}"))

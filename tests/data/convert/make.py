@@ -1,6 +1,6 @@
 """Makes the references for `convert`. Needs torch, transformers 5.27 and sentencepiece.
 
-    python make.py LLAMA_CPP_SOURCE
+    cd tests && python -m data.convert.make LLAMA_CPP_SOURCE
 
 checkpoints.json   each tiny model's config, and the names and shapes that transformers saves for it
 logits.npz         transformers' logits for `tiny.IDS`, computed in float32 and stored as float16
@@ -9,16 +9,16 @@ sentencepiece/     a small SentencePiece model, the same as a tokenizer.json, an
 """
 
 import json
-import runpy
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import sentencepiece
-import tiny
 import torch
 import transformers
+from data.convert import tiny
+from data.convert.peer import llama_cpp_output, write_json
 from safetensors.numpy import load_file
 from transformers.tokenization_utils_base import generate_merges
 
@@ -109,33 +109,6 @@ def recipe(model_type, settings, folder):
     return {"config": config, "shapes": shapes, "integers": integers}
 
 
-def llama_cpp_output(llama_cpp, folder):
-    sys.path[:0] = [str(llama_cpp), str(llama_cpp / "gguf-py")]
-    import gguf
-    from conversion.base import ModelBase, TextModel
-
-    # It knows pre-tokenizers by a hash of their output, and is misled by transformers 5's layer names.
-    TextModel.get_vocab_base_pre = lambda *_: "qwen35"
-    ModelBase.load_hparams = staticmethod(lambda *_, **__: json.loads((folder / "config.json").read_text()))
-    out = folder / "out.gguf"
-    sys.argv = [
-        str(llama_cpp / "convert_hf_to_gguf.py"),
-        str(folder),
-        "--outtype",
-        "f32",
-        "--outfile",
-        str(out),
-    ]
-    runpy.run_path(sys.argv[0], run_name="__main__")
-    reader = gguf.GGUFReader(out)
-    return {
-        "metadata": {
-            k: f.contents() for k, f in reader.fields.items() if not k.startswith(("GGUF.", "general."))
-        },
-        "tensors": {t.name: [t.shape[::-1].tolist(), tiny.fingerprint(t.data)] for t in reader.tensors},
-    }
-
-
 def sentencepiece_references(folder):
     folder.mkdir(exist_ok=True)
     with (folder / "tokenizer.model").open("wb") as file:
@@ -157,11 +130,6 @@ def sentencepiece_references(folder):
     ids = {text: id for id, (text, _) in enumerate(pieces)}
     tokenizer = transformers.LlamaTokenizer(ids, generate_merges(ids, dict(pieces)), add_bos_token=True)
     tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
-
-
-def write_json(path, entries):
-    lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items())
-    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 @torch.no_grad()

@@ -1,0 +1,121 @@
+"""The decoder that most families are a variation of: one residual stream, a norm before each block."""
+
+from functools import cached_property
+from typing import ClassVar
+
+from strata._program import Program, Value, Weight
+from strata.architectures._blocks import logits, swiglu
+from strata.architectures._file import ModelFile
+from strata.architectures._rope import read_rope
+
+
+class Decoder:
+    """Grouped-query attention and dense SwiGLU. A `layer` is the prefix of its tensors' names."""
+
+    feed_forward_norm: ClassVar[str] = "ffn_norm"
+    adjacent_pairs: ClassVar[bool] = False  # whether RoPE pairs neighbours, rather than a head's halves
+    gated_queries: ClassVar[bool] = False  # whether each query is followed by a gate for its head's output
+    norms_heads = False  # whether queries and keys are normed
+    embedding_scale = residual_scale = logit_scale = 1.0
+
+    def __init__(self, file: ModelFile, p: Program) -> None:
+        self.file, self.p = file, p
+        self.heads = file.size("attention.head_count")
+        self.head_width = file.size("attention.key_length", file.width // self.heads)
+
+    @cached_property
+    def angles(self) -> Value:
+        rates, scale = read_rope(self.file, self.head_width)
+        return self.p.angles(rates, scale=scale)
+
+    def norm(self, name: str, x: Value) -> Value:
+        return self.p.norm(x, self.file.weight(name, x.width))
+
+    def rotate(self, x: Value, heads: int, norm: str) -> Value:
+        weight = self.file.weight(norm, self.head_width) if self.norms_heads else None
+        return self.p.rotate(
+            x, self.angles, heads=heads, width=self.head_width, norm=weight, adjacent=self.adjacent_pairs
+        )
+
+    def attention(self, layer: str, x: Value, residual: Value | None) -> None:
+        """Without a `residual` to add to, this only stores the keys and values."""
+        file, p, state = self.file, self.p, self.p.state(layer + "cache")
+        key_heads = file.size("attention.head_count_kv", self.heads)
+        keys, queries = key_heads * self.head_width, self.heads * self.head_width * (1 + self.gated_queries)
+        parts = {"attn_q": queries, "attn_k": keys, "attn_v": keys}
+        projected = p.project(x, *file.stack(layer, "attn_qkv", file.width, **parts)[0 if residual else -2 :])
+        if (bias := file.biases(layer, "attn_qkv", **parts)) is not None:
+            p.add(Weight.constant(bias[-projected.width :]), into=projected)
+        q, k, v = projected.split(projected.width - 2 * keys, keys, keys)
+        k = self.rotate(k, key_heads, layer + "attn_k_norm")
+        if not residual:
+            return p.store(k, v, key_heads=key_heads, state=state)
+        y = p.attend(
+            self.rotate(q, self.heads, layer + "attn_q_norm"),
+            k,
+            v,
+            heads=self.heads,
+            key_heads=key_heads,
+            scale=file.number("attention.scale", self.head_width**-0.5),
+            gate=q if self.gated_queries else None,
+            state=state,
+        )
+        output = file.weight(layer + "attn_output", file.width, y.width)
+        p.project(y, output, scale=self.residual_scale, into=residual)
+
+    def mixer(self, index: int, x: Value, residual: Value) -> None:
+        """The block of the trunk's layer `index` that looks at other tokens."""
+        self.attention(f"blk.{index}.", x, residual)
+
+    def dense(self, layer: str, suffix: str, hidden: int, x: Value, residual: Value) -> None:
+        self.p.experts(x, swiglu(self.file, layer, suffix, hidden), scale=self.residual_scale, into=residual)
+
+    def router(self, layer: str, x: Value) -> Value:
+        file = self.file
+        return self.p.project(x, file.weight(layer + "ffn_gate_inp", file.size("expert_count"), file.width))
+
+    def routed(self, layer: str, hidden: int, x: Value, routes: Value, residual: Value) -> None:
+        weights = swiglu(self.file, layer, "_exps", hidden, self.file.size("expert_count"))
+        self.p.experts(x, weights, routes=routes, scale=self.residual_scale, into=residual)
+
+    def feed_forward(self, layer: str, x: Value, residual: Value) -> None:
+        self.dense(layer, "", self.file.size("feed_forward_length"), x, residual)
+
+    def build(self) -> None:
+        file, p = self.file, self.p
+        embedding = file.weight("token_embd", None, file.width)
+        residual = p.embed(embedding, scale=self.embedding_scale)
+        for i in range(file.layers):
+            layer = f"blk.{i}."
+            self.mixer(i, self.norm(layer + "attn_norm", residual), residual)
+            if i == file.layers - 1 and not file.head:  # no later attention reads this layer's other rows
+                residual = p.gather(residual)
+            self.feed_forward(layer, self.norm(layer + self.feed_forward_norm, residual), residual)
+        hidden = self.norm("output_norm", residual)
+        if not file.head:
+            return logits(file, p, hidden, embedding, self.logit_scale)
+
+        # The trunk keeps the head's state up to date, so that the head only ever runs on drafts.
+        slots = self.head_input(p.embed(embedding), p.delay(hidden, state=p.state("hidden")))
+        self.attention(file.head, self.norm(file.head + "attn_norm", slots), None)
+        logits(file, p, p.gather(hidden), embedding, self.logit_scale)
+        p.begin_draft_head()
+        type(self)(file, p).draft_head(file.head, embedding)
+
+    def head_input(self, token: Value, before: Value) -> Value:
+        """Slot t of the MTP head joins token t with the normed hidden state at t - 1."""
+        file, stem = self.file, self.file.head + "nextn."
+        joined = self.p.join(self.norm(stem + "enorm", token), self.norm(stem + "hnorm", before), count=1)
+        return self.p.project(joined, file.weight(stem + "eh_proj", file.width, 2 * file.width))
+
+    def draft_head(self, layer: str, embedding: Weight) -> None:
+        file, p = self.file, self.p
+        token = p.embed(embedding)
+        # This delay only recalls, since one row's input is never its output.
+        residual = self.head_input(token, p.delay(token, state=p.state("hidden")))
+        self.attention(layer, self.norm(layer + "attn_norm", residual), residual)
+        self.feed_forward(layer, self.norm(layer + self.feed_forward_norm, residual), residual)
+        own = layer + "nextn.shared_head_norm"
+        hidden = self.norm(own if own in file else "output_norm", residual)
+        p.delay(hidden, state=p.state("hidden"))  # and this one only records, for the next draft
+        logits(file, p, p.gather(hidden), embedding, self.logit_scale)

@@ -1,0 +1,40 @@
+"""Runs llama.cpp's converter, for the scripts that make references."""
+
+import json
+import runpy
+import sys
+
+from data.convert import tiny
+
+
+def llama_cpp_output(llama_cpp, folder):
+    sys.path[:0] = [str(llama_cpp), str(llama_cpp / "gguf-py")]
+    import gguf
+    from conversion.base import ModelBase, TextModel
+
+    # It knows pre-tokenizers by a hash of their output, and is misled by transformers 5's layer names.
+    TextModel.get_vocab_base_pre = lambda *_: "qwen35"
+    TextModel._set_vocab_glm = TextModel._set_vocab_gpt2  # the tiny vocabulary lacks GLM's markers
+    ModelBase.load_hparams = staticmethod(lambda *_, **__: json.loads((folder / "config.json").read_text()))
+    out = folder / "out.gguf"
+    sys.argv = [
+        str(llama_cpp / "convert_hf_to_gguf.py"),
+        str(folder),
+        "--outtype",
+        "f32",
+        "--outfile",
+        str(out),
+    ]
+    runpy.run_path(sys.argv[0], run_name="__main__")
+    reader = gguf.GGUFReader(out)
+    return {
+        "metadata": {
+            k: f.contents() for k, f in reader.fields.items() if not k.startswith(("GGUF.", "general."))
+        },
+        "tensors": {t.name: [t.shape[::-1].tolist(), tiny.fingerprint(t.data)] for t in reader.tensors},
+    }
+
+
+def write_json(path, entries):
+    lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items())
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
