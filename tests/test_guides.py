@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import numpy as np
 import pydantic
 import pytest
-from test_tool_parsing import TOOLS, USER, chat, hermes, using, xml  # noqa: F401
+from test_tool_parsing import TOOLS, USER, chat, glm, hermes, using, xml  # noqa: F401
 
 from strata._chat import Guides, Schema, as_tools
 from strata._errors import SchemaError
@@ -17,7 +17,7 @@ from strata._errors import SchemaError
 
 TOTAL = Schema({"type": "object", "properties": {"total": {"type": "integer"}}, "required": ["total"]})
 PADDING = 45
-every_syntax = using("xml", "hermes", "llama3", "granite", "toolless")
+every_syntax = using("xml", "glm", "glm-lines", "hermes", "llama3", "granite", "toolless")
 
 
 @dataclass
@@ -66,7 +66,7 @@ def babble(chat, guide, seed):
     """What a model that knows nothing writes. It likes to close things, so that it comes to an end."""
     random, tokens = np.random.default_rng(seed), []
     closers = [*chat.tokenizer.stop_ids, *(chat.encode(text)[0] for text in '"]},\n')]
-    ending = chat.encode("\n</parameter>")
+    ending = chat.encode("</arg_value>" if chat.dialect.syntax.inner_tags else "\n</parameter>")
     while not tokens or tokens[-1] not in chat.tokenizer.stop_ids:
         assert len(tokens) < 2000
         choices = allowed(guide)
@@ -165,6 +165,8 @@ def test_whatever_a_forced_call_allows_can_be_run(chat, choice):
 
 
 CALLS = [
+    ("glm", glm("book", code="a <b>\n", days=3, seat="aisle") + glm("clock")),
+    ("glm-lines", glm("book", "\n", code="", days=3) + "\n" + glm("clock", "\n")),
     ("xml", xml("book", code="a <b>\n", days=3, seat="aisle") + "\n" + xml("clock")),
     ("hermes", hermes("book", code="007", days=3) + "\n" + hermes("clock")),
     ("toolless", hermes("book", code="007", days=3)),

@@ -5,11 +5,13 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Literal
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from strata._chat import Dialect, ReplyParser, as_tools
+from strata._chat.syntaxes import Call
 from strata._events import Reasoning, Text, ToolCall
 from strata._gguf import read_header
 from strata._text import ChatTemplate, Tokenizer
@@ -36,6 +38,12 @@ class Chat:
         metadata = dict(read_header(path).metadata)
         if template:
             metadata["tokenizer.chat_template"] = (TEMPLATES / f"{template}.jinja").read_text()
+        if template == "glm":  # its tags are tokens here, and spelled for "glm-lines"
+            tags = ["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
+            metadata["tokenizer.ggml.tokens"] = [*metadata["tokenizer.ggml.tokens"], *tags]
+            metadata["tokenizer.ggml.token_type"] = np.int32(
+                [*metadata["tokenizer.ggml.token_type"], 4, 4, 3, 3]
+            )
         self.tokenizer = Tokenizer(metadata)
         self.template = ChatTemplate(metadata, self.tokenizer)
         self.dialect = Dialect(metadata, self.tokenizer)
@@ -68,6 +76,8 @@ def chat(request):
     model, template = {
         "xml": ("mini", None),
         "hermes": ("mini", "hermes"),
+        "glm": ("mini", "glm"),
+        "glm-lines": ("mini", "glm-lines"),
         "llama3": ("mini", "llama3"),
         "granite": ("granite", None),
         "toolless": ("smollm", None),
@@ -84,6 +94,11 @@ def xml(name, **values):
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 
 
+def glm(name, gap="", **values):
+    pairs = "".join(f"<arg_key>{k}</arg_key>{gap}<arg_value>{v}</arg_value>{gap}" for k, v in values.items())
+    return f"<tool_call>{name}{gap}{pairs}</tool_call>"
+
+
 def hermes(name, **values):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': values}, ensure_ascii=False)}\n</tool_call>"
 
@@ -93,7 +108,10 @@ LISTED = json.dumps(
     [{"name": "book", "arguments": TRIP}, {"name": "clock", "arguments": {}}], ensure_ascii=False
 )
 BOTH = [("book", TRIP), ("clock", {})]
+BARE_TRIP = TRIP | {"tags": json.dumps(TRIP["tags"], ensure_ascii=False)}
 REPLIES = [
+    ("glm", "1 < 2." + glm("book", **BARE_TRIP) + glm("clock"), BOTH),
+    ("glm-lines", "\n".join(["1 < 2.", glm("book", "\n", **BARE_TRIP), glm("clock", "\n")]), BOTH),
     ("xml", "1 < 2." + xml("book", code="007", days=3, tags='["🦩", "</tool_call>"]') + xml("clock"), BOTH),
     ("hermes", f"1 < 2.\n{hermes('book', **TRIP)}\n{hermes('clock')}", BOTH),
     ("toolless", f"1 < 2.\n{hermes('book', **TRIP)}\n{hermes('clock')}", BOTH),
@@ -152,6 +170,30 @@ def test_the_next_prompt_extends_the_tokens_of_a_tool_turn(chat, reply):
     assert prompt[: len(expected)] == expected
     assert "Booked!" in chat.tokenizer.decode(prompt)
     assert "Books a trip." in chat.tokenizer.decode(prompt)
+
+
+@using("glm", "glm-lines")
+@pytest.mark.parametrize("code", ["007", "7", "", "  a\n\nb\n", "a </arg_value> b", "<arg_key>"])
+def test_glm_s_strings_are_taken_as_they_stand(chat, code):
+    for gap in ("", "\n"):
+        (call,) = chat.parse(glm("book", gap, code=code, days=1)).calls
+        assert (call.arguments, call.error) == ({"code": code, "days": 1}, None)
+
+
+@using("glm")
+@pytest.mark.parametrize("body", ["", "book now", "book<arg_key>code</arg_key>", "<arg_value>1</arg_value>"])
+def test_a_malformed_glm_call_spares_the_next(chat, body):
+    broken, sound = chat.parse(f"<tool_call>{body}</tool_call>{glm('clock')}").calls
+    assert ("malformed" in broken.error, sound.name, sound.error) == (True, "clock", None)
+
+
+@using("glm", "glm-lines")
+def test_strata_writes_a_glm_call_as_the_template_does(chat):
+    calls = [{"function": {"name": name, "arguments": arguments}} for name, arguments in BOTH]
+    prompt = chat.tokenizer.decode(
+        chat.render([USER, {"role": "assistant", "content": "", "tool_calls": calls}])
+    )
+    assert "".join(chat.dialect.syntax.write([Call(*call) for call in BOTH])) in prompt
 
 
 @using("granite")

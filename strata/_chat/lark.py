@@ -25,6 +25,12 @@ class Lark:
         """The marker's own token if the vocabulary has one, or else its spelling."""
         return f"<[{self._markers[text]}]>" if text in self._markers else literal(text)
 
+    def ended(self, text: str, marker: str) -> str:
+        """Text and then a marker. A spelled one joins the terminal, or greedy text would swallow it."""
+        if marker in self._markers:
+            return f"({self.terminal(text)} {self.marker(marker)})"
+        return self.terminal(f"{text} {literal(marker)}")
+
     def terminal(self, expression: str) -> str:
         return self._define(f"T{len(self._lines)}", expression)
 

@@ -39,7 +39,10 @@ class ReplyParser:
         self._tokenizer = tokenizer
         self._chat = chat
         self._thoughts = dialect.thoughts if chat else None
-        self._tags = {tokenizer.markers.get(tag) for tag in (*dialect.syntax.openers, dialect.syntax.closer)}
+        syntax = dialect.syntax
+        self._tags = {
+            tokenizer.markers.get(tag) for tag in (*syntax.openers, *syntax.inner_tags, syntax.closer)
+        }
         self._decoder = TextStream(tokenizer, (), continuation=structured or not chat)
         self._text = TextStream(tokenizer, stop, continuation=True)
         self._answer = _Answer(dialect.syntax, tools if chat else (), self._text, structured)
@@ -185,7 +188,7 @@ class _Answer:
         if not calls:
             self._say(rest)
             return ""
-        if cut_off and calls[-1].error:
+        if cut_off and (calls[-1].error or self._syntax.needs_closer):
             calls[-1] = calls[-1]._replace(error="the reply was cut off before the call ended")
         self._events += [understand(call, self._tools, self._syntax.quotes_strings) for call in calls]
         self._after_call = True

@@ -3,7 +3,7 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from strata._chat.lark import Lark, either, literal, regex, search_pattern, text_without
@@ -27,6 +27,8 @@ class Syntax(ABC):
 
     openers: tuple[str, ...] = ("<tool_call>",)
     closer = "</tool_call>"
+    inner_tags: tuple[str, ...] = ()  # markers that are part of a block
+    needs_closer = False  # whether a call may look whole while more arguments are to come
     leading = False  # whether an opener counts only at the start of the answer
     quotes_strings = True  # if not, every value is read as text, and only a schema can tell its type
 
@@ -114,36 +116,70 @@ class QwenXml(_Tagged):
         return "\n".join([f"<function={call.name}>", *lines, "</function>"])
 
     def _body_grammar(self, lark: Lark, tool: Tool) -> str:
-        root = tool.schema
-        forms = []
-        for form in branches(root, root):
-            required = form.get("required", [])
-            properties = form.get("properties", {})
-            parts = [literal(f"<function={tool.name}>")]
-            for key in dict.fromkeys([*properties, *required]):
-                values = [self._value(lark, option, root) for option in branches(properties.get(key), root)]
-                if values:
-                    head = literal(f"\n<parameter={key}>\n")
-                    parts.append(f"({head} {either(values)}){'' if key in required else '?'}")
-            forms.append(" ".join([*parts, literal("\n</function>")]))
-        return either(forms)
+        arguments = _bare_arguments(
+            lark, tool, lambda key: literal(f"\n<parameter={key}>\n"), self._VALUE_END, self.closer
+        )
+        return rf'{literal(f"<function={tool.name}>")} {arguments} "\n</function>"'
 
-    def _value(self, lark: Lark, schema: JsonSchema, root: JsonSchema) -> str:
-        """A value and its closing tag. They are one terminal, or greedy text would swallow the tag."""
-        end = literal(self._VALUE_END)
-        if choices := [schema["const"]] if "const" in schema else schema.get("enum"):
-            return either(literal(_bare(choice) + self._VALUE_END) for choice in choices)
-        if schema.get("type", "string") != "string":
-            definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
-            return f"{lark.json(schema | definitions)} {end}"
-        limits = [text_without(["</parameter>", self.closer])]
-        if "minLength" in schema or "maxLength" in schema:
-            limits.append(f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/")
-        if "pattern" in schema:
-            limits.append(search_pattern(schema["pattern"]))
-        if schema.get("format") in _FORMATS:
-            limits.append(regex(_FORMATS[schema["format"]]))
-        return lark.terminal(f"({' & '.join(limits)}) {end}")
+
+class Glm(Syntax):
+    """The name, then `<arg_key>` and `<arg_value>` for each argument. Strings are not quoted."""
+
+    quotes_strings = False
+    needs_closer = True
+    inner_tags = ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
+
+    _NAME = re.compile(r"\s*([^<>\s]*)\s*")
+    _ARGUMENT = re.compile(
+        r"<arg_key>([^<>]*)</arg_key>\s*<arg_value>(.*?)</arg_value>\s*(?=<arg_key>|\Z)", re.DOTALL
+    )
+
+    def __init__(self, gap: str) -> None:
+        """`gap` stands between the parts of a call: a line break up to GLM-4.6, and nothing since."""
+        self._gap = gap
+
+    def is_used_by(self, template: str) -> bool:
+        return "<tool_call>" in template and f"</arg_key>{self._gap}<arg_value>" in template.replace(
+            "\\n", "\n"
+        )
+
+    def ends_at_closer(self, body: str) -> bool:
+        return body.rfind("<arg_value>") <= body.rfind("</arg_value>")
+
+    def read(self, opener: str, body: str) -> tuple[list[Call], str]:
+        name = self._NAME.match(body)
+        assert name
+        arguments, position = {}, name.end()
+        while argument := self._ARGUMENT.match(body, position):
+            arguments[argument[1].strip()], position = argument[2], argument.end()
+        error = None
+        if not name[1] or position < len(body):
+            error = (
+                "the call is malformed: it should be a name, then <arg_key> and <arg_value> for each argument"
+            )
+        return [Call(name[1], arguments, body.strip(), error)], ""
+
+    def write(self, calls: Sequence[Call]) -> list[str]:
+        gap, tags, parts = self._gap, [Marker(tag) for tag in self.inner_tags], []
+        for call in calls:
+            parts += [gap, Marker(self.openers[0]), call.name, gap]
+            for key, value in call.arguments.items():
+                parts += [tags[0], key, tags[1], gap, tags[2], _bare(value), tags[3], gap]
+            parts.append(Marker(self.closer))
+        return parts[1:]
+
+    def grammar(self, lark: Lark, tools: Sequence[Tool], several: bool) -> str:
+        gap, tags = literal(self._gap), [lark.marker(tag) for tag in self.inner_tags]
+
+        def head(key: str) -> str:
+            return f"{gap} {tags[0]} {literal(key)} {tags[1]} {gap} {tags[2]}"
+
+        body = either(
+            f"{literal(tool.name)} {_bare_arguments(lark, tool, head, self.inner_tags[3], self.closer)}"
+            for tool in tools
+        )
+        call = lark.rule(f"{lark.marker(self.openers[0])} {body} {gap} {lark.marker(self.closer)}")
+        return f"{call} ({gap} {call})*" if several else call
 
 
 class Hermes(_Tagged):
@@ -210,7 +246,7 @@ class Llama3(Syntax):
         return either(_json_grammar(lark, tool, "parameters") for tool in tools)
 
 
-SYNTAXES = (QwenXml(), Granite(), Hermes(), Llama3())
+SYNTAXES = (QwenXml(), Glm("\n"), Glm(""), Granite(), Hermes(), Llama3())
 
 _DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
 _TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,6})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
@@ -274,6 +310,36 @@ def _json_grammar(lark: Lark, tool: Tool, key: str) -> str:
     # Cut where JSON's own tokens end: the lexer is greedy, and a JSON answer may start the same way.
     head = ("{", '"name"', ": ", literal(tool.name), ", ", literal(key), ": ")
     return f'{" ".join(map(literal, head))} {lark.json(schema)} "}}"'
+
+
+def _bare_arguments(lark: Lark, tool: Tool, head: Callable[[str], str], end: str, closer: str) -> str:
+    """Arguments whose strings are not quoted. Each is `head(key)`, its value, and the tag `end`."""
+    root = tool.schema
+    forms = []
+    for form in branches(root, root):
+        required, properties, parts = form.get("required", []), form.get("properties", {}), []
+        for key in dict.fromkeys([*properties, *required]):
+            options = branches(properties.get(key), root)
+            if values := [_bare_value(lark, option, root, end, closer) for option in options]:
+                parts.append(f"({head(key)} {either(values)}){'' if key in required else '?'}")
+        forms.append(" ".join(parts) or literal(""))
+    return either(forms)
+
+
+def _bare_value(lark: Lark, schema: JsonSchema, root: JsonSchema, end: str, closer: str) -> str:
+    if choices := [schema["const"]] if "const" in schema else schema.get("enum"):
+        return lark.ended(either(literal(_bare(choice)) for choice in choices), end)
+    if schema.get("type", "string") != "string":
+        definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
+        return f"{lark.json(schema | definitions)} {lark.marker(end)}"
+    limits = [text_without([end.strip(), closer])]
+    if "minLength" in schema or "maxLength" in schema:
+        limits.append(f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/")
+    if "pattern" in schema:
+        limits.append(search_pattern(schema["pattern"]))
+    if schema.get("format") in _FORMATS:
+        limits.append(regex(_FORMATS[schema["format"]]))
+    return lark.ended(f"({' & '.join(limits)})", end)
 
 
 def _bare(value: Any) -> str:
