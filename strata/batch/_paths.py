@@ -1,0 +1,42 @@
+"""From what a user types to files."""
+
+import glob
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+_CLUTTER = ("thumbs.db", "desktop.ini", "__macosx")
+
+
+def expand(given: str) -> Iterator[Path]:
+    """The files of a path, a folder or a glob, by name. It is an error if there are none."""
+    name = given if os.path.lexists(given) else os.path.expanduser(given)
+    if os.path.lexists(name):
+        roots = [name]
+    else:
+        roots = sorted(filter(_is_wanted, glob.iglob(name, recursive=True)))
+    empty = True
+    for root in roots:
+        for path in _walk(Path(root), ()):
+            empty = False
+            yield path
+    if empty:
+        hint = "; a str is a path, so give text as Document(id, text)" * (given.count(" ") > 2)
+        raise FileNotFoundError(f"no files at {given!r:.200}{hint}")
+
+
+def _is_wanted(path: str) -> bool:
+    """Not hidden, and not one of the files that Office and file managers leave."""
+    name = os.path.basename(path)
+    return not name.startswith((".", "~$")) and name.lower() not in _CLUTTER
+
+
+def _walk(path: Path, above: tuple[str, ...]) -> Iterator[Path]:
+    try:
+        names = sorted(filter(_is_wanted, os.listdir(path)))
+    except OSError:  # a file, or a folder whose row will say why it cannot be read
+        yield path
+        return
+    if (real := os.path.realpath(path)) not in above:  # links can form a loop
+        for name in names:
+            yield from _walk(path / name, (*above, real))
