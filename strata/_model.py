@@ -63,6 +63,7 @@ class Model:
         folder = None if cache_dir is None else Path(cache_dir).expanduser().absolute()
         cache_bytes = parse_bytes("cache_size", cache_size, 0)
         head = parse_mtp(mtp)
+        self._kv = kv
         pack = with_head(open_pack(resolve(source, progress)), head, progress)
         with ThreadPoolExecutor(1, "strata-tokenizer") as pool:  # the engine opens without the GIL
             tokenizer = pool.submit(Tokenizer, pack.metadata)

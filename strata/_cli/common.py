@@ -77,12 +77,14 @@ def progress_bars() -> Iterator[Callable[[strata.Progress], None]]:
             bar.close()
 
 
-def open_model(arguments: Namespace) -> strata.Model:
+def model_options(arguments: Namespace) -> dict[str, Any]:
     names = ("device", "context", "kv", "ram", "threads", "mtp", "cache_dir")
+    return {name: getattr(arguments, name) for name in names}
+
+
+def open_model(arguments: Namespace) -> strata.Model:
     with progress_bars() as progress:
-        return strata.Model(
-            arguments.model, progress=progress, **{name: getattr(arguments, name) for name in names}
-        )
+        return strata.Model(arguments.model, progress=progress, **model_options(arguments))
 
 
 def print_stream(stream: strata.Stream) -> None:

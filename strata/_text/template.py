@@ -26,6 +26,11 @@ class ChatTemplate:
         self._sandbox.close()
 
     @property
+    def source(self) -> str:
+        """The Jinja text that renders a chat without tools; empty if there is none."""
+        return self._source if isinstance(self._source, str) else ""
+
+    @property
     def tool_source(self) -> str:
         """The Jinja text that renders a chat with tools; empty if there is none."""
         return self._tool_source if isinstance(self._tool_source, str) else ""

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -35,30 +35,26 @@ class Corpus:
         if not self._known:
             return None
         with closing(self._entries()) as entries:
-            return sum(
-                sum(1 for _ in extractor.read(entry)) if extractor and is_table(entry) else 1
-                for entry, extractor in entries
-            )
+            return sum(1 if isinstance(entry, Document) else _count(*entry) for entry in entries)
 
-    def read(self, on_file: Callable[[str], None] = lambda path: None) -> Any:
-        """A generator of `Item`s, each with an id of its own. An exact repeat is dropped."""
+    def read(self, on_file: Callable[[str], None] = lambda path: None) -> Generator[Item, None, None]:
+        """Each item has an id of its own. An exact repeat is dropped."""
         with scratch_table("seen (id BLOB, text BLOB, PRIMARY KEY (id, text))") as table:
-            for item in self._items(on_file):
+            for item, origin in self._items(on_file):
                 content = item.text if isinstance(item, Document) else item.error
                 id, text = (hashlib.sha256(_bytes(each)).digest()[:16] for each in (item.id, content))
                 if table.execute("INSERT OR IGNORE INTO seen VALUES (?, ?)", (id, text)).rowcount:
                     (copies,) = table.execute("SELECT count(*) FROM seen WHERE id = ?", (id,)).fetchone()
-                    yield item if copies == 1 else _namesake(item, copies)
+                    yield item if copies == 1 else _namesake(item, copies, origin)
 
-    def _entries(self) -> Any:
-        """A generator of each Document with None, and of each path with its `Extractor`."""
+    def _entries(self) -> Generator[Document | tuple[Path, Extractor], None, None]:
         with ExitStack() as stack:
             settings, extractor = None, None
             for source in map(_checked, self._sources):
                 if isinstance(source, Document):
-                    yield source, None
+                    yield source
                     continue
-                if source._settings != settings:
+                if extractor is None or source._settings != settings:
                     stack.close()
                     settings = source._settings
                     extractor = stack.enter_context(closing(Extractor(settings)))
@@ -67,18 +63,26 @@ class Corpus:
                         if os.path.realpath(path) not in self._ignored:
                             yield path, extractor
 
-    def _items(self, on_file: Callable[[str], None]) -> Iterator[Item]:
+    def _items(self, on_file: Callable[[str], None]) -> Iterator[tuple[Item, str | None]]:
         with closing(self._entries()) as entries:
-            for entry, extractor in entries:
-                if extractor is None:
-                    yield _vetted(entry, None)
-                    continue
-                on_file(str(entry))
-                number = 0
-                for number, record in enumerate(extractor.read(entry), 1):
-                    yield _item(record, f"{entry}:{number}" if is_table(entry) else str(entry), str(entry))
-                if not number:
-                    yield Unreadable(str(entry), "the file has no rows", str(entry))
+            for entry in entries:
+                if isinstance(entry, Document):
+                    yield _vetted(entry, None), None
+                else:
+                    on_file(origin := str(entry[0]))
+                    yield from ((item, origin) for item in _file_items(*entry))
+
+
+def _count(path: Path, extractor: Extractor) -> int:
+    return max(1, sum(1 for _ in extractor.read(path))) if is_table(path) else 1
+
+
+def _file_items(path: Path, extractor: Extractor) -> Iterator[Item]:
+    origin, number = str(path), 0
+    for number, record in enumerate(extractor.read(path), 1):
+        yield _item(record, f"{origin}:{number}" if is_table(path) else origin, origin)
+    if not number:
+        yield Unreadable(origin, "the file has no rows", origin)
 
 
 def _checked(source: object) -> Document | Files:
@@ -110,5 +114,7 @@ def _vetted(document: Document, origin: str | None) -> Item:
     return document
 
 
-def _namesake(item: Item, number: int) -> Unreadable:
-    return Unreadable(f"{item.id} (duplicate {number})", f"an earlier document has the id {item.id!r}")
+def _namesake(item: Item, number: int, origin: str | None) -> Unreadable:
+    return Unreadable(
+        f"{item.id} (duplicate {number})", f"an earlier document has the id {item.id!r}", origin
+    )

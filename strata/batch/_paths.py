@@ -12,12 +12,13 @@ def expand(given: str) -> Iterator[Path]:
     """The files of a path, a folder or a glob, by name. It is an error if there are none."""
     name = given if os.path.lexists(given) else os.path.expanduser(given)
     if os.path.lexists(name):
-        roots = [name]
+        roots = [Path(name)]
     else:
-        roots = sorted(filter(_is_wanted, glob.iglob(name, recursive=True)))
+        found = set(map(Path, filter(_is_wanted, glob.iglob(name, recursive=True))))
+        roots = sorted(path for path in found if found.isdisjoint(path.parents))
     empty = True
     for root in roots:
-        for path in _walk(Path(root), ()):
+        for path in _walk(root, ()):
             empty = False
             yield path
     if empty:

@@ -7,6 +7,8 @@ from strata.batch._formats.html import html_text
 from strata.batch._formats.pdf import pdf_text
 from strata.batch._formats.text import FormatError, open_text
 
+__all__ = ["FormatError", "file_text"]
+
 _OLD_OFFICE = b"\xd0\xcf\x11\xe0"
 
 

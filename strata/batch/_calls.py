@@ -1,0 +1,108 @@
+"""Single calls to a Model, made from many threads, that can all be stopped at once."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from strata._conversation.choice import Choice
+from strata._conversation.history import History
+from strata._conversation.stream import Stream
+from strata._engine import Tokens
+from strata._errors import (
+    BusyError,
+    ClosedError,
+    ContextOverflowError,
+    OutOfMemoryError,
+    SchemaError,
+    TemplateError,
+)
+from strata._events import Message, Reply, Usage
+from strata._model import Model
+from strata._options import ChatOptions
+from strata._scheduling import Job, Pin
+from strata.batch._questions import Question
+from strata.batch._rows import Cost, Outcome
+
+# These are one request's own. Any other error would strike every row, and ends the job.
+ROW_ERRORS = (BusyError, ContextOverflowError, OutOfMemoryError, SchemaError, TemplateError, TimeoutError)
+
+
+class Calls:
+    def __init__(self, model: Model, options: ChatOptions) -> None:
+        self._model, self._runtime, self._options = model, model._runtime, options
+        self._live: set[Job | Stream] = set()
+        self._stopped = False
+
+    def stop(self) -> None:
+        """Calls in progress, and any that follow, raise `ClosedError`."""
+        self._stopped = True
+        for call in self._live.copy():
+            if isinstance(call, Stream):
+                call.cancel()
+            else:
+                self._runtime.scheduler.cancel(call)
+
+    def _check_going(self) -> None:
+        if self._stopped:
+            raise ClosedError("the job was stopped")
+
+    @contextmanager
+    def _stoppable(self, call: Job | Stream) -> Iterator[None]:
+        self._live.add(call)
+        try:
+            self._check_going()
+            yield
+            self._check_going()
+        finally:
+            self._live.discard(call)
+
+    def _run(self, job: Job) -> tuple[int, Cost]:
+        """The tokens that it read, and its seconds."""
+        with self._stoppable(job):
+            self._runtime.run(job)
+        assert job.started_at is not None
+        assert job.finished_at is not None
+        waited, worked = job.started_at - job.submitted_at, job.finished_at - job.started_at
+        return len(job.prompt) - job.cached, Cost(queue_seconds=waited, prompt_seconds=worked)
+
+    def read(self, prefix: Tokens, pin: Pin) -> Cost:
+        """The cost is to be added to one question's, which will count these tokens as cached."""
+        read, cost = self._run(Job(prompt=prefix, marks=self._runtime.marks(prefix)[:1], pin=pin))
+        return cost + Cost(Usage(0, -read, 0))
+
+    def ask(self, messages: list[Message], question: Question) -> Outcome:
+        try:
+            return self._choose(messages, question) if question.choices else self._chat(messages, question)
+        except ROW_ERRORS as error:
+            return Outcome(error=str(error))
+
+    def _choose(self, messages: list[Message], question: Question) -> Outcome:
+        choice = Choice(History(self._runtime, messages, self._options), None, question.choices or (), {})
+        counts, costs = zip(*map(self._run, choice.jobs), strict=True)
+        tokens = sum(len(job.prompt) for job in choice.jobs)
+        odds = choice.probabilities()
+        cost = sum(costs, Cost(Usage(tokens, tokens - sum(counts), 0)))
+        return Outcome(max(odds, key=odds.__getitem__), probabilities=odds, cost=cost)
+
+    def _chat(self, messages: list[Message], question: Question) -> Outcome:
+        options: ChatOptions = {**self._options, "schema": question.schema}
+        stream = self._model.stream(messages, **options)
+        with self._stoppable(stream), stream:
+            for _ in stream:
+                pass
+        reply, timings = stream.reply, stream.reply.timings
+        cost = Cost(reply.usage, timings.queue_seconds, timings.prompt_seconds, timings.decode_seconds)
+        if reply.finish_reason == "length":
+            return Outcome(error=self._explain_cut(reply), cut_off=True, cost=cost)
+        if question.schema is None:
+            text = reply.text.strip()
+            return Outcome(text, cost=cost) if text else Outcome(error="the answer is empty", cost=cost)
+        try:
+            return Outcome(json.loads(reply.text), cost=cost)
+        except ValueError:
+            return Outcome(error=f"a stop string cut the JSON short: {reply.text!r:.200}", cost=cost)
+
+    def _explain_cut(self, reply: Reply) -> str:
+        written = reply.usage.completion_tokens
+        limit = "max_tokens" if written == self._options.get("max_tokens") else "context"
+        return f"the answer was cut off after {written:,} tokens, by {limit}: {reply.text!r:.200}"

@@ -1,0 +1,125 @@
+"""What a job asks, and with which options."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal, Self, TypeAlias, TypedDict, get_args
+
+from strata._chat import Schema
+from strata._options import ChatOptions, check_options
+from strata._text.tokenizer import check_text
+from strata.speculative._decoder import DrafterName, SpeculativeDecoder
+
+Overflow: TypeAlias = Literal["error", "split"]
+
+# A job should give the same rows twice, and one reply that loops must not take the night.
+_DEFAULTS = {"temperature": 0.0, "max_tokens": 4096}
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    """Answered in free text, in JSON that follows `schema`, or with one of `choices` and their odds."""
+
+    text: str
+    _: KW_ONLY
+    schema: Any = None
+    choices: Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        check_text(self.text, "a question")
+        if not self.text.strip():
+            raise ValueError("a question cannot be empty")
+        if self.schema is not None:
+            Schema(self.schema)
+        if (choices := self.choices) is None:
+            return
+        if self.schema is not None:
+            raise ValueError("a question takes a schema or choices, not both")
+        if not isinstance(choices, list | tuple) or not all(isinstance(each, str) for each in choices):
+            raise TypeError(f"choices must be a list of strings, not {choices!r:.60}")
+        if len(choices) < 2 or "" in choices or len(set(choices)) < len(choices):
+            raise ValueError("choices must be two or more different strings, none of them empty")
+        object.__setattr__(self, "choices", tuple(choices))
+
+
+Questions: TypeAlias = Mapping[str, str | Question] | Sequence[str | Question] | str | Question
+
+
+class AnswerOptions(TypedDict, total=False):
+    """The options of a chat that make sense for every question of a job."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    repetition_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    timeout: float | None
+    decoder: SpeculativeDecoder | DrafterName | None
+    think: bool | int | None
+    template_options: Mapping[str, Any] | None
+
+
+@dataclass(frozen=True, slots=True)
+class Survey:
+    """All that a worker needs to answer a document, checked."""
+
+    questions: Mapping[str, Question]
+    system: str | None
+    overflow: Overflow
+    options: ChatOptions
+
+    @classmethod
+    def check(
+        cls, questions: Questions, system: str | None, overflow: Overflow, options: Mapping[str, Any]
+    ) -> Self:
+        if overflow not in get_args(Overflow):
+            raise ValueError(f'overflow must be "error" or "split", not {overflow!r}')
+        if system is not None:
+            check_text(system, "system")
+        checked = check_options(_DEFAULTS | dict(options), chat=True)
+        for name in checked.keys() - AnswerOptions.__annotations__.keys():
+            advice = ": give it to a Question" if name == "schema" else ""
+            raise TypeError(f"a job takes no option {name!r}{advice}")
+        return cls(_named(questions), system, overflow, checked)
+
+
+def _named(questions: Any) -> dict[str, Question]:
+    """Questions that come without names are named by their text."""
+    if isinstance(questions, str | Question):
+        questions = [questions]
+    if isinstance(questions, list | tuple):
+        listed = list(map(_as_question, questions))
+        questions = {question.text: question for question in listed}
+        if len(questions) < len(listed):
+            raise ValueError("two questions have the same text: name them, in a dict")
+    if not isinstance(questions, Mapping):
+        raise TypeError(f"questions must be a dict or a list, not {type(questions).__name__}")
+    if not questions:
+        raise ValueError("there are no questions")
+    for name in questions:
+        check_text(name, "a question's name")
+    return {name: _as_question(question) for name, question in questions.items()}
+
+
+def _as_question(question: object) -> Question:
+    if isinstance(question, str):
+        return Question(question)
+    if not isinstance(question, Question):
+        raise TypeError(f"a question must be a string or a Question, not {question!r:.60}")
+    return question
+
+
+def wording(question: Question) -> str:
+    """The question as the model reads it. A mask alone would not tell it what the fields mean."""
+    if question.choices:
+        return f"{question.text}\nAnswer with exactly one of: {', '.join(question.choices)}"
+    if question.schema is not None:
+        schema = json.dumps(Schema(question.schema).json_schema, ensure_ascii=False)
+        return f"{question.text}\nAnswer in JSON with this schema: {schema}"
+    return question.text

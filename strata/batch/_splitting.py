@@ -1,0 +1,31 @@
+"""Cutting a text into parts that fit."""
+
+import bisect
+import re
+from collections.abc import Callable, Iterator
+
+# Paragraph ends first. Each of the others serves only where not one piece of the kind before fits.
+_ENDS = tuple(map(re.compile, (r"\n\s*\n", r"[\n\r]", r"[.!?]\s+|[。\uff01\uff1f]", r"\s+", r"(?s:.)")))
+
+
+def split(text: str, size: int, count: Callable[[str], int]) -> Iterator[tuple[int, int]]:
+    """Spans that cover `text` with no gap or overlap, each with a `count` of at most `size`."""
+    start = 0
+    while start < len(text):
+        end = start + _first_part(text, start, size, count)
+        yield start, end
+        start = end
+
+
+def _first_part(text: str, start: int, size: int, count: Callable[[str], int]) -> int:
+    reach = 4 * size
+    while count(window := text[start : start + reach]) <= size:
+        if start + reach >= len(text):
+            return len(window)
+        reach *= 2
+    indent = len(window) - len(window.lstrip())
+    for pattern in _ENDS:
+        ends = [found.end() for found in pattern.finditer(window, indent * (pattern is not _ENDS[-1]))]
+        if fitting := bisect.bisect_right(ends, size, key=lambda end: count(window[:end])):
+            return ends[fitting - 1]
+    return 1

@@ -1,0 +1,36 @@
+"""Where a job's documents are answered: the interface, and the Model in this process."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Protocol
+
+from strata._model import Model
+from strata.batch._answering import Answerer
+from strata.batch._fingerprints import Identity
+from strata.batch._questions import Survey
+from strata.batch._rows import Outcome
+
+
+class Workers(Protocol):
+    identity: Identity
+    capacity: int  # documents at once
+
+    def submit(self, text: str, names: Sequence[str]) -> Future[dict[str, Outcome]]: ...
+
+    def close(self) -> None:
+        """Abandons whatever is unfinished."""
+
+
+class LocalWorkers:
+    def __init__(self, model: Model, survey: Survey, concurrency: int) -> None:
+        self.identity, self.capacity = Identity.of(model), concurrency
+        self._answerer = Answerer(model, survey)
+        self._pool = ThreadPoolExecutor(concurrency, "strata-document")
+
+    def submit(self, text: str, names: Sequence[str]) -> Future[dict[str, Outcome]]:
+        return self._pool.submit(self._answerer.answer, text, names)
+
+    def close(self) -> None:
+        self._answerer.stop()
+        self._pool.shutdown(cancel_futures=True)
+        self._answerer.close()
