@@ -94,7 +94,8 @@ def _report(estimate: batch.Estimate, overflow: str) -> int:
         print(line.encode(errors="backslashreplace").decode())
     print(
         f"{estimate.documents:,} documents, {estimate.tokens:,} tokens with the questions; "
-        f"{len(estimate.too_long):,} over the limit of {estimate.room:,}, {len(estimate.unreadable):,} unreadable"
+        f"{len(estimate.too_long):,} over the limit of {estimate.room:,}, "
+        f"{len(estimate.unreadable):,} unreadable"
     )
     return SOME_FAILED if estimate.unreadable or (estimate.too_long and overflow == "error") else 0
 

@@ -106,7 +106,7 @@ class Journal:
         self._index.execute("INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?)", values)
 
     def keep(self, document: str, question: str, fingerprints: tuple[str, str], rank: int) -> bool:
-        """Whether the file has an answer with one of `fingerprints`, which then takes its place in the job."""
+        """Whether the file has an answer with one of `fingerprints`, which then takes this `rank`."""
         update = "UPDATE rows SET rank = ? WHERE key = ? AND NOT failed AND fingerprint IN (?, ?)"
         return bool(self._index.execute(update, (rank, _key(document, question), *fingerprints)).rowcount)
 
@@ -141,7 +141,7 @@ class Journal:
             start += len(line)
 
     def tidy(self) -> None:
-        """Leave each row once: other jobs' rows first, then this one's in order. Nothing may be added after."""
+        """The last step. Leaves each row once: other jobs' rows first, then this one's in order."""
         if not self._changed:
             return
         with claim(self._path) as draft:
