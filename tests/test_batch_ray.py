@@ -1,0 +1,69 @@
+"""Batch jobs on a Ray cluster of this machine alone."""
+
+import os
+import signal
+import tempfile
+from pathlib import Path
+
+import pytest
+from batch_kit import QUESTIONS, documents, pairs, read_rows
+
+import strata
+from strata.batch import Cluster, run
+
+
+@pytest.fixture(scope="module")
+def ray():
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory(prefix="ray") as home:
+        # These keep Ray on the loopback interface. Without the file, its head asks which cloud it is in.
+        Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+        patch.setenv("HOME", home)
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        ray = pytest.importorskip("ray")
+        ray.init("local", num_cpus=2, include_dashboard=False, object_store_memory=80 << 20, _temp_dir=home)
+        yield ray
+        ray.shutdown()
+
+
+def live_workers(ray):
+    return [actor["Pid"] for actor in ray._private.state.actors().values() if actor["State"] == "ALIVE"]
+
+
+def test_the_rows_are_the_same_though_a_worker_is_killed(ray, mini_path, tmp_path, caplog):
+    killed, seen = [], []
+
+    def kill_one(row):
+        seen.append(row)
+        if not killed and len(seen) >= 6 and len(workers := live_workers(ray)) == 2:
+            killed.append(workers[0])
+            os.kill(workers[0], signal.SIGKILL)
+
+    some, here, there = documents(30), tmp_path / "here.jsonl", tmp_path / "there.jsonl"
+    summary = run(Cluster(mini_path, workers=2), some, QUESTIONS, out=there, on_row=kill_one, think=False)
+    assert killed
+    assert (summary.answered, summary.failed, len(set(pairs(seen)))) == (60, 0, 60)
+    assert "worker was lost" in caplog.text
+
+    with strata.Model(mini_path, threads=1) as model:
+        run(model, some, QUESTIONS, out=here, think=False)
+        assert run(model, some, QUESTIONS, out=there, think=False).kept == 60
+    costs = {"usage": None, "timings": None}
+    assert [row | costs for row in read_rows(there)] == [row | costs for row in read_rows(here)]
+
+
+def test_a_model_that_cannot_be_opened_ends_the_job(ray, tmp_path):
+    (path := tmp_path / "model.gguf").write_text("not a model")
+    with pytest.raises(strata.ModelFileError, match=r"model\.gguf"):
+        run(Cluster(path), documents(1), "Q", out=tmp_path / "rows.jsonl")
+
+
+def test_a_job_does_not_wait_for_workers_for_ever(ray, mini_path, tmp_path):
+    cluster = Cluster(mini_path, actor_options={"num_gpus": 64}, patience=0.5)
+    with pytest.raises(strata.BackendError, match="no Ray worker"):
+        run(cluster, documents(1), "Q", out=tmp_path / "rows.jsonl")
+
+
+def test_the_models_arguments_are_checked_at_once():
+    with pytest.raises(TypeError, match="contxt"):
+        Cluster("model.gguf", contxt=5)
