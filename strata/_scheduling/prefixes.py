@@ -125,12 +125,17 @@ class PrefixCache:
         self._entries = [entry for entry in self._entries if not shared_length(entry.tokens[:1], tokens)]
         if self._archive and len(tokens):
             self._archive.distrust(tokens)
-    def retire(self, prefix: Tokens) -> None:
-        """Move `prefix` to the archive, and drop all that begins with it and is not pinned."""
+
+    def retire(self, prefix: Tokens, common: int) -> None:
+        """Move `prefix` to the archive. Drop what continues it, and its snapshots past `common` tokens."""
         if self._archive and self.held(prefix) == len(prefix) and (sequence := self.find(prefix)[0]):
             self._archive.put(sequence)
-        continuing = (old for old in self._entries if shared_length(old.tokens, prefix) == len(prefix))
-        self.forget(frozenset(entry.key for entry in continuing))
+        related = (
+            entry.key
+            for entry in self._entries
+            if common < shared_length(entry.tokens, prefix) == min(len(entry.tokens), len(prefix))
+        )
+        self.forget(frozenset(related))
 
     def _insert(self, sequence: Sequence) -> Entry:
         new = Entry(next(self._keys), sequence, sequence.tokens(), sequence.floor)

@@ -22,7 +22,7 @@ class Answerer:
         self._survey, self._context = survey, model.context
         self._prompts = Prompts(runtime, survey)
         self._calls = Calls(model, survey.options)
-        self._reader = Reader(runtime, self._calls)
+        self._reader = Reader(runtime, self._calls, self._prompts.common)
         self._pool = ThreadPoolExecutor(min(64, runtime.engine.max_outputs), "strata-question")
 
     def stop(self) -> None:
@@ -65,7 +65,9 @@ class Answerer:
         return dict(zip(names, outcomes, strict=True))
 
     def _answer_in_parts(self, text: str, names: Sequence[str]) -> dict[str, Outcome]:
-        spans = list(split(text, self._prompts.part_size(), self._prompts.count))
+        spans = list(
+            split(text, self._prompts.part_size(), lambda each: self._prompts.count(_prompts.part(each)))
+        )
         found: dict[str, list[Outcome]] = {name: [] for name in names}
         for start, end in spans:
             going = [name for name, so_far in found.items() if not so_far or so_far[-1].error is None]

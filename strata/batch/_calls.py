@@ -67,6 +67,7 @@ class Calls:
 
     def read(self, prefix: Tokens, pin: Pin) -> Cost:
         """The cost is to be added to one question's, which will count these tokens as cached."""
+        self._runtime.check_ids(prefix)
         read, cost = self._run(Job(prompt=prefix, marks=self._runtime.marks(prefix)[:1], pin=pin))
         return cost + Cost(Usage(0, -read, 0))
 

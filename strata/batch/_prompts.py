@@ -44,6 +44,8 @@ class Prompts:
         self._runtime, self._survey = runtime, survey
         self._wordings = {name: wording(question) for name, question in survey.questions.items()}
         self.frame = len(self.prefix(""))
+        self.common = shared_length(self._render(whole("a"), ""), self._render(whole("1"), ""))
+        self._bare = len(self._render("", ""))
         self.asking = {
             name: len(self._render("", text)) - self.frame for name, text in self._wordings.items()
         }
@@ -72,17 +74,26 @@ class Prompts:
         return a[: shared_length(a, b)]
 
     def count(self, material: str) -> int:
-        return len(self._runtime.tokenizer.encode(material, False))
+        """As the template writes it, unless it is far too long for that to matter."""
+        if (
+            len(material) > self._runtime.context
+            and (tokens := self._length(material)) > 2 * self._runtime.context
+        ):
+            return tokens
+        return len(self._render(material, "")) - self._bare
+
+    def _length(self, text: str) -> int:
+        return len(self._runtime.tokenizer.encode(text, False))
 
     def spare(self, name: str, room: int = _LEAST_ROOM) -> int:
         """The tokens that a question and `room` for its answer leave for the material."""
         context = self._runtime.context
         if choices := self._survey.questions[name].choices:
-            room = max(map(self.count, choices)) + 8  # a thought that the template opens is closed
+            room = max(map(self._length, choices)) + 8  # a thought that the template opens is closed
         else:
             room = min(room, self._survey.options.get("max_tokens") or room, context // 4)
         return context - self.frame - self.asking[name] - room - 4  # tokens may merge otherwise at the joins
 
     def part_size(self) -> int:
         """One size for all questions, so that they share the parts."""
-        return max(16, min(self.spare(name, _PART_ROOM) for name in self.asking) - self.count(part("")))
+        return max(self.count(part("")) + 16, min(self.spare(name, _PART_ROOM) for name in self.asking))

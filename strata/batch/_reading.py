@@ -14,8 +14,9 @@ from strata.batch._rows import Cost
 
 
 class Reader:
-    def __init__(self, runtime: Runtime, calls: Calls) -> None:
-        self._runtime, self._calls = runtime, calls
+    def __init__(self, runtime: Runtime, calls: Calls, common: int) -> None:
+        """All documents begin with the same `common` tokens, whose state is worth keeping."""
+        self._runtime, self._calls, self._common = runtime, calls, common
         self._room = threading.Condition()
         self._held = 0  # bytes
         self._finished: list[Tokens] = []
@@ -46,4 +47,5 @@ class Reader:
             finished, self._finished = self._finished, []
         with suppress(ClosedError):
             for prefix in finished:
-                self._runtime.scheduler.call(partial(PrefixCache.retire, prefix=prefix)).result()
+                retire = partial(PrefixCache.retire, prefix=prefix, common=self._common)
+                self._runtime.scheduler.call(retire).result()
