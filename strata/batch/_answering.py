@@ -33,6 +33,12 @@ class Answerer:
         self._reader.release()
 
     def answer(self, text: str, names: Sequence[str]) -> dict[str, Outcome]:
+        try:
+            return self._answer(text, names)
+        except ROW_ERRORS as error:  # a template may refuse a text even to count it
+            return dict.fromkeys(names, Outcome(error=str(error)))
+
+    def _answer(self, text: str, names: Sequence[str]) -> dict[str, Outcome]:
         material = _prompts.whole(text)
         tokens = self._prompts.count(material)
         too_long = [name for name in names if tokens > self._prompts.spare(name)]
