@@ -87,3 +87,11 @@ def test_drafts_right_or_wrong_leave_a_script_as_it_is(drafts):
     with scripted_model(replies) as model:
         assert [model.chat("abc", decoder=decoder).text for _ in replies] == replies
     assert 0 < decoder.stats.accepted < decoder.stats.drafted
+
+
+def test_a_long_prompt_takes_one_reply_and_a_prefill_none():
+    with scripted_model(["first", "second"]) as model:
+        assert model.chat("x" * 1500).text == "first"
+        session = model.session(system="Be brief.")
+        session.prefill()
+        assert (session.chat("Hi").text, len(model.requests)) == ("second", 2)

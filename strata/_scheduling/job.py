@@ -57,10 +57,14 @@ class Job:
         return 0 if self.sequence is None else len(self.sequence)
 
     @property
+    def outputs(self) -> int:
+        """How many of the prompt's last rows it needs the logits of."""
+        return len(self.logits) if self.logits is not None else int(self.sampler is not None)
+
+    @property
     def reusable(self) -> Tokens:
         """`unread` without the last rows, which must be computed since no cache holds logits."""
-        fresh = len(self.logits) if self.logits is not None else int(self.sampler is not None)
-        return self.unread[: len(self.unread) - fresh]
+        return self.unread[: len(self.unread) - self.outputs]
 
     @property
     def behind_leader(self) -> bool:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from strata._engine import Engine, Sequence, Work
+from strata._engine import Engine, Sequence, Tokens, Work
 from strata._errors import BackendError, BusyError, ClosedError, OutOfMemoryError
 from strata._native import AbortedError
 from strata._scheduling.bell import Bell
@@ -108,6 +108,13 @@ class Scheduler:
         """Make the worker look at its jobs again, as when a reader has taken tokens from a paused one."""
         self._engine.yield_now()
         self._bell.ring()
+
+    def wants_logits(self, tokens: Tokens) -> bool:
+        """Whether a running request uses the logits after `tokens`. Others are computed only as a check."""
+        return any(
+            shared_length(job.prompt, tokens) == len(tokens) > len(job.prompt) - job.outputs
+            for job in self._running.copy()
+        )
 
     def stats(self) -> Stats:
         self.check_alive()

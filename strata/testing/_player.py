@@ -38,6 +38,7 @@ class Player(Backend):
 
     def __init__(self, reply_to: Callable[[list[int]], list[int]]) -> None:
         self._reply_to = reply_to
+        self.is_request: Callable[[NDArray[np.int32]], bool] = lambda tokens: True  # or just a chunk of one
         self._plays: list[_Play] = []  # the newest first
         self._next: list[int] = []
 
@@ -55,6 +56,9 @@ class Player(Backend):
                 self._next += map(self._find(prefixes[0]).after, prefixes)
                 continue
             for prompt in prefixes:
+                if not self.is_request(prompt):
+                    self._next.append(END)
+                    continue
                 whole = np.array([*prompt, *self._reply_to(prompt.tolist())], np.int32)
                 self._plays.insert(0, _Play(whole, served=len(prompt)))
                 self._next.append(self._plays[0].after(prompt))
