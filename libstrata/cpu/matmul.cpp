@@ -9,8 +9,8 @@
 //   step, finish   multiply operands into a sum, and turn that into floats
 //   kTokens        how many tokens' sums fit in registers
 #include "cpu/product.h"
+#include "cpu/strip.h"
 #include "cpu/tile.h"
-#include "quant/formats.h"
 
 namespace strata::cpu {
 namespace {
@@ -177,8 +177,10 @@ struct Unpacker<F> {
       Ints codes[kGroups][8], factors[1 + F::kHasMinimum][Tile::kHalves][8];
       for (int r = 0; r < 8; ++r) {
         const Block block = rows[r] + at;
+        const StripCodes<F, Dot::kBias - kCentre> strip(block);
         STRATA_UNROLL for (int g = 0; g < kGroups; ++g) {
-          codes[g][r] = std::bit_cast<Ints>(quant::biased_codes<F, Dot::kBias - kCentre>(block, g));
+          codes[g][r] =
+              std::bit_cast<Ints>(group_of_row(strip.at(g - g % kRowGroups, kGroups), g % kRowGroups));
         }
         STRATA_UNROLL for (int i = 0; i < (1 + F::kHasMinimum) * Tile::kHalves; ++i) {
           const int which = i / Tile::kHalves, h = i % Tile::kHalves;

@@ -4,7 +4,7 @@
 // inputs, and sums each four neighbouring products.
 #include "cpu/math.h"
 #include "cpu/product.h"
-#include "quant/formats.h"
+#include "cpu/strip.h"
 
 namespace strata::cpu {
 namespace {
@@ -16,7 +16,7 @@ constexpr int kPrefetchBytes = 2048;
 constexpr int kMostTokens = 4;
 
 // 256 columns of a token. A sum includes its group's scale, and a last strip is padded with zeros.
-struct Strip {
+struct alignas(RowBytes) Strip {
   Bytes codes[8];
   float scales[8], sums[8], half_sums[2][8];
 };
@@ -89,7 +89,10 @@ class Rows<F, kTokens> {
       ahead_ = read_scales(s + 1 < whole_ ? strip_ + kStripBytes
                            : last_row     ? strip_
                                           : strip_ + kStripBytes + offset(rest_));
-      STRATA_UNROLL for (int g = 0; g < 8; ++g) add_group(g, g % 2, s, factors, sums);
+      const Codes codes(strip_);
+      STRATA_UNROLL for (int g = 0; g < 8; g += kRowGroups) {
+        add_groups(codes.at(g), g, g / kRowGroups % 2, s, factors, sums);
+      }
     }
     if constexpr (F::kWeights < 256) {
       if (rest_) {
@@ -100,14 +103,14 @@ class Rows<F, kTokens> {
           whole = padded;
         }
         apply_scales(read_scales(whole), whole_, factors, sums);
-        for (int g = 0; g < rest_; ++g) {
+        for (int g = 0; g < rest_; g += kRowGroups) {
           __builtin_prefetch(strip_ + kPrefetchBytes + offset(g));
-          add_group(g, 0, whole_, factors, sums);
+          add_groups(Codes(strip_).at(g, rest_), g, 0, whole_, factors, sums);
         }
         strip_ += offset(rest_);
       }
     }
-    STRATA_UNROLL for (int t = 0; t < kTokens; ++t) totals[t] = sums[t][0] + sums[t][1];
+    STRATA_UNROLL for (int t = 0; t < kTokens; ++t) totals[t] = fold_row(sums[t][0] + sums[t][1]);
   }
 
  private:
@@ -116,12 +119,11 @@ class Rows<F, kTokens> {
                        kStripBytes = 8 / kGroups * F::kBytes;
   static_assert(!F::kHasMinimum || Dot::kBias == 0);
 
-  using Sums = Floats[kTokens][2];  // two chains of additions
+  using Codes = StripCodes<F, Dot::kBias>;
+  using Factors = GroupFactors<kHalves>[kTokens];
+  using Sums = RowFloats[kTokens][2];  // two chains of additions
   struct Scales {
     Floats scale[kHalves], minimum[kHalves];
-  };
-  struct Factors {
-    float of[kTokens][kHalves][8];
   };
 
   // Of the block that holds a strip's group g.
@@ -141,22 +143,21 @@ class Rows<F, kTokens> {
     STRATA_UNROLL for (int t = 0; t < kTokens; ++t) {
       const Strip& input = inputs_[t][s];
       STRATA_UNROLL for (int h = 0; h < kHalves; ++h) {
-        store(factors.of[t][h], scales.scale[h] * load<Floats>(input.scales));
+        factors[t].set(h, scales.scale[h] * load<Floats>(input.scales));
         if constexpr (F::kHasMinimum || Dot::kBias != 0) {
           const Floats excess = F::kHasMinimum ? scales.minimum[h] : scales.scale[h] * float(Dot::kBias);
-          sums[t][h] = fma(-excess, load<Floats>(kHalves == 1 ? input.sums : input.half_sums[h]), sums[t][h]);
+          sums[t][h] = fma(-pad_row(excess),
+                           pad_row(load<Floats>(kHalves == 1 ? input.sums : input.half_sums[h])), sums[t][h]);
         }
       }
     }
-    asm("" : "+m"(factors));  // a splat from memory is free; a shuffle is not
   }
 
-  STRATA_INLINE void add_group(int g, int chain, size_t s, const Factors& factors, Sums& sums) const {
-    const Bytes codes = quant::biased_codes<F, Dot::kBias>(strip_ + offset(g), g % kGroups);
+  STRATA_INLINE void add_groups(RowBytes codes, int g, int chain, size_t s, const Factors& factors,
+                                Sums& sums) const {
     STRATA_UNROLL for (int t = 0; t < kTokens; ++t) {
-      const auto& of = factors.of[t];
-      const Floats factor = kHalves == 1 ? splat<Floats>(of[0][g]) : splat_two(of[0][g], of[kHalves - 1][g]);
-      sums[t][chain] = fma(to_floats(Dot::dot(codes, inputs_[t][s].codes[g])), factor, sums[t][chain]);
+      const auto products = Dot::dot(codes, load<RowBytes>(&inputs_[t][s].codes[g]));
+      sums[t][chain] = fma(to_floats(products), factors[t].spread(g), sums[t][chain]);
     }
   }
 

@@ -2,6 +2,7 @@
 //
 //   Bytes, Ints, Floats   32 bytes on every target: one group of codes, or eight 32-bit lanes
 //   Vec, IntVec           the widest register, of kLanes lanes, for tiled products
+//   RowBytes, RowFloats   kRowGroups groups side by side, for products along a row
 //
 // All take C++ operators, with scalars too. Every build of the kernels is a library of its own, so the
 // linker never mixes inline functions compiled for different targets.
@@ -58,6 +59,31 @@ STRATA_INLINE float to_floats(int value) { return float(value); }
 #endif
 
 namespace strata {
+
+#if !defined(__AVX512VNNI__)
+constexpr int kRowGroups = 1;
+using RowBytes = Bytes;
+using RowFloats = Floats;
+
+STRATA_INLINE RowBytes row_of_groups(auto group) { return group(0); }
+STRATA_INLINE Bytes group_of_row(RowBytes row, int) { return row; }
+STRATA_INLINE RowFloats pad_row(Floats lanes) { return lanes; }
+STRATA_INLINE Floats fold_row(RowFloats lanes) { return lanes; }
+
+// A factor for each of eight groups, or for each of their halves, to spread over the lanes of that group.
+template <int kHalves>
+struct GroupFactors {
+  STRATA_INLINE void set(int half, Floats factors) {
+    store(of[half], factors);
+    asm("" : "+m"(of[half]));  // a splat from memory is free; a shuffle is not
+  }
+  STRATA_INLINE RowFloats spread(int g) const {
+    return kHalves == 1 ? splat<Floats>(of[0][g]) : splat_two(of[0][g], of[kHalves - 1][g]);
+  }
+
+  float of[kHalves][8];
+};
+#endif
 
 // Moves `width` bits of each byte from bit `from` to bit `to`, and clears the rest.
 STRATA_INLINE Bytes bits(Bytes bytes, int from, int width, int to = 0) {

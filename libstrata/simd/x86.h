@@ -145,18 +145,57 @@ STRATA_INLINE Bytes bit_masks(const void* from) {
 
 #if defined(__AVX512VNNI__)
 
+constexpr int kRowGroups = 2;
+using RowBytes [[gnu::vector_size(64)]] = uint8_t;
+using RowFloats = Vec;
+
+// The masks keep GCC 12 from warning about lanes that its own headers leave undefined.
+STRATA_INLINE RowBytes row_of_groups(auto group) {
+  return RowBytes(
+      _mm512_maskz_inserti64x4(0xff, _mm512_castsi256_si512(__m256i(group(0))), __m256i(group(1)), 1));
+}
+STRATA_INLINE Bytes group_of_row(RowBytes row, int i) {
+  const IntVec v = IntVec(row);
+  return Bytes(i ? __builtin_shufflevector(v, v, 8, 9, 10, 11, 12, 13, 14, 15)
+                 : __builtin_shufflevector(v, v, 0, 1, 2, 3, 4, 5, 6, 7));
+}
+STRATA_INLINE RowFloats pad_row(Floats lanes) {
+  return _mm512_maskz_mov_ps(0xff, _mm512_castps256_ps512(lanes));
+}
+STRATA_INLINE Floats fold_row(RowFloats v) {
+  return __builtin_shufflevector(v, v, 0, 1, 2, 3, 4, 5, 6, 7) +
+         __builtin_shufflevector(v, v, 8, 9, 10, 11, 12, 13, 14, 15);
+}
+STRATA_INLINE Vec to_floats(IntVec values) { return __builtin_convertvector(values, Vec); }
+
+template <int kHalves>
+struct GroupFactors {
+  STRATA_INLINE void set(int half, Floats factors) {
+    all = half ? _mm512_maskz_insertf32x8(0xffff, all, factors, 1) : _mm512_castps256_ps512(factors);
+  }
+  STRATA_INLINE RowFloats spread(int g) const {
+    constexpr int k = 8 * (kHalves - 1);
+    const IntVec lanes = {0, 0, 0, 0, k, k, k, k, 1, 1, 1, 1, k + 1, k + 1, k + 1, k + 1};
+    return _mm512_maskz_permutexvar_ps(0xffff, __m512i(lanes + g), all);
+  }
+
+  Vec all;
+};
+
 template <int kLowest, int kHighest>
 struct RowDot {
   static constexpr int kBias = -kLowest;
-  STRATA_INLINE static Ints dot(Bytes weights, Bytes inputs) {
-    return Ints(_mm256_dpbusd_epi32(_mm256_setzero_si256(), __m256i(weights), __m256i(inputs)));
+  STRATA_INLINE static IntVec dot(RowBytes weights, RowBytes inputs) {
+    return IntVec(_mm512_dpbusd_epi32(_mm512_setzero_si512(), __m512i(weights), __m512i(inputs)));
   }
 };
 
 struct VnniDot {
   static constexpr int kBias = 128, kParts = 1, kTokens = 6;
   STRATA_INLINE static Ints part(Ints quads, int) { return quads; }
-  STRATA_INLINE static Ints seeds(Bytes inputs) { return -RowDot<0, 0>::dot(Bytes{} + kBias, inputs); }
+  STRATA_INLINE static Ints seeds(Bytes inputs) {
+    return -Ints(_mm256_dpbusd_epi32(_mm256_setzero_si256(), __m256i(Bytes{} + kBias), __m256i(inputs)));
+  }
   STRATA_INLINE static Ints add(Ints a, Ints b) { return a + b; }
   STRATA_INLINE static IntVec step(IntVec sum, IntVec weights, IntVec inputs) {
     return IntVec(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(inputs)));

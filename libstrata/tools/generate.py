@@ -9,6 +9,17 @@ import gguf.quants
 import numpy as np
 
 
+def packed_codebook(name: str, grid: np.ndarray) -> list[str]:
+    """For cpu/strip.h: the distinct values as eight bytes, and each entry as their numbers in 16 bits."""
+    levels, numbers = np.unique(grid, return_inverse=True)
+    places = np.arange(grid.shape[1])
+    words = (numbers.reshape(grid.shape) << places % 2 * 8 + places // 2 * (16 // len(places))).sum(1)
+    return [
+        f"constexpr uint64_t kLevels{name} = {int.from_bytes(levels.astype(np.uint8).tobytes(), 'little')}u;",
+        f"alignas(64) STRATA_TABLE uint16_t kWords{name}[] = {{{','.join(map(str, words))}}};",
+    ]
+
+
 def codebooks() -> str:
     """Each codebook entry is one integer that holds its 4 or 8 signed bytes."""
     lines = ["#pragma once", "#include <cstdint>", "namespace strata::quant {"]
@@ -25,6 +36,8 @@ def codebooks() -> str:
         grid = format_.grid.reshape(format_.grid_shape)
         if name == "IQ1_S":  # it adds or subtracts an eighth, so entries count in eighths, from the lower
             grid = grid * 8 - 1
+        else:
+            lines += ["#if defined(__AVX512VNNI__)", *packed_codebook(name, grid), "#endif"]
         if name == "IQ3_S":  # entries 256 apart share their bytes
             grid = (grid[:256] + 16 * grid[256:]).astype(np.uint8)
         table(f"Grid{name}", grid)
