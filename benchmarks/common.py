@@ -38,7 +38,7 @@ class Row:
 
 
 def _line(name: str, figure: str, must: str, aim: str, spread: str, note: str) -> str:
-    return f"{name:<52}{figure:>10}  {must:<14}{aim:<14}{spread:<24}{note}".rstrip()
+    return f"{name:<66}{figure:>10}  {must:<14}{aim:<14}{spread:<24}{note}".rstrip()
 
 
 def print_table(rows: Iterable[Row]) -> None:
