@@ -8,7 +8,8 @@ logits.npz         for prompts.json, computed in float32 and stored as float16. 
                    layer in transformers, since llama.cpp runs it without its indexer
 llama_cpp.json     what llama.cpp's converter writes: metadata, and each tensor's shape and fingerprint
 
-llama.cpp's GGUF files stay in the work folder, as NAME/out.gguf.
+After adding a model, run this, then prompts.py, then this again. llama.cpp's GGUF files stay in the work
+folder, as NAME/out.gguf.
 """
 
 import json

@@ -31,7 +31,8 @@ def load(name):
 
 
 def prompt(name):
-    return np.int32(json.loads((HERE / "prompts.json").read_text())[name])
+    """A family that prompts.py has not seen yet has any tokens."""
+    return np.int32(json.loads((HERE / "prompts.json").read_text()).get(name, range(LENGTH)))
 
 
 def save(folder, name):
