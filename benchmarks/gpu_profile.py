@@ -1,4 +1,4 @@
-"""Where a GPU's time goes, by kernel and launch shape. It needs PyTorch, for its binding of the CUDA profiler."""
+"""Where a GPU's time goes, by kernel and launch shape. It needs PyTorch, which binds the CUDA profiler."""
 
 import json
 import re
@@ -30,6 +30,5 @@ def profile(title: str, work: Callable[[], object], steps: int = 1, lines: int =
     total = sum(map(sum, spent.values()))
     print(f"{title}: {total / steps:.0f} us and {len(events) / steps:.0f} launches a step")
     for name, times in sorted(spent.items(), key=lambda item: -sum(item[1]))[:lines]:
-        print(
-            f"  {name:<40}{len(times) / steps:7.1f} x{sum(times) / len(times):9.1f} us{sum(times) / total:7.1%}"
-        )
+        share, mean = sum(times) / total, sum(times) / len(times)
+        print(f"  {name:<40}{len(times) / steps:7.1f} x{mean:9.1f} us{share:7.1%}")

@@ -39,10 +39,13 @@ class Device:
     source: str | Table
     index: int = 0
     memory_limit: int = 0
+    page_limit: int = 0
+    first_op: int = 0
 
     def fields(self) -> dict[str, Any]:
         """Those of a `strata_device`. They own what they point to."""
-        common = {"size": ffi.sizeof("strata_device"), "index": self.index, "memory_limit": self.memory_limit}
+        numbers = ("index", "memory_limit", "page_limit", "first_op")
+        common = {"size": ffi.sizeof("strata_device")} | {name: getattr(self, name) for name in numbers}
         if isinstance(self.source, Table):
             return common | {"backend": self.source.struct}
         return common | {"library": ffi.new("char[]", os.fsencode(self.source))}
@@ -143,6 +146,7 @@ class Work:
     tentative: bool = False
     draft: bool = False  # run the draft head instead, and leave the sequence as it was
     snapshot_rows: SequenceOf[int] = ()
+    upcoming: Tokens | None = None  # those of the next step, for the disk to get ready
     snapshots: list[Sequence] = field(default_factory=list)  # is filled, one for each of `snapshot_rows`
 
     @property
@@ -164,6 +168,10 @@ class Engine:
         state_limit: int = 0,
         cpu: str | None = None,
         devices: SequenceOf[Device] = (),
+        slice_rows: int = 0,
+        repeatable: bool = False,
+        expert_ram: int = 0,
+        expert_scores: SequenceOf[float] = (),
     ) -> None:
         self.max_rows, self.max_outputs, self.state_limit = max_rows, max_outputs, state_limit
         self.lock = threading.RLock()  # re-entrant, because a Sequence may be collected at any point
@@ -175,6 +183,7 @@ class Engine:
         paths = [ffi.new("char[]", os.fsencode(path)) for path in compiled.files]
         device_fields = [device.fields() for device in devices]
         pointers = {
+            "expert_scores": ffi.new("float[]", list(expert_scores)),
             "files": ffi.new("char*[]", paths),
             "cpu": ffi.new("char[]", cpu.encode()) if cpu else ffi.NULL,
             "devices": ffi.new("strata_device[]", device_fields),
@@ -191,6 +200,10 @@ class Engine:
             op_count=compiled.trunk_ops,
             draft_op_count=len(compiled.ops) - compiled.trunk_ops,
             device_count=len(devices),
+            flags=repeatable * lib.STRATA_REPEATABLE,
+            slice_rows=slice_rows,
+            expert_ram=expert_ram,
+            expert_score_count=len(expert_scores),
             buffer_widths=compiled.widths,
             ops=compiled.ops,
             **pointers,
@@ -202,7 +215,7 @@ class Engine:
             lib.strata_engine_close(handle[0])
             raise
         self._handle = handle[0]
-        info = self._describe()
+        info = self.describe()
         self.threads: int = info.threads
         self.vocabulary: int = info.vocabulary
         self.declined_ops: int = info.declined_ops
@@ -240,7 +253,8 @@ class Engine:
                     table.failure = None
                     raise BackendError(f"the backend raised {cause!r}") from cause
 
-    def _describe(self) -> Any:
+    def describe(self) -> Any:
+        """A `strata_engine_info`."""
         info = new("strata_engine_info")
         with self.lock:
             call(lib.strata_engine_describe, self.handle, info)
@@ -248,7 +262,15 @@ class Engine:
 
     @property
     def state_bytes(self) -> int:
-        return int(self._describe().state_bytes)
+        return int(self.describe().state_bytes)
+
+    def expert_scores(self) -> NDArray[np.float32]:
+        scores = np.empty(self.describe().experts, np.float32)
+        if len(scores):
+            call(
+                lib.strata_engine_expert_scores, self.handle, ffi.from_buffer("float[]", scores), len(scores)
+            )
+        return scores
 
     def bytes_for(self, tokens: int) -> int:
         """The state of a sequence of this length while it takes a step."""
@@ -273,17 +295,17 @@ class Engine:
 
     def step(self, works: SequenceOf[Work]) -> None:
         structs = ffi.new("strata_work[]", len(works))
-        alive = []
+        alive: list[Any] = []
         for struct, work in zip(structs, works, strict=True):
             struct.size = ffi.sizeof("strata_work")
             struct.flags = work.decode * lib.STRATA_DECODE + work.tentative * lib.STRATA_TENTATIVE
             struct.flags += work.draft * lib.STRATA_DRAFT
             struct.sequence = work.sequence.handle
             if work.tokens is not None:
-                struct.tokens, struct.token_count = (
-                    ffi.from_buffer("int32_t[]", work.tokens),
-                    len(work.tokens),
-                )
+                tokens = work.tokens if work.upcoming is None else np.r_[work.tokens, work.upcoming]
+                alive.append(ffi.from_buffer("int32_t[]", tokens))
+                struct.tokens, struct.token_count = alive[-1], len(work.tokens)
+                struct.upcoming = len(tokens) - len(work.tokens)
             if work.logits is not None:
                 struct.logits, struct.logit_rows = ffi.from_buffer("float[]", work.logits), len(work.logits)
             if work.sampler:

@@ -16,11 +16,10 @@ import numpy as np
 
 from strata._native import ffi, lib
 from strata.backends import NumpyBackend
-from strata.backends._table import Table, array, describe_op, describe_step, describe_weight
+from strata.backends._table import KINDS, Table, array, describe_op, describe_step, describe_weight
 
 DEVICE, MAPPED = lib.STRATA_DEVICE_MEMORY, lib.STRATA_MAPPED_MEMORY
 POISON = 0xFF
-PATIENCE = 20
 
 
 class DeviceError(Exception):
@@ -115,16 +114,18 @@ class StandIn(Table):
     def _check(self, what, *arrays, kind=DEVICE):
         for values in arrays:
             size = values.itemsize + np.dot(np.subtract(values.shape, 1), values.strides)
-            owned = not values.size or self._owns(values.ctypes.data, size, kind)
+            owned = not values.size or any(self._owns(values.ctypes.data, size, k) for k in {kind, MAPPED})
             self._require(owned, f"{what} lies outside the device's memory")
 
     # Queues
 
     def _do_copy(self, queue, direction, to, source, size):
         def copy():
-            on_device = self._owns(address(to), size), self._owns(address(source), size)
-            expected = direction != lib.STRATA_TO_HOST, direction != lib.STRATA_TO_DEVICE
-            self._require(on_device == expected, "an end of a copy is not where its direction says")
+            for end, hosts in (to, lib.STRATA_TO_HOST), (source, lib.STRATA_TO_DEVICE):
+                right = self._owns(address(end), size, MAPPED) or self._owns(address(end), size) != (
+                    direction == hosts
+                )
+                self._require(right, "an end of a copy is not where its direction says")
             self._note(("to device", "to host", "within device")[direction])
             ffi.memmove(to, source, size)
 
@@ -144,7 +145,7 @@ class StandIn(Table):
     # Ops
 
     def _supports(self, _, op):
-        return not self._declines(describe_op(op))
+        return op.kind in KINDS and not self._declines(describe_op(op))
 
     def _do_prepare(self, ops, length, run):
         run[0] = ffi.cast("void*", next(self._numbers))
@@ -174,16 +175,21 @@ class StandIn(Table):
 
     def _routed_experts(self, op, described, step, batch):
         slots = array(op.offload.slots, (3 * op.weights[0].count,), np.uintp).reshape(-1, 3)
-        self._check("the slot table", slots)
+        uses = array(op.offload.uses, (len(slots),), np.uint32)
+        self._check("the slot table", slots, uses)
         ids, shares = np.hsplit(step.inputs[1], 2)
+        np.add.at(uses, ids.astype(int), 1)
         resident = slots[ids.astype(int), 0] != 0
         self.counts.update(hits=resident.sum(), misses=(~resident).sum())
+        mailing = ~resident.all(1)
 
         mailbox = self.mailbox = op.offload.mailbox
         if not resident.all():
             self._require(self._owns(address(mailbox), ffi.sizeof(mailbox[0]), MAPPED), "an unmapped mailbox")
-            self._mail(mailbox.input, step.inputs[0])[:] = step.inputs[0]
-            self._mail(mailbox.routes, step.inputs[1])[:] = np.hstack([np.where(resident, -1, ids), shares])
+            self._mail(mailbox.input, step.inputs[0])[mailing] = step.inputs[0][mailing]
+            self._mail(mailbox.routes, step.inputs[1])[mailing] = np.hstack(
+                [np.where(resident, -1, ids), shares]
+            )[mailing]
             mailbox.op = op.offload.op
             mailbox.posted += 1
             self._note("post")
@@ -197,11 +203,13 @@ class StandIn(Table):
             kernel(replace(step, inputs=(step.inputs[0], routes, *step.inputs[2:])))
 
         if not resident.all():
-            deadline = time.monotonic() + PATIENCE
+            deadline = time.monotonic() + mailbox.patience_ms / 1000
             while mailbox.served != mailbox.posted and not batch.abort[0]:
-                self._require(time.monotonic() < deadline, "the host did not serve the mailbox")
+                if time.monotonic() > deadline:
+                    mailbox.expired = 1
+                    return
                 time.sleep(1e-4)
-            step.out[:] += self._mail(mailbox.output, step.out)
+            step.out[mailing] += self._mail(mailbox.output, step.out)[mailing]
 
     def _mail(self, pointer, like):
         rows = array(pointer, (like.size,), np.float32).reshape(like.shape)

@@ -1,5 +1,6 @@
 // Ops that take each row by itself, and have neither a matrix nor state.
 #include "cpu/op.h"
+#include "engine/ngrams.h"
 
 namespace strata::cpu {
 namespace {
@@ -26,22 +27,11 @@ Runner prepare_embed(const strata_op& op) {
 
 Runner prepare_ngram_embed(const strata_op& op) {
   return by_row(op, [&op](const Step& step, int row, float* out) {
-    const strata_weight &table = op.weights[0], &multipliers = op.weights[1], &heads = op.weights[2];
-    auto constant = [](const strata_weight& weight, uint32_t i) {
-      return load<uint64_t>(static_cast<const uint64_t*>(weight.data) + i);
-    };
-    const int32_t* tokens = step.span(row).tokens;
-    const uint32_t position = step.position(row), heads_each = heads.columns / (multipliers.columns - 1);
-    uint64_t hash = tokens[position] * constant(multipliers, 0);
-    bool ended = false;
-    for (uint32_t back = 1, head = 0; back < multipliers.columns; ++back) {
-      ended = ended || back > position || uint32_t(tokens[position - back]) == op.boundary;
-      hash ^= (ended ? op.boundary : tokens[position - back]) * constant(multipliers, back);
-      for (; head < back * heads_each; ++head, out += table.columns) {
-        const uint64_t entry = constant(heads, head) + hash % constant(heads, heads.columns + head);
-        quant::decode(table.format, row_of(table, entry), table.columns, out);
-      }
-    }
+    const strata_weight& table = op.weights[0];
+    each_ngram_entry(op, step.span(row).tokens, step.position(row), [&](uint32_t entry) {
+      quant::decode(table.format, row_of(table, entry), table.columns,
+                    std::exchange(out, out + table.columns));
+    });
   });
 }
 

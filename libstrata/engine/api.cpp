@@ -78,12 +78,23 @@ strata_status strata_device_describe(const strata_device* device, strata_device_
 
 strata_status strata_engine_open(const strata_config* config, strata_engine** engine, strata_error* error) {
   return guard(error, [&] {
-    require(sized(config, "strata_config").device_count <= 1, "an engine takes one device");
-    const strata_backend* table =
-        config->device_count ? sized(config->devices, "a strata_device").backend : nullptr;
-    auto guest = table ? std::make_unique<Device>(*table) : nullptr;
+    require(sized(config, "strata_config").device_count <= STRATA_MOST_DEVICES,
+            "an engine takes at most two devices");
+    std::vector<Guest> guests;
+    std::exception_ptr failure;  // every table is taken over, whatever is wrong with another
+    for (uint32_t i = 0; i < config->device_count; ++i) {
+      try {
+        const strata_device& device =
+            sized(config->devices ? config->devices + i : nullptr, "a strata_device");
+        guests.push_back({device.backend ? std::make_unique<Device>(*device.backend) : nullptr,
+                          device.first_op, device.page_limit});
+      } catch (...) {
+        failure = std::current_exception();
+      }
+    }
+    if (failure) std::rethrow_exception(failure);
     require_given(engine);
-    *engine = new strata_engine(*config, std::move(guest));
+    *engine = new strata_engine(*config, std::move(guests));
   });
 }
 
@@ -94,6 +105,16 @@ strata_status strata_engine_describe(const strata_engine* engine, strata_engine_
   return guard(error, [&] {
     require_given(engine);
     engine->describe(sized(info, "strata_engine_info"));
+  });
+}
+
+strata_status strata_engine_expert_scores(strata_engine* engine, float* scores, uint64_t capacity,
+                                          strata_error* error) {
+  return guard(error, [&] {
+    require_given(engine, scores);
+    const std::vector<float> found = engine->expert_scores();
+    require(capacity >= found.size(), "there are ", found.size(), " scores");
+    std::ranges::copy(found, scores);
   });
 }
 

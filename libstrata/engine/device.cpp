@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstring>
+#include <utility>
 
 #include "engine/failure.h"
 #include "engine/os.h"
@@ -11,6 +12,7 @@ namespace strata {
 namespace {
 
 constexpr std::chrono::seconds kPatience{60};
+constexpr int kPollsBetweenWaits = 32;  // asking the driver takes far longer than a look at memory
 
 // Calls a function of the table, whose last argument is the error.
 void call(auto function, auto... arguments) {
@@ -52,34 +54,67 @@ void Device::adopt(const strata_backend& table) {
 Device::~Device() { table_.close(table_.self); }
 
 void Device::describe(strata_device_info& info) const {
-  info = {sizeof info, table_.flags, side() == kDevice ? available() : 0, {}};
+  info = {sizeof info, table_.flags, has_memory() ? available() : 0, {}};
   std::string(table_.name ? table_.name : "").copy(info.name, sizeof info.name - 1);
+}
+
+// A backend does not say how much it lacks, so each further attempt frees twice as much.
+void Device::with_room(auto attempt) const {
+  for (uint64_t bytes = 1;; bytes = std::max<uint64_t>(2 * bytes, 1 << 16)) {
+    try {
+      return attempt();
+    } catch (const Failure& failure) {
+      if (failure.status != STRATA_OUT_OF_MEMORY || !reclaim || !reclaim(bytes)) throw;
+    }
+  }
 }
 
 std::shared_ptr<void> Device::prepare(const strata_op* ops, size_t count) const {
   void* run = nullptr;
-  call(table_.prepare, table_.self, ops, uint32_t(count), &run);
+  with_room([&] { call(table_.prepare, table_.self, ops, uint32_t(count), &run); });
   return {run, [this](void* done) { table_.discard(table_.self, done); }};
 }
 
+void Device::reserve(void* run, const strata_batch& batch) const {
+  if (table_.reserve) with_room([&] { call(table_.reserve, table_.self, run, &batch); });
+}
+
 void Device::launch(void* run, const strata_batch& batch) const {
+  const std::lock_guard lock(launching_);
   call(table_.launch, table_.self, run, &batch);
 }
 
-Memory Device::allocate(uint64_t bytes, uint32_t kind) const {
-  if (bytes == 0) return {};
-  const bool own = side() == kDevice;
-  void* memory = own ? table_.allocate(table_.self, kind, bytes) : os::allocate(bytes);
-  if (!memory)
-    fail(STRATA_OUT_OF_MEMORY, "cannot allocate ", bytes, " bytes of ", own ? "device" : "host", " memory");
+Memory Device::try_allocate(uint64_t bytes, uint32_t kind) const {
+  const bool own = has_memory();
+  void* memory = bytes == 0 ? nullptr : own ? table_.allocate(table_.self, kind, bytes) : os::allocate(bytes);
+  if (!memory) return {};
   return {static_cast<uint8_t*>(memory), [=, this](uint8_t* done) {
             own ? table_.release(table_.self, kind, done) : os::release(done, bytes);
           }};
 }
 
+Memory Device::allocate(uint64_t bytes, uint32_t kind) const {
+  const bool on_device = has_memory() && kind == STRATA_DEVICE_MEMORY;
+  Memory memory;
+  while (bytes && !(memory = try_allocate(bytes, kind))) {
+    if (!on_device || !reclaim || !reclaim(bytes - std::min(bytes - 1, available()))) {
+      fail(STRATA_OUT_OF_MEMORY, "cannot allocate ", bytes, " bytes of ", on_device ? "device" : "host",
+           " memory");
+    }
+  }
+  return memory;
+}
+
+std::shared_ptr<const uint8_t> Device::pin(const uint8_t* memory, uint64_t bytes) const {
+  const void* pinned = table_.pin && table_.unpin ? table_.pin(table_.self, memory, bytes) : nullptr;
+  if (!pinned) return {};
+  return {static_cast<const uint8_t*>(pinned),
+          [=, this](const uint8_t*) { table_.unpin(table_.self, memory); }};
+}
+
 Memory Device::zeros(uint64_t bytes) const {
   Memory memory = allocate(bytes);
-  if (memory && side() == kDevice) {
+  if (memory && has_memory()) {
     const std::vector<uint8_t> source(bytes);
     copy(STRATA_TO_DEVICE, memory.get(), source.data(), bytes);
     finish();
@@ -89,7 +124,7 @@ Memory Device::zeros(uint64_t bytes) const {
 
 void Device::copy(uint32_t direction, void* to, const void* from, uint64_t bytes, uint32_t queue) const {
   if (bytes == 0) return;
-  if (side() == kHost) {
+  if (!has_memory()) {
     std::memcpy(to, from, bytes);
   } else {
     try {
@@ -101,18 +136,8 @@ void Device::copy(uint32_t direction, void* to, const void* from, uint64_t bytes
   }
 }
 
-void Device::finish(uint32_t queue, const std::function<void()>& poll) const {
-  if (side() == kHost) return;
-  uint64_t event = 0;
-  call(table_.record, table_.self, queue, &event);
-  const auto deadline = std::chrono::steady_clock::now() + kPatience;
-  for (int32_t reached = 0; !reached;) {
-    if (std::chrono::steady_clock::now() > deadline) {
-      fail(STRATA_BACKEND_FAILED, "the device did not finish its work in ", kPatience.count(), " seconds");
-    }
-    if (poll) poll();
-    call(table_.wait, table_.self, event, poll ? 0u : 100'000u, &reached);
-  }
+void Device::finish(uint32_t queue, const Poll& poll) const {
+  if (has_memory()) Event(*this, queue).wait(poll);
 }
 
 void Device::drain(uint32_t queue) const {
@@ -123,29 +148,34 @@ void Device::drain(uint32_t queue) const {
   }
 }
 
-Memory BlockPool::take() {
-  if (budget_.used + bytes_ > budget_.limit) {
-    fail(STRATA_OUT_OF_MEMORY, "the sequences' state would pass its limit of ", budget_.limit, " bytes");
-  }
-  Memory block;
-  if (const std::lock_guard lock(mutex_); !spare_.empty()) {
-    block = std::move(spare_.back());
-    spare_.pop_back();
-  }
-  if (!block && !(block = device_.allocate(bytes_))) return {};
-  budget_.used += bytes_;
-  return {block.get(), [this, block](uint8_t*) mutable {
-            budget_.used -= bytes_;
-            const std::lock_guard lock(mutex_);
-            if (spare_.size() < spare_limit_) spare_.push_back(std::move(block));
-          }};
+Event::Event(const Device& device, uint32_t queue) : table_(device.table_) {
+  call(table_.record, table_.self, queue, &id_);
 }
 
-void BlockPool::keep_spare(size_t count) {
-  const std::lock_guard lock(mutex_);
-  spare_.reserve(count);  // so that dropping a block never allocates
-  spare_.resize(std::min(spare_.size(), count));
-  spare_limit_ = count;
+Event::~Event() {
+  try {
+    wait();
+  } catch (const Failure&) {
+    // Nobody asked for the outcome.
+  }
+}
+
+bool Event::reached(uint32_t timeout_us) {
+  if (std::exchange(spent_, true)) return true;
+  int32_t reached = 0;
+  call(table_.wait, table_.self, id_, timeout_us, &reached);
+  return spent_ = reached;
+}
+
+void Event::wait(const Poll& poll) {
+  const auto deadline = std::chrono::steady_clock::now() + kPatience;
+  while (!reached(poll ? 0 : 100'000)) {
+    if (std::chrono::steady_clock::now() > deadline) {
+      spent_ = true;
+      fail(STRATA_BACKEND_FAILED, "the device did not finish its work in ", kPatience.count(), " seconds");
+    }
+    for (int turn = 0; poll && turn < kPollsBetweenWaits; ++turn) poll(), os::relax();
+  }
 }
 
 }  // namespace strata

@@ -1,21 +1,21 @@
 // A backend's table behind C++ calls, and the memory that it computes on.
 #pragma once
 
-#include <atomic>
 #include <functional>
 #include <memory>
 #include <mutex>
-#include <string>
-#include <vector>
+#include <utility>
 
 #include "strata_backend.h"
 
 namespace strata {
 
 using Memory = std::shared_ptr<uint8_t>;
+using Poll = std::function<void()>;
 
-// Where data lives. A backend without memory of its own works on the host's side.
-enum Side { kHost, kDevice, kSides };
+// Where data lives: on the host, or on a device with memory of its own.
+using Side = int;
+constexpr Side kHost = 0, kSides = 1 + STRATA_MOST_DEVICES;
 
 class Device {
  public:
@@ -25,52 +25,52 @@ class Device {
   Device(const Device&) = delete;
 
   void describe(strata_device_info& info) const;
-
-  Side side() const { return table_.allocate ? kDevice : kHost; }
+  bool has_memory() const { return table_.allocate; }
   bool supports(const strata_op& op) const { return table_.supports(table_.self, &op); }
   std::shared_ptr<void> prepare(const strata_op* ops, size_t count) const;
+  void reserve(void* run, const strata_batch& batch) const;
   void launch(void* run, const strata_batch& batch) const;
 
   uint64_t available() const { return table_.available(table_.self); }
   Memory allocate(uint64_t bytes, uint32_t kind = STRATA_DEVICE_MEMORY) const;
+  Memory try_allocate(uint64_t bytes,
+                      uint32_t kind = STRATA_DEVICE_MEMORY) const;  // null rather than reclaim
   Memory zeros(uint64_t bytes) const;
+  std::shared_ptr<const uint8_t> pin(const uint8_t* memory, uint64_t bytes) const;  // null if it cannot
   void copy(uint32_t direction, void* to, const void* from, uint64_t bytes,
             uint32_t queue = STRATA_COMPUTE_QUEUE) const;
 
   // Waits, for a bounded time, until the queue is empty. If there is a `poll`, it spins on that meanwhile.
-  void finish(uint32_t queue = STRATA_COMPUTE_QUEUE, const std::function<void()>& poll = {}) const;
+  void finish(uint32_t queue = STRATA_COMPUTE_QUEUE, const Poll& poll = {}) const;
   void drain(uint32_t queue = STRATA_COMPUTE_QUEUE) const;  // finish(), on the way out of a failure
 
+  // Is asked for about so many bytes when the device is full, and says whether it has released any.
+  std::function<bool(uint64_t)> reclaim;
+
  private:
+  friend class Event;
   void adopt(const strata_backend& table);
+  void with_room(auto attempt) const;
 
   strata_host host_{};
   strata_backend table_;
+  mutable std::mutex launching_;  // two cards share the CPU
 };
 
-// The bytes that several pools have handed out.
-struct Budget {
-  const uint64_t limit;
-  std::atomic<uint64_t> used{0};
-};
-
-// Blocks of one size, with any contents. A few are kept for reuse, since each step takes new recurrent state.
-class BlockPool {
+// The point after all that a queue has been given so far. It is waited for at the latest when it is dropped.
+class Event {
  public:
-  BlockPool(const Device& device, uint64_t bytes, Budget& budget)
-      : device_(device), bytes_(bytes), budget_(budget) {}
+  Event(const Device& device, uint32_t queue);
+  ~Event();
+  Event(const Event&) = delete;
 
-  uint64_t bytes() const { return bytes_; }
-  Memory take();  // null if blocks have no bytes
-  void keep_spare(size_t count);
+  bool reached(uint32_t timeout_us = 0);
+  void wait(const Poll& poll = {});
 
  private:
-  const Device& device_;
-  const uint64_t bytes_;
-  Budget& budget_;
-  std::mutex mutex_;  // a block may be dropped on any thread
-  std::vector<Memory> spare_;
-  size_t spare_limit_ = 0;
+  const strata_backend& table_;
+  uint64_t id_ = 0;
+  bool spent_ = false;
 };
 
 }  // namespace strata

@@ -16,11 +16,6 @@ constexpr uint32_t kProbeEvery = 32;  // steps; a drafter that does not pay gets
 constexpr uint32_t kLongestMatch = 16;
 constexpr float kSureLookup = 0.7f;  // likelier than the head, and free
 
-template <class T>
-void blend(T& average, double sample) {
-  average = T(average > 0 ? 0.8 * average + 0.2 * std::min(sample, 3.0 * average) : sample);
-}
-
 Acceptance& kind_of_match(DraftRecord& record, uint32_t length) {
   return record.by_match[length <= 3 ? length - 1 : length <= 5 ? 3 : length <= 9 ? 4 : 5];
 }
@@ -44,7 +39,7 @@ void verify(const Rows& rows, const Drafts& drafts, Sampler& sampler) {
   Sequence& sequence = *rows.sequence;
   const uint32_t start = sequence.length() - drafts.count;
   for (uint32_t i = 0;; ++i) {
-    const float* logits = rows.logits[rows.outputs - drafts.count - 1 + i];
+    const Logits& logits = rows.logits[rows.outputs - drafts.count - 1 + i];
     const int32_t draft = i < drafts.count ? drafts.guesses[i].token : -1;
     const bool goes_on =
         sampler.pick(logits, std::span(sequence.tokens).first(start + i), draft, drafts.count);
@@ -145,8 +140,8 @@ void Drafter::ask_caller(Drafts& drafts) const {
 }
 
 void Drafter::step_head(std::span<Rows> rows) {
-  Step step(rows, store_);
-  step.execute(executor_, kDraftHead, program_.vocabulary());
+  Step step(rows, store_, executor_);
+  step.execute(kDraftHead);
   step.commit();
 }
 

@@ -1,21 +1,11 @@
 // Speculation: guessing the next tokens, as many as pay, so that one step can check them all.
 #pragma once
 
-#include <chrono>
-
 #include "engine/sampler.h"
 #include "engine/step.h"
+#include "engine/stopwatch.h"
 
 namespace strata {
-
-class Stopwatch {
- public:
-  double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
-
- private:
-  using Clock = std::chrono::steady_clock;
-  Clock::time_point start_ = Clock::now();
-};
 
 // One sequence's drafts for a step. Without a sampler, it takes none.
 struct Drafts {

@@ -25,6 +25,15 @@ std::string choose_build(const char* wanted) {
   fail(STRATA_BACKEND_FAILED, "this processor cannot run the CPU build '", wanted, "'; it can run: ", names);
 }
 
+std::vector<Guest> load_libraries(std::vector<Guest> guests, const strata_config& config,
+                                  const strata_host& host) {
+  require(config.flags <= STRATA_REPEATABLE, "strata_config has an unknown flag");
+  for (size_t i = 0; i < guests.size(); ++i) {
+    if (!guests[i].device) guests[i].device = std::make_unique<Device>(config.devices[i], host);
+  }
+  return guests;
+}
+
 uint32_t row_count(const strata_work& work) { return work.tokens ? work.token_count : 1; }
 uint32_t output_count(const strata_work& work) { return std::max<uint32_t>(work.logit_rows, !!work.sampler); }
 int32_t token_of(const strata_work& work, uint32_t row) {
@@ -33,7 +42,7 @@ int32_t token_of(const strata_work& work, uint32_t row) {
 
 }  // namespace
 
-strata_engine::strata_engine(const strata_config& config, std::unique_ptr<Device> guest)
+strata_engine::strata_engine(const strata_config& config, std::vector<Guest> guests)
     : context_(in_range(config.context, kMostContext, "context")),
       max_rows_(in_range(config.max_rows, kMostRows, "max_rows")),
       max_outputs_(in_range(config.max_outputs, max_rows_, "max_outputs")),
@@ -41,24 +50,43 @@ strata_engine::strata_engine(const strata_config& config, std::unique_ptr<Device
       threads_(in_range(config.threads ? config.threads : os::usable_cores(), kMostThreads, "threads")),
       pool_(threads_),
       cpu_build_(choose_build(config.cpu)),
-      cpu_(std::make_unique<Device>(strata_device{0, 0, 0, ("cpu-" + cpu_build_).c_str(), nullptr},
-                                    pool_.as_host())),
-      guest_(guest || !config.device_count ? std::move(guest)
-                                           : std::make_unique<Device>(config.devices[0], pool_.as_host())),
-      executor_(program_, *cpu_, guest_.get(), config),
-      store_(executor_, config.state_limit),
+      ngrams_(program_, pool_.as_host()),
+      cpu_(strata_device{0, 0, 0, ("cpu-" + cpu_build_).c_str(), nullptr, 0, 0, 0}, pool_.as_host()),
+      reader_(ngrams_.table()),
+      guests_(load_libraries(std::move(guests), config, pool_.as_host())),
+      placement_(program_, cpu_, reader_, guests_),
+      executor_(placement_, guests_, pool_.as_host(), config, counters_),
+      store_(placement_, guests_, config.state_limit),
       drafter_(program_, executor_, store_) {}
 
 void strata_engine::describe(strata_engine_info& info) const {
-  const StateLayout &host = executor_.layout(kHost), &device = executor_.layout(kDevice);
+  const Counters& c = counters_;
   info = {sizeof info,
           threads_,
           vocabulary(),
-          executor_.declined_ops(),
-          host.page + device.page,
-          host.recurrent + device.recurrent,
+          placement_.declined_ops,
+          0,
+          0,
           store_.used_bytes(),
-          cpu_build_.c_str()};
+          cpu_build_.c_str(),
+          executor_.expert_count(),
+          c.resident_experts,
+          c.routes,
+          c.missed_routes,
+          c.cpu_routes,
+          c.bytes_to_device,
+          c.cpu_expert_seconds,
+          c.link_seconds,
+          c.prompt_seconds,
+          c.decode_seconds,
+          c.draft_seconds};
+  for (const StateLayout& layout : placement_.layouts)
+    info.page_bytes += layout.page, info.recurrent_bytes += layout.recurrent;
+}
+
+std::vector<float> strata_engine::expert_scores() {
+  const std::lock_guard lock(turn_);
+  return executor_.expert_scores();
 }
 
 strata_sequence* strata_engine::adopt(Sequence sequence) {
@@ -150,7 +178,9 @@ void strata_engine::run(std::span<const strata_work> all) {
     drafts[i].limit =
         std::min({share, context_ - work.sequence->length() - 1, work.sampler->tokens_left() - 1});
   }
+  const Stopwatch drafting;
   drafter_.propose(drafts);
+  counters_.draft_seconds += drafting.seconds();
 
   for (size_t i = 0; i < all.size(); ++i) {
     const strata_work& work = all[i];
@@ -161,24 +191,31 @@ void strata_engine::run(std::span<const strata_work> all) {
     added.tentative = (work.flags & STRATA_TENTATIVE) || drafts[i].count;
     added.outputs = output_count(work) + drafts[i].count;
     added.snapshot_rows = {work.snapshot_rows, work.snapshot_count};
+    if (work.tokens) ngrams_.expect({work.tokens + work.token_count, work.upcoming});
   }
   const Stopwatch stopwatch;
-  Step step(rows, store_);
-  step.execute(executor_, kTrunk, vocabulary());
+  Step step(rows, store_, executor_);
+  step.execute(kTrunk);
+  (std::ranges::all_of(rows, &Rows::decode) ? counters_.decode_seconds : counters_.prompt_seconds) +=
+      stopwatch.seconds();
   drafter_.note_cost(drafts, stopwatch.seconds());
+
+  for (size_t i = 0; i < all.size(); ++i) {
+    for (uint32_t row = 0; row < all[i].logit_rows; ++row) {
+      std::copy_n(rows[i].logits[row].all(), vocabulary(), all[i].logits + size_t(row) * vocabulary());
+    }
+  }
 
   std::list<strata_sequence> snapshots;
   for (Sequence& snapshot : step.snapshots()) snapshots.push_back({std::move(snapshot), this, {}});
   step.commit();
-  auto snapshot = snapshots.begin();
   for (size_t i = 0; i < all.size(); ++i) {
-    const strata_work& work = all[i];
-    for (uint32_t row = 0; row < work.logit_rows; ++row) {
-      std::copy_n(rows[i].logits[row], vocabulary(), work.logits + size_t(row) * vocabulary());
-    }
+    if (all[i].sampler) verify(rows[i], drafts[i], *all[i].sampler);
+  }
+  auto snapshot = snapshots.begin();
+  for (const strata_work& work : all) {
     for (uint32_t n = 0; n < work.snapshot_count; ++n, ++snapshot)
       snapshot->entry = snapshot, work.snapshots[n] = &*snapshot;
-    if (work.sampler) verify(rows[i], drafts[i], *work.sampler);
   }
   const std::lock_guard lock(sequences_mutex_);
   sequences_.splice(sequences_.end(), snapshots);
@@ -191,7 +228,7 @@ void strata_engine::run_draft_head(const strata_work& work) {
     one.tokens = {work.tokens[row]};
     drafter_.step_head({&one, 1});
     if (row >= quiet)
-      std::copy_n(one.logits[0], vocabulary(), work.logits + size_t(row - quiet) * vocabulary());
+      std::copy_n(one.logits[0].all(), vocabulary(), work.logits + size_t(row - quiet) * vocabulary());
   }
 }
 

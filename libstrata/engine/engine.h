@@ -7,6 +7,7 @@
 #include "engine/pool.h"
 #include "engine/sampler.h"
 #include "engine/sequence.h"
+#include "offload/ngram_reader.h"
 
 struct strata_sampler : strata::Sampler {
   using Sampler::Sampler;
@@ -18,13 +19,14 @@ struct strata_sequence : strata::Sequence {
 };
 
 struct strata_engine {
-  strata_engine(const strata_config& config, std::unique_ptr<strata::Device> guest);
+  strata_engine(const strata_config& config, std::vector<strata::Guest> guests);
 
   void describe(strata_engine_info& info) const;
   void step(std::span<const strata_work> work);
   void decode(std::span<strata_sequence* const> sequences, std::span<strata_sampler* const> samplers);
   void yield() { yielding_ = true; }
-  void abort() { std::atomic_ref(*executor_.abort_word()).store(1); }
+  void abort() { executor_.abort(); }
+  std::vector<float> expert_scores();
 
   strata_sequence* create() { return adopt(store_.empty()); }
   strata_sequence* adopt(strata::Sequence sequence);
@@ -45,7 +47,11 @@ struct strata_engine {
   const uint32_t threads_;
   strata::Pool pool_;
   const std::string cpu_build_;
-  const std::unique_ptr<strata::Device> cpu_, guest_;
+  strata::NgramReader ngrams_;
+  const strata::Device cpu_, reader_;
+  const std::vector<strata::Guest> guests_;
+  strata::Counters counters_{};
+  strata::Placement placement_;
   strata::Executor executor_;
   strata::StateStore store_;
   strata::Drafter drafter_;

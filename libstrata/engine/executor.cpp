@@ -1,164 +1,287 @@
 #include "engine/executor.h"
 
 #include <algorithm>
-#include <map>
-#include <set>
-#include <span>
-#include <utility>
+#include <bit>
+#include <future>
+#include <numeric>
 
 #include "engine/failure.h"
 #include "engine/ops.h"
 
 namespace strata {
+namespace {
 
-Executor::Executor(const Program& program, const Device& cpu, const Device* guest,
-                   const strata_config& config)
-    : program_(program), cpu_(cpu), guest_(guest), ops_(program.ops()) {
-  abort_word_ = device(kDevice).allocate(sizeof(uint32_t), STRATA_MAPPED_MEMORY);
-  *abort_word() = 0;
-  place();
-  lay_out_state();
-  bind_buffers(config);
-  upload_weights(config);
-  for (Run& run : runs_) run.handle = run.device->prepare(&ops_[run.first], run.count);
+constexpr uint32_t kLastingRows = 64, kRowsWorthKeeping = 256;
+
+void require_finite(std::span<const float> values) {
+  uint32_t carries = 0;  // an exponent of all ones carries into the sign bit; written so as to vectorise
+  for (float value : values) carries |= (std::bit_cast<uint32_t>(value) & 0x7f800000) + 0x00800000;
+  if (carries >> 31)
+    fail(STRATA_BACKEND_FAILED,
+         "the model computed a logit that is not a finite number; its weights may be damaged");
 }
 
-void Executor::place() {
-  std::vector<bool> accepted;
-  std::set<uint32_t> declined_states;
-  for (const strata_op& op : ops_) {
-    accepted.push_back(guest_ && guest_->supports(op));
-    if (op.state && !accepted.back()) declined_states.insert(op.state);
+}  // namespace
+
+Executor::Executor(Placement& placement, std::span<const Guest> guests, const strata_host& host,
+                   const strata_config& config, Counters& counters)
+    : placement_(placement),
+      slice_rows_(config.slice_rows
+                      ? std::min(std::max<uint32_t>(config.slice_rows, STRATA_WINDOW_ROWS), config.max_rows)
+                      : config.max_rows),
+      host_(placement, slice_rows_, config.max_outputs) {
+  for (Side side = 0; side < kSides; ++side) {
+    abort_words_[side] = placement.sides[placement.sides[side] ? side : kHost]->allocate(
+        sizeof(uint32_t), STRATA_MAPPED_MEMORY);
   }
-  for (size_t i = 0; i < ops_.size(); ++i) {
-    const Pass pass = i < program_.draft_begin() ? kTrunk : kDraftHead;
-    const Device* chosen = accepted[i] && !declined_states.contains(ops_[i].state) ? guest_ : &cpu_;
-    declined_ops_ += guest_ && chosen != guest_;
-    if (runs_.empty() || runs_.back().device != chosen || runs_.back().pass != pass)
-      runs_.push_back({pass, chosen, i, 0, {}, {}});
-    ++runs_.back().count;
+  set_abort(0);
+  start_offloads(guests, host, config, counters);
+  const bool on_host = !placement.sides[1] && !placement.sides[2];
+  lasting_.emplace(placement, host_,
+                   on_host ? slice_rows_ : std::min(slice_rows_, std::max(kLastingRows, config.max_outputs)),
+                   false);
+  for (const auto& offload : offloads_) {
+    if (offload) offload->fill();
   }
 }
 
-void Executor::lay_out_state() {
-  std::map<uint32_t, uint64_t> named;
-  for (const Run& run : runs_) {
-    for (strata_op& op : std::span(ops_).subspan(run.first, run.count)) {
-      const Side side = run.device->side();
-      const StateNeed need = state_need(op);
-      uint64_t& end = need.paged ? layouts_[side].page : layouts_[side].recurrent;
-      op.state_offset = op.state ? named.try_emplace(op.state, end).first->second : end;
-      op.state_bytes = need.bytes;
-      if (op.state_offset < end) continue;
-      end += (need.bytes + 63) / 64 * 64;
-      if (need.bytes) layout_hash_ = (layout_hash_ ^ (need.bytes << 8 | op.kind << 1 | side)) * 0x100000001b3;
+void Executor::start_offloads(std::span<const Guest> guests, const strata_host& host,
+                              const strata_config& config, Counters& counters) {
+  std::array<std::vector<strata_op*>, kSides> routed;
+  std::array<uint64_t, kSides> bytes{}, counts{};
+  for (size_t i = 0; i < placement_.ops.size(); ++i) {
+    strata_op& op = placement_.ops[i];
+    if (const Side side = placement_.side_of(i); side != kHost && is_routed(op)) {
+      routed[side].push_back(&op), counts[side] += op.weights[0].count, expert_count_ += op.weights[0].count;
+      for (int m = 0; m < kMatrices; ++m) bytes[side] += op.weights[m].count * matrix_bytes(op.weights[m]);
     }
   }
+  const uint64_t row_bytes = sizeof(float) * std::accumulate(placement_.buffer_widths.begin(),
+                                                             placement_.buffer_widths.end(), uint64_t(0));
+  const bool remembers = config.expert_scores && config.expert_score_count == expert_count_;
+  for (Side side = 1; side < kSides; ++side) {
+    if (routed[side].empty()) continue;
+    const StateLayout& state = placement_.layouts[side];
+    const double share = double(bytes[side]) / double(bytes[1] + bytes[2]);
+    const Offload::Options options{
+        *placement_.sides[kHost],
+        host,
+        counters,
+        slice_rows_,
+        (config.flags & STRATA_REPEATABLE) != 0,
+        config.expert_ram ? uint64_t(double(config.expert_ram) * share) : UINT64_MAX,
+        state.recurrent + 8 * state.page,
+        state.page * (config.context / STRATA_PAGE_TOKENS) + 8 * state.recurrent +
+            row_bytes * slice_rows_ / 3,
+        remembers ? std::span(config.expert_scores + counts[side - 1], counts[side])
+                  : std::span<const float>()};
+    offloads_[side] = std::make_unique<Offload>(*guests[side - 1].device, routed[side], options);
+  }
 }
 
-void Executor::bind_buffers(const strata_config& config) {
-  const std::vector<uint32_t>& widths = program_.buffer_widths();
-  std::vector<uint64_t> rows(widths.size(), config.max_outputs);
-  for (const strata_op& op : ops_) {
-    if (op.out.width && !(op.flags & STRATA_ON_OUTPUTS)) rows[op.out.buffer] = config.max_rows;
+std::vector<float> Executor::expert_scores() const {
+  std::vector<float> scores;
+  for (const auto& offload : offloads_) {
+    if (offload) std::ranges::copy(offload->scores(), std::back_inserter(scores));
   }
-  struct Freshness {
-    bool on[kSides] = {true, true}, outputs = false;
+  return scores;
+}
+
+void Executor::set_abort(uint32_t value) {
+  for (Side side = kSides; side-- > 0;) std::atomic_ref(abort_word(side)).store(value);
+}
+
+// Takes all the memory that the step needs, since none can be had from the experts once it has begun.
+Binding& Executor::binding_for(Pass pass, std::span<const Slice> slices) {
+  auto any_offload = [&](auto holds) {
+    return std::ranges::any_of(offloads_, [&](const auto& offload) { return offload && holds(*offload); });
   };
-  std::vector<Freshness> fresh(widths.size());
-  for (auto& buffers : buffers_) buffers.resize(widths.size());
-
-  auto bind = [&](strata_view& view, Side side) {
-    Memory& buffer = buffers_[side][view.buffer];
-    view.stride = widths[view.buffer];
-    if (!buffer) buffer = device(side).allocate(rows[view.buffer] * view.stride * sizeof(float));
-    view.data = reinterpret_cast<float*>(buffer.get()) + view.offset;
+  auto reserve = [&](Binding& binding) {
+    for (const Binding::Run& run : binding.runs) {
+      for (size_t i = 0; run.pass == pass && i < slices.size(); ++i)
+        run.device->reserve(run.handle.get(), slices[i][run.side]);
+    }
   };
-  auto read = [&](const strata_view& view, Side side, std::vector<Transfer>& transfers) {
-    if (!std::exchange(fresh[view.buffer].on[side], true))
-      transfers.push_back({view.buffer, fresh[view.buffer].outputs});
+  auto streams = [&](Offload& offload) {
+    return std::ranges::any_of(slices, [&](const Slice& s) { return offload.wants_streaming(s[kHost]); });
   };
-  for (Run& run : runs_) {
-    const Side side = run.device->side();
-    for (strata_op& op : std::span(ops_).subspan(run.first, run.count)) {
-      for (strata_view& in : op.in) {
-        if (in.width) bind(in, side), read(in, side, run.inputs);
-      }
-      if (!op.out.width) continue;
-      bind(op.out, side);
-      if ((op.flags & STRATA_ACCUMULATE) || op.out.width < op.out.stride) read(op.out, side, run.inputs);
-      fresh[op.out.buffer] = {{side == kHost, side == kDevice}, (op.flags & STRATA_ON_OUTPUTS) != 0};
+  auto give_back = [&] {
+    borrowed_.reset();
+    any_offload([](Offload& offload) { return offload.release_stages(), false; });
+  };
+  uint32_t rows = 0;
+  for (const Slice& slice : slices) rows = std::max(rows, slice[kHost].rows);
+  if (rows <= lasting_->rows && !any_offload(streams)) {
+    if (any_offload([](Offload& offload) { return !offload.holds_all(); })) {
+      borrowed_ && borrowed_->rows > kRowsWorthKeeping
+          ? give_back()
+          : void(any_offload([](Offload& o) { return o.release_stages(), false; }));
     }
-    if (const size_t end = run.first + run.count; end == program_.draft_begin() || end == ops_.size()) {
-      bind(logits_[run.pass] = ops_[end - 1].out, kHost);
-      read(logits_[run.pass], kHost, results_[run.pass]);
-    }
+    reserve(*lasting_);
+    if (!any_offload(streams)) return *lasting_;
   }
-}
-
-void Executor::upload_weights(const strata_config& config) {
-  if (device(kDevice).side() != kDevice) return;
-  std::vector<strata_op*> routed;
-  std::map<std::pair<const void*, uint64_t>, const void*> uploaded;  // tied weights go up once
-  for (const Run& run : runs_) {
-    if (run.device != guest_) continue;
-    for (strata_op& op : std::span(ops_).subspan(run.first, run.count)) {
-      if (op.kind == STRATA_OP_EXPERTS && op.in[1].width) {
-        routed.push_back(&op);
-        continue;
-      }
-      for (strata_weight& weight : op.weights) {
-        if (!weight.count) continue;
-        const uint64_t bytes = matrix_bytes(weight);
-        const void*& copy = uploaded[{weight.data, bytes}];
-        if (!copy) {
-          copy = device_weights_.emplace_back(guest_->allocate(bytes)).get();
-          guest_->copy(STRATA_TO_DEVICE, device_weights_.back().get(), weight.data, bytes);
-          guest_->finish();  // a later failure must not free memory that is still being written
-        }
-        weight.data = copy;
-      }
-    }
-  }
-  if (routed.empty()) return;
-  offload_.emplace(cpu_, *guest_, routed, config.max_rows);
-  // Experts get what is left after one full sequence, a snapshot of it, and the state that a step writes.
-  const StateLayout& state = layouts_[kDevice];
-  const uint64_t reserve = state.page * (config.context / STRATA_PAGE_TOKENS + 2) + state.recurrent * 4;
-  offload_->fill(std::max(guest_->available(), reserve) - reserve);
-}
-
-void Executor::fetch(const std::vector<Transfer>& transfers, Side side, const strata_batch& batch) {
-  for (const auto& [buffer, outputs] : transfers) {
-    const uint64_t floats = uint64_t(outputs ? batch.outputs : batch.rows) * program_.buffer_widths()[buffer];
-    guest_->copy(side == kHost ? STRATA_TO_HOST : STRATA_TO_DEVICE, buffers_[side][buffer].get(),
-                 buffers_[side == kHost ? kDevice : kHost][buffer].get(), floats * sizeof(float));
-  }
-  if (side == kDevice) return;
-  std::function<void()> serve;
-  if (offload_) serve = [&] { offload_->serve(batch); };
-  device(kDevice).finish(STRATA_COMPUTE_QUEUE, serve);
-}
-
-void Executor::execute(Pass pass, const std::array<strata_batch, kSides>& batches) {
   try {
-    for (const Run& run : runs_) {
-      if (run.pass != pass) continue;
-      const Side side = run.device->side();
-      fetch(run.inputs, side, batches[kHost]);
-      run.device->launch(run.handle.get(), batches[side]);
+    if (!borrowed_ || borrowed_->rows < rows) {
+      borrowed_.reset();
+      borrowed_.emplace(
+          placement_, host_,
+          std::min(slice_rows_, (rows + kRowsWorthKeeping - 1) / kRowsWorthKeeping * kRowsWorthKeeping),
+          true);
     }
-    fetch(results_[pass], kHost, batches[kHost]);
+    reserve(*borrowed_);
   } catch (...) {
-    // Queued work still points at this step's memory, so it has to end before the step does.
-    std::atomic_ref(*abort_word()).store(1);
-    device(kDevice).drain();
-    if (offload_) offload_->forget();
-    std::atomic_ref(*abort_word()).store(0);
+    give_back();
     throw;
   }
-  if (offload_) offload_->forget();
-  if (std::atomic_ref(*abort_word()).exchange(0)) fail(STRATA_ABORTED, "the step was aborted");
+  return *borrowed_;
+}
+
+void Executor::finish(Side side, const Slice& slice) {
+  if (!std::exchange(busy_[side], false)) return;
+  Poll poll;
+  if (offloads_[side]) poll = [&] { offloads_[side]->poll(slice[side]); };
+  placement_.sides[side]->finish(STRATA_COMPUTE_QUEUE, poll);
+}
+
+// One card computes at a time here, so that the host is free to serve whichever does.
+void Executor::fetch(const Binding& binding, const Binding::Run& run, const Slice& slice) {
+  auto copy_all = [&](bool to_host) {
+    for (const auto& [buffer, from, to, outputs] : run.inputs) {
+      if ((to == kHost) != to_host) continue;
+      const uint64_t floats =
+          uint64_t(outputs ? slice[kHost].outputs : slice[kHost].rows) * placement_.buffer_widths[buffer];
+      busy_[from + to] = true;
+      placement_.sides[from + to]->copy(to_host ? STRATA_TO_HOST : STRATA_TO_DEVICE,
+                                        binding.buffer(to, buffer), binding.buffer(from, buffer),
+                                        floats * sizeof(float));
+    }
+  };
+  copy_all(true);
+  for (const Binding::Transfer& transfer : run.inputs) {
+    if (transfer.to == kHost) finish(transfer.from, slice);
+  }
+  copy_all(false);
+}
+
+// `last` queues what the stage's card has to copy before the host waits for it.
+void Executor::run_stage(const Binding& binding, std::span<const Binding::Run> runs, const Slice& slice,
+                         bool fetched, const Poll& last) {
+  const Pass pass = runs[0].pass;
+  std::vector<Side> sides;
+  for (Side side = 1; side < kSides; ++side) {
+    if (std::ranges::count(runs, side, &Binding::Run::side)) sides.push_back(side);
+  }
+  auto end_offloads = [&](bool succeeded) {
+    bool expired = false;
+    for (Side side : sides) expired |= offloads_[side] && offloads_[side]->end(slice[kHost], succeeded);
+    return expired;
+  };
+  try {
+    for (Side side : sides) {
+      if (offloads_[side]) offloads_[side]->begin(slice[kHost], pass == kDraftHead, &binding != &*lasting_);
+    }
+    for (const Binding::Run& run : runs) {
+      if (std::atomic_ref(abort_word(kHost)).load()) break;
+      if (!fetched || &run != &runs[0]) fetch(binding, run, slice);
+      for (Side side : sides) {
+        if (side != run.side) finish(side, slice);
+      }
+      if (run.ops[0].offload) offloads_[run.side]->supply(run.ops[0], slice[run.side]);
+      if (run.side != kHost) busy_[run.side] = true;
+      run.device->launch(run.handle.get(), slice[run.side]);
+    }
+    if (last) last();
+    for (Side side : sides) {
+      if (offloads_[side]) offloads_[side]->before_last_wait();
+      busy_[side] = true, finish(side, slice);
+    }
+  } catch (...) {
+    // Queued work still points at this step's memory, so it has to end before the step does.
+    set_abort(1);
+    for (Side side : sides) placement_.sides[side]->drain(), busy_[side] = false;
+    end_offloads(false);
+    throw;
+  }
+  if (end_offloads(true))
+    fail(STRATA_BACKEND_FAILED, "the device gave up waiting for the CPU's share of the experts");
+}
+
+void Executor::collect(const Binding& binding, Pass pass, const Slice& slice, bool lazily,
+                       std::vector<Logits>& logits) {
+  const auto& [side, all, shortlist] = binding.results[pass];
+  for (size_t i = 0; i < slice[kHost].outputs; ++i) {
+    float* const row = host_[all.buffer] + i * all.stride + all.offset;
+    if (lazily) {
+      const float* listed = host_[shortlist.buffer] + i * shortlist.stride;
+      require_finite({listed, shortlist.width});
+      logits.push_back({listed, [row, device = placement_.sides[side], from = all.data + i * all.stride,
+                                 width = all.width, there = false]() mutable {
+                          if (!there)
+                            device->copy(STRATA_TO_HOST, row, from, width * sizeof(float)), device->finish();
+                          return there = true, row;
+                        }});
+      continue;
+    }
+    require_finite({row, all.width});
+    float* const kept =
+        sliced_logits_.empty()
+            ? row
+            : std::copy_n(row, all.width, &sliced_logits_[logits.size() * all.width]) - all.width;
+    logits.push_back({nullptr, [kept] { return kept; }});
+  }
+}
+
+std::vector<Logits> Executor::execute(Pass pass, std::span<Slice> slices) {
+  size_t outputs = 0;
+  for (Slice& slice : slices) {
+    for (Side side = 0; side < kSides; ++side) slice[side].abort = &abort_word(side);
+    outputs += slice[kHost].outputs;
+  }
+  const Binding& binding = binding_for(pass, slices);
+  const Binding::Result& result = binding.results[pass];
+  const bool lazily = result.shortlist.width && slices.size() == 1;
+  const strata_view& wanted = lazily ? result.shortlist : result.logits;
+  float* const on_host = host_[wanted.buffer];
+  sliced_logits_.resize(slices.size() > 1 ? outputs * result.logits.width : 0);
+  auto aborted = [&] { return std::atomic_ref(abort_word(kHost)).load() != 0; };
+
+  const auto drafts = std::ranges::find(binding.runs, kDraftHead, &Binding::Run::pass);
+  const auto runs =
+      pass == kTrunk ? std::span(binding.runs.begin(), drafts) : std::span(drafts, binding.runs.end());
+  const size_t cut = pass == kTrunk && slices.size() > 1 ? binding.second_card : 0;
+  std::vector<Logits> logits;
+  try {
+    if (cut) run_stage(binding, runs.first(cut), slices[0], false, {});
+    for (size_t i = 0; i < slices.size() && !aborted(); ++i) {
+      const Slice& slice = slices[i];
+      std::future<void> ahead;  // the first card, on the next slice
+      if (cut) {
+        fetch(binding, runs[cut], slice), finish(runs[cut].side, slice);
+        if (i + 1 < slices.size())
+          ahead = std::async(std::launch::async,
+                             [&, i] { run_stage(binding, runs.first(cut), slices[i + 1], false, {}); });
+      }
+      run_stage(binding, runs.subspan(cut), slice, cut, [&] {
+        if (result.side == kHost) return;
+        placement_.sides[result.side]->copy(STRATA_TO_HOST, on_host,
+                                            binding.buffer(result.side, wanted.buffer),
+                                            size_t(slice[kHost].outputs) * wanted.stride * sizeof(float));
+      });
+      if (ahead.valid()) ahead.get();
+      if (!aborted()) collect(binding, pass, slice, lazily, logits);
+    }
+  } catch (...) {
+    for (Side side = 1; side < kSides; ++side) {
+      if (std::exchange(busy_[side], false)) placement_.sides[side]->drain();
+    }
+    set_abort(0);
+    throw;
+  }
+  // A request to abort reaches the host's word last, and a device may have seen its own.
+  bool stopped = false;
+  for (Side side = 0; side < kSides; ++side) stopped |= std::atomic_ref(abort_word(side)).exchange(0) != 0;
+  if (stopped) fail(STRATA_ABORTED, "the step was aborted");
+  return logits;
 }
 
 }  // namespace strata

@@ -1,74 +1,51 @@
-// A program placed on backends: its runs of ops, its buffers and the transfers between them.
+// Runs the steps of a placed program.
 #pragma once
 
-#include <array>
-#include <atomic>
-#include <optional>
-
-#include "engine/device.h"
-#include "engine/offload.h"
-#include "engine/program.h"
+#include "engine/binding.h"
+#include "engine/logits.h"
+#include "offload/offload.h"
 
 namespace strata {
 
-// The bytes of state on one side.
-struct StateLayout {
-  uint64_t page = 0, recurrent = 0;
-};
-
-enum Pass { kTrunk, kDraftHead, kPasses };
+// Rows that go through the program together, as each side sees them: with the addresses of its own state.
+using Slice = std::array<strata_batch, kSides>;
 
 class Executor {
  public:
-  // `guest`, if there is one, is offered every op before the CPU.
-  Executor(const Program& program, const Device& cpu, const Device* guest, const strata_config& config);
+  Executor(Placement& placement, std::span<const Guest> guests, const strata_host& host,
+           const strata_config& config, Counters& counters);
 
-  const Device& device(Side side) const { return side == kDevice && guest_ ? *guest_ : cpu_; }
-  const StateLayout& layout(Side side) const { return layouts_[side]; }
-  uint64_t layout_hash() const { return layout_hash_; }
-  uint32_t declined_ops() const { return declined_ops_; }
-  uint32_t* abort_word() const { return reinterpret_cast<uint32_t*>(abort_word_.get()); }
+  uint32_t slice_rows() const { return slice_rows_; }
+  uint32_t expert_count() const { return expert_count_; }
+  std::vector<float> expert_scores() const;
+  void abort() { set_abort(1); }
 
-  // Runs a step, which each side sees with the addresses of its own state.
-  void execute(Pass pass, const std::array<strata_batch, kSides>& batches);
-
-  const float* logits(Pass pass, uint32_t output) const {
-    return logits_[pass].data + size_t(output) * logits_[pass].stride;
-  }
+  // Returns a row for each output of each slice.
+  std::vector<Logits> execute(Pass pass, std::span<Slice> slices);
 
  private:
-  struct Transfer {
-    uint32_t buffer;
-    bool outputs;  // whether it holds a row for each output, or for each row of the step
-  };
+  uint32_t& abort_word(Side side) const { return *reinterpret_cast<uint32_t*>(abort_words_[side].get()); }
+  void set_abort(uint32_t value);
+  void start_offloads(std::span<const Guest> guests, const strata_host& host, const strata_config& config,
+                      Counters& counters);
+  Binding& binding_for(Pass pass, std::span<const Slice> slices);
+  void fetch(const Binding& binding, const Binding::Run& run, const Slice& slice);
+  void run_stage(const Binding& binding, std::span<const Binding::Run> runs, const Slice& slice, bool fetched,
+                 const Poll& last);
+  void finish(Side side, const Slice& slice);
+  void collect(const Binding& binding, Pass pass, const Slice& slice, bool lazily,
+               std::vector<Logits>& logits);
 
-  struct Run {
-    Pass pass;
-    const Device* device;
-    size_t first, count;
-    std::vector<Transfer> inputs;  // buffers whose last writer was on the other side
-    std::shared_ptr<void> handle;
-  };
-
-  void place();
-  void lay_out_state();
-  void bind_buffers(const strata_config& config);
-  void upload_weights(const strata_config& config);
-  void fetch(const std::vector<Transfer>& transfers, Side side, const strata_batch& batch);
-
-  const Program& program_;
-  const Device &cpu_, *guest_;
-  std::vector<strata_op> ops_;
-  std::array<StateLayout, kSides> layouts_;
-  uint64_t layout_hash_ = 0;
-  uint32_t declined_ops_ = 0;
-  Memory abort_word_;
-  std::array<std::vector<Memory>, kSides> buffers_;
-  std::vector<Memory> device_weights_;
-  std::optional<Offload> offload_;
-  std::vector<Run> runs_;
-  std::vector<Transfer> results_[kPasses];
-  strata_view logits_[kPasses];  // on the host
+  Placement& placement_;
+  const uint32_t slice_rows_;
+  uint32_t expert_count_ = 0;
+  std::array<Memory, kSides> abort_words_;
+  std::array<std::unique_ptr<Offload>, kSides> offloads_;
+  HostBuffers host_;
+  // On a device, prompts borrow their buffers from the experts, and so have a binding that comes and goes.
+  std::optional<Binding> lasting_, borrowed_;
+  std::array<bool, kSides> busy_{};
+  std::vector<float> sliced_logits_;
 };
 
 }  // namespace strata

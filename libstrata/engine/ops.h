@@ -7,6 +7,8 @@
 
 namespace strata {
 
+constexpr uint32_t kNoFile = UINT32_MAX;  // strata_weight.file of a constant, once the engine has copied it
+
 // Throws unless the op's views, weights and parameters fit together. Backends rely on this.
 void check_op(const strata_op& op);
 

@@ -56,14 +56,47 @@ MappedFile map_file(const std::string& path) {
     data = mmap(nullptr, status.st_size, PROT_READ, MAP_SHARED, descriptor, 0);
   }
   const int cause = errno;
-  if (descriptor >= 0) close(descriptor);
   if (data == MAP_FAILED) {
+    if (descriptor >= 0) close(descriptor);
     fail(cause == ENOMEM ? STRATA_OUT_OF_MEMORY : STRATA_BAD_MODEL, "cannot map ", path, ": ",
          std::generic_category().message(cause));
   }
   const uint64_t size = status.st_size;
-  auto unmap = [size](const uint8_t* start) { munmap(const_cast<uint8_t*>(start), size); };
-  return {{static_cast<const uint8_t*>(data), unmap}, size};
+  auto unmap = [=](const uint8_t* start) { munmap(const_cast<uint8_t*>(start), size), close(descriptor); };
+  return {{static_cast<const uint8_t*>(data), unmap}, size, descriptor, path};
+}
+
+int MappedFile::read(uint64_t offset, uint64_t bytes, void* to) const {
+  for (uint64_t done = 0; done < bytes;) {
+    const ssize_t count = pread(descriptor, static_cast<uint8_t*>(to) + done, bytes - done, offset + done);
+    if (count == 0 || (count < 0 && errno != EINTR)) return count ? errno : ENODATA;
+    done += std::max<ssize_t>(count, 0);
+  }
+  return 0;
+}
+
+void MappedFile::expect(uint64_t offset, uint64_t bytes) const {
+  posix_fadvise(descriptor, offset, bytes, POSIX_FADV_WILLNEED);
+}
+
+std::pair<const uint8_t*, const uint8_t*> whole_pages(const void* begin, const void* end) {
+  static const uintptr_t page = sysconf(_SC_PAGESIZE);
+  auto down = [](uintptr_t address) { return reinterpret_cast<const uint8_t*>(address / page * page); };
+  return {down(reinterpret_cast<uintptr_t>(begin)), down(reinterpret_cast<uintptr_t>(end) + page - 1)};
+}
+
+static int advise(const void* begin, uint64_t bytes, int advice) {
+  const auto [first, end] = whole_pages(begin, static_cast<const uint8_t*>(begin) + bytes);
+  return madvise(const_cast<uint8_t*>(first), end - first, advice) ? errno : 0;
+}
+
+void expect_pages(const void* begin, uint64_t bytes) { advise(begin, bytes, MADV_WILLNEED); }
+void drop_pages(const void* begin, uint64_t bytes) { advise(begin, bytes, MADV_DONTNEED); }
+
+bool load_pages(const void* begin, uint64_t bytes) {
+  constexpr int kPopulateRead = 22;  // Linux before 5.14 refuses it, and so gives no warning
+  const int cause = advise(begin, bytes, kPopulateRead);
+  return cause != EFAULT && cause != EHWPOISON;
 }
 
 #if defined(__SANITIZE_ADDRESS__)  // which guards the heap, and not mappings

@@ -11,9 +11,21 @@ namespace strata::os {
 struct MappedFile {
   std::shared_ptr<const uint8_t> data;
   uint64_t size;
+  int descriptor;  // open for as long as `data` lives
+  std::string path;
+
+  // Without the mapping. read() returns 0 or an errno, and expect() starts the disk on a later one.
+  int read(uint64_t offset, uint64_t bytes, void* to) const;
+  void expect(uint64_t offset, uint64_t bytes) const;
 };
 
 MappedFile map_file(const std::string& path);
+
+// On parts of mapped files. Loading returns false where touching them would raise a signal.
+std::pair<const uint8_t*, const uint8_t*> whole_pages(const void* begin, const void* end);
+void expect_pages(const void* begin, uint64_t bytes);
+bool load_pages(const void* begin, uint64_t bytes);
+void drop_pages(const void* begin, uint64_t bytes);
 
 // Zeroed pages that cost nothing until touched, and go back to the system when released. Null on failure.
 void* allocate(uint64_t bytes);

@@ -48,6 +48,7 @@ void Pool::run(uint32_t count, Task task, void* context) {
     for (uint32_t index = 0; index < count; ++index) task(context, index, 0);
     return;
   }
+  const std::lock_guard turn(running_);
   const uint64_t threads = ranges_.size();
   for (uint64_t thread = 0; thread < threads; ++thread) {
     ranges_[thread].next.store(uint32_t(count * thread / threads), std::memory_order_relaxed);

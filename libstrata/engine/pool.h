@@ -44,8 +44,16 @@ class Pool {
   void* context_ = nullptr;
   alignas(128) std::atomic<uint32_t> sleepers_{0};
   std::atomic<bool> stopping_{false};
-  std::mutex mutex_;
+  std::mutex mutex_, running_;
   std::condition_variable wake_;
 };
+
+// Calls task(index), which may not throw, on the host's threads.
+template <class Task>
+void parallel(const strata_host& host, uint32_t count, Task task) {
+  host.parallel(
+      host.pool, count,
+      [](void* context, uint32_t index, uint32_t) { (*static_cast<Task*>(context))(index); }, &task);
+}
 
 }  // namespace strata

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "engine/failure.h"
+#include "strata_backend.h"
 
 namespace strata {
 namespace {
@@ -11,6 +13,7 @@ namespace {
 // A token this far below the best has under e^-32 of its weight: a whole vocabulary of them has under 1e-8.
 constexpr float kNegligible = 32;
 constexpr float kLargest = 1e38f;
+constexpr uint32_t kStretch = STRATA_STRETCH_LOGITS, kListed = STRATA_SHORTLIST_STRETCHES;
 
 uint64_t mix(uint64_t x) {
   x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
@@ -52,13 +55,17 @@ Sampler::Sampler(const strata_sampling& o, uint32_t vocabulary)
     bias_.emplace_back(o.bias_tokens[i], o.bias_values[i]);
   }
   stop_tokens_.assign(o.stop_tokens, o.stop_tokens + o.stop_count);
+  only_lowers_ = o.presence_penalty >= 0 && o.frequency_penalty >= 0 && o.repetition_penalty >= 1 &&
+                 std::ranges::all_of(bias_, [](const auto& bias) { return bias.second <= 0; });
   // pick() follows a step's commit, where nothing may fail, so all that it needs is allocated here.
+  stretches_.reserve(kListed), stretch_places_.resize(vocabulary / kStretch + 1),
+      listed_.resize(kListed * kStretch);
   scores_.reserve(vocabulary), candidates_.reserve(vocabulary);
   unread_.reserve(STRATA_RUN_AHEAD + STRATA_WINDOW_ROWS);
   if (o.presence_penalty || o.frequency_penalty) counts_.reserve(std::min(o.max_tokens, vocabulary));
 }
 
-bool Sampler::pick(const float* logits, std::span<const int32_t> history, int32_t draft,
+bool Sampler::pick(const Logits& logits, std::span<const int32_t> history, int32_t draft,
                    uint32_t window_drafts) {
   const uint32_t* mask = nullptr;
   const int32_t guided = options_.guide ? options_.guide(options_.context, last_, &mask) : 0;
@@ -66,8 +73,19 @@ bool Sampler::pick(const float* logits, std::span<const int32_t> history, int32_
   if (guided <= 0) options_.guide = nullptr;
 
   strata_token token{};
-  last_ = token.id = draw(adjust(logits, history, mask), history.size());
-  if (options_.logprobs >= 0) report(logits, token);
+  // The shortlist gives the same token as all the logits if no candidate is as low as its last stretch's
+  // peak.
+  const float* shortlist =
+      only_lowers_ && (options_.temperature == 0 || options_.top_k) ? logits.shortlist : nullptr;
+  const float* last = shortlist ? shortlist + kListed + (kListed - 1) * kStretch : nullptr;
+  if (!shortlist || options_.top_k >= kListed * kStretch / 2 ||
+      choose_candidates(adjust(view_shortlist(shortlist), history, mask)) <=
+          *std::max_element(last, last + kStretch)) {
+    choose_candidates(adjust(view_all(logits), history, mask));
+  }
+  token.id = draw(history.size());
+  if (options_.logprobs >= 0) report(view_all(logits), token);
+  last_ = token.id;
   if (options_.presence_penalty || options_.frequency_penalty) {
     const auto found = std::ranges::find(counts_, token.id, &std::pair<int32_t, uint32_t>::first);
     ++(found == counts_.end() ? counts_.emplace_back(token.id, 0) : *found).second;
@@ -87,43 +105,83 @@ bool Sampler::pick(const float* logits, std::span<const int32_t> history, int32_
   return goes_on;
 }
 
-std::pair<int32_t, float> Sampler::guess(const float* logits, std::span<const int32_t> history) {
-  const float* scores = adjust(logits, history, nullptr);
-  const int32_t id = draw(scores, history.size());
-  return {id, float(1 / total_weight({scores, vocabulary_}, scores[id], 8))};
+std::pair<int32_t, float> Sampler::guess(const Logits& logits, std::span<const int32_t> history) {
+  const Scores scores =
+      adjust(logits.shortlist ? view_shortlist(logits.shortlist) : view_all(logits), history, nullptr);
+  choose_candidates(scores);
+  const int32_t id = draw(history.size());
+  return {id, float(1 / total_weight(scores, scores[place_of(id)], 8))};
 }
 
-const float* Sampler::adjust(const float* logits, std::span<const int32_t> history, const uint32_t* mask) {
+Sampler::Scores Sampler::view_all(const Logits& logits) {
+  stretches_.clear();
+  return {logits.all(), vocabulary_};
+}
+
+Sampler::Scores Sampler::view_shortlist(const float* shortlist) {
+  stretches_.clear();
+  for (uint32_t i = 0; i < kListed; ++i) {
+    stretches_.push_back(uint32_t(std::clamp(shortlist[i], 0.0f, float((vocabulary_ - 1) / kStretch))));
+    stretch_places_[stretches_.back()] = i;
+  }
+  std::ranges::sort(stretches_);
+  for (uint32_t i = 0; i < kListed; ++i) {
+    std::copy_n(shortlist + kListed + std::exchange(stretch_places_[stretches_[i]], i) * kStretch, kStretch,
+                &listed_[i * kStretch]);
+  }
+  return Scores(listed_).first((kListed - 1) * kStretch +
+                               std::min(kStretch, vocabulary_ - stretches_.back() * kStretch));
+}
+
+int32_t Sampler::token_at(size_t place) const {
+  return int32_t(stretches_.empty() ? place : stretches_[place / kStretch] * kStretch + place % kStretch);
+}
+
+size_t Sampler::place_of(uint32_t token) const {
+  if (stretches_.empty() || token >= vocabulary_) return token;
+  const uint32_t i = stretch_places_[token / kStretch];
+  return stretches_[i] == token / kStretch ? i * kStretch + token % kStretch : SIZE_MAX;
+}
+
+Sampler::Scores Sampler::adjust(Scores logits, std::span<const int32_t> history, const uint32_t* mask) {
   const float repetition = options_.repetition_penalty;
   if (repetition == 1 && !options_.presence_penalty && !options_.frequency_penalty && bias_.empty() && !mask)
     return logits;
-  scores_.assign(logits, logits + vocabulary_);
-  for (size_t i = 0; repetition != 1 && i < history.size(); ++i) {
-    const uint32_t id = history[i];
-    if (id < vocabulary_) scores_[id] = logits[id] > 0 ? logits[id] / repetition : logits[id] * repetition;
+  scores_.assign(logits.begin(), logits.end());
+  auto change = [&](uint32_t token, auto changed) {
+    if (const size_t i = place_of(token); i < scores_.size()) scores_[i] = changed(i);
+  };
+  for (size_t n = 0; repetition != 1 && n < history.size(); ++n) {
+    change(history[n],
+           [&](size_t i) { return logits[i] > 0 ? logits[i] / repetition : logits[i] * repetition; });
   }
-  for (const auto& [id, count] : counts_)
-    scores_[id] -= options_.presence_penalty + options_.frequency_penalty * float(count);
-  for (const auto& [id, bias] : bias_) scores_[id] += bias;
+  for (const auto& used : counts_) {
+    change(used.first, [&](size_t i) {
+      return scores_[i] - (options_.presence_penalty + options_.frequency_penalty * float(used.second));
+    });
+  }
+  for (const auto& bias : bias_) change(bias.first, [&](size_t i) { return scores_[i] + bias.second; });
   // Only the mask rules a token out, so a grammar can always go on, whatever the biases.
   for (float& score : scores_) score = score > -kLargest ? std::min(score, kLargest) : -kLargest;
-  for (uint32_t id = 0; mask && id < vocabulary_; ++id) {
-    scores_[id] = mask[id / 32] >> id % 32 & 1 ? scores_[id] : -INFINITY;
+  for (size_t i = 0; mask && i < scores_.size(); ++i) {
+    const uint32_t id = token_at(i);
+    scores_[i] = mask[id / 32] >> id % 32 & 1 ? scores_[i] : -INFINITY;
   }
-  return scores_.data();
+  return scores_;
 }
 
 // Leaves the `count` best scores in `candidates_`, best first.
-void Sampler::keep_best(const float* scores, size_t count) {
+void Sampler::keep_best(Scores scores, size_t count) {
   candidates_.clear();
-  count = std::min<size_t>(count, vocabulary_);
-  for (uint32_t id = 0; id < count; ++id) candidates_.push_back({scores[id], int32_t(id)});
+  count = std::min(count, scores.size());
+  for (size_t i = 0; i < count; ++i) candidates_.push_back({scores[i], token_at(i)});
   std::make_heap(candidates_.begin(), candidates_.end());
-  for (const float *next = scores + count, *end = scores + vocabulary_; count > 0; ++next) {
-    next = std::find_if(next, end, [worst = candidates_[0].weight](float score) { return score > worst; });
-    if (next == end) break;
+  for (auto next = scores.begin() + count; count > 0; ++next) {
+    next = std::find_if(next, scores.end(),
+                        [worst = candidates_[0].weight](float score) { return score > worst; });
+    if (next == scores.end()) break;
     std::pop_heap(candidates_.begin(), candidates_.end());
-    candidates_.back() = {*next, int32_t(next - scores)};
+    candidates_.back() = {*next, token_at(next - scores.begin())};
     std::push_heap(candidates_.begin(), candidates_.end());
   }
   std::sort_heap(candidates_.begin(), candidates_.end());
@@ -143,18 +201,23 @@ void Sampler::keep_nucleus() {
   }
 }
 
-int32_t Sampler::draw(const float* scores, uint64_t position) {
+// Leaves the best first. Returns the score that a token had to reach.
+float Sampler::choose_candidates(Scores scores) {
+  keep_best(scores, options_.temperature > 0 ? std::max(options_.top_k, 1u) : 1);
+  const Candidate best = candidates_[0];
+  if (options_.temperature == 0 || options_.top_k || best.weight == -INFINITY)
+    return candidates_.back().weight;
+  const float lowest = best.weight - kNegligible * options_.temperature;
+  for (size_t i = 0; i < scores.size(); ++i) {
+    if (scores[i] >= lowest && token_at(i) != best.id) candidates_.push_back({scores[i], token_at(i)});
+  }
+  return lowest;
+}
+
+int32_t Sampler::draw(uint64_t position) {
   const float temperature = options_.temperature;
-  keep_best(scores, temperature > 0 ? std::max(options_.top_k, 1u) : 1);
   const Candidate best = candidates_[0];
   if (temperature == 0 || best.weight == -INFINITY) return best.id;
-  if (options_.top_k == 0) {
-    candidates_.clear();
-    const float lowest = best.weight - kNegligible * temperature;
-    for (uint32_t id = 0; id < vocabulary_; ++id) {
-      if (scores[id] >= lowest) candidates_.push_back({scores[id], int32_t(id)});
-    }
-  }
   for (Candidate& candidate : candidates_)
     candidate.weight = std::exp((candidate.weight - best.weight) / temperature);
   if (options_.top_p < 1) keep_nucleus();
@@ -179,10 +242,10 @@ int32_t Sampler::race(uint64_t position) const {
   return winner;
 }
 
-void Sampler::report(const float* logits, strata_token& token) {
+void Sampler::report(Scores logits, strata_token& token) {
   keep_best(logits, std::max(options_.logprobs, 1));
   const float top = candidates_[0].weight;
-  const float shift = float(std::log(total_weight({logits, vocabulary_}, top, kNegligible)));
+  const float shift = float(std::log(total_weight(logits, top, kNegligible)));
   token.logprob = logits[token.id] - top - shift;
   for (size_t i = 0; i < size_t(options_.logprobs); ++i) {
     const Candidate entry = i < candidates_.size() ? candidates_[i] : Candidate{-INFINITY, -1};

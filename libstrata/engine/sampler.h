@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "engine/draft_record.h"
+#include "engine/logits.h"
 #include "strata.h"
 
 namespace strata {
@@ -23,10 +24,10 @@ class Sampler {
 
   // Picks and queues the token that follows `history`, from finite logits. Returns whether the window goes
   // on, which it does if that token is `draft` (-1 after the window's last) and the reply has not ended.
-  bool pick(const float* logits, std::span<const int32_t> history, int32_t draft, uint32_t window_drafts);
+  bool pick(const Logits& logits, std::span<const int32_t> history, int32_t draft, uint32_t window_drafts);
 
   // What pick() would choose if these were the model's logits, and its probability by them.
-  std::pair<int32_t, float> guess(const float* logits, std::span<const int32_t> history);
+  std::pair<int32_t, float> guess(const Logits& logits, std::span<const int32_t> history);
 
   // These three may be called from any thread.
   uint32_t state() const;
@@ -42,12 +43,19 @@ class Sampler {
     }
   };
 
-  const float* adjust(const float* logits, std::span<const int32_t> history, const uint32_t* mask);
-  int32_t draw(const float* scores, uint64_t position);
+  using Scores = std::span<const float>;  // of the tokens in view
+
+  Scores view_all(const Logits& logits);
+  Scores view_shortlist(const float* shortlist);
+  int32_t token_at(size_t place) const;
+  size_t place_of(uint32_t token) const;  // past the end if it is not in view
+  Scores adjust(Scores logits, std::span<const int32_t> history, const uint32_t* mask);
+  float choose_candidates(Scores scores);
+  int32_t draw(uint64_t position);
   int32_t race(uint64_t position) const;
-  void keep_best(const float* scores, size_t count);
+  void keep_best(Scores scores, size_t count);
   void keep_nucleus();
-  void report(const float* logits, strata_token& token);
+  void report(Scores logits, strata_token& token);
 
   strata_sampling options_;  // whose arrays are the caller's, and not to be read
   const uint32_t vocabulary_;
@@ -57,7 +65,10 @@ class Sampler {
   uint32_t picked_ = 0;
   DraftRecord drafts_;
   int32_t last_ = -1;
-  std::vector<float> scores_;
+  bool only_lowers_;                 // whether a token outside the shortlist stays below it
+  std::vector<uint32_t> stretches_;  // in view, rising; empty if all are
+  std::vector<uint32_t> stretch_places_;
+  std::vector<float> listed_, scores_;
   std::vector<Candidate> candidates_;
 
   mutable std::mutex mutex_;

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <array>
+#include <deque>
 #include <span>
 
-#include "engine/executor.h"
+#include "engine/block_pool.h"
+#include "engine/placement.h"
 
 namespace strata {
 
@@ -17,7 +19,7 @@ struct Sequence {
   uint32_t replay = 0;  // rows that `recurrent` has recorded but not applied: see strata_span
 
   uint32_t length() const { return uint32_t(tokens.size()); }
-  uint32_t floor() const { return recurrent[kHost] || recurrent[kDevice] ? length() - replay : 0; }
+  uint32_t floor() const { return recurrent[0] || recurrent[1] || recurrent[2] ? length() - replay : 0; }
   void keep(uint32_t length);
   void truncate(uint32_t length);  // tokens and pages alone; recurrent state is the caller's concern
 };
@@ -25,7 +27,7 @@ struct Sequence {
 // Where sequences get their state.
 class StateStore {
  public:
-  StateStore(const Executor& executor, uint64_t limit);
+  StateStore(const Placement& placement, std::span<const Guest> guests, uint64_t limit);
 
   uint64_t used_bytes() const { return budget_.used; }
   Sequence empty() const;
@@ -43,9 +45,9 @@ class StateStore {
  private:
   void for_blocks(const Sequence& sequence, auto visit) const;
 
-  const Executor& executor_;
+  const Placement& placement_;
   Budget budget_;
-  std::array<BlockPool, kSides> pages_, recurrent_;
+  std::deque<BlockPool> pages_, recurrent_;
   std::array<Memory, kSides> zeros_;
 };
 

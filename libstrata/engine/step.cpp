@@ -1,35 +1,24 @@
 #include "engine/step.h"
 
 #include <algorithm>
-#include <bit>
 #include <utility>
 
-#include "engine/failure.h"
-
 namespace strata {
-namespace {
-
-bool all_finite(std::span<const float> values) {
-  uint32_t carries = 0;  // an exponent of all ones carries into the sign bit; written so as to vectorise
-  for (float value : values) carries |= (std::bit_cast<uint32_t>(value) & 0x7f800000) + 0x00800000;
-  return carries >> 31 == 0;
-}
-
-}  // namespace
 
 Step::Part::~Part() {
   if (!committed) rows.sequence->truncate(start);
 }
 
-Step::Step(std::span<Rows> all, StateStore& store) {
+Step::Step(std::span<Rows> all, StateStore& store, Executor& executor) : executor_(executor) {
   store.expect_spans(all.size());
-  for (Rows& rows : all) parts_.emplace_back(rows);
-  for (Part& part : parts_) {
-    if (part.rows.decode) add(part, store);
-  }
-  decode_rows_ = uint32_t(row_spans_.size()), decode_outputs_ = uint32_t(output_rows_.size());
-  for (Part& part : parts_) {
-    if (!part.rows.decode) add(part, store);
+  uint32_t total = 0;
+  for (Rows& rows : all) parts_.emplace_back(rows), total += uint32_t(rows.tokens.size());
+  const uint32_t slices = (total + executor.slice_rows() - 1) / executor.slice_rows();
+  slice_rows_ = (total + slices - 1) / slices;
+  for (bool decode : {true, false}) {
+    for (Part& part : parts_) {
+      if (part.rows.decode == decode) add(part, store);
+    }
   }
 }
 
@@ -39,60 +28,74 @@ void Step::add(Part& part, StateStore& store) {
   const uint32_t count = uint32_t(rows.tokens.size());
   store.make_room(sequence, part.start + count);
   sequence.tokens.insert(sequence.tokens.end(), rows.tokens.begin(), rows.tokens.end());
-  for (Side side : {kHost, kDevice}) {
+  for (Side side = 0; side < kSides; ++side) {
     for (const Memory& page : sequence.pages[side]) part.pages[side].push_back(page.get());
   }
 
-  uint32_t begin = 0;
-  for (uint32_t end : rows.snapshot_rows) add_span(part, std::exchange(begin, end), end, store);
-  if (begin < count) add_span(part, begin, count, store);
-
-  part.first_output = uint32_t(output_rows_.size());
-  for (uint32_t back = rows.outputs; back > 0; --back)
-    output_rows_.push_back(uint32_t(row_spans_.size()) - back);
+  auto snapshot = rows.snapshot_rows.begin();
+  for (uint32_t begin = 0; begin < count;) {
+    if (const size_t used = layouts_.back().row_spans.size();
+        used && used + (rows.tentative ? count : 1) > slice_rows_)
+      layouts_.emplace_back();
+    const uint32_t room = rows.tentative ? count : slice_rows_ - uint32_t(layouts_.back().row_spans.size());
+    const uint32_t end = std::min(begin + room, snapshot < rows.snapshot_rows.end() ? *snapshot : count);
+    add_span(part, std::exchange(begin, end), end, store);
+    if (snapshot < rows.snapshot_rows.end() && end == *snapshot)
+      part.snapshot_states.push_back(part.states.size() - 1), ++snapshot;
+  }
 }
 
 void Step::add_span(Part& part, uint32_t begin, uint32_t end, StateStore& store) {
   const Sequence& sequence = *part.rows.sequence;
-  const std::array<Memory, kSides> after = {store.take_recurrent(kHost), store.take_recurrent(kDevice)};
-  for (Side side : {kHost, kDevice}) {
-    spans_[side].push_back(
-        {.row = uint32_t(row_spans_.size()),
+  Layout& layout = layouts_.back();
+  const uint32_t row = uint32_t(layout.row_spans.size());
+  std::array<Memory, kSides> after;
+  for (Side side = 0; side < kSides; ++side) {
+    after[side] = store.take_recurrent(side);
+    layout.spans[side].push_back(
+        {.row = row,
          .rows = end - begin,
          .position = part.start + begin,
          .replay = begin ? 0 : sequence.replay,
          .tentative = part.rows.tentative,
          .reserved = 0,
          .tokens = sequence.tokens.data(),
-         .pages = part.pages[side].data(),
+         .pages = part.pages[side].empty() ? nullptr : part.pages[side].data(),
          .state_in = begin ? part.states.back()[side].get() : sequence.recurrent[side].get(),
          .state_out = after[side].get()});
   }
   part.states.push_back(after);
-  row_spans_.insert(row_spans_.end(), end - begin, uint32_t(spans_[kHost].size() - 1));
+  layout.row_spans.insert(layout.row_spans.end(), end - begin, uint32_t(layout.spans[kHost].size() - 1));
+  for (uint32_t i = std::max(begin, uint32_t(part.rows.tokens.size()) - part.rows.outputs); i < end; ++i)
+    layout.output_rows.push_back(row + i - begin);
+  if (part.rows.decode)
+    layout.decode_rows = uint32_t(layout.row_spans.size()),
+    layout.decode_outputs = uint32_t(layout.output_rows.size());
 }
 
-void Step::execute(Executor& executor, Pass pass, uint32_t vocabulary) {
-  auto batch = [&](const std::vector<strata_span>& spans) -> strata_batch {
-    return {.size = sizeof(strata_batch),
-            .rows = uint32_t(row_spans_.size()),
-            .decode_rows = decode_rows_,
-            .outputs = uint32_t(output_rows_.size()),
-            .decode_outputs = decode_outputs_,
-            .span_count = uint32_t(spans.size()),
-            .spans = spans.data(),
-            .row_spans = row_spans_.data(),
-            .output_rows = output_rows_.data(),
-            .abort = executor.abort_word()};
-  };
-  executor.execute(pass, {batch(spans_[kHost]), batch(spans_[kDevice])});
-  for (Part& part : parts_) {
-    for (uint32_t i = 0; i < part.rows.outputs; ++i) {
-      if (!all_finite(
-              {part.rows.logits.emplace_back(executor.logits(pass, part.first_output + i)), vocabulary})) {
-        fail(STRATA_BACKEND_FAILED,
-             "the model computed a logit that is not a finite number; its weights may be damaged");
-      }
+void Step::execute(Pass pass) {
+  std::vector<Slice> slices;
+  for (const Layout& layout : layouts_) {
+    Slice& slice = slices.emplace_back();
+    for (Side side = 0; side < kSides; ++side) {
+      slice[side] = {.size = sizeof(strata_batch),
+                     .rows = uint32_t(layout.row_spans.size()),
+                     .decode_rows = layout.decode_rows,
+                     .outputs = uint32_t(layout.output_rows.size()),
+                     .decode_outputs = layout.decode_outputs,
+                     .span_count = uint32_t(layout.spans[side].size()),
+                     .spans = layout.spans[side].data(),
+                     .row_spans = layout.row_spans.data(),
+                     .output_rows = layout.output_rows.data(),
+                     .abort = nullptr};
+    }
+  }
+  const std::vector<Logits> logits = executor_.execute(pass, slices);
+  auto next = logits.begin();
+  for (bool decode : {true, false}) {
+    for (Part& part : parts_) {
+      if (part.rows.decode == decode)
+        part.rows.logits.assign(next, next + part.rows.outputs), next += part.rows.outputs;
     }
   }
 }
@@ -104,7 +107,7 @@ std::vector<Sequence> Step::snapshots() const {
       Sequence& snapshot = snapshots.emplace_back(*part.rows.sequence);
       snapshot.truncate(part.start + part.rows.snapshot_rows[i]);
       snapshot.replay = 0;
-      std::ranges::copy(part.states[i], snapshot.recurrent);
+      std::ranges::copy(part.states[part.snapshot_states[i]], snapshot.recurrent);
     }
   }
   return snapshots;

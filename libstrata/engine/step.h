@@ -3,6 +3,7 @@
 
 #include <list>
 
+#include "engine/executor.h"
 #include "engine/sequence.h"
 
 namespace strata {
@@ -16,15 +17,15 @@ struct Rows {
   bool decode = true, tentative = false;
   uint32_t outputs = 1;  // how many last rows give logits
   std::span<const uint32_t> snapshot_rows;
-  std::vector<const float*> logits;  // set by the step, and valid until the next
+  std::vector<Logits> logits;  // set by the step
 };
 
 class Step {
  public:
-  Step(std::span<Rows> rows, StateStore& store);
+  Step(std::span<Rows> rows, StateStore& store, Executor& executor);
 
   // Computes the step, and checks that its logits are numbers.
-  void execute(Executor& executor, Pass pass, uint32_t vocabulary);
+  void execute(Pass pass);
 
   std::vector<Sequence> snapshots() const;  // in the order of `rows`
   void commit();
@@ -40,17 +41,24 @@ class Step {
     const uint32_t start;
     std::vector<void*> pages[kSides];
     std::vector<std::array<Memory, kSides>> states;  // after each span
-    uint32_t first_output = 0;
+    std::vector<size_t> snapshot_states;
     bool committed = false;
   };
 
   void add(Part& part, StateStore& store);
   void add_span(Part& part, uint32_t begin, uint32_t end, StateStore& store);
 
+  // The arrays of a Slice.
+  struct Layout {
+    std::vector<strata_span> spans[kSides];
+    std::vector<uint32_t> row_spans, output_rows;
+    uint32_t decode_rows = 0, decode_outputs = 0;
+  };
+
+  Executor& executor_;
   std::list<Part> parts_;
-  std::vector<strata_span> spans_[kSides];
-  std::vector<uint32_t> row_spans_, output_rows_;
-  uint32_t decode_rows_ = 0, decode_outputs_ = 0;
+  std::vector<Layout> layouts_{1};
+  uint32_t slice_rows_;
 };
 
 }  // namespace strata

@@ -7,7 +7,8 @@
 namespace strata::gpu {
 namespace {
 
-constexpr int kThreads = 128, kWaves = kThreads / 32, kKeys = 16 * kWaves, kSplits = 40;
+constexpr int kTeams = 4, kThreads = kTeams * kTeamLanes, kWaves = kThreads / 32, kKeys = 16 * kTeams,
+              kSplits = 40;
 
 struct Attention {
   View q, k, v, selection, gate, out;
@@ -78,17 +79,17 @@ __global__ void __launch_bounds__(kThreads, 4)
   __shared__ Quad weights[16][kKeys / 8 + 1];
   const int padded = round_up(a.width, 32), pitch = padded + 8, sharing = a.heads / a.key_heads;
   Half *queries = reinterpret_cast<Half*>(shared_memory()), *tile = queries + 16 * pitch;
-  const int index = first_row + blockIdx.x, wave = threadIdx.x / 32, key_head = blockIdx.y % a.key_heads;
+  const int index = first_row + blockIdx.x, team = team_index(), key_head = blockIdx.y % a.key_heads;
   const int first_head = key_head * sharing + blockIdx.y / a.key_heads * 16,
             heads = smaller(16, (key_head + 1) * sharing - first_head);
   const Row row = batch.rows[index];
   const int begin = blockIdx.z * a.split_keys(row, gridDim.z),
             end = smaller(a.visible(row), begin + a.split_keys(row, gridDim.z));
   await_inputs();
-  if (begin >= end || *batch.halted) return;
+  if (begin >= end || batch.signals->halted) return;
 
-  // For the softmax, eight lanes share a head.
-  const int own = threadIdx.x / 8, part = threadIdx.x % 8;
+  // For the softmax, eight lanes share a head. Where a block has more, the others do the same again.
+  const int own = threadIdx.x / 8 % 16, part = threadIdx.x % 8;
   for (int i = 8 * part; i < padded; i += 64) {
     const Floats q = read_eight(a.q[index] + (first_head + own) * a.width + i, own < heads ? a.width - i : 0);
     *reinterpret_cast<Quad*>(queries + own * pitch + i) =
@@ -109,7 +110,7 @@ __global__ void __launch_bounds__(kThreads, 4)
     }
     return a.key(row, key_head, position);
   };
-  Tile sums[kWidestHead / 16 / kWaves] = {};
+  Tile sums[kWidestHead / 16 / kTeams] = {};
   float top = -INFINITY, total = 0;
   const uint8_t* next_cell = cell_at(smaller(begin + threadIdx.x % kKeys, end - 1));
   for (int first = begin; first < end; first += kKeys) {
@@ -121,9 +122,9 @@ __global__ void __launch_bounds__(kThreads, 4)
     __syncthreads();
     Tile products = {};
     STRATA_UNROLL_BY(2) for (int i = 0; i < padded; i += 16) {
-      products.add(load_rows(queries + i, pitch), load_rows(tile + 16 * wave * pitch + i, pitch));
+      products.add(load_rows(queries + i, pitch), load_rows(tile + 16 * team * pitch + i, pitch));
     }
-    STRATA_UNROLL for (int i = 0; i < 8; ++i) scores[Tile::row(i)][16 * wave + Tile::column(i)] =
+    STRATA_UNROLL for (int i = 0; i < kSums; ++i) scores[Tile::row(i)][16 * team + Tile::column(i)] =
         products.sum[i];
     __syncthreads();
     widen(a.to_values(), count);
@@ -141,10 +142,10 @@ __global__ void __launch_bounds__(kThreads, 4)
     weights[own][part] = to_halves(w);
     if (part == 0) fades[own] = fade;
     __syncthreads();
-    STRATA_UNROLL for (int t = 0; t < kWidestHead / 16 / kWaves; ++t) {
-      const int column = 16 * (t * kWaves + wave);
+    STRATA_UNROLL for (int t = 0; t < kWidestHead / 16 / kTeams; ++t) {
+      const int column = 16 * (t * kTeams + team);
       if (column >= padded) break;
-      STRATA_UNROLL for (int i = 0; i < 8; ++i) sums[t].sum[i] *= fades[Tile::row(i)];
+      STRATA_UNROLL for (int i = 0; i < kSums; ++i) sums[t].sum[i] *= fades[Tile::row(i)];
       STRATA_UNROLL for (int j = 0; j < kKeys; j += 16) {
         sums[t].add(load_rows(reinterpret_cast<const Half*>(weights) + j, kKeys + 8),
                     load_columns(tile + j * pitch + column, pitch));
@@ -160,13 +161,13 @@ __global__ void __launch_bounds__(kThreads, 4)
   if (part == 0) fades[own] = 1 / total;
   if (partials && part == 0 && own < heads) partial(own)[a.width] = top, partial(own)[a.width + 1] = total;
   __syncthreads();
-  STRATA_UNROLL for (int n = 0; n < kWidestHead / 2 / kWaves; ++n) {
-    const int head = Tile::row(n % 8), i = 16 * (n / 8 * kWaves + wave) + Tile::column(n % 8);
+  STRATA_UNROLL for (int n = 0; n < kWidestHead / 16 / kTeams * kSums; ++n) {
+    const int head = Tile::row(n % kSums), i = 16 * (n / kSums * kTeams + team) + Tile::column(n % kSums);
     if (head >= heads || i >= a.width) continue;
     if (partials) {
-      partial(head)[i] = sums[n / 8].sum[n % 8];
+      partial(head)[i] = sums[n / kSums].sum[n % kSums];
     } else {
-      a.finish(index, first_head + head, i, sums[n / 8].sum[n % 8] * fades[head]);
+      a.finish(index, first_head + head, i, sums[n / kSums].sum[n % kSums] * fades[head]);
     }
   }
 }
@@ -205,9 +206,11 @@ Runner prepare_attend(const strata_op& op, Loader&) {
     const int tiles = a.key_heads * divide_up(a.heads / a.key_heads, 16), decoded = step.decode_rows;
     const size_t shared = (16 + kKeys) * (round_up(a.width, 32) + 8) * sizeof(Half);
     float* partials = step.allocate<float>(size_t(decoded) * a.heads * kSplits * (a.width + 2));
-    step.launch(attend, dim3(decoded, tiles, kSplits), kThreads, shared, a, step.batch, 0, partials);
+    step.launch(attend, dim3(decoded, tiles, kSplits), kTeams * step.card.team_lanes, shared, a, step.batch,
+                0, partials);
     step.launch(merge, dim3(decoded, a.heads), round_up(a.width, 32), 0, a, step.batch.rows, partials);
-    step.launch(attend, dim3(step.rows - decoded, tiles), kThreads, shared, a, step.batch, decoded, nullptr);
+    step.launch(attend, dim3(step.rows - decoded, tiles), kTeams * step.card.team_lanes, shared, a,
+                step.batch, decoded, nullptr);
   };
 }
 

@@ -1,5 +1,4 @@
-// The GPU backend's table. Both of its queues are one stream: a second can keep an idle AMD card at full
-// clocks.
+// The GPU backend's table.
 #include <chrono>
 #include <cstdio>
 #include <thread>
@@ -46,10 +45,9 @@ strata_status with_queue(void* self, strata_error* error, auto body) {
 }
 
 uint64_t available(void* self) {
-  constexpr size_t kForScratch = size_t(1536) << 20;  // what the largest step takes, and the graphs
-  size_t free = 0, total = 0;
-  with_queue(self, nullptr, [&](Queue&) { (void)GPU(MemGetInfo)(&free, &total); });
-  return free - std::min(free, kForScratch);
+  uint64_t bytes = 0;
+  with_queue(self, nullptr, [&](Queue& q) { bytes = q.heap.available(); });
+  return bytes;
 }
 
 void* allocate(void* self, uint32_t kind, uint64_t bytes) {
@@ -66,21 +64,49 @@ void release(void* self, uint32_t kind, void* memory) {
   });
 }
 
-strata_status copy(void* self, uint32_t, uint32_t direction, void* to, const void* from, uint64_t bytes,
-                   strata_error* error) {
-  const auto kind = direction == STRATA_TO_DEVICE ? GPU(MemcpyHostToDevice)
-                    : direction == STRATA_TO_HOST ? GPU(MemcpyDeviceToHost)
-                                                  : GPU(MemcpyDeviceToDevice);
-  return with_queue(self, error,
-                    [&](Queue& q) { check(GPU(MemcpyAsync)(to, from, bytes, kind, q.stream), "copying"); });
+const void* pin(void* self, const void* memory, uint64_t bytes) {
+  void* pinned = nullptr;
+  with_queue(self, nullptr, [&](Queue&) {
+    check(GPU(HostRegister)(const_cast<void*>(memory), bytes, kPinReadOnly), "pinning");
+    if (GPU(HostGetDevicePointer)(&pinned, const_cast<void*>(memory), 0) != GPU(Success))
+      (void)GPU(HostUnregister)(const_cast<void*>(memory));
+  });
+  return pinned;
 }
 
-strata_status record(void* self, uint32_t, uint64_t* event, strata_error* error) {
-  return with_queue(self, error, [&](Queue& queue) {
-    GPU(Event_t) made;
-    check(GPU(EventCreateWithFlags)(&made, GPU(EventDisableTiming)), "marking its queue");
-    *event = reinterpret_cast<uint64_t>(made);
-    check(GPU(EventRecord)(made, queue.stream), "marking its queue");
+void unpin(void* self, const void* memory) {
+  with_queue(self, nullptr,
+             [&](Queue&) { check(GPU(HostUnregister)(const_cast<void*>(memory)), "unpinning"); });
+}
+
+strata_status copy(void* self, uint32_t queue, uint32_t, void* to, const void* from, uint64_t bytes,
+                   strata_error* error) {
+  return with_queue(self, error, [&](Queue& q) {
+    while (queue == STRATA_TRANSFER_QUEUE && q.transfers.size() < kTransferStreams)
+      q.transfers.emplace_back();
+    const Stream& stream =
+        queue == STRATA_TRANSFER_QUEUE ? q.transfers[q.next_transfer++ % kTransferStreams] : q.stream;
+    check(GPU(MemcpyAsync)(to, from, bytes, GPU(MemcpyDefault), stream), "copying");
+  });
+}
+
+// One for each stream of a queue.
+struct Events : std::vector<GPU(Event_t)> {
+  ~Events() {
+    for (GPU(Event_t) event : *this) (void)GPU(EventDestroy)(event);
+  }
+};
+
+strata_status record(void* self, uint32_t queue, uint64_t* event, strata_error* error) {
+  return with_queue(self, error, [&](Queue& q) {
+    auto events = std::make_unique<Events>();
+    auto mark = [&](const Stream& stream) {
+      GPU(Event_t) made;
+      check(GPU(EventCreateWithFlags)(&made, GPU(EventDisableTiming)), "marking its queue");
+      check(GPU(EventRecord)(events->emplace_back(made), stream), "marking its queue");
+    };
+    queue == STRATA_TRANSFER_QUEUE ? void(std::ranges::for_each(q.transfers, mark)) : mark(q.stream);
+    *event = reinterpret_cast<uint64_t>(events.release());
   });
 }
 
@@ -88,25 +114,28 @@ strata_status record(void* self, uint32_t, uint64_t* event, strata_error* error)
 strata_status wait(void* self, uint64_t event, uint32_t timeout_us, int32_t* reached, strata_error* error) {
   return with_queue(self, error, [&](Queue&) {
     const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(timeout_us);
-    GPU(Error_t) result;
-    while ((result = GPU(EventQuery)(reinterpret_cast<GPU(Event_t)>(event))) == GPU(ErrorNotReady)) {
-      if (std::chrono::steady_clock::now() >= deadline) return;
-      std::this_thread::yield();
+    std::unique_ptr<Events> events(reinterpret_cast<Events*>(event));
+    for (GPU(Event_t) each : *events) {
+      GPU(Error_t) result;
+      while ((result = GPU(EventQuery)(each)) == GPU(ErrorNotReady)) {
+        if (std::chrono::steady_clock::now() >= deadline) return void(events.release());
+        std::this_thread::yield();
+      }
+      check(result, "computing");
     }
-    (void)GPU(EventDestroy)(reinterpret_cast<GPU(Event_t)>(event));
-    check(result, "computing");
     *reached = 1;
   });
 }
 
-void open(int index, strata_backend& table) {
+void open(const strata_host& host, strata_backend& table) {
+  const int index = int(host.device_index);
   int count = 0;
   check(GPU(GetDeviceCount)(&count), "being looked for; is its driver installed and recent");
   if (index >= count)
     throw Failure(STRATA_BACKEND_FAILED,
                   "there is no GPU " + std::to_string(index) + "; there are " + std::to_string(count));
   const Current current(index);
-  Queue* queue = new Queue(index);
+  Queue* queue = new Queue(index, host.memory_limit);
   table = {};
   table.size = sizeof table, table.abi_version = STRATA_ABI_VERSION, table.self = queue,
   table.name = queue->card.name.c_str();
@@ -119,8 +148,12 @@ void open(int index, strata_backend& table) {
     return with_queue(self, error, [&](Queue& q) { q.launch(*static_cast<Run*>(run), *batch); });
   };
   table.discard = [](void* self, void* run) {
-    with_queue(self, nullptr, [&](Queue&) { delete static_cast<Run*>(run); });
+    with_queue(self, nullptr, [&](Queue& q) { q.discard(static_cast<Run*>(run)); });
   };
+  table.reserve = [](void* self, void* run, const strata_batch* batch, strata_error* error) {
+    return with_queue(self, error, [&](Queue& q) { q.reserve(*static_cast<Run*>(run), *batch); });
+  };
+  table.flags = queue->card.integrated ? STRATA_INTEGRATED : 0, table.pin = pin, table.unpin = unpin;
   table.available = available, table.allocate = allocate, table.release = release;
   table.copy = copy, table.record = record, table.wait = wait;
 }
@@ -130,5 +163,5 @@ void open(int index, strata_backend& table) {
 
 extern "C" STRATA_API strata_status strata_backend_open(const strata_host* host, strata_backend* table,
                                                         strata_error* error) {
-  return strata::gpu::guard(error, [&] { strata::gpu::open(int(host->device_index), *table); });
+  return strata::gpu::guard(error, [&] { strata::gpu::open(*host, *table); });
 }

@@ -1,50 +1,70 @@
 // The product for prompt rows, on matrix units, straight from the quantized blocks.
 //
-// A block copies 256 columns of its rows into shared memory as the file holds them. For each 64 of those,
-// each thread widens one group to halves, and the waves then multiply those by the tokens, which are halves
-// too.
+// A team copies a stretch of its 16 rows into shared memory as the file holds them, widens kDepth columns
+// into registers, and multiplies them by a panel of tokens. Half of a block's teams run a phase behind the
+// others, so that one half widens while the other multiplies.
 #include "gpu/product.h"
 #include "gpu/vendor/tile.h"
+#include "quant/decode.h"
 
 namespace strata::gpu {
 namespace {
 
-constexpr int kDepth = 64, kPitch = kDepth + 8;  // the padding spreads a tile's rows over the banks
+constexpr int kMostThreads = 512;
 
-// A block is this many rows by as many tokens.
-int block_side(const Card& card) { return card.shared_bytes > 96 << 10 ? 128 : 64; }
+int panel_tokens(const Card& card) { return card.shared_bytes > 128 << 10 ? 128 : 64; }
 
-// How a matrix's columns come into shared memory.
-struct Stage {
-  STRATA_EVERYWHERE Stage(const Matrix& m, int all_columns)
-      : columns(quant::is_quantized(m.format) ? 256 : kDepth),
-        bytes(int(int64_t(m.row_bytes) * columns / all_columns)),
-        pitch((divide_up(bytes + 20, 16) | 1) * 16) {}
+// How much of a row comes into shared memory at a time.
+struct Stretch {
   int columns, bytes, pitch;
 };
+struct Stretches {
+  Stretch of[4];  // by Matrix::slot
+};
+
+Stretch stretch_of(const Matrix& m) {
+  const quant::Geometry block = quant::geometry(m.format);
+  const int columns = std::max<int>(kDepth, block.weights), bytes = int(block.bytes_of(columns));
+  return {columns, bytes, (divide_up(bytes + 20, 16) | 1) * 16};
+}
 
 // Each distinct input of the prompt rows becomes a row of halves, padded with zeros to `width`.
 __global__ void narrow_inputs(Product p, int first, int repeats, int width, int pieces, Quad* out) {
   await_inputs();
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
-  if (i < pieces) out[i] = to_halves(p.input(p.in[first + i / (width / 8) * repeats], i % (width / 8) * 8));
+  if (i >= pieces) return;
+  const float* token = p.in[first + i / (width / 8) * repeats];
+  const int place = i % (width / 8) * 4;
+  auto read = [&](int offset) {
+    return Floats::of([&](int n) {
+      const int column =
+          place / (kDepth / 2) * kDepth + 2 * source_word(place % (kDepth / 2) + n / 2) + n % 2;
+      return column < p.columns ? token[offset + column] : 0.0f;
+    });
+  };
+  const Floats x = read(0), up = p.swiglu ? read(p.columns) : x;
+  out[i] = to_halves(p.swiglu ? Floats::of([&](int n) { return silu(x.lane[n]) * up.lane[n]; }) : x);
 }
 
 template <class F>
-STRATA_INLINE void widen_group(const uint8_t* row, int group, int columns_left, Quad* to) {
+STRATA_INLINE void widen_group(const uint8_t* row, int group, int columns_left, uint32_t (&words)[16]) {
+  Quad halves[4];
   if constexpr (quant::IsQuantized<F>) {
     const Group w = unpack<F>(row, group);
     STRATA_UNROLL for (int i = 0; i < 4; ++i) {
-      to[i] = widen_codes(w.codes.word[2 * i], w.codes.word[2 * i + 1], w.scale[i / 2], w.minimum[i / 2]);
+      const bool real = F::kWeights >= kDepth || columns_left > 0;
+      halves[i] = widen_codes(w.codes.word[2 * i], w.codes.word[2 * i + 1], real ? w.scale[i / 2] : 0,
+                              real ? w.minimum[i / 2] : 0);
     }
   } else {
     STRATA_UNROLL for (int i = 0; i < 4; ++i) {
-      const Floats w = F::eight(row + (32 * group + 8 * i) * F::kBytes);
-      to[i] = to_halves(columns_left >= 32 ? w : Floats::of([&](int j) {
-        return 8 * i + j < columns_left ? w.lane[j] : 0.0f;
-      }));
+      Floats w = F::eight(row + (32 * group + 8 * i) * F::kBytes);
+      if (columns_left < 32)
+        w = Floats::of([&](int j) { return 8 * i + j < columns_left ? w.lane[j] : 0.0f; });
+      halves[i] = to_halves(w);
     }
   }
+  STRATA_UNROLL for (int i = 0; i < 16; ++i) words[i] = halves[i / 4].word[i % 4];
 }
 
 struct Halves {
@@ -54,90 +74,100 @@ struct Halves {
   int width;
 };
 
-template <int kSide>
-__global__ void __launch_bounds__(2 * kSide, 2)
-    matmul(Product p, Halves x, Schedule schedule, const uint32_t* halted) {
-  constexpr int kThreads = 2 * kSide, kTokenTiles = kSide / 32;
+// What a block knows of each of its tokens.
+struct Token {
+  const Half* in;
+  float* out;
+  float gain;
+  int id;
+};
+
+template <int kTokens>
+constexpr size_t kFixedBytes = 2 * sizeof(Panel<kTokens>) + kTokens * sizeof(Token);
+
+template <int kTokens>
+__global__ void __launch_bounds__(kMostThreads)
+    matmul(Product p, Stretches stretches, Halves x, Schedule schedule, const Signals* signals) {
+  auto* const panels = reinterpret_cast<Panel<kTokens>*>(shared_memory());
+  Token* const tokens = reinterpret_cast<Token*>(panels + 2);
   await_inputs();
-  Visit visit{0, int(blockIdx.y) * kSide, smaller(kSide, x.count - int(blockIdx.y) * kSide)};
-  if (p.slots) visit = schedule.visits[blockIdx.y];
-  if (visit.count == 0 || *halted) return;
+  Visit visit{int(blockIdx.y) * kTokens, smaller(kTokens, x.count - int(blockIdx.y) * kTokens)};
+  if (p.routes) visit = schedule.visits[blockIdx.y];
+  if (visit.count == 0 || signals->halted) return;
   auto token_at = [&](int i) {
-    return p.slots ? schedule.order[visit.first + i] : x.first + visit.first + i;
+    return p.routes ? schedule.order[visit.first + i] : x.first + visit.first + i;
   };
 
   const Matrix m = p.matrix_of(blockIdx.x);
-  const Stage stage(m, p.columns);
-  const int top = (blockIdx.x - m.first_block) * kSide;
-  Half* const weights = reinterpret_cast<Half*>(shared_memory());
-  Half* const tokens = weights + kSide * kPitch;  // two buffers
+  Stretch stretch = stretches.of[0];
+  STRATA_UNROLL for (int i = 1; i < 4; ++i) stretch = m.slot == i ? stretches.of[i] : stretch;
+  const int teams = blockDim.x / kTeamLanes, team = team_index(), lane = threadIdx.x % kTeamLanes;
+  const int top = ((blockIdx.x - m.first_block) * teams + team) * 16;
+  const bool late = team >= teams / 2, idle = top - team % 4 * 16 >= m.rows;
+  const uint8_t* const matrix = p.routes ? p.routes[token_at(0)].matrices[m.slot] : m.data;
+  uint8_t* const raw = shared_memory() + kFixedBytes<kTokens> + team * 16 * stretch.pitch;
 
-  // Two threads serve each row of weights, and each token. Rows past the end repeat the last.
-  const int own = threadIdx.x / 2, side = threadIdx.x % 2;
-  uint8_t* const raw = reinterpret_cast<uint8_t*>(tokens + 2 * kSide * kPitch) + own * stage.pitch;
-  const uint8_t* row = p.slots ? p.slots[3 * visit.expert + m.slot] : m.data;
-  row += size_t(smaller(top + own, m.rows - 1)) * m.row_bytes;
-  const Half* const token =
-      x.data + size_t((token_at(smaller(own, visit.count - 1)) - x.first) / x.repeats) * x.width;
-  int fetched = 0, skew = 0;
-  auto fetch = [&](int column) {
-    if ((column & (stage.columns - 1)) == 0) {
-      skew = reinterpret_cast<uintptr_t>(row + fetched) % 16;
-      const int end = skew + smaller(stage.bytes, m.row_bytes - fetched);
-      for (int at = 16 * side; at < end; at += 32) copy_to_shared(raw + at, row + fetched - skew + at);
-      fetched += stage.bytes;
+  // Rows past the end repeat the last.
+  auto source = [&](int row, int column) {
+    return matrix + size_t(smaller(top + row, m.rows - 1)) * m.row_bytes +
+           (stretch.columns == kDepth ? column / kDepth : column / 256) * stretch.bytes;
+  };
+  auto fetch_weights = [&](int column) {
+    if (idle || column >= p.columns || (column & (stretch.columns - 1))) return;
+    STRATA_UNROLL_BY(1) for (int row = lane / 4; row < 16; row += kTeamLanes / 4) {
+      const uint8_t* from = source(row, column);
+      const int skew = reinterpret_cast<uintptr_t>(from) % 16;
+      const int end = skew + smaller(stretch.bytes, int(source(row, 0) + m.row_bytes - from));
+      for (int at = lane % 4 * 16; at < end; at += 64)
+        copy_to_shared(raw + row * stretch.pitch + at, from - skew + at);
     }
-    if (own >= round_up(visit.count, 16)) return;
-    Half* to = tokens + (column / kDepth % 2 * kSide + own) * kPitch;
-    STRATA_UNROLL for (int i = 0; i < kDepth; i += 16)
-        copy_to_shared(to + i + 8 * side, token + column + i + 8 * side);
+  };
+  auto fetch_tokens = [&](int column) {
+    if (!late || column >= p.columns) return;
+    const int thread = threadIdx.x - blockDim.x / 2, within = thread % 16 * 8;
+    STRATA_UNROLL_BY(4) for (int i = thread / 16; i < visit.count; i += blockDim.x / 32) {
+      copy_to_shared(panels[column / kDepth % 2].at(i, within), tokens[i].in + column + within);
+    }
   };
 
-  // A wave takes 32 rows and every other 16 tokens, so that a visit with few tokens still uses every wave.
-  const int wave = threadIdx.x / 32, wave_top = wave / 2 * 32, wave_left = wave % 2 * 16;
-  Tile sums[kTokenTiles][2] = {};
-  fetch(0);
-  for (int column = 0; column < p.columns; column += kDepth) {
-    await_copies();
-    __syncthreads();
-    Quad* widened = reinterpret_cast<Quad*>(weights + own * kPitch + 32 * side);
-    if (const int left = p.columns - column - 32 * side; left > 0) {
-      const int group = (column & (stage.columns - 1)) / 32 + side;
-      quant::with_format(m.format, [&]<class F>(F) { widen_group<F>(raw + skew, group, left, widened); });
-    } else {
-      STRATA_UNROLL for (int i = 0; i < 4; ++i) widened[i] = Quad{};
-    }
-    __syncthreads();
-    if (column + kDepth < p.columns) fetch(column + kDepth);
-    const Half* ready = tokens + (column / kDepth % 2 * kSide + wave_left) * kPitch;
-    STRATA_UNROLL for (int k = 0; k < kDepth; k += 16) {
-      const Operand upper = load_rows(weights + wave_top * kPitch + k, kPitch);
-      const Operand lower = load_rows(weights + (wave_top + 16) * kPitch + k, kPitch);
-      STRATA_UNROLL for (int t = 0; t < kTokenTiles; ++t) {
-        if (32 * t + wave_left >= visit.count) break;
-        const Operand some = load_rows(ready + 32 * t * kPitch + k, kPitch);
-        sums[t][0].add(some, upper), sums[t][1].add(some, lower);
-      }
-    }
+  fetch_weights(0);
+  for (int i = threadIdx.x; i < visit.count; i += blockDim.x) {
+    const int id = token_at(i);
+    tokens[i] = {x.data + size_t((id - x.first) / x.repeats) * x.width, p.out[id], p.gain_of(id), id};
   }
+  __syncthreads();
+  fetch_tokens(0);
+  await_copies(), publish_to_matrix_units();
+  __syncthreads();
+  if (late) __syncthreads();
 
-  // The results go through shared memory, so that a wave writes one token's in one piece.
-  constexpr int kResultPitch = kSide + 8;
-  float* const results = reinterpret_cast<float*>(shared_memory());
-  STRATA_UNROLL for (int t = 0; t < kTokenTiles; ++t) {
-    __syncthreads();
-    STRATA_UNROLL for (int i = 0; i < 16; ++i) {
-      results[(wave_left + Tile::row(i % 8)) * kResultPitch + wave_top + i / 8 * 16 + Tile::column(i % 8)] =
-          sums[t][i / 8].sum[i % 8];
+  Tile sums[kTokens / 16] = {};
+  for (int column = 0; column < p.columns; column += kDepth) {
+    fetch_tokens(column + kDepth);
+    OwnGroups weights;
+    if (!idle) {
+      quant::with_format(m.format, [&]<class F>(F) {
+        STRATA_UNROLL for (int n = 0; n < kOwnGroups; ++n) {
+          const uint8_t* row =
+              raw + own_row(n) * stretch.pitch + reinterpret_cast<uintptr_t>(source(own_row(n), column)) % 16;
+          const int first_group = F::kWeights > kDepth ? column / kDepth % 2 * 4 : 0;
+          widen_group<F>(row, first_group + own_group(n), p.columns - column - 32 * own_group(n), weights[n]);
+        }
+      });
     }
     __syncthreads();
-    for (int i = wave; i < smaller(32, visit.count - 32 * t); i += kThreads / 32) {
-      const int id = token_at(32 * t + i);
-      float* const out = p.out[id];
-      const float gain = p.gain_of(id);
-      STRATA_UNROLL for (int r = threadIdx.x % 32; r < kSide; r += 32) {
-        if (top + r < m.rows) p.emit(id, out, m.first_column + top + r, gain, results[i * kResultPitch + r]);
-      }
+    fetch_weights(column + kDepth);
+    if (!idle) panels[column / kDepth % 2].multiply(weights, visit.count, sums);
+    await_copies(), publish_to_matrix_units();
+    __syncthreads();
+  }
+  if (!late) __syncthreads();
+
+  STRATA_UNROLL for (int n = 0; n < kTokens / 16 * kSums; ++n) {
+    const int i = n / kSums * 16 + Tile::column(n % kSums), row = top + Tile::row(n % kSums);
+    if (i < visit.count && row < m.rows) {
+      const Token token = tokens[i];
+      p.emit(token.id, token.out, m.first_column + row, token.gain, sums[n / kSums].sum[n % kSums]);
     }
   }
 }
@@ -150,26 +180,36 @@ __global__ void group_by_expert(Product p, int first, int count, int side, int* 
   for (int e = threadIdx.x; e < p.experts; e += blockDim.x) next[e] = 0;
   for (int i = threadIdx.x; i < visit_count; i += blockDim.x) visits[i] = {};
   __syncthreads();
-  for (int t = first + threadIdx.x; t < first + count; t += blockDim.x) {
-    if (const int expert = p.expert_of(t); expert >= 0) atomicAdd(&next[expert], 1);
-  }
+  auto each_token = [&](auto visit) {
+    for (int t = first + threadIdx.x; t < first + count; t += 8 * blockDim.x) {
+      const Ints experts = Ints::of([&](int n) {
+        return t + n * int(blockDim.x) < first + count ? p.routes[t + n * blockDim.x].expert : -1;
+      });
+      STRATA_UNROLL for (int n = 0; n < 8; ++n) {
+        if (experts.lane[n] >= 0) visit(t + n * blockDim.x, atomicAdd(&next[experts.lane[n]], 1));
+      }
+    }
+  };
+  each_token([](int, int) {});
   __syncthreads();
-  for (int e = 0, placed = 0; threadIdx.x == 0 && e < p.experts; ++e) {
+  const int each = divide_up(p.experts, blockDim.x), begin = threadIdx.x * each,
+            end = smaller(p.experts, begin + each);
+  int placed = 0, visited = 0;
+  for (int e = begin; e < end; ++e) placed += next[e], visited += divide_up(next[e], side);
+  placed = sum_before(placed), visited = sum_before(visited);
+  for (int e = begin; e < end; ++e) {
     const int tokens = next[e];
-    for (int i = 0; i < tokens; i += side) *visits++ = {e, placed + i, smaller(side, tokens - i)};
+    for (int i = 0; i < tokens; i += side) visits[visited++] = {placed + i, smaller(side, tokens - i)};
     next[e] = placed, placed += tokens;
   }
   __syncthreads();
-  for (int t = first + threadIdx.x; t < first + count; t += blockDim.x) {
-    if (const int expert = p.expert_of(t); expert >= 0) order[atomicAdd(&next[expert], 1)] = t;
-  }
+  each_token([&](int token, int place) { order[place] = token; });
 }
 
 }  // namespace
 
 Schedule schedule_experts(Step& step, const Product& p) {
-  const int count = (step.rows - step.decode_rows) * p.in.per_row, side = block_side(step.card);
-  if (count == 0) return {};
+  const int count = (step.rows - step.decode_rows) * p.in.per_row, side = panel_tokens(step.card);
   const int visit_count = count / side + std::min(count, p.experts);
   int* order = step.allocate<int>(count);
   Visit* visits = step.allocate<Visit>(visit_count);
@@ -186,18 +226,27 @@ void multiply_prompt(Step& step, Product p, const Schedule& schedule) {
   Quad* halves = step.allocate<Quad>(pieces);
   step.launch(narrow_inputs, divide_up(pieces, 256), 256, 0, p, first, repeats, width, pieces, halves);
 
-  const int side = block_side(step.card);
-  int blocks = 0, pitch = 0;
-  for (Matrix& m : std::span(p.matrices, p.matrix_count)) {
-    m.first_block = blocks;
-    blocks += divide_up(m.rows, side);
-    pitch = std::max(pitch, Stage(m, p.columns).pitch);
-  }
-  step.launch(side == 128 ? matmul<128> : matmul<64>,
-              dim3(blocks, p.slots ? schedule.visit_count : divide_up(count, side)), 2 * side,
-              side * (3 * kPitch * sizeof(Half) + pitch), p,
+  const std::span matrices(p.matrices, p.matrix_count);
+  const int side = panel_tokens(step.card), visits = p.routes ? schedule.visit_count : divide_up(count, side);
+  Stretches stretches{};
+  int pitch = 0, rows = 0;
+  for (const Matrix& m : matrices)
+    pitch = std::max(pitch, (stretches.of[m.slot] = stretch_of(m)).pitch), rows += m.rows;
+  auto bytes_for = [&](int teams) {
+    return (side == 128 ? kFixedBytes<128> : kFixedBytes<64>)+teams * 16 * pitch;
+  };
+
+  // A tall block reads each panel for more rows. Two short ones hide each other's start and end.
+  int teams = kMostThreads / step.card.team_lanes, blocks = 0;
+  if (teams > 8 &&
+      (p.routes || p.columns < 8 * kDepth || divide_up(rows, 256) * visits < step.card.processors))
+    teams = 8;
+  while (bytes_for(teams) > step.card.shared_bytes) teams /= 2;
+  for (Matrix& m : matrices) m.first_block = std::exchange(blocks, blocks + divide_up(m.rows, 16 * teams));
+  step.launch(side == 128 ? matmul<128> : matmul<64>, dim3(blocks, visits), teams * step.card.team_lanes,
+              bytes_for(teams), p, stretches,
               Halves{reinterpret_cast<const Half*>(halves), first, count, repeats, width}, schedule,
-              step.batch.halted);
+              step.batch.signals);
 }
 
 }  // namespace strata::gpu

@@ -1,148 +1,266 @@
 // The product for decode rows, which is bound by memory and by latency.
 //
 // A block copies a few rows of weights into shared memory in aligned pieces, whatever their format, and does
-// so before its inputs are ready. Then `lanes` threads share each row, and each takes every lanes-th group.
+// so before its inputs are ready. Then `lanes` threads share each two rows, and each takes every lanes-th
+// group. The order of a row's sum depends on `lanes` alone, and that on the matrix and the card.
 #include "gpu/product.h"
 
 namespace strata::gpu {
 namespace {
 
-constexpr int kThreads = 256, kMostTokens = 8;
+constexpr int kMostThreads = 256, kFewestThreads = 128, kRows = 2, kMostTokens = 4;
 
-// A block's tokens as signed bytes. Each array is [token][group], so that neighbouring lanes share no bank.
-struct Inputs {
-  Quad* codes[2];  // by halves
-  float* scales;
-  float* sums[2];  // of each half, times the scale
-  static constexpr int kGroupBytes = 2 * sizeof(Quad) + 3 * sizeof(float);
+// One token as signed bytes. Each array is by group, so that neighbouring lanes share no bank.
+struct Input {
+  STRATA_EVERYWHERE static int bytes(int groups) {
+    return round_up(groups * (2 * sizeof(Quad) + 3 * sizeof(float)), 16);
+  }
+  STRATA_INLINE Quad* codes(int half) const { return reinterpret_cast<Quad*>(memory) + half * groups; }
+  STRATA_INLINE float* scales() const { return reinterpret_cast<float*>(codes(2)); }
+  STRATA_INLINE float* sums(int half) const { return scales() + (1 + half) * groups; }  // times the scale
 
-  STRATA_INLINE Inputs(uint8_t* memory, int count) {
-    codes[0] = reinterpret_cast<Quad*>(memory), codes[1] = codes[0] + count;
-    scales = reinterpret_cast<float*>(codes[1] + count), sums[0] = scales + count, sums[1] = sums[0] + count;
+  STRATA_INLINE void put(int eighth, const Floats& x) const {
+    const Quarter quarter = quantize(x);
+    int sum = dot4(quarter.codes[0], kEachByte, dot4(quarter.codes[1], kEachByte, 0));
+    sum += shuffle_xor(sum, 1);
+    if (eighth >= 4 * groups) return;
+    const int group = eighth / 4, half = eighth / 2 % 2;
+    reinterpret_cast<uint64_t*>(codes(half) + group)[eighth % 2] = bits_as<uint64_t>(quarter);
+    if (eighth % 2 == 0) sums(half)[group] = quarter.scale * float(sum);
+    if (eighth % 4 == 0) scales()[group] = quarter.scale;
   }
 
-  STRATA_INLINE void fill(const Product& p, int first, int count) const {
-    const int groups = p.columns / 32;
-    for (int t = 0; t < count; ++t) {
-      const float* token = p.in[first + t];
-      for (int i = threadIdx.x; i < round_up(4 * groups, 32); i += kThreads) {
-        const Quarter quarter = quantize(p.input(token, 8 * i));
-        int sum = dot4(quarter.codes[0], kEachByte, dot4(quarter.codes[1], kEachByte, 0));
-        sum += shuffle_xor(sum, 1);
-        if (i >= 4 * groups) continue;
-        const int group = t * groups + i / 4, half = i / 2 % 2;
-        reinterpret_cast<uint64_t*>((half ? codes[1] : codes[0]) + group)[i % 2] = bits_as<uint64_t>(quarter);
-        if (i % 2 == 0) (half ? sums[1] : sums[0])[group] = quarter.scale * float(sum);
-        if (i % 4 == 0) scales[group] = quarter.scale;
-      }
-    }
-  }
+  uint8_t* memory;
+  int groups;
 };
 
+// What blocks read in place of `Product::in`.
+struct Inputs {
+  uint8_t* quantized;  // null if each block quantizes its one token itself
+  Tokens floats;       // aligned, and padded with zeros to a multiple of eight
+  int count, each;     // of all tokens, and of one block's
+};
+
+__global__ void prepare_inputs(Product p, uint8_t* quantized, Tokens floats) {
+  await_inputs();
+  const int eighth = blockIdx.y * blockDim.x + threadIdx.x, groups = p.columns / 32;
+  const Floats x = p.input(p.in[blockIdx.x], 8 * eighth);
+  if (quantized) Input{quantized + size_t(blockIdx.x) * Input::bytes(groups), groups}.put(eighth, x);
+  if (floats.data && 8 * eighth < p.columns) reinterpret_cast<Floats*>(floats[blockIdx.x])[eighth] = x;
+}
+
+template <int kTokens>
+using Totals = float[kRows][kTokens];
+using RowPair = const uint8_t* [kRows];
+
 template <class F, int kTokens>
-STRATA_INLINE void dot_row(const Product& p, const uint8_t* row, int lane, int lanes, const Inputs& inputs,
-                           int first, int count, float (&totals)[kTokens]) {
-  if constexpr (quant::IsQuantized<F>) {
-    const int groups = p.columns / 32;
-    for (int g = lane; g < groups; g += lanes) {
-      const Group w = unpack<F>(row, g);
-      STRATA_UNROLL for (int t = 0; t < kTokens; ++t) {
-        if (t >= count) break;
-        const int at = t * groups + g;
-        float dots[2];
-        STRATA_UNROLL for (int h = 0; h < 2; ++h) {
-          const Quad x = inputs.codes[h][at];
+STRATA_INLINE void dot_groups(const RowPair& rows, int lane, int lanes, Input first,
+                              Totals<kTokens>& totals) {
+  constexpr int kSpans = 32 / F::kSpan, kWords = 8 / kSpans;
+  STRATA_UNROLL_BY(1) for (int g = lane; g < first.groups; g += lanes) {
+    const Group w[kRows] = {unpack<F>(rows[0], g), unpack<F>(rows[1], g)};
+    STRATA_UNROLL for (int t = 0; t < kTokens; ++t) {
+      const Input input{first.memory + t * Input::bytes(first.groups), first.groups};
+      const Quad x[2] = {input.codes(0)[g], input.codes(1)[g]};
+      STRATA_UNROLL for (int r = 0; r < kRows; ++r) {
+        float sum = 0;
+        STRATA_UNROLL for (int h = 0; h < kSpans; ++h) {
           int dot = 0x4b400000;  // the bits of 1.5 * 2^23: the sum is then a float without a conversion
-          STRATA_UNROLL for (int i = 0; i < 4; ++i) dot = dot4(w.codes.word[4 * h + i], x.word[i], dot);
-          dots[h] = bits_as<float>(dot) - 0x1.8p23f;
-          if constexpr (F::kHasMinimum || F::kZero)
-            totals[t] = fmaf(-w.minimum[h], inputs.sums[h][at], totals[t]);
+          STRATA_UNROLL for (int i = h * kWords; i < (h + 1) * kWords; ++i) dot =
+              dot4(w[r].codes.word[i], x[i / 4].word[i % 4], dot);
+          sum = fmaf(bits_as<float>(dot) - 0x1.8p23f, w[r].scale[h], sum);
         }
-        totals[t] = fmaf(fmaf(dots[0], w.scale[0], dots[1] * w.scale[1]), inputs.scales[at], totals[t]);
-      }
-    }
-  } else {
-    for (int column = 8 * lane; column < p.columns; column += 8 * lanes) {
-      Floats w = F::eight(row + column * F::kBytes);
-      if (column + 8 > p.columns)
-        w = Floats::of([&](int i) { return column + i < p.columns ? w.lane[i] : 0.0f; });
-      STRATA_UNROLL for (int t = 0; t < kTokens; ++t) {
-        if (t >= count) break;
-        const Floats x = p.input(p.in[first + t], column);
-        STRATA_UNROLL for (int i = 0; i < 8; ++i) totals[t] = fmaf(w.lane[i], x.lane[i], totals[t]);
+        totals[r][t] = fmaf(sum, input.scales()[g], totals[r][t]);
+        if constexpr (F::kHasMinimum || F::kZero) {
+          STRATA_UNROLL for (int h = 0; h < 2; ++h) totals[r][t] =
+              fmaf(-w[r].minimum[h], input.sums(h)[g], totals[r][t]);
+        }
       }
     }
   }
 }
 
-// Block x takes rows of one matrix, and block y takes `each` tokens.
-template <int kTokens>
-__global__ void __launch_bounds__(kThreads, 4) matvec(Product p, int tokens, int each, int weight_bytes) {
-  const Matrix m = p.matrix_of(blockIdx.x);
-  const int top = (blockIdx.x - m.first_block) * m.block_rows, rows = smaller(m.block_rows, m.rows - top);
-  const int first = blockIdx.y * each, count = kTokens == 1 ? 1 : smaller(each, tokens - first);
-  const uint8_t* weights = m.data;
-  if (p.slots) {
-    await_inputs();
-    const int expert = p.expert_of(first);
-    if (expert < 0) return;
-    weights = p.slots[3 * expert + m.slot];
+template <class F, int kTokens>
+STRATA_INLINE void dot_floats(const RowPair& rows, int lane, int lanes, int columns,
+                              const float* (&tokens)[kTokens], Totals<kTokens>& totals) {
+  constexpr int kAhead = kTokens == 1 ? 3 : 1;  // loads that are in flight together
+  for (int first = 8 * lane; first < columns; first += 8 * lanes * kAhead) {
+    Quad x[kAhead][kTokens][2];
+    STRATA_UNROLL for (int n = 0; n < kAhead * kTokens * 2; ++n) {
+      const int column = first + n / 2 / kTokens * 8 * lanes;
+      x[n / 2 / kTokens][n / 2 % kTokens][n % 2] =
+          reinterpret_cast<const Quad*>(tokens[n / 2 % kTokens] + (column < columns ? column : 0))[n % 2];
+    }
+    STRATA_UNROLL for (int n = 0; n < kAhead * kRows; ++n) {
+      const int column = first + n / kRows * 8 * lanes, r = n % kRows;
+      if (column >= columns) break;
+      Floats w = F::eight(rows[r] + column * F::kBytes);
+      if (column + 8 > columns)
+        w = Floats::of([&](int i) { return column + i < columns ? w.lane[i] : 0.0f; });
+      STRATA_UNROLL for (int i = 0; i < 8 * kTokens; ++i) {
+        totals[r][i / 8] =
+            fmaf(w.lane[i % 8], bits_as<float>(x[n / kRows][i / 8][i / 4 % 2].word[i % 4]), totals[r][i / 8]);
+      }
+    }
   }
-  weights += size_t(top) * m.row_bytes;
-  const int skew = reinterpret_cast<uintptr_t>(weights) % 16;
-  uint8_t* staged = shared_memory();
-  for (int at = 16 * threadIdx.x; at < skew + rows * int(m.row_bytes); at += 16 * kThreads) {
-    copy_to_shared(staged + at, weights - skew + at);
+}
+
+STRATA_EVERYWHERE int pitch_of(const Matrix& m) { return (divide_up(m.row_bytes + 20, 16) | 1) * 16; }
+
+// Block x takes rows of one matrix, and block y takes `each` tokens, kTokens at a time.
+template <int kTokens>
+__global__ void __launch_bounds__(kMostThreads, kTokens == 1 ? 4 : 2)
+    matvec(Product p, Inputs inputs, int weight_bytes) {
+  __shared__ float partials[kTokens][kMostThreads * kRows / 4];
+  const int begin = blockIdx.y * inputs.each, end = smaller(inputs.count, begin + inputs.each);
+  const Matrix m = p.matrix_of(blockIdx.x, p.shared_route && (begin + 1) % p.in.per_row == 0);
+  const int lane_bits = __popc(m.lanes - 1), pairs = blockDim.x >> lane_bits,
+            top = (blockIdx.x - m.first_block) * pairs * kRows;
+  const int pair = threadIdx.x >> lane_bits, lane = threadIdx.x & (m.lanes - 1);
+  const uint8_t* weights = m.data;
+  if (p.routes) {
+    await_inputs();
+    if (!(weights = p.routes[begin].matrices[m.slot])) return;
+  }
+
+  // When streams are mixed, a column's rows in all of them are neighbours.
+  const int streams = p.streams.width ? m.rows / p.out.part_stride : 1;
+  RowPair rows;
+  STRATA_UNROLL for (int r = 0; r < kRows; ++r) {
+    int index = smaller(top + r * pairs + pair, m.rows - 1);
+    if (streams > 1) index = index % streams * p.out.part_stride + index / streams;
+    const uint8_t* row = weights + size_t(index) * m.row_bytes;
+    const int skew = reinterpret_cast<uintptr_t>(row) % 16;
+    uint8_t* staged = shared_memory() + (r * pairs + pair) * pitch_of(m);
+    for (int at = 16 * lane; at < skew + int(m.row_bytes); at += 16 * m.lanes)
+      copy_to_shared(staged + at, row - skew + at);
+    rows[r] = staged + skew;
   }
   await_inputs();
-  const Inputs inputs(staged + weight_bytes, each * (p.columns / 32));
-  if (quant::is_quantized(m.format)) inputs.fill(p, first, count);
-  await_copies();
-  __syncthreads();
 
-  const int row = threadIdx.x / m.lanes, lane = threadIdx.x & (m.lanes - 1);
-  float totals[kTokens] = {};
-  if (row < rows) {
+  const Input input{shared_memory() + weight_bytes, p.columns / 32};
+  const int parts = divide_up(m.lanes, 32), block_rows = smaller(pairs * kRows, m.rows - top);
+  for (int first = begin; first < end; first += kTokens) {
+    const int count = smaller(kTokens, end - first), bytes = Input::bytes(input.groups);
+    if (quant::is_quantized(m.format) && inputs.quantized) {
+      const uint8_t* from = inputs.quantized + size_t(first) * bytes;
+      for (int at = 16 * threadIdx.x; at < count * bytes; at += 16 * blockDim.x)
+        copy_to_shared(input.memory + at, from + at);
+    } else if (quant::is_quantized(m.format)) {
+      const float* token = p.in[first];
+      for (int i = threadIdx.x; i < round_up(4 * input.groups, 32); i += 3 * blockDim.x) {
+        auto read = [&](int n) { return p.input(token, 8 * (i + n * blockDim.x)); };
+        const Floats x[3] = {read(0), read(1), read(2)};
+        STRATA_UNROLL for (int n = 0; n < 3; ++n) {
+          if (const int eighth = i + n * blockDim.x; eighth < round_up(4 * input.groups, 32))
+            input.put(eighth, x[n]);
+        }
+      }
+    }
+    await_copies();
+    __syncthreads();
+
+    Totals<kTokens> totals = {};
     quant::with_format(m.format, [&]<class F>(F) {
-      dot_row<F>(p, staged + skew + row * m.row_bytes, lane, m.lanes, inputs, first, count, totals);
+      if constexpr (quant::IsQuantized<F>) {
+        dot_groups<F>(rows, lane, m.lanes, input, totals);
+      } else {
+        const float* tokens[kTokens];
+        STRATA_UNROLL for (int t = 0; t < kTokens; ++t) tokens[t] =
+            inputs.floats[first + smaller(t, count - 1)];
+        dot_floats<F>(rows, lane, m.lanes, p.columns, tokens, totals);
+      }
     });
+    STRATA_UNROLL for (int n = 0; n < kRows * kTokens; ++n) {
+      const float sum = wave_sum(totals[n % kRows][n / kRows], m.lanes);
+      if (lane % 32 == 0) partials[n / kRows][(n % kRows * pairs + pair) * parts + lane / 32] = sum;
+    }
+    __syncthreads();
+
+    auto result = [&](int t, int row) {
+      float sum = partials[t][row * parts];
+      for (int part = 1; part < parts; ++part) sum += partials[t][row * parts + part];
+      return sum;
+    };
+    const int t = kTokens == 1 ? 0 : threadIdx.x / (blockDim.x / kTokens), token = first + t;
+    for (int row = threadIdx.x % (blockDim.x / kTokens) * streams; t < count && row < block_rows;
+         row += blockDim.x / kTokens * streams) {
+      if (!p.streams.width) {
+        p.emit(token, p.out[token], m.first_column + top + row, p.gain_of(token), result(t, row));
+        continue;
+      }
+      const int column = (top + row) / streams;
+      float mixed = 0;
+      STRATA_UNROLL_BY(4) for (int s = 0; s < streams; ++s) {
+        mixed = fmaf(p.streams[token][s * p.out.part_stride + column], sigmoid(p.scale * result(t, row + s)),
+                     mixed);
+      }
+      p.out[token][column] = mixed / float(streams);
+    }
   }
-  __shared__ float by_wave[kTokens][kThreads / 32];
-  STRATA_UNROLL for (int t = 0; t < kTokens; ++t) {
-    if (t < count) totals[t] = wave_sum(totals[t], m.lanes);
-    if (m.lanes > 32 && lane % 32 == 0) by_wave[t][threadIdx.x / 32] = totals[t];
-  }
-  if (m.lanes > 32) __syncthreads();
-  if (lane > 0 || row >= rows) return;
-  STRATA_UNROLL for (int t = 0; t < kTokens; ++t) {
-    if (t >= count) break;
-    for (int wave = 1; wave < m.lanes / 32; ++wave) totals[t] += by_wave[t][threadIdx.x / 32 + wave];
-    p.emit(first + t, p.out[first + t], m.first_column + top + row, p.gain_of(first + t), totals[t]);
-  }
+}
+
+int lanes_for(const Card& card, const Matrix& m, int columns) {
+  const int rounds = card.shared_bytes > 128 << 10 ? 6 : 3;  // the most pieces of a row for one thread
+  const unsigned wanted = divide_up(columns, rounds * (quant::is_quantized(m.format) ? 32 : 8));
+  return std::clamp<int>(std::bit_ceil(wanted), 4, kMostThreads);
 }
 
 }  // namespace
 
+bool mixes_streams(const Card& card, const Matrix& m, int columns, int count) {
+  return kFewestThreads / lanes_for(card, m, columns) * kRows % count == 0 &&
+         lanes_for(card, m, columns) <= kFewestThreads;
+}
+
 void multiply_decode(Step& step, Product p) {
-  const int tokens = step.decode_rows * p.in.per_row;
+  const int tokens = step.decode_rows * p.in.per_row, groups = p.columns / 32;
   if (tokens == 0) return;
-  const int rounds = step.card.shared_bytes > 64 << 10 ? 6 : 3;  // the most groups for one thread
-  int blocks = 0, weight_bytes = 0, token_bytes = 0;
-  for (Matrix& m : std::span(p.matrices, p.matrix_count)) {
-    const bool quantized = quant::is_quantized(m.format);
-    m.lanes =
-        std::min<int>(kThreads, std::bit_ceil<unsigned>(divide_up(p.columns, rounds * (quantized ? 32 : 8))));
-    m.block_rows = kThreads / m.lanes, m.first_block = blocks;
-    blocks += divide_up(m.rows, m.block_rows);
-    weight_bytes = std::max(weight_bytes, round_up(m.block_rows * m.row_bytes, 16) + 64);
-    if (quantized) token_bytes = p.columns / 32 * Inputs::kGroupBytes;
+  const std::span own(p.matrices, p.matrix_count),
+      shared(p.matrices + 2, p.shared_route ? p.matrix_count : 0);
+  bool quantized = false, floats = false;
+  for (Matrix& m : own) {
+    m.lanes = lanes_for(step.card, m, p.columns);
+    (quant::is_quantized(m.format) ? quantized : floats) = true;
   }
-  // Past this, too few blocks fit together to hide each other's waits.
-  const int room = int(std::min<size_t>(step.card.shared_bytes - 1024, 74 << 10)) - weight_bytes;
-  const int most = p.slots ? 1 : std::clamp(room / std::max(token_bytes, 1), 1, kMostTokens);
-  const int each = divide_up(tokens, divide_up(tokens, most));
-  step.launch(each == 1 ? matvec<1> : matvec<kMostTokens>, dim3(blocks, divide_up(tokens, each)), kThreads,
-              weight_bytes + each * token_bytes, p, tokens, each, weight_bytes);
+
+  int blocks, weight_bytes;
+  auto lay_out = [&](int threads) {
+    blocks = weight_bytes = 0;
+    for (size_t i = 0; i < own.size(); ++i) {
+      const int rows = threads / own[i].lanes * kRows;
+      own[i].first_block = blocks;
+      if (!shared.empty()) shared[i].first_block = blocks, shared[i].lanes = own[i].lanes;
+      blocks += divide_up(own[i].rows, rows);
+      weight_bytes =
+          std::max({weight_bytes, rows * pitch_of(own[i]), shared.empty() ? 0 : rows * pitch_of(shared[i])});
+    }
+    return threads;
+  };
+  const int input_bytes = quantized ? Input::bytes(groups) : 0, room = int(step.card.shared_bytes) - 4096;
+  int threads = lay_out(kMostThreads);
+  bool together = tokens > 1 && !p.routes;
+  // Smaller blocks fill more of the card, and leave more of them to hide each other's waits.
+  const bool few = blocks * (together ? 1 : tokens) < step.card.processors;
+  const bool large = weight_bytes + input_bytes * (together ? kMostTokens : 1) > room / (together ? 2 : 4);
+  if ((few || large) && std::ranges::max(own, {}, &Matrix::lanes).lanes <= kFewestThreads)
+    threads = lay_out(kFewestThreads);
+  together = together && weight_bytes + kMostTokens * input_bytes <= room;
+
+  // A block that takes all the tokens reads its weights once, but a small matrix needs more blocks.
+  const int each = !together ? 1 : blocks < 2 * step.card.processors ? kMostTokens : tokens;
+  const int padded = round_up(p.columns, 8);
+  Inputs inputs{nullptr, p.in, tokens, each};
+  const bool pads = floats && (p.swiglu || padded != p.columns || !p.in.is_aligned()),
+             quantizes = quantized && together;
+  if (pads) inputs.floats = {step.allocate<float>(size_t(tokens) * padded), 1, padded, 0};
+  if (quantizes) inputs.quantized = step.allocate<uint8_t>(size_t(tokens) * input_bytes);
+  if (pads || quantizes) {
+    step.launch(prepare_inputs, dim3(tokens, divide_up(p.columns, 8 * 64)), 64, 0, p, inputs.quantized,
+                pads ? inputs.floats : Tokens{});
+  }
+  step.launch(together ? matvec<kMostTokens> : matvec<1>, dim3(blocks, divide_up(tokens, each)), threads,
+              weight_bytes + (together ? kMostTokens : 1) * input_bytes, p, inputs, weight_bytes);
 }
 
 }  // namespace strata::gpu

@@ -10,56 +10,35 @@
 
 namespace strata::gpu {
 
-// Released blocks are kept by size, since state comes and goes in a few sizes and the runtime's own calls are
-// slow and wait for the device.
+// The runtime's own calls are slow, wait for the device and round up to 2 MiB. So small blocks are cut from
+// larger ones, and released blocks are kept by size until their memory is needed.
 class Heap {
  public:
-  ~Heap() { trim(); }
+  explicit Heap(size_t limit) : limit_(limit ? limit - std::min(limit, kForRuntime) : SIZE_MAX) {}
 
-  // Null if there is no room.
-  void* allocate(size_t bytes) {
-    const std::lock_guard lock(mutex_);
-    if (auto found = spare_.find(bytes); found != spare_.end()) return spare_.extract(found).mapped();
-    void* memory = nullptr;
-    for (int attempt = 0; GPU(Malloc)(&memory, bytes + kSlack) != GPU(Success); ++attempt) {
-      (void)GPU(GetLastError)();
-      if (attempt) return nullptr;
-      trim();
-    }
-    sizes_[memory] = bytes;
-    return memory;
-  }
-
-  void release(void* memory) {
-    const std::lock_guard lock(mutex_);
-    spare_.emplace(sizes_.at(memory), memory);
-  }
-
-  std::shared_ptr<uint8_t> owned(size_t bytes) {
-    void* memory = allocate(bytes);
-    if (!memory)
-      throw Failure(STRATA_OUT_OF_MEMORY, "cannot allocate " + std::to_string(bytes) + " bytes on the GPU");
-    return {static_cast<uint8_t*>(memory), [this](uint8_t* done) {
-              const std::lock_guard lock(mutex_);
-              free(done);
-            }};
-  }
+  void* allocate(size_t bytes);  // null if there is no room
+  void release(void* memory);
+  std::shared_ptr<uint8_t> owned(size_t bytes);
+  size_t available();
 
  private:
-  static constexpr size_t kSlack = 64;  // kernels read in aligned pieces, which may pass the end
+  static constexpr size_t kForRuntime = size_t(768) << 20;  // the context, the kernels and the graphs
 
-  void free(void* memory) {
-    sizes_.erase(memory);
-    (void)GPU(Free)(memory);
-  }
-  void trim() {
-    for (const auto& [bytes, memory] : spare_) free(memory);
-    spare_.clear();
-  }
+  struct Block {
+    std::shared_ptr<uint8_t> group;
+    size_t bytes;
+  };
 
+  size_t room() const;
+  bool add_group(size_t bytes, size_t count);
+  bool trim();
+
+  const size_t limit_;
+  size_t taken_ = 0;
   std::mutex mutex_;
-  std::unordered_map<void*, size_t> sizes_;
+  std::unordered_map<void*, Block> blocks_;
   std::multimap<size_t, void*> spare_;
+  std::map<size_t, size_t> counts_;  // of blocks, by size
 };
 
 inline void* allocate_mapped(size_t bytes) {

@@ -14,15 +14,25 @@ struct Tokens {
     return per_row == 1 ? data + size_t(token) * row_stride
                         : data + size_t(token / per_row) * row_stride + token % per_row * part_stride;
   }
+  bool is_aligned() const {
+    return reinterpret_cast<uintptr_t>(data) % 16 == 0 && (row_stride | part_stride) % 4 == 0;
+  }
 };
 
 struct Matrix {
   const uint8_t* data;  // unless it is routed
   uint32_t format, row_bytes;
   int rows;
-  int slot;                            // which of an expert's three matrices it is
-  int first_column;                    // of the output
-  int first_block, block_rows, lanes;  // set by the kernel's launcher
+  int slot;                // which of an expert's three matrices it is
+  int first_column;        // of the output
+  int first_block, lanes;  // set by the kernel's launcher
+};
+
+// The expert of one token. Its matrices are null if another side computes it.
+struct Route {
+  const uint8_t* matrices[3];
+  int expert;
+  float weight;
 };
 
 // For each token: out (+)= scale * [sigmoid(gate)] * (each matrix . in), side by side.
@@ -36,21 +46,18 @@ struct Product {
   View gate;
   View silu_out;  // also gets silu() of the output's first columns
 
-  Tokens routes;  // each token's expert, if there are `slots`
-  const uint8_t* const* slots;
+  const Route* routes;  // null, or one for each token
   int experts;
 
-  // -1 for a route to skip.
-  STRATA_INLINE int expert_of(int token) const {
-    const float id = *routes[token];
-    return id >= 0 && id < float(experts) ? int(id) : -1;
-  }
+  // For decode rows alone:
+  bool shared_route;  // each row's last route is an expert whose formats are those of matrices 2 and 3
+  View streams;       // if present, out = the mean over these of stream * sigmoid(result)
 
   // Indexing the array would copy all of this struct to local memory.
-  STRATA_INLINE Matrix matrix_of(int block) const {
-    Matrix found = matrices[0];
+  STRATA_INLINE Matrix matrix_of(int block, bool shared = false) const {
+    Matrix found = shared ? matrices[2] : matrices[0];
     STRATA_UNROLL for (int i = 1; i < 4; ++i) {
-      if (i < matrix_count && block >= matrices[i].first_block) found = matrices[i];
+      if (i < matrix_count && block >= matrices[i].first_block) found = shared ? matrices[3] : matrices[i];
     }
     return found;
   }
@@ -71,9 +78,12 @@ struct Product {
   }
 };
 
+// Of the op's weights `first` to `last`, with their results side by side.
+Product product_of(const strata_op& op, int first, int last);
+
 // Some of the tokens that one expert takes: those that `order` lists from `first` on.
 struct Visit {
-  int expert, first, count;
+  int first, count;
 };
 
 struct Schedule {
@@ -84,7 +94,10 @@ struct Schedule {
 
 // In both kernels a token's result does not depend on the other tokens.
 void multiply_decode(Step& step, Product product);
-void multiply_prompt(Step& step, Product product, const Schedule& schedule);
+void multiply_prompt(Step& step, Product product, const Schedule& schedule = {});
+
+// Whether multiply_decode can take `streams` for a matrix this wide.
+bool mixes_streams(const Card& card, const Matrix& matrix, int columns, int count);
 
 // Groups the prompt rows of a routed product by expert.
 Schedule schedule_experts(Step& step, const Product& product);

@@ -36,6 +36,8 @@ Prepare* preparer(uint32_t kind) {
       return prepare_hyper_write;
     case STRATA_OP_MATCH_GATE:
       return prepare_match_gate;
+    case STRATA_OP_SHORTLIST:
+      return prepare_shortlist;
     case STRATA_OP_ADD:
     case STRATA_OP_SILU:
     case STRATA_OP_HYPER_MIX:
@@ -48,18 +50,27 @@ Prepare* preparer(uint32_t kind) {
 }
 
 // Reading host memory is slow, so one thread does it now and then for the long kernels to see.
-__global__ void watch_abort(const volatile uint32_t* abort, uint32_t* halted) {
+__global__ void watch_abort(Batch batch) {
   await_inputs();
-  if (threadIdx.x == 0) *halted = *abort;
+  if (threadIdx.x == 0 && *batch.abort) batch.signals->halted = 1;
+}
+
+int page_count(const strata_span& span) {
+  return span.pages ? divide_up(span.position + span.rows, STRATA_PAGE_TOKENS) : 0;
+}
+
+// What a captured graph depends on.
+std::array<int, 5> shape_of(const strata_batch& batch, const Step& step) {
+  return {int(batch.rows), int(batch.outputs), step.batch.span_count, step.batch.chunk_count, step.longest};
 }
 
 }  // namespace
 
-Queue::Queue(int index) : index(index), card(describe_card(index)) {
-  check(GPU(StreamCreateWithFlags)(&stream, GPU(StreamNonBlocking)), "starting");
+Queue::Queue(int index, size_t memory_limit) : index(index), card(describe_card(index)), heap(memory_limit) {
+  check(GPU(EventCreateWithFlags)(&staged_, GPU(EventDisableTiming)), "starting");
 }
 
-Queue::~Queue() { (void)GPU(StreamDestroy)(stream); }
+Queue::~Queue() { (void)GPU(EventDestroy)(staged_); }
 
 bool Queue::supports(const strata_op& op) {
   if (op.flags & (STRATA_SIGMOID | STRATA_GROUPED) || (op.kind == STRATA_OP_JOIN && op.weights[0].count) ||
@@ -81,20 +92,11 @@ bool Queue::supports(const strata_op& op) {
   }
 }
 
-void Queue::require_resident(const strata_op& op) {
-  std::vector<const void*> slots(3 * op.weights[0].count);
-  check(GPU(MemcpyAsync)(slots.data(), op.offload->slots, slots.size() * sizeof(void*),
-                         GPU(MemcpyDeviceToHost), stream),
-        "loading");
-  check(GPU(StreamSynchronize)(stream), "loading");
-  if (std::ranges::count(slots, nullptr)) {
-    throw Failure(STRATA_OUT_OF_MEMORY,
-                  "the model's experts and its context do not all fit on the " + card.name);
-  }
-}
-
 std::unique_ptr<Run> Queue::prepare(std::span<const strata_op> ops) {
   auto run = std::make_unique<Run>();
+  if (!ticket_)
+    check(GPU(MemsetAsync)((ticket_ = heap.owned(sizeof(uint32_t))).get(), 0, sizeof(uint32_t), stream),
+          "loading");
   auto widen = [&](const strata_weight& weight) -> const float* {
     if (!weight.count || weight.format == STRATA_F32) return static_cast<const float*>(weight.data);
     run->widened.push_back(heap.owned(size_t(weight.rows) * weight.columns * sizeof(float)));
@@ -102,9 +104,8 @@ std::unique_ptr<Run> Queue::prepare(std::span<const strata_op> ops) {
     launch_widen({card, stream, {}, 0, 0, 0, nullptr, false}, weight, floats);
     return floats;
   };
-  for (Loader loader{widen, ops}; !loader.following.empty();) {
+  for (Loader loader{card, widen, ops}; !loader.following.empty();) {
     const strata_op& op = loader.following[0];
-    if (op.offload) require_resident(op);
     loader.absorb();
     run->ops.push_back({preparer(op.kind)(op, loader), (op.flags & STRATA_ON_OUTPUTS) != 0});
   }
@@ -112,10 +113,15 @@ std::unique_ptr<Run> Queue::prepare(std::span<const strata_op> ops) {
   return run;
 }
 
-void Queue::reserve(Buffer& buffer, size_t bytes) {
+void Queue::discard(Run* run) {
+  delete run;
+  prompt_scratch_ = {};
+}
+
+void Queue::grow(Buffer& buffer, size_t bytes) {
   if (bytes <= buffer.bytes) return;
-  bytes = std::max<size_t>(bytes + bytes / 4, 1 << 20);
-  ++epoch_, buffer = {};
+  epoch_ += &buffer != &prompt_scratch_, buffer = {};
+  bytes = &buffer == &prompt_scratch_ ? bytes + bytes / 16 : std::max<size_t>(2 * bytes, 1 << 20);
   if (&buffer != &staging_) {
     buffer = {heap.owned(bytes), bytes};
   } else if (void* memory = allocate_mapped(bytes)) {
@@ -125,43 +131,71 @@ void Queue::reserve(Buffer& buffer, size_t bytes) {
   }
 }
 
-// The engine waits for the device between any two launches, so one staging buffer is enough.
-Batch Queue::upload(const strata_batch& batch) {
-  const std::span<const strata_span> spans(batch.spans, batch.span_count);
-  auto page_count = [](const strata_span& span) {
-    return divide_up(span.position + span.rows, STRATA_PAGE_TOKENS);
-  };
-  const size_t rows_at = 16, spans_at = rows_at + batch.rows * sizeof(Row),
-               outputs_at = spans_at + spans.size() * sizeof(Span);
-  size_t pages_at = outputs_at + round_up(batch.outputs, 2) * sizeof(int), bytes = pages_at;
-  for (const strata_span& span : spans) bytes += page_count(span) * sizeof(void*);
-  reserve(tables_, bytes), reserve(staging_, bytes);
-
-  uint8_t *host = staging_.memory.get(), *device = tables_.memory.get();
-  std::memset(host, 0, rows_at);
-  std::copy_n(batch.output_rows, batch.outputs, reinterpret_cast<int*>(host + outputs_at));
-  for (int i = 0, chain = 0; i < int(spans.size()); ++i) {
-    const strata_span& s = spans[i];
-    if (s.tokens != spans[chain].tokens) chain = i;
-    reinterpret_cast<Span*>(host + spans_at)[i] = {int(s.row),
-                                                   int(s.rows),
-                                                   int(s.position),
-                                                   int(s.replay),
-                                                   int(s.tentative),
-                                                   chain,
-                                                   static_cast<const uint8_t*>(s.state_in),
-                                                   static_cast<uint8_t*>(s.state_out)};
-    for (int row = 0, position = s.position; row < int(s.rows); ++row, ++position) {
-      reinterpret_cast<Row*>(host + rows_at)[s.row + row] = {s.tokens[position], position, i,
-                                                             reinterpret_cast<uint8_t**>(device + pages_at)};
-    }
-    std::copy_n(s.pages, page_count(s), reinterpret_cast<void**>(host + pages_at));
-    pages_at += page_count(s) * sizeof(void*);
+// Places the step's tables, with the pages last. The step only measures.
+Step Queue::lay_out(const strata_batch& batch) {
+  int chunks = 0, pages = 0;
+  uint32_t longest = 0;
+  for (const strata_span& span : std::span(batch.spans, batch.span_count)) {
+    chunks += divide_up(span.rows, kChunkRows), pages += page_count(span),
+        longest = std::max(longest, span.position + span.rows);
   }
-  check(GPU(MemcpyAsync)(device, host, bytes, GPU(MemcpyHostToDevice), stream), "starting a step");
-  return {reinterpret_cast<Row*>(device + rows_at), reinterpret_cast<Span*>(device + spans_at),
-          reinterpret_cast<int*>(device + outputs_at), reinterpret_cast<uint32_t*>(device),
-          int(spans.size())};
+  if (batch.rows == batch.decode_rows)
+    longest = std::bit_ceil(std::max(longest, 2048u));  // one graph serves until it doubles
+  size_t bytes = sizeof(Signals);
+  auto room = [&](size_t size) { return std::exchange(bytes, bytes + (size + 15) / 16 * 16); };
+  const size_t rows_at = room(batch.rows * sizeof(Row)), spans_at = room(batch.span_count * sizeof(Span));
+  const size_t chunks_at = room((chunks + 1) * sizeof(Chunk)), outputs_at = room(batch.outputs * sizeof(int));
+  room(sizeof(int) + pages * sizeof(void*));
+  grow(tables_, bytes), grow(staging_, bytes);
+  uint8_t* at = tables_.memory.get();
+  const Batch tables{reinterpret_cast<Row*>(at + rows_at),
+                     reinterpret_cast<Span*>(at + spans_at),
+                     reinterpret_cast<Chunk*>(at + chunks_at),
+                     reinterpret_cast<int*>(at + outputs_at),
+                     reinterpret_cast<Signals*>(at),
+                     reinterpret_cast<uint32_t*>(ticket_.get()),
+                     batch.abort,
+                     int(batch.span_count),
+                     chunks};
+  return {card, stream, tables, 0, 0, int(longest), nullptr, true};
+}
+
+// The staging buffer is free once the copy before has ended, which is long ago unless launches come in a row.
+void Queue::upload(const strata_batch& batch, const Batch& tables) {
+  check(GPU(EventSynchronize)(staged_), "starting a step");
+  auto staged = [&]<class T>(const T* on_device) {
+    return reinterpret_cast<T*>(staging_.memory.get() +
+                                (reinterpret_cast<const uint8_t*>(on_device) - tables_.memory.get()));
+  };
+  *staged(tables.signals) = {};
+  std::copy_n(batch.output_rows, batch.outputs, staged(tables.output_rows));
+  auto* pages = reinterpret_cast<uint8_t* const*>(tables.output_rows + round_up(batch.outputs, 2));
+  for (int i = 0, chain = 0, chunk = 0; i < tables.span_count; ++i) {
+    const strata_span& s = batch.spans[i];
+    if (s.tokens != batch.spans[chain].tokens) chain = i;
+    staged(tables.spans)[i] = {int(s.row),
+                               int(s.rows),
+                               int(s.position),
+                               int(s.replay),
+                               int(s.tentative),
+                               chain,
+                               !s.tentative && s.row >= batch.decode_rows,
+                               chunk,
+                               static_cast<const uint8_t*>(s.state_in),
+                               static_cast<uint8_t*>(s.state_out)};
+    for (int row = 0, position = s.position; row < int(s.rows); ++row, ++position) {
+      staged(tables.rows)[s.row + row] = {s.tokens[position], position, i, pages};
+      if (row % kChunkRows == 0)
+        staged(tables.chunks)[chunk++] = {int(s.row) + row, smaller(kChunkRows, s.rows - row), i, chain};
+    }
+    std::copy_n(s.pages, page_count(s), reinterpret_cast<void**>(staged(pages)));
+    pages += page_count(s);
+  }
+  staged(tables.chunks)[tables.chunk_count] = {0, 0, -1, -1};
+  const size_t bytes = reinterpret_cast<const uint8_t*>(pages) - tables_.memory.get();
+  check(GPU(MemcpyAsync)(tables_.memory.get(), staging_.memory.get(), bytes, GPU(MemcpyDefault), stream),
+        "starting a step");
+  check(GPU(EventRecord)(staged_, stream), "starting a step");
 }
 
 // Returns the scratch that the ops need.
@@ -171,8 +205,8 @@ size_t Queue::run_ops(const Run& run, const strata_batch& batch, Step step) {
     step.rows = op.on_outputs ? batch.outputs : batch.rows;
     step.decode_rows = op.on_outputs ? batch.decode_outputs : batch.decode_rows;
     if (step.rows == 0) break;
-    if (step.decode_rows < step.rows && ++count % kOpsBetweenChecks == 0)
-      step.launch(watch_abort, 1, 32, 0, batch.abort, step.batch.halted);
+    if (step.decode_rows < step.rows && count++ % kOpsBetweenChecks == 0)
+      step.launch(watch_abort, 1, 32, 0, step.batch);
     step.scratch_used = 0;
     op.run(step);
     most = std::max(most, step.scratch_used);
@@ -180,38 +214,41 @@ size_t Queue::run_ops(const Run& run, const strata_batch& batch, Step step) {
   return most;
 }
 
-void Queue::launch(Run& run, const strata_batch& batch) {
-  uint32_t longest = 0;
-  for (const strata_span& span : std::span(batch.spans, batch.span_count))
-    longest = std::max(longest, span.position + span.rows);
+void Queue::reserve(Run& run, const strata_batch& batch) {
+  const Step step = lay_out(batch);
   const bool decoding = batch.rows == batch.decode_rows;
-  if (decoding)
-    longest = std::bit_ceil(std::max(longest, 2048u));  // one graph serves until the length doubles
-  Step step{card, stream, upload(batch), 0, 0, int(longest), nullptr, true};
+  if (decoding && run.epoch == epoch_ && run.graphs.contains(shape_of(batch, step))) return;
+  grow(decoding ? decode_scratch_ : prompt_scratch_, run_ops(run, batch, step));
+}
 
-  const std::array<int, 4> shape = {int(batch.rows), int(batch.outputs), int(batch.span_count), int(longest)};
-  if (!decoding || run.epoch != epoch_ || !run.graphs.contains(shape)) {
-    reserve(scratch_, run_ops(run, batch, step));
-    step.scratch = scratch_.memory.get(), step.measuring = false;
-    if (!decoding) return void(run_ops(run, batch, step));
-
-    if (std::exchange(run.epoch, epoch_) != epoch_ || run.graphs.size() >= kMostGraphs) run.graphs.clear();
-    check(GPU(StreamBeginCapture)(stream, GPU(StreamCaptureModeRelaxed)), "capturing a step");
-    GPU(Graph_t) graph = nullptr;
-    try {
-      run_ops(run, batch, step);
-    } catch (...) {
-      if (GPU(StreamEndCapture)(stream, &graph) == GPU(Success)) (void)GPU(GraphDestroy)(graph);
-      throw;
-    }
-    check(GPU(StreamEndCapture)(stream, &graph), "capturing a step");
-    GPU(GraphExec_t) ready = nullptr;
-    const auto result = GPU(GraphInstantiateWithFlags)(&ready, graph, 0);
-    (void)GPU(GraphDestroy)(graph);
-    check(result, "capturing a step");
-    run.graphs[shape] = {ready, [](GPU(GraphExec_t) done) { (void)GPU(GraphExecDestroy)(done); }};
+void Queue::capture(Run& run, const strata_batch& batch, const Step& step) {
+  if (std::exchange(run.epoch, epoch_) != epoch_ || run.graphs.size() >= kMostGraphs) run.graphs.clear();
+  check(GPU(StreamBeginCapture)(stream, GPU(StreamCaptureModeRelaxed)), "capturing a step");
+  GPU(Graph_t) graph = nullptr;
+  try {
+    run_ops(run, batch, step);
+  } catch (...) {
+    if (GPU(StreamEndCapture)(stream, &graph) == GPU(Success)) (void)GPU(GraphDestroy)(graph);
+    throw;
   }
-  check(GPU(GraphLaunch)(run.graphs[shape].get(), stream), "starting a step");
+  check(GPU(StreamEndCapture)(stream, &graph), "capturing a step");
+  GPU(GraphExec_t) ready = nullptr;
+  const auto result = GPU(GraphInstantiateWithFlags)(&ready, graph, 0);
+  (void)GPU(GraphDestroy)(graph);
+  check(result, "capturing a step");
+  run.graphs[shape_of(batch, step)] = {ready,
+                                       [](GPU(GraphExec_t) done) { (void)GPU(GraphExecDestroy)(done); }};
+}
+
+// After reserve().
+void Queue::launch(Run& run, const strata_batch& batch) {
+  Step step = lay_out(batch);
+  upload(batch, step.batch);
+  const bool decoding = batch.rows == batch.decode_rows;
+  step.scratch = (decoding ? decode_scratch_ : prompt_scratch_).memory.get(), step.measuring = false;
+  if (!decoding) return void(run_ops(run, batch, step));
+  if (run.epoch != epoch_ || !run.graphs.contains(shape_of(batch, step))) capture(run, batch, step);
+  check(GPU(GraphLaunch)(run.graphs[shape_of(batch, step)].get(), stream), "starting a step");
 }
 
 }  // namespace strata::gpu

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <deque>
 #include <vector>
 
 #include "gpu/memory.h"
@@ -18,22 +19,37 @@ struct Run {
   std::vector<std::shared_ptr<uint8_t>> widened;
 
   // Steps of decode rows are captured once for each shape, and replayed.
-  std::map<std::array<int, 4>, std::shared_ptr<std::remove_pointer_t<GPU(GraphExec_t)>>> graphs;
+  std::map<std::array<int, 5>, std::shared_ptr<std::remove_pointer_t<GPU(GraphExec_t)>>> graphs;
   uint64_t epoch = 0;  // of the addresses in them
+};
+
+class Stream {
+ public:
+  Stream() { check(GPU(StreamCreateWithFlags)(&stream_, GPU(StreamNonBlocking)), "starting"); }
+  ~Stream() { (void)GPU(StreamDestroy)(stream_); }
+  Stream(const Stream&) = delete;
+  operator GPU(Stream_t)() const { return stream_; }
+
+ private:
+  GPU(Stream_t) stream_;
 };
 
 class Queue {
  public:
-  explicit Queue(int index);
+  Queue(int index, size_t memory_limit);
   ~Queue();
 
   static bool supports(const strata_op& op);
   std::unique_ptr<Run> prepare(std::span<const strata_op> ops);
+  void reserve(Run& run, const strata_batch& batch);
   void launch(Run& run, const strata_batch& batch);
+  void discard(Run* run);
 
   const int index;
   const Card card;
-  GPU(Stream_t) stream = nullptr;
+  const Stream stream;
+  std::deque<Stream> transfers;  // made when first used, and taken in turn
+  size_t next_transfer = 0;
   Heap heap;
 
  private:
@@ -42,13 +58,16 @@ class Queue {
     size_t bytes = 0;
   };
 
-  void reserve(Buffer& buffer, size_t bytes);
-  void require_resident(const strata_op& op);
-  Batch upload(const strata_batch& batch);
+  void grow(Buffer& buffer, size_t bytes);
+  Step lay_out(const strata_batch& batch);
+  void upload(const strata_batch& batch, const Batch& tables);
   size_t run_ops(const Run& run, const strata_batch& batch, Step step);
+  void capture(Run& run, const strata_batch& batch, const Step& step);
 
-  Buffer scratch_, tables_, staging_;
-  uint64_t epoch_ = 1;  // rises when a buffer moves
+  Buffer decode_scratch_, prompt_scratch_, tables_, staging_;
+  std::shared_ptr<uint8_t> ticket_;
+  GPU(Event_t) staged_ = nullptr;
+  uint64_t epoch_ = 1;  // rises when a buffer that graphs use moves
 };
 
 }  // namespace strata::gpu

@@ -1,5 +1,5 @@
 // The ops with recurrent state. docs/ops.md has its layout, and how a tentative window is replayed.
-#include "gpu/step.h"
+#include "gpu/delta.h"
 
 namespace strata::gpu {
 namespace {
@@ -12,30 +12,36 @@ struct Convolution {
   size_t state_offset;
 };
 
-// A thread takes a channel. Blocks below `rows` each compute a row, and the rest each write a span's state.
+// A thread takes a channel. The first blocks each compute a chunk, and the rest each write a span's state.
 // The spans of a sequence are consecutive rows, so only the first one's state is ever read.
-__global__ void convolve(Convolution c, Batch batch, int rows) {
+__global__ void convolve(Convolution c, Batch batch) {
   const int channel = blockIdx.y * blockDim.x + threadIdx.x, width = c.out.width,
             history = (c.tap_count - 1) * c.dilation;
-  const int row = blockIdx.x;
-  const Span span = batch.spans[row < rows ? batch.rows[row].span : row - rows],
-             head = batch.spans[span.chain];
+  const int index = int(blockIdx.x) - batch.chunk_count;
+  const Chunk chunk = batch.chunks[index < 0 ? blockIdx.x : 0];
+  const Span span = batch.spans[index < 0 ? chunk.span : index], head = batch.spans[span.chain];
   await_inputs();
   if (channel >= width) return;
   const float* before =
       reinterpret_cast<const float*>(head.state_in + c.state_offset) + size_t(head.replay + history) * width;
   auto input = [&](int at) {
-    return at >= head.row ? c.in[at][channel] : before[ptrdiff_t(at - head.row) * width + channel];
+    return (at >= head.row ? c.in[at] : before + ptrdiff_t(at - head.row) * width)[channel];
   };
-  if (row < rows) {
-    float total = 0;
+  for (int first = chunk.row, end = first + chunk.rows; index < 0 && first < end; first += 8) {
+    Floats totals = {};
     STRATA_UNROLL_BY(4) for (int k = 0; k < c.tap_count; ++k) {
-      total = fmaf(c.taps[channel * c.tap_count + k], input(row - history + k * c.dilation), total);
+      const float tap = c.taps[channel * c.tap_count + k];
+      totals = Floats::of([&](int i) {
+        return fmaf(tap, input(smaller(first + i, end - 1) - history + k * c.dilation), totals.lane[i]);
+      });
     }
-    if (c.flags & STRATA_SILU) total = silu(total);
-    c.out[row][channel] = c.flags & STRATA_ACCUMULATE ? c.out[row][channel] + total : total;
-    return;
+    STRATA_UNROLL for (int i = 0; i < 8; ++i) {
+      if (first + i >= end) break;
+      const float total = c.flags & STRATA_SILU ? silu(totals.lane[i]) : totals.lane[i];
+      c.out[first + i][channel] = c.flags & STRATA_ACCUMULATE ? c.out[first + i][channel] + total : total;
+    }
   }
+  if (index < 0) return;
   float* after = reinterpret_cast<float*>(span.state_out + c.state_offset) + channel;
   const int end = span.row + span.rows;
   for (int first = (span.tentative ? span.row : end) - history; first < end;
@@ -47,19 +53,11 @@ __global__ void convolve(Convolution c, Batch batch, int rows) {
   }
 }
 
-struct Delta {
-  View mixed, gates, gate, out;
-  const float *rates, *biases, *norm;
-  int heads, key_heads, width;
-  float epsilon;
-  bool silu;
-  size_t state_offset;
-};
-
 constexpr int kSlab = 32, kStaged = 32, kDeltaThreads = 128, kOwnKeys = kWidestDeltaHead / 4;
 
 // Block (slab, head, span) holds 32 columns of a head's state in registers, four lanes to a column, and takes
-// them through its sequence's rows. The rows are normalised into shared memory some at a time.
+// them through its sequence's rows. The rows are normalised into shared memory some at a time. For a
+// chunked span it only replays.
 __global__ void __launch_bounds__(kDeltaThreads) gated_delta(Delta d, Batch batch) {
   struct alignas(16) Input {
     float query[kWidestDeltaHead], key[kWidestDeltaHead], value[kSlab], beta, decay;
@@ -103,19 +101,14 @@ __global__ void __launch_bounds__(kDeltaThreads) gated_delta(Delta d, Batch batc
       STRATA_UNROLL for (int n = 0; n < 4; ++n) {
         if (base + n * (kDeltaThreads / 32) >= count) break;
         Input& in = inputs[base + n * (kDeltaThreads / 32)];
-        auto length = [](const float (&x)[4]) {
-          return wave_sum(fmaf(x[0], x[0], x[1] * x[1]) + fmaf(x[2], x[2], x[3] * x[3])) + 1e-6f;
-        };
-        const float query_factor = rsqrtf(length(query[n]) * float(width)),
-                    key_factor = rsqrtf(length(key[n]));
+        const float query_factor = rsqrtf(squared_length(query[n]) * float(width)),
+                    key_factor = rsqrtf(squared_length(key[n]));
         STRATA_UNROLL for (int j = 0; j < 4; ++j) {
           in.query[lane + 32 * j] = query[n][j] * query_factor,
                                in.key[lane + 32 * j] = key[n][j] * key_factor;
         }
         in.value[lane] = value[n];
-        if (lane == 0)
-          in.beta = sigmoid(beta[n]),
-          in.decay = expf(rate * (alpha[n] > 20 ? alpha[n] : log1pf(expf(alpha[n]))));
+        if (lane == 0) in.beta = sigmoid(beta[n]), in.decay = expf(rate * softplus(alpha[n]));
       }
     }
   };
@@ -141,7 +134,8 @@ __global__ void __launch_bounds__(kDeltaThreads) gated_delta(Delta d, Batch batc
 
   for (int index = blockIdx.z;;) {
     float* after = reinterpret_cast<float*>(span.state_out + d.state_offset);
-    const int total = span.replay + span.rows, applied = span.tentative ? span.replay : total;
+    const int total = span.replay + (span.chunked ? 0 : span.rows),
+              applied = span.tentative ? span.replay : total;
     for (int at = 0;; ++at) {
       if (at == applied) {
         STRATA_UNROLL for (int i = 0; i < kOwnKeys; ++i) {
@@ -165,7 +159,7 @@ __global__ void __launch_bounds__(kDeltaThreads) gated_delta(Delta d, Batch batc
       after[records + i] =
           within < d.mixed.width ? d.mixed[row][within] : d.gates[row][within - d.mixed.width];
     }
-    if (++index == batch.span_count || batch.spans[index].chain != span.chain) break;
+    if (span.chunked || ++index == batch.span_count || batch.spans[index].chain != span.chain) break;
     span = batch.spans[index];
   }
 }
@@ -197,8 +191,8 @@ Runner prepare_convolve(const strata_op& op, Loader& loader) {
       op.in[0], op.out,         loader.widen(op.weights[0]), int(op.weights[0].columns), int(op.step),
       op.flags, op.state_offset};
   return [c](Step& step) {
-    step.launch(convolve, dim3(step.rows + step.batch.span_count, divide_up(c.out.width, 256)), 256, 0, c,
-                step.batch, step.rows);
+    step.launch(convolve, dim3(step.batch.chunk_count + step.batch.span_count, divide_up(c.out.width, 256)),
+                256, 0, c, step.batch);
   };
 }
 
@@ -219,6 +213,7 @@ Runner prepare_gated_delta(const strata_op& op, Loader& loader) {
   return [d](Step& step) {
     step.launch(gated_delta, dim3(divide_up(d.width, kSlab), d.heads, step.batch.span_count), kDeltaThreads,
                 0, d, step.batch);
+    advance_in_chunks(step, d);
     step.launch(gate_heads, dim3(step.rows, divide_up(d.heads, 8)), 256, 0, d);
   };
 }

@@ -105,9 +105,9 @@ int threads_for(int width) { return std::min(512, round_up(divide_up(width, 5), 
 
 // The ops in which a thread makes one value.
 __global__ void elementwise(uint32_t kind, View a, View b, const float* bias, int parts,
-                            const int* output_rows, View out) {
+                            const int* output_rows, int first_row, View out) {
   await_inputs();
-  const int row = blockIdx.x, i = blockIdx.y * blockDim.x + threadIdx.x;
+  const int row = first_row + blockIdx.x, i = blockIdx.y * blockDim.x + threadIdx.x;
   if (i >= out.width) return;
   float value = 0;
   switch (kind) {
@@ -159,33 +159,6 @@ __global__ void rotate(View x, View turns, const float* weight, float epsilon, i
       if (first + 32 * k < width) out[row][head * width + first + 32 * k] = values.lane[k];
     }
   }
-}
-
-// A wave takes a row, and picks its best experts one after another. A lane sees only its own keys.
-__global__ void route(View scores, float scale, View out) {
-  uint32_t* keys =
-      reinterpret_cast<uint32_t*>(shared_memory());  // scores as integers in the same order; 0 once taken
-  await_inputs();
-  const int row = blockIdx.x, lane = threadIdx.x, used = out.width / 2;
-  STRATA_UNROLL_BY(16) for (int e = lane; e < scores.width; e += 32) {
-    const uint32_t bits = bits_as<uint32_t>(scores[row][e] + 0.0f);
-    keys[e] = bits == ~0u ? 1 : bits >> 31 ? ~bits : bits | 1u << 31;
-  }
-  float top = 0, total = 0;
-  for (int i = 0; i < used; ++i) {
-    uint32_t own = 0, own_expert = 0;
-    STRATA_UNROLL_BY(16) for (int e = lane; e < scores.width; e += 32) {
-      if (keys[e] > own) own = keys[e], own_expert = e;
-    }
-    const uint32_t best = wave_largest(own), expert = ~wave_largest(own == best ? ~own_expert : 0);
-    const float score = bits_as<float>(best >> 31 ? best ^ 1u << 31 : ~best);
-    top = i ? top : score;
-    const float weight = expf(score - top);
-    total += weight;
-    if (int(expert % 32) == lane) keys[expert] = 0;
-    if (i % 32 == lane) out[row][i] = float(expert), out[row][used + i] = weight;
-  }
-  for (int i = lane; i < used; i += 32) out[row][used + i] *= scale / total;
 }
 
 // Block (row, stream).
@@ -245,23 +218,19 @@ Runner prepare_hyper_write(const strata_op& op, Loader& loader) {
   return prepare_write_and_norm({op.in[0], op.in[1]}, op.out, op.in[1].width, joins ? next : nullptr, loader);
 }
 
+void launch_elementwise(const Step& step, const strata_op& op, const float* bias, int first_row) {
+  step.launch(elementwise, dim3(step.rows - first_row, divide_up(op.out.width, 256)), 256, 0, op.kind,
+              op.in[0], op.in[1], bias, op.heads, step.batch.output_rows, first_row, op.out);
+}
+
 Runner prepare_elementwise(const strata_op& op, Loader& loader) {
-  return [&op, bias = loader.widen(op.weights[0])](Step& step) {
-    step.launch(elementwise, dim3(step.rows, divide_up(op.out.width, 256)), 256, 0, op.kind, op.in[0],
-                op.in[1], bias, op.heads, step.batch.output_rows, op.out);
-  };
+  return [&op, bias = loader.widen(op.weights[0])](Step& step) { launch_elementwise(step, op, bias); };
 }
 
 Runner prepare_rotate(const strata_op& op, Loader& loader) {
   return [&op, weight = loader.widen(op.weights[0])](Step& step) {
     step.launch(rotate, dim3(step.rows, divide_up(op.heads, 4)), 128, 0, op.in[0], op.in[1], weight,
                 op.epsilon, op.heads, op.flags & STRATA_ADJACENT, op.out);
-  };
-}
-
-Runner prepare_route(const strata_op& op, Loader&) {
-  return [&op](Step& step) {
-    step.launch(route, step.rows, 32, op.in[0].width * sizeof(uint32_t), op.in[0], op.scale, op.out);
   };
 }
 

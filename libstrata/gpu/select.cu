@@ -63,21 +63,6 @@ __global__ void score(Select s, const Row* rows, int first_row, int each, uint32
   }
 }
 
-// The sum of `value` over the block's earlier threads.
-STRATA_INLINE int sum_before(int value) {
-  __shared__ int by_wave[kThreads / 32];
-  int before = 0;
-  STRATA_UNROLL for (int mask = 1; mask < 32; mask *= 2) {
-    const int other = shuffle_xor(value, mask);
-    before += threadIdx.x & mask ? other : 0, value += other;
-  }
-  __syncthreads();
-  if (threadIdx.x % 32 == 0) by_wave[threadIdx.x / 32] = value;
-  __syncthreads();
-  for (unsigned wave = 0; wave < threadIdx.x / 32; ++wave) before += by_wave[wave];
-  return before;
-}
-
 // A block finds its row's lowest kept score a byte at a time, since scores that are not negative sort as
 // integers. It then writes the best blocks in rising order; of equal scores, the earlier block wins.
 __global__ void choose(Select s, const Row* rows, int first_row, const uint32_t* scores, size_t stride) {

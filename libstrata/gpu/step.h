@@ -5,6 +5,7 @@
 #include <functional>
 #include <span>
 #include <type_traits>
+#include <utility>
 
 #include "gpu/vendor/runtime.h"
 #include "quant/formats.h"
@@ -27,11 +28,19 @@ struct View {
   int stride = 0, width = 0;
 };
 
-// A strata_span. `chain` is the first of the spans of its sequence.
+constexpr int kChunkRows = 32;
+
+// A strata_span. `chain` is the first of the spans of its sequence, and `chunked` ones are prompts that are
+// no window.
 struct Span {
-  int row, rows, position, replay, tentative, chain;
+  int row, rows, position, replay, tentative, chain, chunked, first_chunk;
   const uint8_t* state_in;
   uint8_t* state_out;
+};
+
+// Up to kChunkRows rows of a span. After the last one comes one of no span and no chain.
+struct alignas(16) Chunk {
+  int row, rows, span, chain;
 };
 
 struct Row {
@@ -39,14 +48,23 @@ struct Row {
   uint8_t* const* pages;
 };
 
+// What kernels tell each other. All zeros when a launch starts.
+struct alignas(16) Signals {
+  uint32_t halted;              // the step was aborted, or the host's answer did not come
+  unsigned long long arrivals;  // rows that have been routed, and in the upper half those with misses
+};
+
 // These change with every step, in place, so a captured graph serves every step of its shape. They are
 // written before the step's first kernel starts.
 struct Batch {
   const Row* rows;
   const Span* spans;
+  const Chunk* chunks;
   const int* output_rows;
-  uint32_t* halted;  // the abort word, as last seen by the device
-  int span_count;
+  Signals* signals;
+  uint32_t* ticket;  // the mailbox's `posted`
+  const volatile uint32_t* abort;
+  int span_count, chunk_count;
 };
 
 STRATA_INLINE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(fminf(-x, 80.0f))) + (x - x); }
@@ -67,6 +85,21 @@ STRATA_INLINE float block_sum(float value) {
   if (threadIdx.x % 32 == 0) by_wave[threadIdx.x / 32] = value;
   __syncthreads();
   return wave_sum(threadIdx.x % 32 < blockDim.x / 32 ? by_wave[threadIdx.x % 32] : 0.0f);
+}
+
+// The sum of `value` over the block's earlier threads.
+STRATA_INLINE int sum_before(int value) {
+  __shared__ int by_wave[32];
+  int before = 0;
+  STRATA_UNROLL for (int mask = 1; mask < 32; mask *= 2) {
+    const int other = shuffle_xor(value, mask);
+    before += threadIdx.x & mask ? other : 0, value += other;
+  }
+  __syncthreads();
+  if (threadIdx.x % 32 == 0) by_wave[threadIdx.x / 32] = value;
+  __syncthreads();
+  for (unsigned wave = 0; wave < threadIdx.x / 32; ++wave) before += by_wave[wave];
+  return before;
 }
 
 // Eight floats, or `count` of them and then zeros.
@@ -111,7 +144,9 @@ struct Group {
 template <class F>
 STRATA_INLINE Group unpack(const uint8_t* row, unsigned group) {
   constexpr unsigned kGroups = F::kWeights / 32;
-  const quant::Block block = row + group / kGroups * F::kBytes;
+  constexpr int kAlignment = F::kBytes % 16 == 0 ? 16 : F::kBytes % 4 == 0 ? 4 : 1;
+  const auto block =
+      static_cast<quant::Block>(__builtin_assume_aligned(row + group / kGroups * F::kBytes, kAlignment));
   const int g = group % kGroups;
   Group out;
   out.codes = F::codes(block, g);
@@ -156,6 +191,7 @@ using Runner = std::function<void(Step&)>;
 
 // What an op can ask for while it is prepared.
 struct Loader {
+  const Card& card;
   // A small weight as floats on the device, or null if it is absent.
   std::function<const float*(const strata_weight&)> widen;
   // The ops of the run that follow. An op that also does the first few of them drops those from here.
@@ -164,6 +200,17 @@ struct Loader {
   const strata_op* next_if(uint32_t kind) const {
     return !following.empty() && following[0].kind == kind ? &following[0] : nullptr;
   }
+  // Whether the ops after the next `skipped` overwrite this buffer before any of them reads it.
+  bool is_spent(const strata_view& view, size_t skipped) const {
+    for (const strata_op& op : following.subspan(skipped)) {
+      if (std::ranges::any_of(op.in,
+                              [&](const strata_view& in) { return in.width && in.buffer == view.buffer; }))
+        break;
+      if (op.out.width && op.out.buffer == view.buffer)
+        return op.out.width == op.out.stride && !(op.flags & STRATA_ACCUMULATE);
+    }
+    return false;
+  }
   void absorb() { following = following.subspan(1); }
 };
 
@@ -171,6 +218,12 @@ inline bool same_start(const strata_view& a, const strata_view& b) {
   return a.buffer == b.buffer && a.offset == b.offset;
 }
 
+inline bool same_view(const strata_view& a, const strata_view& b) {
+  return same_start(a, b) && a.width == b.width;
+}
+
+void launch_elementwise(const Step& step, const strata_op& op, const float* bias, int first_row = 0);
+void launch_route(const Step& step, const strata_op& op);
 void launch_widen(const Step& step, const strata_weight& weight, float* out);
 
 constexpr int kWidestHead = 256, kWidestDeltaHead = 128, kMostExperts = 4096;
@@ -179,6 +232,6 @@ constexpr int kWidestHead = 256, kWidestDeltaHead = 128, kMostExperts = 4096;
 using Prepare = Runner(const strata_op& op, Loader& loader);
 Prepare prepare_embed, prepare_angles, prepare_norm, prepare_project, prepare_elementwise, prepare_rotate,
     prepare_convolve, prepare_select, prepare_attend, prepare_gated_delta, prepare_route, prepare_experts,
-    prepare_hyper_write, prepare_match_gate;
+    prepare_hyper_write, prepare_match_gate, prepare_shortlist;
 
 }  // namespace strata::gpu

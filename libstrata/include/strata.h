@@ -23,7 +23,8 @@ enum {
   STRATA_PAGE_TOKENS = 64,  /* positions in one page of paged state */
   STRATA_WINDOW_ROWS = 8,   /* the most rows in a tentative window */
   STRATA_TOP_LOGPROBS = 20, /* the most alternatives reported with a token */
-  STRATA_RUN_AHEAD = 32     /* the most tokens that a sampler holds unread */
+  STRATA_MOST_DEVICES = 2,
+  STRATA_RUN_AHEAD = 32 /* the most tokens that a sampler holds unread */
 };
 
 typedef int32_t strata_status;
@@ -99,7 +100,8 @@ enum {
   STRATA_OP_HYPER_WRITE = 16, /* stream s of out += 2 sigmoid(in1[s]) * in0 */
   STRATA_OP_MATCH_GATE = 17,  /* stream s of out = in2, gated by how well in0 and in1 agree on s */
   STRATA_OP_GATHER = 18,      /* out = the rows of in0 whose logits are wanted; later ops see only those */
-  STRATA_OP_JOIN = 19         /* out = (in0 | part of in1) for each of `heads` parts, or columns w0 of that */
+  STRATA_OP_JOIN = 19,        /* out = (in0 | part of in1) for each of `heads` parts, or columns w0 of that */
+  STRATA_OP_SHORTLIST = 255   /* only the engine adds it: see strata_backend.h */
 };
 
 enum {
@@ -108,7 +110,8 @@ enum {
   STRATA_ADJACENT = 4,   /* ROTATE: pair neighbours rather than halves */
   STRATA_SIGMOID = 8,    /* ROUTE: scores pass through a sigmoid rather than a softmax */
   STRATA_GROUPED = 16,   /* PROJECT: each part has its own rows of w0. GATED_DELTA: heads lie by key head */
-  STRATA_ON_OUTPUTS = 65536 /* set by the engine, on GATHER and after: `out` has a row for each output */
+  STRATA_ON_OUTPUTS = 65536,    /* set by the engine, on GATHER and after: `out` has a row for each output */
+  STRATA_IN_DRAFT_HEAD = 131072 /* set by the engine */
 };
 
 typedef struct strata_op {
@@ -119,7 +122,7 @@ typedef struct strata_op {
   uint32_t boundary;  /* NGRAM_EMBED: the token that n-grams do not reach across */
   uint32_t cache;     /* the format of paged state: Q8_0 or F16 for ATTEND, F16 or F32 for SELECT */
   uint32_t state;     /* 0, or a name: ops of one name have one state */
-  uint32_t reserved;
+  uint32_t index;     /* set by the engine: its place in strata_config.ops */
   float scale, epsilon;
   strata_view out, in[5];
   strata_weight weights[4];
@@ -139,6 +142,9 @@ typedef struct strata_device {
   const char* library;   /* "cuda" or "hip" for those beside libstrata, or a path. It is never unloaded */
   /* The table is copied. The engine closes the backend when it closes, or when it fails to open. */
   const struct strata_backend* backend;
+  uint64_t page_limit; /* bytes of paged state past which pages go to mapped memory; 0: no limit */
+  uint32_t first_op;   /* it is offered the ops from here up to the next device's first */
+  uint32_t reserved;
 } strata_device;
 
 typedef struct strata_device_info {
@@ -150,6 +156,12 @@ typedef struct strata_device_info {
 /* Opens a device, describes it and closes it. */
 STRATA_API strata_status strata_device_describe(const strata_device* device, strata_device_info* info,
                                                 strata_error* error);
+
+enum {
+  /* A device computes every expert, wherever it is kept, so that no result depends on the cache or on timing.
+   */
+  STRATA_REPEATABLE = 1
+};
 
 typedef struct strata_config {
   uint32_t size;
@@ -169,6 +181,11 @@ typedef struct strata_config {
   const strata_op* ops;          /* a program has one GATHER, and its last `out` is the logits */
   const char* cpu;               /* a name from strata_machine.cpu_builds, or NULL for the fastest */
   const strata_device* devices;
+  uint32_t flags;
+  uint32_t slice_rows; /* a longer step is cut into slices, of which two devices take one each; 0: max_rows */
+  uint64_t expert_ram; /* bytes of the devices' experts that may stay in the host's memory; 0: no limit */
+  const float* expert_scores; /* NULL, or what strata_engine_expert_scores gave for the same program */
+  uint64_t expert_score_count;
 } strata_config;
 
 typedef struct strata_engine_info {
@@ -178,6 +195,15 @@ typedef struct strata_engine_info {
   uint64_t recurrent_bytes; /* the state of a sequence that does not grow */
   uint64_t state_bytes;     /* what all sequences hold now */
   const char* cpu;          /* the build in use; owned by the engine */
+
+  /* Of the routed experts on devices with their own memory. A route is one row's use of one expert. */
+  uint64_t experts, resident_experts;
+  uint64_t routes, missed_routes,
+      cpu_routes;                          /* so far; the misses that the CPU did not take crossed the link */
+  uint64_t bytes_to_device;                /* copied so far */
+  double cpu_expert_seconds, link_seconds; /* computing misses, and waiting for a prompt's copies */
+
+  double prompt_seconds, decode_seconds, draft_seconds; /* in steps with prompt rows, in others, and before */
 } strata_engine_info;
 
 typedef struct strata_machine {
@@ -200,6 +226,10 @@ STRATA_API void strata_engine_close(strata_engine* engine);
 /* Fills `info`. Never waits. */
 STRATA_API strata_status strata_engine_describe(const strata_engine* engine, strata_engine_info* info,
                                                 strata_error* error);
+
+/* Writes how much each of strata_engine_info.experts has been used of late. */
+STRATA_API strata_status strata_engine_expert_scores(strata_engine* engine, float* scores, uint64_t capacity,
+                                                     strata_error* error);
 
 /* Makes the running strata_decode, or else the next one, return after its step. Never waits. */
 STRATA_API void strata_engine_yield(strata_engine* engine);
@@ -347,6 +377,9 @@ typedef struct strata_work {
   uint32_t snapshot_count;
   const uint32_t* snapshot_rows; /* ascending, each from 1 to token_count; not with STRATA_TENTATIVE */
   strata_sequence** snapshots;   /* receives a new sequence as it stood after each of those counts of rows */
+
+  uint32_t upcoming; /* `tokens` goes on with this many, whose rows on disk are fetched for a later step */
+  uint32_t reserved;
 } strata_work;
 
 /* Extends several sequences in one pass over the weights. If it fails or is aborted, none has changed. */

@@ -20,7 +20,7 @@ typedef struct strata_span {
   uint32_t tentative; /* 1: record the rows' inputs in `state_out` instead of applying them */
   uint32_t reserved;
   const int32_t* tokens; /* the sequence from position 0 through this span */
-  void* const* pages;    /* its pages; an op's part of each begins at its `state_offset` */
+  void* const* pages;    /* NULL or its pages; an op's part of each begins at its `state_offset` */
   const void* state_in;  /* recurrent state before the span, all zeros for an empty sequence */
   void* state_out;       /* another block, to fill with the state after it */
 } strata_span;
@@ -38,28 +38,39 @@ typedef struct strata_batch {
   const uint32_t* abort;       /* mapped; read it atomically between ops, and skip the rest if it is not 0 */
 } strata_batch;
 
+/* The engine offers STRATA_OP_SHORTLIST after a program, so that its logits can mostly stay on the device.
+ * They are cut into stretches, the last one filled up with the last logit, and ranked by their largest. One
+ * with a logit that is not finite ranks first. out = (the numbers of the best, best first | their logits). */
+enum { STRATA_STRETCH_LOGITS = 32, STRATA_SHORTLIST_STRETCHES = 96 };
+
 /* How the host computes experts that a device does not hold, in the middle of a run. In mapped memory.
- * If a route has no slot, the device writes every row's input and routes here, with id -1 for those that it
- * computes itself, then `op`, and then increments `posted`. It does its own share, waits until `served`
- * equals `posted` or the step is aborted, and adds `output`, which already carries the op's scale. */
+ * For each row with such a route, the device writes its input and routes here, with id -1 for those that it
+ * computes itself. It then writes `op`, increments `posted`, does its own share, and waits until `served`
+ * equals `posted`, which it may do at once. To those rows it adds `output`, which already carries the op's
+ * scale. It stops waiting if the step is aborted; or after `patience_ms`, and then sets `expired`. */
 typedef struct strata_mailbox {
   uint32_t posted, served;
   uint32_t op;
+  uint32_t patience_ms, expired;
   uint32_t reserved;
   float *input, *routes, *output; /* dense rows, as wide as the op's views */
 } strata_mailbox;
 
-/* On a routed EXPERTS op of a backend with its own memory, this stands in for the weights' `data`. */
+/* On a routed EXPERTS op of a backend with its own memory. The weights' `data` is then NULL, or else pinned:
+ * the device may read a decode row's missing experts from there, and should for `*link_share` of them. */
 typedef struct strata_offload {
   uint32_t size;
-  uint32_t op;              /* what to write in the mailbox */
-  const void* const* slots; /* in device memory: the three matrices of each expert, or three NULLs */
+  uint32_t op; /* what to write in the mailbox */
   strata_mailbox* mailbox;
+  /* These are in device memory. */
+  const void* const* slots; /* the three matrices of each expert, or three NULLs */
+  uint32_t* uses;           /* a count for each expert, to increment for each route to it */
+  const float* link_share;
 } strata_offload;
 
 enum { STRATA_DEVICE_MEMORY = 0, STRATA_MAPPED_MEMORY = 1 /* both sides use it at one address */ };
 enum { STRATA_TO_DEVICE = 0, STRATA_TO_HOST = 1, STRATA_WITHIN_DEVICE = 2 };
-/* Each queue works in order. Runs go on the compute queue. */
+/* Runs go on the compute queue, which works in order. Copies on the other may overtake each other. */
 enum { STRATA_COMPUTE_QUEUE = 0, STRATA_TRANSFER_QUEUE = 1 };
 
 enum { STRATA_INTEGRATED = 1 /* its memory is a part of the host's */ };
@@ -73,7 +84,8 @@ typedef struct strata_backend {
   /* Frees the backend, after all its runs and memory. */
   void (*close)(void* self);
   /* Whether the backend takes this op. Its views have no `data` yet, and its weights are the host's.
-   * `prepare` gets it at the same address, unless an op that shares its state is declined. */
+   * An op that is taken may be prepared several times, with other views; or never, if it shares its state
+   * with one that is declined. */
   int32_t (*supports)(void* self, const strata_op* op);
   /* Readies consecutive ops as one run, to fuse or capture at will. `ops` outlives the run. */
   strata_status (*prepare)(void* self, const strata_op* ops, uint32_t count, void** run, strata_error* error);
@@ -90,7 +102,8 @@ typedef struct strata_backend {
   void* (*allocate)(void* self, uint32_t kind, uint64_t bytes);
   /* Frees memory that nothing queued uses. The only function that may be called while another runs. */
   void (*release)(void* self, uint32_t kind, void* memory);
-  /* Queues a copy. Both ends stay valid until a later event of that queue has been reached. */
+  /* Queues a copy; mapped memory can stand in for the device's. Both ends stay valid until a later event of
+   * that queue has been reached. */
   strata_status (*copy)(void* self, uint32_t queue, uint32_t direction, void* to, const void* from,
                         uint64_t bytes, strata_error* error);
   /* Names the point after everything queued so far. If it fails, nothing may be left on the queue. */
@@ -98,6 +111,13 @@ typedef struct strata_backend {
   /* Waits up to `timeout_us` for an event. Once `*reached` is set or queued work has failed, it is spent. */
   strata_status (*wait)(void* self, uint64_t event, uint32_t timeout_us, int32_t* reached,
                         strata_error* error);
+
+  /* Optional. Allocates all that launching this would need. If there is no room, the engine makes some. */
+  strata_status (*reserve)(void* self, void* run, const strata_batch* batch, strata_error* error);
+  /* Optional, both or neither. Lets the device read some of the host's read-only memory, directly and in fast
+   * copies, and returns its address for the device; or NULL. */
+  const void* (*pin)(void* self, const void* memory, uint64_t bytes);
+  void (*unpin)(void* self, const void* memory);
 } strata_backend;
 
 /* What the engine lends to a backend that it loads. It outlives the backend. */

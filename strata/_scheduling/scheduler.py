@@ -342,7 +342,14 @@ class Scheduler:
         sampler = job.sampler if rows == left else None
         if logits is None and sampler is None:  # the engine finds a NaN by the logits that it reaches
             logits = np.empty((1, self._engine.vocabulary), np.float32)
-        return Work(job.sequence, job.unread[:rows], sampler, logits, snapshot_rows=marks)
+        return Work(
+            job.sequence,
+            job.unread[:rows],
+            sampler,
+            logits,
+            snapshot_rows=marks,
+            upcoming=job.unread[rows : 2 * rows],
+        )
 
     def _make_room(self, jobs: list[Job], error: OutOfMemoryError) -> None:
         """Give up the cheapest thing that frees memory. The step is then tried again."""

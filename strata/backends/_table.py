@@ -13,6 +13,7 @@ from strata._program import INT64
 from strata.backends._interface import Backend, Floats, Kernel, Op, Span, Step, Weight
 
 KINDS = {getattr(lib, name): name.removeprefix("STRATA_OP_").lower() for name in dir(lib) if "_OP_" in name}
+del KINDS[lib.STRATA_OP_SHORTLIST]  # only for a device with its own memory
 FLAGS = {
     name: getattr(lib, f"STRATA_{name.upper()}")
     for name in ("accumulate", "silu", "adjacent", "sigmoid", "grouped")
@@ -103,7 +104,7 @@ class Table:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._accepted: dict[Any, Kernel] = {}  # by the op's address
+        self._accepted: dict[int, Kernel] = {}  # by the op's index
         self._runs: list[list[tuple[Any, Kernel]]] = []
         self._callbacks: list[Any] = []
         self.failure: BaseException | None = None
@@ -127,12 +128,12 @@ class Table:
     def _supports(self, _: Any, op: Any) -> int:
         kernel = self._backend.prepare(describe_op(op))
         if kernel is not None:
-            self._accepted[op] = kernel
+            self._accepted[op.index] = kernel
         return kernel is not None
 
     def _prepare(self, _: Any, ops: Any, count: int, run: Any, error: Any) -> int:
         run[0] = ffi.cast("void*", len(self._runs))
-        self._runs.append([(ops[i], self._accepted.pop(ops + i)) for i in range(count)])
+        self._runs.append([(ops[i], self._accepted.pop(ops[i].index)) for i in range(count)])
         return 0
 
     def _launch(self, _: Any, run: Any, batch: Any, error: Any) -> int:

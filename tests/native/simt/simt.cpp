@@ -15,12 +15,12 @@ asm(".pushsection .text\nsimt_swap:\n"
 namespace simt {
 namespace {
 
-enum State { kAtWave, kAtBlock, kDone };
+enum State { kAtWave, kAtTeam, kAtBlock, kDone };
 
 struct Lane {
   void* stack_pointer;
   State state;
-  int turn;
+  int turn, team_turn;
   alignas(64) char stack[32768 + 64];
 };
 
@@ -47,7 +47,7 @@ void entry() {
   park(kDone);
 }
 
-// Runs a wave until it ends or meets a barrier. Returns whether it has ended.
+// Runs a wave until it ends, or meets a barrier or a matrix instruction. Returns whether it has ended.
 bool run_wave(Lane* wave) {
   auto count = [&](State state) {
     return std::count_if(wave, wave + 32, [&](Lane& lane) { return lane.state == state; });
@@ -57,7 +57,8 @@ bool run_wave(Lane* wave) {
       threadIdx.x = wave - lanes + (backwards ? 31 - i : i);
       if (lanes[threadIdx.x].state != kDone) simt_swap(&scheduler, lanes[threadIdx.x].stack_pointer);
     }
-    if (count(kAtWave) % 32 || count(kAtBlock) % 32) fail("lanes diverge at a shuffle or a barrier");
+    if (count(kAtWave) % 32 || count(kAtTeam) % 32 || count(kAtBlock) % 32)
+      fail("lanes diverge at a shuffle or a barrier");
   } while (wave->state == kAtWave);
   return wave->state == kDone;
 }
@@ -67,13 +68,21 @@ void run_block(size_t shared_bytes) {
   for (Lane* lane = lanes; lane < lanes + blockDim.x; ++lane) {
     void** top = reinterpret_cast<void**>(lane->stack + sizeof lane->stack);
     top[-1] = nullptr, top[-2] = reinterpret_cast<void*>(entry);
-    lane->stack_pointer = top - 8, lane->state = kAtBlock, lane->turn = 0;
+    lane->stack_pointer = top - 8, lane->state = kAtBlock, lane->turn = lane->team_turn = 0;
   }
   backwards = !backwards;
   for (unsigned ended = 0; ended < blockDim.x;) {
     ended = 0;
-    for (unsigned i = 0; i < blockDim.x; i += 32)
-      ended += 32 * run_wave(lanes + (backwards ? blockDim.x - 32 - i : i));
+    for (unsigned i = 0, teams = (blockDim.x + warpSize - 1) / warpSize; i < teams; ++i) {
+      Lane *const team = lanes + (backwards ? teams - 1 - i : i) * warpSize, *const end =
+                                                                                 std::min(team + warpSize,
+                                                                                          lanes + blockDim.x);
+      do {
+        for (Lane* wave = team; wave < end; wave += 32) ended += 32 * run_wave(wave);
+        if ((team->state == kAtTeam) != (team + warpSize == end && end[-1].state == kAtTeam))
+          fail("half a wave meets a matrix instruction");
+      } while (team->state == kAtTeam);
+    }
     if (ended % blockDim.x) fail("a wave ended while others wait at a barrier");
   }
   if (std::count(shared + shared_bytes, shared + shared_bytes + kGuard, 0xff) != kGuard)
@@ -86,35 +95,33 @@ uint8_t* shared_memory() { return shared; }
 
 void barrier() { park(kAtBlock); }
 
-uint32_t exchange(uint32_t value, int mask) {
-  static uint32_t slots[2][32];  // they alternate, so one stop is enough
+// The slots alternate, so one stop is enough.
+const uint32_t* exchange(uint32_t value) {
+  static uint32_t slots[2][1024];
   uint32_t* row = slots[lanes[threadIdx.x].turn ^= 1];
-  row[threadIdx.x % 32] = value;
+  row[threadIdx.x] = value;
   park(kAtWave);
-  return row[(threadIdx.x ^ mask) % 32];
+  return row + threadIdx.x / 32 * 32;
 }
 
-void launch(Stream* stream, dim3 grid, dim3 block, size_t shared_bytes, std::function<void()> kernel) {
+const Operands* exchange(const Operands& own) {
+  static Operands slots[2][warpSize];
+  Operands* row = slots[lanes[threadIdx.x].team_turn ^= 1];
+  row[threadIdx.x % warpSize] = own;
+  park(kAtTeam);
+  return row;
+}
+
+void run(dim3 grid, dim3 block, size_t shared_bytes, const std::function<void()>& kernel) {
   if (block.x % 32 || block.x > 1024 || grid.y > 65535 || grid.z > 65535 ||
       shared_bytes > sizeof shared - kGuard)
     fail("a launch is out of bounds");
-  auto run = [=] {
-    const std::lock_guard lock(turn);
-    body = &kernel, gridDim = grid, blockDim = block;
-    for (size_t i = 0; i < size_t(grid.x) * grid.y * grid.z; ++i) {
-      blockIdx = dim3(i % grid.x, i / grid.x % grid.y, i / grid.x / grid.y);
-      run_block(shared_bytes);
-    }
-  };
-  stream->capture ? stream->capture->push_back(run) : run();
+  const std::lock_guard lock(turn);
+  body = &kernel, gridDim = grid, blockDim = block;
+  for (size_t i = 0; i < size_t(grid.x) * grid.y * grid.z; ++i) {
+    blockIdx = dim3(i % grid.x, i / grid.x % grid.y, i / grid.x / grid.y);
+    run_block(shared_bytes);
+  }
 }
 
 }  // namespace simt
-
-hipError_t hipMalloc(void** memory, size_t bytes) {
-  if (posix_memalign(memory, 256, bytes)) return hipErrorOutOfMemory;
-  std::memset(*memory, 0xff, std::min<size_t>(bytes, 4 << 20));
-  return hipSuccess;
-}
-
-hipError_t hipFree(void* memory) { return std::free(memory), hipSuccess; }

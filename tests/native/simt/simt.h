@@ -1,14 +1,26 @@
-// Runs the GPU backend's source on an x86-64 CPU: a fibre for each lane, a block at a time, behind the names
-// of the HIP runtime. Barriers and shuffles really wait, fresh memory is poisoned, and blocks take turns at
-// running their lanes forwards and backwards, which exposes missing barriers. Card 0 has AMD's 64 KiB of
-// shared memory and card 1 a Hopper's, so both sets of launch shapes run.
+// Runs the GPU backend's kernels on an x86-64 CPU: a fibre for each lane, and a block at a time. Barriers and
+// shuffles really wait, fresh memory is poisoned, and blocks take turns at running their lanes forwards and
+// backwards, which exposes missing barriers.
 #pragma once
 
+#include <atomic>
+#include <chrono>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <thread>
 #include <vector>
+
+// STRATA_SIMT is the AMD family whose matrix instructions are emulated: 9 (CDNA), 10, 11 or 12 (RDNA2 to 4).
+#if STRATA_SIMT == 9
+#define __GFX9__
+#elif STRATA_SIMT == 11
+#define __GFX11__
+#elif STRATA_SIMT == 12
+#define __GFX12__
+#endif
+constexpr int warpSize = STRATA_SIMT == 9 ? 64 : 32;
 
 #define __global__
 #define __device__
@@ -27,22 +39,85 @@ namespace simt {
 
 uint8_t* shared_memory();
 void barrier();
-uint32_t exchange(uint32_t value, int mask);
-void launch(struct Stream* stream, dim3 grid, dim3 block, size_t shared, std::function<void()> kernel);
 
-using Graph = std::vector<std::function<void()>>;
-struct Stream {
-  Graph* capture = nullptr;
+// Waits for the 32 lanes of a wave, or for all `warpSize`, and returns what each has given.
+const uint32_t* exchange(uint32_t value);
+struct Operands {
+  float a[16], b[16];
 };
+const Operands* exchange(const Operands& own);
+
+// D = A B + C by AMD's documented layouts. Lane l has row l % 16 of A, and that column of B, C and D.
+template <class Halves, class Sums>
+Sums multiply(Halves a, Halves b, Sums sums, int (*row_of)(int part, int sum)) {
+  constexpr int kInputs = sizeof a / 2, kParts = 16 / kInputs;
+  Operands own;
+  for (int e = 0; e < kInputs; ++e) own.a[e] = a[e], own.b[e] = b[e];
+  const Operands* all = exchange(own);
+  const int lane = threadIdx.x % warpSize;
+  const bool repeats =
+      kParts > 1 || !std::memcmp(all + lane, all + (lane ^ 16), sizeof own);  // RDNA3 needs that
+  for (int r = 0; r < int(sizeof sums / 4); ++r) {
+    float sum = repeats ? sums[r] : NAN;
+    for (int part = 0; part < kParts; ++part) {
+      const float *row = all[16 * part + row_of(lane / 16, r)].a, *column = all[16 * part + lane % 16].b;
+      for (int e = 0; e < kInputs; ++e) sum += row[e] * column[e];
+    }
+    sums[r] = sum;
+  }
+  return sums;
+}
+
+void run(dim3 grid, dim3 block, size_t shared, const std::function<void()>& kernel);
 
 }  // namespace simt
 
 inline void __syncthreads() { simt::barrier(); }
 
 template <class T>
-T __shfl_xor(T value, int mask, int) {
-  return __builtin_bit_cast(T, simt::exchange(__builtin_bit_cast(uint32_t, value), mask));
+T __shfl(T value, int lane, int) {
+  return __builtin_bit_cast(T, simt::exchange(__builtin_bit_cast(uint32_t, value))[lane % 32]);
 }
+
+template <class T>
+T __shfl_xor(T value, int mask, int width) {
+  return __shfl(value, threadIdx.x ^ mask, width);
+}
+
+inline uint64_t __ballot(bool yes) {
+  const uint32_t* all = simt::exchange(yes);
+  uint64_t bits = 0;
+  for (int lane = 0; lane < 32; ++lane) bits |= uint64_t(all[lane]) << lane;
+  return bits << (threadIdx.x % warpSize & 32);
+}
+
+auto __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(auto a, auto b, auto c) {
+  return simt::multiply(a, b, c, [](int part, int r) { return 2 * r + part; });
+}
+auto __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(auto a, auto b, auto c) {
+  return simt::multiply(a, b, c, [](int part, int r) { return 8 * part + r; });
+}
+auto __builtin_amdgcn_mfma_f32_16x16x16f16(auto a, auto b, auto c, int, int, int) {
+  return simt::multiply(a, b, c, [](int part, int r) { return 4 * part + r; });
+}
+float __builtin_amdgcn_fdot2(auto a, auto b, float sum, bool) {
+  return sum + float(a[0]) * float(b[0]) + float(a[1]) * float(b[1]);
+}
+
+inline int __builtin_amdgcn_sdot4(uint32_t a, uint32_t b, int sum, bool) {
+  for (int shift = 0; shift < 32; shift += 8) sum += int8_t(a >> shift) * int8_t(b >> shift);
+  return sum;
+}
+inline int __builtin_amdgcn_sudot4(bool, uint32_t a, bool, uint32_t b, int sum, bool) {
+  return __builtin_amdgcn_sdot4(a, b, sum, false);
+}
+
+inline void __builtin_amdgcn_s_sleep(int) { std::this_thread::yield(); }
+inline uint64_t wall_clock64() {
+  return std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds(10);
+}
+inline void __threadfence_system() { std::atomic_thread_fence(std::memory_order_seq_cst); }
+inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 
 inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t shift) {
   return (uint64_t(high) << 32 | low) >> (shift & 31);
@@ -55,77 +130,12 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors) {
   return picked;
 }
 
-inline int atomicAdd(int* at, int value) { return (*at += value) - value; }
+template <class T>
+T atomicAdd(T* at, T value) {
+  return (*at += value) - value;
+}
 inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
 inline float __fdividef(float a, float b) { return a / b; }
 #define __expf expf
 
-enum hipError_t { hipSuccess, hipErrorNotReady, hipErrorOutOfMemory };
-enum hipMemcpyKind { hipMemcpyHostToDevice, hipMemcpyDeviceToHost, hipMemcpyDeviceToDevice };
-enum {
-  hipStreamNonBlocking,
-  hipEventDisableTiming,
-  hipStreamCaptureModeRelaxed,
-  hipHostMallocMapped,
-  hipHostMallocCoherent
-};
-using hipStream_t = simt::Stream*;
-using hipGraph_t = simt::Graph*;
-using hipGraphExec_t = simt::Graph*;
-using hipEvent_t = void*;
-struct hipDeviceProp_t {
-  const char* name;
-  size_t sharedMemPerBlock;
-};
-
-hipError_t hipMalloc(void** memory, size_t bytes);
-hipError_t hipFree(void* memory);
-inline hipError_t hipHostMalloc(void** memory, size_t bytes, int) { return hipMalloc(memory, bytes); }
-inline hipError_t hipHostFree(void* memory) { return hipFree(memory); }
-inline hipError_t hipMemGetInfo(size_t* free, size_t* total) {
-  return *free = *total = size_t(8) << 30, hipSuccess;
-}
-inline hipError_t hipMemcpyAsync(void* to, const void* from, size_t bytes, hipMemcpyKind, hipStream_t) {
-  return std::memcpy(to, from, bytes), hipSuccess;
-}
-
-inline const char* hipGetErrorString(hipError_t) { return "an emulated error"; }
-inline hipError_t hipGetLastError() { return hipSuccess; }
-inline hipError_t hipGetDeviceCount(int* count) { return *count = 2, hipSuccess; }
-inline hipError_t hipGetDevice(int* index) { return *index = 0, hipSuccess; }
-inline hipError_t hipSetDevice(int) { return hipSuccess; }
-inline hipError_t hipGetDeviceProperties(hipDeviceProp_t* card, int index) {
-  return *card = {"SIMT shim", size_t(index ? 227 : 64) << 10}, hipSuccess;
-}
-
-inline hipError_t hipStreamCreateWithFlags(hipStream_t* stream, int) {
-  return *stream = new simt::Stream, hipSuccess;
-}
-inline hipError_t hipStreamDestroy(hipStream_t stream) { return delete stream, hipSuccess; }
-inline hipError_t hipStreamSynchronize(hipStream_t) { return hipSuccess; }
-inline hipError_t hipEventCreateWithFlags(hipEvent_t* event, int) { return *event = nullptr, hipSuccess; }
-inline hipError_t hipEventRecord(hipEvent_t, hipStream_t) { return hipSuccess; }
-inline hipError_t hipEventQuery(hipEvent_t) { return hipSuccess; }
-inline hipError_t hipEventDestroy(hipEvent_t) { return hipSuccess; }
-
-inline hipError_t hipStreamBeginCapture(hipStream_t stream, int) {
-  return stream->capture = new simt::Graph, hipSuccess;
-}
-inline hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t* graph) {
-  return *graph = stream->capture, stream->capture = nullptr, hipSuccess;
-}
-inline hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t* ready, hipGraph_t graph, int) {
-  return *ready = new simt::Graph(*graph), hipSuccess;
-}
-inline hipError_t hipGraphDestroy(hipGraph_t graph) { return delete graph, hipSuccess; }
-inline hipError_t hipGraphExecDestroy(hipGraphExec_t graph) { return delete graph, hipSuccess; }
-inline hipError_t hipGraphLaunch(hipGraphExec_t graph, hipStream_t) {
-  for (const auto& kernel : *graph) kernel();
-  return hipSuccess;
-}
-
-template <class... Arguments>
-void hipLaunchKernelGGL(void (*kernel)(Arguments...), dim3 grid, dim3 block, size_t shared,
-                        hipStream_t stream, Arguments... arguments) {
-  simt::launch(stream, grid, block, shared, [=] { kernel(arguments...); });
-}
+#include "runtime.h"

@@ -1,0 +1,101 @@
+#include "engine/placement.h"
+
+#include <algorithm>
+#include <map>
+
+#include "engine/failure.h"
+#include "engine/ops.h"
+
+namespace strata {
+
+Placement::Placement(const Program& program, const Device& cpu, const Device& reader,
+                     std::span<const Guest> guests)
+    : buffer_widths(program.buffer_widths()) {
+  sides[kHost] = &cpu;
+  for (size_t i = 0; i < guests.size(); ++i)
+    sides[1 + i] = guests[i].device->has_memory() ? guests[i].device.get() : nullptr;
+
+  std::vector<const Device*> takers;
+  std::map<uint32_t, const Device*> states;  // ops that share state stay together, if need be on the CPU
+  for (const strata_op& op : program.ops()) {
+    const Device* offered = nullptr;
+    for (const Guest& guest : guests) offered = op.index >= guest.first_op ? guest.device.get() : offered;
+    takers.push_back(offered && offered->supports(op) ? offered : nullptr);
+    if (op.state && states.try_emplace(op.state, takers.back()).first->second != takers.back())
+      states[op.state] = nullptr;
+  }
+  for (const strata_op& op : program.ops()) {
+    const Device* taker = op.state ? states[op.state] : takers[op.index];
+    declined_ops += !guests.empty() && !taker;
+    ops.push_back(op), devices.push_back(taker ? taker : reader.supports(op) ? &reader : &cpu);
+    if (op.index + 1 == program.draft_begin() || op.index + 1 == program.ops().size())
+      add_shortlist(op, *devices.back());
+  }
+  lay_out_state();
+  for (Side side = 1; side < kSides; ++side) upload_weights(side);
+}
+
+void Placement::add_shortlist(strata_op last, const Device& device) {
+  constexpr uint32_t kWidth = STRATA_SHORTLIST_STRETCHES * (1 + STRATA_STRETCH_LOGITS);
+  strata_op op{};
+  op.size = sizeof op, op.kind = STRATA_OP_SHORTLIST, op.index = last.index;
+  op.flags = last.flags & (STRATA_ON_OUTPUTS | STRATA_IN_DRAFT_HEAD);
+  op.in[0] = last.out, op.out = {uint32_t(buffer_widths.size()), 0, kWidth, 0, nullptr};
+  if (last.out.width <= kWidth || !device.has_memory() || !device.supports(op)) return;
+  ops.push_back(op), devices.push_back(&device), buffer_widths.push_back(kWidth);
+}
+
+// The hash covers the blocks of all sides laid end to end, so state can move between devices that keep its
+// order.
+void Placement::lay_out_state() {
+  std::map<uint32_t, uint64_t> named;
+  for (Side side = 0; side < kSides; ++side) {
+    for (size_t i = 0; i < ops.size(); ++i) {
+      if (side_of(i) != side) continue;
+      strata_op& op = ops[i];
+      const StateNeed need = state_need(op);
+      uint64_t& end = need.paged ? layouts[side].page : layouts[side].recurrent;
+      op.state_offset = op.state ? named.try_emplace(op.state, end).first->second : end;
+      op.state_bytes = need.bytes;
+      if (op.state_offset < end || !need.bytes) continue;
+      end += (need.bytes + 63) / 64 * 64;
+      layout_hash = (layout_hash ^ (need.bytes << 8 | op.kind << 1)) * 0x100000001b3;
+    }
+  }
+  // Ops of one shape in another order must not pass for the same layout.
+  Side furthest = kHost;
+  for (size_t i = 0; i < ops.size(); ++i) {
+    if (!ops[i].state_bytes) continue;
+    if (side_of(i) < furthest) layout_hash = (layout_hash ^ (ops[i].index << 2 | side_of(i))) * 0x100000001b3;
+    furthest = std::max(furthest, side_of(i));
+  }
+}
+
+// In one allocation, since a driver rounds each up. Tied weights go up once.
+void Placement::upload_weights(Side side) {
+  std::map<std::pair<const void*, uint64_t>, std::vector<strata_weight*>> users;
+  for (size_t i = 0; i < ops.size(); ++i) {
+    if (side_of(i) != side || is_routed(ops[i])) continue;
+    for (strata_weight& weight : ops[i].weights) {
+      if (weight.count) users[{weight.data, matrix_bytes(weight)}].push_back(&weight);
+    }
+  }
+  auto padded = [](uint64_t bytes) { return (bytes + 255) / 256 * 256; };
+  uint64_t total = 0;
+  for (const auto& [source, weights] : users) total += padded(source.second);
+  if (total == 0) return;
+  uint8_t* to = (weights_[side] = sides[side]->allocate(total)).get();
+  for (const auto& [source, weights] : users) {
+    const auto [from, bytes] = source;
+    const bool mapped = weights[0]->file != kNoFile;
+    if (mapped && !os::load_pages(from, bytes))
+      fail(STRATA_BAD_MODEL, "a weight cannot be read from its file");
+    sides[side]->copy(STRATA_TO_DEVICE, to, from, bytes);
+    sides[side]->finish();  // a later failure must not free memory that is still being written
+    if (mapped) os::drop_pages(from, bytes);
+    for (strata_weight* weight : weights) weight->data = to;
+    to += padded(bytes);
+  }
+}
+
+}  // namespace strata

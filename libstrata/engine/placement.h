@@ -1,0 +1,54 @@
+// A program placed on backends: who runs each op, where its state lies, and its dense weights on the devices.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <span>
+
+#include "engine/device.h"
+#include "engine/program.h"
+
+namespace strata {
+
+// The bytes of state on one side.
+struct StateLayout {
+  uint64_t page = 0, recurrent = 0;
+};
+
+enum Pass { kTrunk, kDraftHead, kPasses };
+
+// A backend that is offered the ops from `first_op` on, as far as the next guest's.
+struct Guest {
+  std::unique_ptr<Device> device;
+  uint32_t first_op;
+  uint64_t page_limit;
+};
+
+struct Placement {
+  // An op that its guest declines goes to `reader` if that takes it, and else to the CPU.
+  Placement(const Program& program, const Device& cpu, const Device& reader, std::span<const Guest> guests);
+
+  Side side_of(size_t op) const {
+    return Side(std::ranges::find(sides.begin() + 1, sides.end(), devices[op]) - sides.begin()) % kSides;
+  }
+  static Pass pass_of(const strata_op& op) { return op.flags & STRATA_IN_DRAFT_HEAD ? kDraftHead : kTrunk; }
+
+  std::array<const Device*, kSides> sides{};  // who owns each one's memory; null if it is not in use
+  std::vector<strata_op> ops;                 // with the shortlists; their views have no `data`
+  std::vector<const Device*> devices;         // of each op
+  std::vector<uint32_t> buffer_widths;
+  std::array<StateLayout, kSides> layouts;
+  uint64_t layout_hash = 0;
+  uint32_t declined_ops = 0;
+
+ private:
+  void add_shortlist(strata_op last, const Device& device);
+  void lay_out_state();
+  void upload_weights(Side side);
+
+  std::array<Memory, kSides> weights_;
+};
+
+inline bool is_routed(const strata_op& op) { return op.kind == STRATA_OP_EXPERTS && op.in[1].width; }
+
+}  // namespace strata

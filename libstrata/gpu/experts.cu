@@ -1,0 +1,155 @@
+// EXPERTS, as two products. For decode rows, a shared expert that comes before a routed op joins its
+// launches.
+#include "gpu/routing.h"
+
+namespace strata::gpu {
+namespace {
+
+struct Mixture {
+  Routes routes;
+  const float *decoded, *prompted;  // a result for each route
+  View out, shared_gate;
+  float scale, shared_scale;
+  bool accumulate;
+  strata_mailbox* mailbox;
+  const float* from_host;
+};
+
+// Adds up each row's routes, in their order, and then the host's share. A thread takes kColumns columns.
+template <int kColumns>
+__global__ void combine(Mixture m, Batch batch) {
+  constexpr int kTogether = 12 / kColumns;
+  await_inputs();
+  const int row = blockIdx.x, first = blockIdx.y * blockDim.x * kColumns + threadIdx.x, width = m.out.width;
+  const int used = m.routes.used, count = m.routes.count(row);
+  const Route* routes = m.routes.of(row);
+  const float* results = (row < m.routes.decode_rows ? m.decoded : m.prompted) + size_t(row) * count * width;
+  auto column = [&](int c) { return smaller(first + c * blockDim.x, width - 1); };
+  float bases[kColumns], totals[kColumns] = {};
+  STRATA_UNROLL for (int c = 0; c < kColumns; ++c) {
+    bases[c] = count > used ? results[used * width + column(c)] : m.accumulate ? m.out[row][column(c)] : 0.0f;
+  }
+  const float gate = m.shared_gate.width ? *m.shared_gate[row] : INFINITY;
+  bool mailed = false;
+  for (int begin = 0; begin < used; begin += kTogether) {
+    float values[kTogether][kColumns], weights[kTogether];
+    int experts[kTogether];
+    STRATA_UNROLL for (int n = 0; n < kTogether; ++n) {
+      const int i = smaller(begin + n, used - 1);
+      experts[n] = begin + n < used ? routes[i].expert : kNowhere, weights[n] = routes[i].weight;
+      STRATA_UNROLL for (int c = 0; c < kColumns; ++c) values[n][c] = results[i * width + column(c)];
+    }
+    STRATA_UNROLL for (int n = 0; n < kTogether * kColumns; ++n) {
+      mailed |= experts[n / kColumns] == kOnHost;
+      if (experts[n / kColumns] >= 0)
+        totals[n % kColumns] =
+            fmaf(weights[n / kColumns], values[n / kColumns][n % kColumns], totals[n % kColumns]);
+    }
+  }
+  if (mailed) mailed = await_host(batch, m.mailbox);
+  const float gain = count == used         ? 1
+                     : m.shared_gate.width ? m.shared_scale * sigmoid(gate)
+                                           : m.shared_scale;
+  STRATA_UNROLL for (int c = 0; c < kColumns; ++c) {
+    const float hosts =
+        mailed ? *static_cast<const volatile float*>(m.from_host + size_t(row) * width + column(c)) : 0.0f;
+    if (first + c * int(blockDim.x) < width)
+      m.out[row][column(c)] = fmaf(m.scale, totals[c], gain * bases[c]) + hosts;
+  }
+}
+
+struct SwiGlu {
+  // With scratch for `rows` rows of `per_row` tokens.
+  SwiGlu(Step& step, const strata_op& op, int rows, int per_row, const Route* routes)
+      : up(product_of(op, 0, 1)), down(product_of(op, 2, 2)) {
+    auto scratch = [&](int width) {
+      return Tokens{step.allocate<float>(size_t(rows) * per_row * width), per_row, per_row * width, width};
+    };
+    up.in = {op.in[0].data, per_row, int(op.in[0].stride), 0};
+    down.in = up.out = scratch(2 * op.weights[0].rows), down.swiglu = true;
+    up.routes = down.routes = routes, up.experts = op.weights[0].count;
+    if (op.offload) {
+      down.out = scratch(op.out.width);
+    } else {
+      down.out = {op.out.data, 1, int(op.out.stride), 0};
+      down.scale = op.scale, down.accumulate = op.flags & STRATA_ACCUMULATE, down.gate = op.in[2];
+    }
+  }
+  Product up, down;
+};
+
+void run_dense(Step& step, const strata_op& op, bool decodes) {
+  const SwiGlu dense(step, op, step.rows, 1, nullptr);
+  for (const Product& p : {dense.up, dense.down}) {
+    if (decodes) multiply_decode(step, p);
+    multiply_prompt(step, p);
+  }
+}
+
+bool can_join(const strata_op& shared, const strata_op& routed) {
+  for (int m = 0; m < 3; ++m) {
+    const strata_weight &a = shared.weights[m], &b = routed.weights[m];
+    if (a.rows != b.rows || !quant::is_quantized(a.format) || !quant::is_quantized(b.format)) return false;
+  }
+  return same_view(shared.in[0], routed.in[0]) && same_view(shared.out, routed.out) &&
+         !(shared.flags & STRATA_ACCUMULATE) && (routed.flags & STRATA_ACCUMULATE);
+}
+
+// `route` and `before` are null, or the ops that precede `op`.
+void run_routed(Step& step, const strata_op* route, const strata_op* before, const strata_op& op) {
+  const strata_op* shared = before && can_join(*before, op) ? before : nullptr;
+  const Routes routes = find_routes(step, route, op, shared);
+  if (before) run_dense(step, *before, !shared);
+
+  SwiGlu decode(step, op, step.decode_rows, routes.used + routes.shared, routes.decode);
+  for (auto [p, first] : {std::pair(&decode.up, 0), {&decode.down, 2}}) {
+    if ((p->shared_route = shared))
+      std::copy_n(product_of(*shared, first, first + !first).matrices, 2, p->matrices + 2);
+    multiply_decode(step, *p);
+  }
+  Mixture mixture{routes,
+                  decode.down.out.data,
+                  nullptr,
+                  op.out,
+                  shared ? shared->in[2] : View{},
+                  op.scale,
+                  shared ? shared->scale : 0,
+                  (op.flags & STRATA_ACCUMULATE) != 0,
+                  op.offload->mailbox,
+                  op.offload->mailbox->output};
+  if (step.rows == step.decode_rows) {
+    return step.launch(combine<1>, dim3(step.rows, divide_up(op.out.width, 256)), 256, 0, mixture,
+                       step.batch);
+  }
+  const SwiGlu prompt(step, op, step.rows, routes.used, routes.prompt);
+  const Schedule schedule = schedule_experts(step, prompt.up);
+  multiply_prompt(step, prompt.up, schedule);
+  multiply_prompt(step, prompt.down, schedule);
+  mixture.prompted = prompt.down.out.data;
+  step.launch(combine<2>, dim3(step.rows, divide_up(op.out.width, 512)), 256, 0, mixture, step.batch);
+}
+
+}  // namespace
+
+Runner prepare_experts(const strata_op& op, Loader& loader) {
+  if (op.offload) return [&op](Step& step) { run_routed(step, nullptr, nullptr, op); };
+  const strata_op* next = loader.next_if(STRATA_OP_EXPERTS);
+  if (!next || !next->offload || !can_join(op, *next))
+    return [&op](Step& step) { run_dense(step, op, true); };
+  loader.absorb();
+  return [&op, next](Step& step) { run_routed(step, nullptr, &op, *next); };
+}
+
+Runner prepare_route(const strata_op& op, Loader& loader) {
+  Loader ahead = loader;
+  const strata_op *before = nullptr, *routed = ahead.next_if(STRATA_OP_EXPERTS);
+  if (routed && !routed->offload) before = routed, ahead.absorb(), routed = ahead.next_if(STRATA_OP_EXPERTS);
+  if (!routed || !routed->offload || !same_view(routed->in[1], op.out) ||
+      (before && before->out.buffer == routed->in[0].buffer)) {
+    return [&op](Step& step) { launch_route(step, op); };
+  }
+  ahead.absorb(), loader.following = ahead.following;
+  return [&op, before, routed](Step& step) { run_routed(step, &op, before, *routed); };
+}
+
+}  // namespace strata::gpu

@@ -1,0 +1,77 @@
+#include <algorithm>
+#include <bit>
+
+#include "gpu/memory.h"
+
+namespace strata::gpu {
+namespace {
+
+constexpr size_t kGranule = 2 << 20, kGroupBytes = 32 << 20;
+constexpr size_t kLeftFree = 256 << 20;  // for the runtime's later needs, and the desktop's
+constexpr size_t kSlack = 64;            // kernels read in aligned pieces, which may pass the end
+
+constexpr size_t rounded(size_t bytes, size_t to) { return (bytes + to - 1) / to * to; }
+
+}  // namespace
+
+size_t Heap::room() const {
+  size_t free = 0, total = 0;
+  (void)GPU(MemGetInfo)(&free, &total);
+  return std::min(free - std::min(free, kLeftFree), limit_ - taken_);
+}
+
+bool Heap::add_group(size_t bytes, size_t count) {
+  const size_t each = rounded(bytes, 256), size = each * (count - 1) + bytes + kSlack;
+  const size_t cost = size < kGranule / 2 ? std::bit_ceil(size) : rounded(size, kGranule);
+  void* memory = nullptr;
+  if (cost > room() || GPU(Malloc)(&memory, size) != GPU(Success)) return (void)GPU(GetLastError)(), false;
+  taken_ += cost;
+  const std::shared_ptr<uint8_t> group(
+      static_cast<uint8_t*>(memory), [this, cost](uint8_t* done) { taken_ -= cost, (void)GPU(Free)(done); });
+  for (size_t i = 0; i < count; ++i)
+    blocks_[spare_.emplace(bytes, group.get() + i * each)->second] = {group, bytes}, ++counts_[bytes];
+  return true;
+}
+
+// Frees the groups of which no block is in use, and returns whether there were any.
+bool Heap::trim() {
+  std::unordered_map<void*, long> unused;
+  for (const auto& [bytes, memory] : spare_) {
+    const auto& group = blocks_.at(memory).group;
+    --unused.try_emplace(group.get(), group.use_count()).first->second;
+  }
+  return std::erase_if(spare_, [&](const auto& entry) {
+    if (unused[blocks_.at(entry.second).group.get()]) return false;
+    return --counts_[entry.first], blocks_.erase(entry.second), true;
+  });
+}
+
+void* Heap::allocate(size_t bytes) {
+  const std::lock_guard lock(mutex_);
+  if (!spare_.contains(bytes)) {
+    const size_t count = std::clamp<size_t>(counts_[bytes] / 2, 1, std::max<size_t>(1, kGroupBytes / bytes));
+    if (!add_group(bytes, count) && !(trim() && add_group(bytes, count)) && !add_group(bytes, 1))
+      return nullptr;
+  }
+  return spare_.extract(spare_.find(bytes)).mapped();
+}
+
+void Heap::release(void* memory) {
+  const std::lock_guard lock(mutex_);
+  spare_.emplace(blocks_.at(memory).bytes, memory);
+}
+
+std::shared_ptr<uint8_t> Heap::owned(size_t bytes) {
+  void* memory = allocate(bytes);
+  if (!memory)
+    throw Failure(STRATA_OUT_OF_MEMORY, "cannot allocate " + std::to_string(bytes) + " bytes on the GPU");
+  return {static_cast<uint8_t*>(memory), [this](uint8_t* done) { release(done); }};
+}
+
+size_t Heap::available() {
+  const std::lock_guard lock(mutex_);
+  trim();
+  return room();
+}
+
+}  // namespace strata::gpu

@@ -1,0 +1,177 @@
+#include "gpu/routing.h"
+
+namespace strata::gpu {
+namespace {
+
+struct Choice {
+  View scores;  // absent if `out` is given
+  float scale;
+  View out;
+};
+
+// Where a routed op's experts are.
+struct Placement {
+  const uint8_t* const* slots;
+  const uint8_t* on_host[3];  // null unless the card can read them there
+  size_t strides[3];
+  const float* link_share;
+  uint32_t* uses;
+  int experts;
+  Route shared;
+
+  uint32_t op;
+  strata_mailbox* mailbox;
+  View input, mailed_input, mailed_routes;
+};
+
+// A wave picks a row's best experts one after another. A lane sees only its own keys.
+STRATA_INLINE void choose(const Choice& c, int row, uint32_t* keys, float* chosen) {
+  const int lane = threadIdx.x, used = c.out.width / 2;
+  uint32_t own = 0, own_expert = 0;  // keys are scores as integers in the same order, and 0 once taken
+  auto each_key = [&](auto key) {
+    for (int first = lane; first < c.scores.width; first += 16 * 32) {
+      uint32_t found[16];
+      STRATA_UNROLL for (int n = 0; n < 16; ++n) found[n] =
+          first + 32 * n < c.scores.width ? key(first + 32 * n) : 0;
+      STRATA_UNROLL for (int n = 0; n < 16; ++n) {
+        keys[first + 32 * n] = found[n];
+        if (found[n] > own) own = found[n], own_expert = first + 32 * n;
+      }
+    }
+  };
+  each_key([&](int e) {
+    const uint32_t bits = bits_as<uint32_t>(c.scores[row][e] + 0.0f);
+    return bits == ~0u ? 1 : bits >> 31 ? ~bits : bits | 1u << 31;
+  });
+  float top = 0, total = 0;
+  for (int i = 0; i < used; ++i) {
+    const uint32_t best = wave_largest(own), expert = ~wave_largest(own == best ? ~own_expert : 0);
+    const float score = bits_as<float>(best >> 31 ? best ^ 1u << 31 : ~best);
+    top = i ? top : score;
+    const float weight = expf(score - top);
+    total += weight;
+    if (i % 32 == lane) chosen[i] = float(expert), chosen[used + i] = weight;
+    if (int(expert % 32) == lane && i + 1 < used)
+      keys[expert] = own = 0, each_key([&](int e) { return keys[e]; });
+  }
+  for (int i = lane; i < used; i += 32) {
+    c.out[row][i] = chosen[i], c.out[row][used + i] = chosen[used + i] *= c.scale / total;
+  }
+}
+
+// Returns whether the host has to compute any of this row's experts. That depends on no other row.
+STRATA_INLINE bool place(const Placement& p, const Routes& routes, int row, float* chosen) {
+  const float share = row < routes.decode_rows && p.on_host[0] ? *p.link_share : 0;
+  const int lane = threadIdx.x, used = routes.used;
+  int misses = 0;
+  bool mails = false;
+  for (int i = lane; i < round_up(used, 32); i += 32) {
+    Route route{{}, kNowhere, 0};
+    if (i < used && chosen[i] >= 0 && chosen[i] < float(p.experts)) {
+      route.expert = int(chosen[i]), route.weight = chosen[used + i];
+      STRATA_UNROLL for (int m = 0; m < 3; ++m) route.matrices[m] = p.slots[3 * route.expert + m];
+      atomicAdd(p.uses + route.expert, 1u);
+    }
+    const bool missed = route.expert >= 0 && !route.matrices[0];
+    const uint32_t all_missed = wave_vote(missed);
+    const int before = misses + __popc(all_missed & ((1u << lane) - 1));
+    misses += __popc(all_missed);
+    if (missed && int(share * float(before + 1) + 0.5f) > int(share * float(before) + 0.5f)) {
+      STRATA_UNROLL for (int m = 0; m < 3; ++m) route.matrices[m] =
+          p.on_host[m] + route.expert * p.strides[m];
+    } else if (missed) {
+      route.expert = kOnHost;
+    }
+    mails |= wave_vote(route.expert == kOnHost) != 0;
+    if (i >= used) continue;
+    routes.of(row)[i] = route;
+    if (route.expert != kOnHost) chosen[i] = -1;
+  }
+  if (lane == 0 && routes.count(row) > used) routes.of(row)[used] = p.shared;
+  return mails;
+}
+
+// A wave takes a row. Rows without misses leave the host's memory alone, unless another row has some.
+__global__ void route(Choice c, Placement p, Routes routes, Signals* signals, uint32_t* ticket) {
+  const int row = blockIdx.x, lane = threadIdx.x, used = c.out.width / 2;
+  float* chosen = reinterpret_cast<float*>(shared_memory());
+  await_inputs();
+  if (c.scores.width) {
+    choose(c, row, reinterpret_cast<uint32_t*>(chosen + 2 * used), chosen);
+  } else {
+    for (int i = lane; i < used; i += 32) chosen[i] = c.out[row][i], chosen[used + i] = c.out[row][used + i];
+  }
+  if (!p.slots) return;
+  uint32_t mailing = place(p, routes, row, chosen) && !signals->halted;
+  if (mailing) {
+    for (int i = lane; i < used; i += 32)
+      p.mailed_routes[row][i] = chosen[i], p.mailed_routes[row][used + i] = chosen[used + i];
+    for (int first = lane; first < p.input.width; first += 32 * 32) {
+      float values[32];
+      STRATA_UNROLL for (int n = 0; n < 32; ++n) values[n] =
+          p.input[row][smaller(first + 32 * n, p.input.width - 1)];
+      STRATA_UNROLL for (int n = 0; n < 32; ++n) {
+        if (first + 32 * n < p.input.width) p.mailed_input[row][first + 32 * n] = values[n];
+      }
+    }
+    __threadfence_system();
+    wave_vote(true);  // every lane has written before the first one posts
+  }
+  if (lane > 0) return;
+  if (gridDim.x > 1) {
+    const unsigned long long own = 1 + (uint64_t(mailing) << 32),
+                             all = atomicAdd(&signals->arrivals, own) + own;
+    if (uint32_t(all) < gridDim.x) return;
+    signals->arrivals = 0, mailing = all >> 32;
+  }
+  if (!mailing) return;
+  volatile strata_mailbox* mailbox = p.mailbox;
+  mailbox->op = p.op;
+  __threadfence_system();
+  mailbox->posted = ++*ticket;
+}
+
+size_t shared_bytes_for(const Choice& c) {
+  return (c.out.width + round_up(c.scores.width, 16 * 32)) * sizeof(float);
+}
+
+}  // namespace
+
+void launch_route(const Step& step, const strata_op& op) {
+  const Choice c{op.in[0], op.scale, op.out};
+  step.launch(route, step.rows, 32, shared_bytes_for(c), c, Placement{}, Routes{}, nullptr, nullptr);
+}
+
+Routes find_routes(Step& step, const strata_op* chooser, const strata_op& routed, const strata_op* shared) {
+  const int used = routed.in[1].width / 2;
+  const Routes routes{step.allocate<Route>(step.decode_rows * (used + 1)),
+                      step.allocate<Route>(size_t(step.rows) * used), used, step.decode_rows,
+                      shared != nullptr};
+  const strata_offload& offload = *routed.offload;
+  auto dense = [](const strata_view& like, float* data) {
+    return strata_view{0, 0, like.width, like.width, data};
+  };
+  Placement p{reinterpret_cast<const uint8_t* const*>(offload.slots),
+              {},
+              {},
+              offload.link_share,
+              offload.uses,
+              int(routed.weights[0].count),
+              {},
+              offload.op,
+              offload.mailbox,
+              routed.in[0],
+              dense(routed.in[0], offload.mailbox->input),
+              dense(routed.in[1], offload.mailbox->routes)};
+  for (int m = 0; m < 3; ++m) {
+    p.on_host[m] = static_cast<const uint8_t*>(routed.weights[m].data),
+    p.strides[m] = routed.weights[m].stride;
+    if (shared) p.shared.matrices[m] = static_cast<const uint8_t*>(shared->weights[m].data);
+  }
+  const Choice c =
+      chooser ? Choice{chooser->in[0], chooser->scale, chooser->out} : Choice{{}, 0, routed.in[1]};
+  step.launch(route, step.rows, 32, shared_bytes_for(c), c, p, routes, step.batch.signals, step.batch.ticket);
+  return routes;
+}
+
+}  // namespace strata::gpu

@@ -1,0 +1,83 @@
+// The experts that a device holds. They take all of its memory that nothing else wants, in slabs that are
+// given up on demand. An expert leaves the table at once and enters it when its copy has landed, so no step
+// waits.
+#pragma once
+
+#include <optional>
+
+#include "engine/counters.h"
+#include "offload/policy.h"
+#include "offload/store.h"
+
+namespace strata {
+
+class ExpertCache {
+ public:
+  // `scores` is empty, or what scores() gave in an earlier process.
+  ExpertCache(Device& device, ExpertStore& store, std::span<const float> scores, Counters& counters);
+  ~ExpertCache();
+
+  // Takes all memory but `spare` bytes, and fills it before it returns.
+  void fill(uint64_t spare);
+
+  bool holds(uint32_t expert) const { return held_[expert]; }
+  bool holds_all() const { return held_count_ == store_.count(); }
+  std::vector<float> scores() const { return policy_.scores(); }
+  strata_offload describe(uint32_t layer, strata_mailbox* mailbox) const;
+  double link_rate() const { return link_rate_; }  // bytes a second
+
+  // Between steps. `adapt` publishes the copies that have landed, and chooses the next ones.
+  void adapt();
+  void settle();  // waits for the copies under way, and publishes them
+  void send_table(float link_share);
+  void fetch_uses();
+  void count_uses(uint32_t rows);  // once that has landed
+
+  // While a step runs: queues one of the chosen copies, if any is left.
+  void queue_copy();
+
+  // Points the table at copies that last for one step.
+  void lend(uint32_t expert, int matrix, const uint8_t* copy) { slots()[kMatrices * expert + matrix] = copy; }
+  void send_layer(const ExpertStore::Layer& layer);
+  void end_loans();
+
+ private:
+  struct Kind {
+    uint64_t slot_bytes;
+    uint32_t experts = 0, slab_slots = 0, slots = 0;
+    std::vector<Memory> slabs;
+
+    uint32_t next_slab() const { return std::min(slab_slots, experts - slots); }
+    double share() const { return double(slots) / experts; }
+  };
+
+  const void** slots() const { return reinterpret_cast<const void**>(table_.get() + kHeader); }
+  uint8_t* address(const Policy::Move& move, int matrix) const;
+  std::vector<uint32_t> sort_into_kinds();
+  void grow(size_t most_slabs);
+  bool shrink(uint64_t bytes);
+  void start(std::vector<Policy::Move> moves);
+  void publish();
+  void evict(uint32_t expert);
+
+  static constexpr size_t kHeader = 64;  // of the table, for the link's share
+
+  Device& device_;
+  ExpertStore& store_;
+  Counters& counters_;
+  std::vector<Kind> kinds_;
+  const std::vector<uint32_t> kind_of_;
+  Policy policy_;
+  std::vector<uint8_t> held_;
+  uint32_t held_count_ = 0, steps_ = 0;
+  uint64_t spare_ = 0;
+  double link_rate_ = 0;
+  const Memory table_, device_table_, uses_, device_uses_;
+  std::vector<uint32_t> counted_;
+  bool table_changed_ = true, may_grow_ = false;
+  std::vector<Policy::Move> moves_;
+  size_t queued_ = 0;
+  std::optional<Event> landing_;
+};
+
+}  // namespace strata

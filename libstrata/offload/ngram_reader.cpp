@@ -1,0 +1,123 @@
+#include "offload/ngram_reader.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "engine/failure.h"
+#include "engine/ngrams.h"
+#include "engine/ops.h"
+#include "engine/pool.h"
+#include "engine/stopwatch.h"
+#include "quant/decode.h"
+
+namespace strata {
+namespace {
+
+constexpr uint64_t kCacheBytes = 96 << 20;
+constexpr uint32_t kTaskRows = 256;    // reads that one thread has under way
+constexpr double kFromMemory = 20e-6;  // seconds; a read that takes longer went to the disk
+
+}  // namespace
+
+struct NgramReader::Table {
+  Table(const strata_op& op, const os::MappedFile& file)
+      : op(op),
+        file(file),
+        row_bytes(quant::geometry(op.weights[0].format).bytes_of(op.weights[0].columns)),
+        places(std::clamp<uint64_t>(kCacheBytes / row_bytes, 1, op.weights[0].rows)),
+        cached(places),
+        rows(new uint8_t[places * row_bytes]) {}
+
+  uint64_t offset(uint32_t entry) const { return op.weights[0].offset + entry * row_bytes; }
+
+  const strata_op op;
+  const os::MappedFile& file;
+  const uint64_t row_bytes, places;
+  std::vector<uint32_t> cached;  // each place's entry + 1
+  std::unique_ptr<uint8_t[]> rows;
+  std::atomic<bool> on_disk = true;  // whether recent reads were slow, so that announcing them pays
+};
+
+strata_backend NgramReader::table() {
+  strata_backend table{};
+  table.size = sizeof table, table.abi_version = STRATA_ABI_VERSION, table.self = this;
+  table.close = [](void*) {};
+  table.supports = [](void*, const strata_op* op) {
+    return int32_t(op->kind == STRATA_OP_NGRAM_EMBED && op->weights[0].file != kNoFile);
+  };
+  using Run = std::span<const strata_op>;
+  table.prepare = [](void*, const strata_op* ops, uint32_t count, void** run,
+                     strata_error*) -> strata_status { return *run = new Run(ops, count), STRATA_OK; };
+  table.discard = [](void*, void* run) { delete static_cast<Run*>(run); };
+  table.launch = [](void* self, void* run, const strata_batch* batch, strata_error*) -> strata_status {
+    for (const strata_op& op : *static_cast<Run*>(run)) static_cast<NgramReader*>(self)->compute(op, *batch);
+    return STRATA_OK;
+  };
+  return table;
+}
+
+void NgramReader::compute(const strata_op& op, const strata_batch& batch) {
+  auto found = std::ranges::find(tables_, op.index, [](const auto& table) { return table->op.index; });
+  Table& table = found != tables_.end()
+                     ? **found
+                     : *tables_.emplace_back(std::make_shared<Table>(op, program_.file(op.weights[0].file)));
+  const uint32_t heads = op.weights[2].columns, columns = op.weights[0].columns, count = batch.rows * heads;
+  std::vector<uint32_t> entries;
+  for (uint32_t row = 0; row < batch.rows; ++row) {
+    const strata_span& span = batch.spans[batch.row_spans[row]];
+    each_ngram_entry(op, span.tokens, span.position + row - span.row,
+                     [&](uint32_t entry) { entries.push_back(entry); });
+  }
+  auto is_cached = [&](uint32_t n) { return table.cached[entries[n] % table.places] == entries[n] + 1; };
+  auto place = [&](uint32_t n) { return &table.rows[entries[n] % table.places * table.row_bytes]; };
+
+  std::vector<uint8_t> fresh(count * table.row_bytes);
+  std::atomic<int> error = 0;
+  parallel(host_, (count + kTaskRows - 1) / kTaskRows, [&](uint32_t task) {
+    const uint32_t begin = task * kTaskRows, end = std::min(count, begin + kTaskRows);
+    const Stopwatch stopwatch;
+    for (uint32_t n = begin; table.on_disk && n < end; ++n) {
+      if (!is_cached(n)) table.file.expect(table.offset(entries[n]), table.row_bytes);
+    }
+    uint32_t reads = 0;
+    for (uint32_t n = begin; n < end && !error; ++n) {
+      uint8_t* row = is_cached(n) ? place(n) : &fresh[n * table.row_bytes];
+      if (const int cause =
+              is_cached(n) ? 0 : (++reads, table.file.read(table.offset(entries[n]), table.row_bytes, row)))
+        error = cause;
+      quant::decode(op.weights[0].format, row, columns,
+                    op.out.data + size_t(n / heads) * op.out.stride + n % heads * columns);
+    }
+    if (reads) table.on_disk = stopwatch.seconds() > reads * kFromMemory / (table.on_disk ? 4 : 1);
+  });
+  if (error)
+    fail(STRATA_BAD_MODEL, "the n-gram table cannot be read from ", table.file.path, ": ",
+         std::generic_category().message(error));
+  for (uint32_t n = 0; n < count; ++n) entries[n] = is_cached(n) ? UINT32_MAX : entries[n];
+  for (uint32_t n = 0; n < count; ++n) {
+    if (entries[n] == UINT32_MAX) continue;
+    std::memcpy(place(n), &fresh[n * table.row_bytes], table.row_bytes);
+    table.cached[entries[n] % table.places] = entries[n] + 1;
+  }
+}
+
+void NgramReader::expect(std::span<const int32_t> upcoming) {
+  const bool busy =
+      fetching_.valid() && fetching_.wait_for(std::chrono::seconds(0)) != std::future_status::ready;
+  if (busy || upcoming.empty() ||
+      std::ranges::none_of(tables_, [](const auto& table) { return table->on_disk.load(); }))
+    return;
+  fetching_ = std::async(std::launch::async,
+                         [tables = tables_, tokens = std::vector(upcoming.begin(), upcoming.end())] {
+                           os::block_signals();
+                           for (const auto& table : tables) {
+                             for (uint32_t position = 0; position < tokens.size(); ++position) {
+                               each_ngram_entry(table->op, tokens.data(), position, [&](uint32_t entry) {
+                                 table->file.expect(table->offset(entry), table->row_bytes);
+                               });
+                             }
+                           }
+                         });
+}
+
+}  // namespace strata

@@ -1,0 +1,33 @@
+// NGRAM_EMBED on a table that stays in its file. Rows are read as they are needed, and a cache keeps recent
+// ones.
+#pragma once
+
+#include <future>
+#include <span>
+
+#include "engine/device.h"
+#include "engine/program.h"
+
+namespace strata {
+
+class NgramReader {
+ public:
+  NgramReader(const Program& program, const strata_host& host) : program_(program), host_(host) {}
+
+  // A backend that takes those ops alone. The reader outlives it.
+  strata_backend table();
+
+  // Has the disk fetch the rows of these tokens in the background.
+  void expect(std::span<const int32_t> tokens);
+
+ private:
+  struct Table;
+  void compute(const strata_op& op, const strata_batch& batch);
+
+  const Program& program_;
+  const strata_host host_;
+  std::vector<std::shared_ptr<Table>> tables_;
+  std::future<void> fetching_;
+};
+
+}  // namespace strata

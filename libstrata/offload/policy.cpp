@@ -1,0 +1,104 @@
+// An expert's score is its uses, halved as rows go by. The best absent expert replaces the worst held one if
+// it is clearly better. Where routing has no favourites no swap pays, so their number follows the measured
+// focus.
+#include "offload/policy.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <utility>
+
+namespace strata {
+namespace {
+
+constexpr double kHalfLife = 96;      // rows
+constexpr double kLongestStep = 192;  // rows; a longer prompt weighs no more
+constexpr double kMargin = 0.5;       // uses
+constexpr double kSwapsPerMiss = 0.6, kMostSwaps = 96;
+
+}  // namespace
+
+Policy::Policy(std::span<const uint32_t> kinds, std::vector<float> scores)
+    : scores_(std::move(scores)), held_(kinds.size()) {
+  for (uint32_t expert = 0; expert < kinds.size(); ++expert) {
+    kinds_.resize(std::max<size_t>(kinds_.size(), kinds[expert] + 1));
+    kinds_[kinds[expert]].experts.push_back(expert);
+  }
+  total_ = std::accumulate(scores_.begin(), scores_.end(), 0.0);
+}
+
+void Policy::observe(std::span<const Use> uses, uint32_t rows) {
+  if (uses.empty()) return;
+  const double counted = std::min<double>(rows, kLongestStep);
+  unit_ *= std::exp2(counted / kHalfLife);
+  if (unit_ > 1e12) scores_ = scores(), total_ /= unit_, unit_ = 1;
+  const double each = unit_ * counted / rows, average = total_ / double(scores_.size());
+  double routes = 0, misses = 0, met = 0;
+  for (const auto& [expert, count] : uses) {
+    routes += count, misses += !held_[expert], met += double(count) * scores_[expert];
+    scores_[expert] += float(each * count);
+  }
+  total_ += each * routes;
+  if (average > 0) focus_ += 0.1 * (met / routes / average - focus_);
+  allowance_ =
+      std::min(kMostSwaps, allowance_ + misses * kSwapsPerMiss * std::clamp(focus_ - 1.1, 0.002, 1.0));
+}
+
+std::vector<uint32_t> Policy::resize(uint32_t kind, uint32_t count) {
+  std::vector<uint32_t>&slots = kinds_[kind].slots, evicted;
+  for (size_t slot = count; slot < slots.size(); ++slot) {
+    if (slots[slot] != kNone) evicted.push_back(slots[slot]), held_[slots[slot]] = false;
+  }
+  slots.resize(count, kNone);
+  return evicted;
+}
+
+std::vector<Policy::Move> Policy::plan(size_t most_fills) {
+  using Entry = std::pair<float, uint32_t>;
+  struct Option {
+    float gain;
+    Kind* kind;
+    Move move;
+  };
+  std::vector<Option> options;
+  std::vector<Entry> best, worst;
+  const float margin = float(kMargin * unit_);
+  for (Kind& kind : kinds_) {
+    best.clear(), worst.clear();
+    const size_t empty = std::ranges::count(kind.slots, kNone);
+    const size_t wanted = std::min(empty, most_fills) + size_t(allowance_);
+    if (wanted == 0 || kind.slots.empty()) continue;
+    for (uint32_t slot = 0; slot < kind.slots.size(); ++slot) {
+      worst.emplace_back(kind.slots[slot] == kNone ? -INFINITY : scores_[kind.slots[slot]] + margin, slot);
+    }
+    const float bar = std::ranges::min(worst).first;
+    for (uint32_t expert : kind.experts) {
+      if (scores_[expert] > bar && !held_[expert]) best.emplace_back(-scores_[expert], expert);
+    }
+    const size_t count = std::min({wanted, best.size(), worst.size()});
+    for (auto* entries : {&best, &worst})
+      std::partial_sort(entries->begin(), entries->begin() + count, entries->end());
+    for (size_t i = 0; i < count && -best[i].first > worst[i].first; ++i) {
+      const uint32_t slot = worst[i].second;
+      options.push_back(
+          {-best[i].first - std::max(worst[i].first, 0.0f), &kind, {slot, best[i].second, kind.slots[slot]}});
+    }
+  }
+  std::ranges::stable_sort(options, std::greater(), &Option::gain);
+  std::vector<Move> moves;
+  for (const auto& [gain, kind, move] : options) {
+    if (move.evicted == kNone ? most_fills == 0 : allowance_ < 1) continue;
+    move.evicted == kNone ? void(--most_fills) : void((--allowance_, held_[move.evicted] = false));
+    kind->slots[move.slot] = move.expert, held_[move.expert] = true;
+    moves.push_back(move);
+  }
+  return moves;
+}
+
+std::vector<float> Policy::scores() const {
+  std::vector<float> scores = scores_;
+  for (float& score : scores) score = score > 1e-9 * unit_ ? float(score / unit_) : 0;
+  return scores;
+}
+
+}  // namespace strata

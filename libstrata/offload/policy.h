@@ -1,0 +1,48 @@
+// Which experts a cache should hold. It knows no device: experts are numbers, and a slot takes any of its
+// kind.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace strata {
+
+class Policy {
+ public:
+  static constexpr uint32_t kNone = UINT32_MAX;
+  struct Use {
+    uint32_t expert, count;
+  };
+  struct Move {
+    uint32_t slot, expert, evicted;
+  };
+
+  // Each expert's kind, and its score to begin with. There are no slots yet.
+  Policy(std::span<const uint32_t> kinds, std::vector<float> scores);
+
+  // Notes the experts that a step of this many rows used.
+  void observe(std::span<const Use> uses, uint32_t rows);
+
+  // Sets the number of slots of a kind. Returns the experts that were in those that are gone.
+  std::vector<uint32_t> resize(uint32_t kind, uint32_t slots);
+
+  // Fills up to `most_fills` empty slots, and makes the swaps that are likely to repay their copies.
+  std::vector<Move> plan(size_t most_fills);
+
+  std::vector<float> scores() const;  // recent uses of each expert
+
+ private:
+  struct Kind {
+    std::vector<uint32_t> experts, slots;
+  };
+
+  std::vector<Kind> kinds_;
+  std::vector<float> scores_;  // times `unit_`, which grows so that they need not all decay
+  std::vector<uint8_t> held_;
+  double unit_ = 1, total_ = 0;
+  double focus_ = 1;      // the score of the experts in use, over that of the average expert
+  double allowance_ = 0;  // of swaps
+};
+
+}  // namespace strata

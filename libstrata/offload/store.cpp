@@ -1,0 +1,91 @@
+#include "offload/store.h"
+
+#include <algorithm>
+#include <atomic>
+#include <utility>
+
+#include "engine/failure.h"
+#include "engine/ops.h"
+#include "engine/os.h"
+#include "engine/pool.h"
+
+namespace strata {
+
+ExpertStore::ExpertStore(std::span<strata_op* const> ops, uint64_t ram) : ram_(ram) {
+  for (const strata_op* op : ops) {
+    Layer& layer = layers_.emplace_back(Layer{*op, count(), op->weights[0].count, {}, 0, {}});
+    for (int i = 0; i < kMatrices; ++i)
+      layer.slot_bytes += aligned(layer.bytes[i] = matrix_bytes(op->weights[i]));
+    layer_numbers_.insert(layer_numbers_.end(), layer.count, uint32_t(layers_.size() - 1));
+    bytes_ += layer.count * layer.slot_bytes;
+  }
+  states_.resize(count()), listed_.resize(count());
+}
+
+void ExpertStore::pin(const Device& device, const strata_host& host) {
+  if (bytes_ > ram_) return;
+  using Range = std::pair<const uint8_t*, const uint8_t*>;
+  std::vector<Range> tensors, merged;
+  for (const Layer& layer : layers_) {
+    for (int i = 0; i < kMatrices; ++i) {
+      const uint8_t* begin = layer.matrix(layer.first, i);
+      // Constants lie in the heap, among memory that is not ours to pin.
+      if (layer.op.weights[i].file == kNoFile || reinterpret_cast<uintptr_t>(begin) % 16) return;
+      tensors.push_back(
+          os::whole_pages(begin, layer.matrix(layer.first + layer.count - 1, i) + layer.bytes[i]));
+    }
+  }
+  std::ranges::sort(tensors);
+  for (const Range& range : tensors) {
+    if (merged.empty() || range.first >= merged.back().second) merged.push_back(range);
+    merged.back().second = std::max(merged.back().second, range.second);
+  }
+  std::atomic<bool> readable = true;
+  parallel(host, uint32_t(tensors.size()), [&](uint32_t i) {
+    if (!os::load_pages(tensors[i].first, tensors[i].second - tensors[i].first)) readable = false;
+  });
+  if (!readable) fail(STRATA_BAD_MODEL, "an expert cannot be read from its file");
+  for (const auto& [begin, end] : merged) {
+    if (!pins_.emplace_back(device.pin(begin, end - begin))) return pins_.clear();
+  }
+  for (Layer& layer : layers_) {
+    for (int i = 0; i < kMatrices; ++i) {
+      const uint8_t* begin = layer.matrix(layer.first, i);
+      const size_t range = std::ranges::upper_bound(merged, begin, {}, &Range::first) - merged.begin() - 1;
+      layer.pinned[i] = pins_[range].get() + (begin - merged[range].first);
+    }
+  }
+}
+
+void ExpertStore::load(uint32_t expert) {
+  if (is_pinned()) return;
+  if (states_[expert] != kAbsent) return void(states_[expert] = kUsedAgain);
+  const Layer& layer = layer_of(expert);
+  while (loaded_bytes_ + layer.slot_bytes > ram_ && !loaded_.empty()) {  // a second chance for those in use
+    const uint32_t oldest = loaded_.front();
+    loaded_.pop_front();
+    if (states_[oldest] == kUsedAgain) {
+      states_[oldest] = kLoaded, loaded_.push_back(oldest);
+    } else {
+      unload(oldest), listed_[oldest] = false;
+    }
+  }
+  for (int i = 0; i < kMatrices; ++i) os::expect_pages(layer.matrix(expert, i), layer.bytes[i]);
+  for (int i = 0; i < kMatrices; ++i) {
+    if (!os::load_pages(layer.matrix(expert, i), layer.bytes[i]))
+      fail(STRATA_BAD_MODEL, "an expert cannot be read from its file");
+  }
+  if (!std::exchange(listed_[expert], true)) loaded_.push_back(expert);
+  states_[expert] = kLoaded, loaded_bytes_ += layer.slot_bytes;
+}
+
+void ExpertStore::unload(uint32_t expert) {
+  if (std::exchange(states_[expert], kAbsent) == kAbsent) return;
+  const Layer& layer = layer_of(expert);
+  loaded_bytes_ -= layer.slot_bytes;
+  for (int i = 0; i < kMatrices; ++i) {
+    if (layer.op.weights[i].file != kNoFile) os::drop_pages(layer.matrix(expert, i), layer.bytes[i]);
+  }
+}
+
+}  // namespace strata

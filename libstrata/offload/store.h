@@ -1,0 +1,59 @@
+// One device's routed experts as the host has them: in mapped files, pinned if RAM allows, and else read on
+// demand.
+#pragma once
+
+#include <deque>
+#include <span>
+#include <vector>
+
+#include "engine/device.h"
+
+namespace strata {
+
+constexpr int kMatrices = 3;  // of an expert
+
+constexpr uint64_t aligned(uint64_t bytes) { return (bytes + 255) / 256 * 256; }
+
+// Experts are numbered through the layers.
+class ExpertStore {
+ public:
+  struct Layer {
+    strata_op op;  // with the host's addresses
+    uint32_t first, count;
+    uint64_t bytes[kMatrices], slot_bytes;
+    const uint8_t* pinned[kMatrices];
+
+    const uint8_t* matrix(uint32_t expert, int i) const {
+      return static_cast<const uint8_t*>(op.weights[i].data) + (expert - first) * op.weights[i].stride;
+    }
+  };
+
+  // At most `ram` bytes of them are kept in the process's memory.
+  ExpertStore(std::span<strata_op* const> ops, uint64_t ram);
+
+  std::span<const Layer> layers() const { return layers_; }
+  const Layer& layer_of(uint32_t expert) const { return layers_[layer_numbers_[expert]]; }
+  uint32_t count() const { return uint32_t(layer_numbers_.size()); }
+  uint64_t bytes() const { return bytes_; }
+  bool is_pinned() const { return !pins_.empty(); }
+
+  // Pins them all, or none.
+  void pin(const Device& device, const strata_host& host);
+
+  // Brings an expert into memory, so that a file that cannot be read is an error and not a signal.
+  void load(uint32_t expert);
+  void unload(uint32_t expert);
+
+ private:
+  std::vector<Layer> layers_;
+  std::vector<uint32_t> layer_numbers_;
+  std::vector<std::shared_ptr<const uint8_t>> pins_;
+  const uint64_t ram_;
+  uint64_t bytes_ = 0, loaded_bytes_ = 0;
+  enum State : uint8_t { kAbsent, kLoaded, kUsedAgain };
+  std::vector<State> states_;
+  std::vector<uint8_t> listed_;
+  std::deque<uint32_t> loaded_;  // oldest first; some have been unloaded since
+};
+
+}  // namespace strata

@@ -1,0 +1,81 @@
+// A stand-in for the HIP runtime. Each stream is a thread. Card 0 has AMD's 64 KiB of shared memory and card
+// 1 a Hopper's, so that both sets of launch shapes run.
+#pragma once
+
+#include <future>
+
+namespace simt {
+
+struct Stream;
+using Task = std::function<void()>;
+using Graph = std::vector<Task>;
+void submit(Stream* stream, Task task);
+void check_shared(size_t bytes);
+
+}  // namespace simt
+
+enum hipError_t { hipSuccess, hipErrorNotReady, hipErrorOutOfMemory };
+enum { hipMemcpyDefault, hipStreamNonBlocking, hipEventDisableTiming, hipStreamCaptureModeRelaxed };
+enum {
+  hipHostMallocMapped,
+  hipHostMallocPortable,
+  hipHostMallocCoherent,
+  hipHostRegisterMapped,
+  hipHostRegisterPortable
+};
+using hipStream_t = simt::Stream*;
+using hipGraph_t = simt::Graph*;
+using hipGraphExec_t = simt::Graph*;
+using hipEvent_t = std::shared_future<void>*;
+struct hipDeviceProp_t {
+  const char *name, *gcnArchName;
+  size_t sharedMemPerBlock;
+  int multiProcessorCount, warpSize, integrated;
+};
+
+inline const char* hipGetErrorString(hipError_t) { return "an emulated error"; }
+inline hipError_t hipGetLastError() { return hipSuccess; }
+inline hipError_t hipGetDeviceCount(int* count) { return *count = 2, hipSuccess; }
+hipError_t hipGetDevice(int* index);
+hipError_t hipSetDevice(int index);
+hipError_t hipGetDeviceProperties(hipDeviceProp_t* card, int index);
+
+hipError_t hipMalloc(void** memory, size_t bytes);
+hipError_t hipFree(void* memory);
+inline hipError_t hipHostMalloc(void** memory, size_t bytes, int) { return hipMalloc(memory, bytes); }
+inline hipError_t hipHostFree(void* memory) { return hipFree(memory); }
+inline hipError_t hipHostRegister(void*, size_t, unsigned) { return hipSuccess; }
+inline hipError_t hipHostUnregister(void*) { return hipSuccess; }
+inline hipError_t hipHostGetDevicePointer(void** pinned, void* memory, int) {
+  return *pinned = memory, hipSuccess;
+}
+inline hipError_t hipMemGetInfo(size_t* free, size_t* total) {
+  return *free = *total = size_t(8) << 30, hipSuccess;
+}
+hipError_t hipMemcpyAsync(void* to, const void* from, size_t bytes, int, hipStream_t stream);
+hipError_t hipMemsetAsync(void* to, int value, size_t bytes, hipStream_t stream);
+
+hipError_t hipStreamCreateWithFlags(hipStream_t* stream, int);
+hipError_t hipStreamDestroy(hipStream_t stream);
+hipError_t hipStreamSynchronize(hipStream_t stream);
+hipError_t hipEventCreateWithFlags(hipEvent_t* event, int);
+hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream);
+hipError_t hipEventQuery(hipEvent_t event);
+hipError_t hipEventSynchronize(hipEvent_t event);
+inline hipError_t hipEventDestroy(hipEvent_t event) { return delete event, hipSuccess; }
+
+hipError_t hipStreamBeginCapture(hipStream_t stream, int);
+hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t* graph);
+inline hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t* ready, hipGraph_t graph, int) {
+  return *ready = new simt::Graph(*graph), hipSuccess;
+}
+inline hipError_t hipGraphDestroy(hipGraph_t graph) { return delete graph, hipSuccess; }
+inline hipError_t hipGraphExecDestroy(hipGraphExec_t graph) { return delete graph, hipSuccess; }
+hipError_t hipGraphLaunch(hipGraphExec_t graph, hipStream_t stream);
+
+template <class... Arguments>
+void hipLaunchKernelGGL(void (*kernel)(Arguments...), dim3 grid, dim3 block, size_t shared,
+                        hipStream_t stream, Arguments... arguments) {
+  simt::check_shared(shared);
+  simt::submit(stream, [=] { simt::run(grid, block, shared, [&] { kernel(arguments...); }); });
+}
