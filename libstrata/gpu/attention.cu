@@ -1,6 +1,6 @@
 // ATTEND, dense or sparse, on matrix units. A block takes one row and up to 16 heads that share a key head,
 // and gathers that row's keys 64 at a time. A decode row's keys are split among blocks, by their number
-// alone.
+// alone. A latent is too wide for shared memory, and goes through it in slabs of kWidestHead columns.
 #include "gpu/cells.h"
 #include "gpu/vendor/tile.h"
 
@@ -12,15 +12,16 @@ constexpr int kTeams = 4, kThreads = kTeams * kTeamLanes, kWaves = kThreads / 32
 
 struct Attention {
   View q, k, v, selection, gate, out;
-  int heads, key_heads, width, block;
+  int heads, key_heads, width, value_width, block;
   uint32_t format;
   float scale;
   size_t state_offset;
 
-  STRATA_INLINE int to_values() const { return STRATA_PAGE_TOKENS * cell_bytes(format, width); }
+  STRATA_INLINE int to_values() const { return v.width ? STRATA_PAGE_TOKENS * cell_bytes(format, width) : 0; }
   STRATA_INLINE uint8_t* key(const Row& row, int key_head, unsigned position) const {
-    return row.pages[position / STRATA_PAGE_TOKENS] + state_offset + key_head * 2 * to_values() +
-           position % STRATA_PAGE_TOKENS * cell_bytes(format, width);
+    return row.pages[position / STRATA_PAGE_TOKENS] + state_offset +
+           (key_head * (v.width ? 2 : 1) * STRATA_PAGE_TOKENS + position % STRATA_PAGE_TOKENS) *
+               cell_bytes(format, width);
   }
   STRATA_INLINE bool is_sparse(const Row& row) const {
     return selection.width && (row.position + 1) / block > selection.width;
@@ -32,17 +33,19 @@ struct Attention {
     return round_up(divide_up(visible(row), splits), kKeys);
   }
   STRATA_INLINE void finish(int row, int head, int i, float value) const {
-    if (gate.width) value *= sigmoid(gate[row][(head + 1) * (gate.width / heads) - width + i]);
-    out[row][head * width + i] = value;
+    if (gate.width) value *= sigmoid(gate[row][(head + 1) * (gate.width / heads) - value_width + i]);
+    out[row][head * value_width + i] = value;
   }
 };
 
-// Block (row, key head): one wave stores the key, and one the value.
+// Block (row, key head): one wave stores the key, and one the value. A latent has a wave for each slab.
 __global__ void store(Attention a, const Row* rows) {
-  const int is_value = threadIdx.x / 32;
+  const int wave = threadIdx.x / 32, is_value = a.v.width ? wave : 0, first = (wave - is_value) * kWidestHead;
   uint8_t* cell = a.key(rows[blockIdx.x], blockIdx.y, rows[blockIdx.x].position) + is_value * a.to_values();
   await_inputs();
-  write_cell(cell, a.format, (is_value ? a.v[blockIdx.x] : a.k[blockIdx.x]) + blockIdx.y * a.width, a.width);
+  write_cell(cell + cell_bytes(a.format, first), a.format,
+             (is_value ? a.v[blockIdx.x] : a.k[blockIdx.x]) + blockIdx.y * a.width + first,
+             smaller(kWidestHead, a.width - first));
 }
 
 // Widens a tile's cells to halves, a lane taking eight values. Cells past `count` become zeros.
@@ -72,13 +75,17 @@ STRATA_INLINE void widen_cells(const uint8_t* const* cells, int offset, int coun
 }
 
 // With `partials`, block z writes each head's sums, its top score and its total weight there for merge().
-__global__ void __launch_bounds__(kThreads, 4)
+template <bool kLatent>
+__global__ void __launch_bounds__(kThreads, kLatent ? 2 : 4)
     attend(Attention a, Batch batch, int first_row, float* partials) {
   __shared__ const uint8_t* cells[kKeys];
   __shared__ float scores[16][kKeys + 8], fades[16];
   __shared__ Quad weights[16][kKeys / 8 + 1];
-  const int padded = round_up(a.width, 32), pitch = padded + 8, sharing = a.heads / a.key_heads;
-  Half *queries = reinterpret_cast<Half*>(shared_memory()), *tile = queries + 16 * pitch;
+  constexpr int kSlabTiles = kWidestHead / 16 / kTeams,
+                kTiles = kSlabTiles * (kLatent ? kWidestLatentValue / kWidestHead : 1);
+  const int padded = round_up(a.width, 32), query_pitch = padded + 8,
+            pitch = smaller(padded, kWidestHead) + 8, sharing = a.heads / a.key_heads;
+  Half *queries = reinterpret_cast<Half*>(shared_memory()), *tile = queries + 16 * query_pitch;
   const int index = first_row + blockIdx.x, team = team_index(), key_head = blockIdx.y % a.key_heads;
   const int first_head = key_head * sharing + blockIdx.y / a.key_heads * 16,
             heads = smaller(16, (key_head + 1) * sharing - first_head);
@@ -92,12 +99,13 @@ __global__ void __launch_bounds__(kThreads, 4)
   const int own = threadIdx.x / 8 % 16, part = threadIdx.x % 8;
   for (int i = 8 * part; i < padded; i += 64) {
     const Floats q = read_eight(a.q[index] + (first_head + own) * a.width + i, own < heads ? a.width - i : 0);
-    *reinterpret_cast<Quad*>(queries + own * pitch + i) =
+    *reinterpret_cast<Quad*>(queries + own * query_pitch + i) =
         to_halves(Floats::of([&](int n) { return q.lane[n] * a.scale; }));
   }
-  auto widen = [&](int offset, int count) {
-    a.format == STRATA_F16 ? widen_cells<STRATA_F16>(cells, offset, count, padded, tile, pitch)
-                           : widen_cells<STRATA_Q8_0>(cells, offset, count, padded, tile, pitch);
+  auto widen = [&](int offset, int slab, int count) {
+    offset += cell_bytes(a.format, slab);
+    a.format == STRATA_F16 ? widen_cells<STRATA_F16>(cells, offset, count, padded - slab, tile, pitch)
+                           : widen_cells<STRATA_Q8_0>(cells, offset, count, padded - slab, tile, pitch);
   };
   auto cell_at = [&](int position) {
     if (a.is_sparse(row)) {
@@ -110,7 +118,7 @@ __global__ void __launch_bounds__(kThreads, 4)
     }
     return a.key(row, key_head, position);
   };
-  Tile sums[kWidestHead / 16 / kTeams] = {};
+  Tile sums[kTiles] = {};
   float top = -INFINITY, total = 0;
   const uint8_t* next_cell = cell_at(smaller(begin + threadIdx.x % kKeys, end - 1));
   for (int first = begin; first < end; first += kKeys) {
@@ -118,16 +126,21 @@ __global__ void __launch_bounds__(kThreads, 4)
     if (threadIdx.x < kKeys) cells[threadIdx.x] = next_cell;
     __syncthreads();
     next_cell = cell_at(smaller(first + kKeys + threadIdx.x % kKeys, end - 1));
-    widen(0, count);
-    __syncthreads();
     Tile products = {};
-    STRATA_UNROLL_BY(2) for (int i = 0; i < padded; i += 16) {
-      products.add(load_rows(queries + i, pitch), load_rows(tile + 16 * team * pitch + i, pitch));
+    // The first slab comes last, and so stays for the values.
+    for (int slab = kLatent ? (padded - 1) / kWidestHead * kWidestHead : 0; slab >= 0; slab -= kWidestHead) {
+      widen(0, slab, count);
+      __syncthreads();
+      STRATA_UNROLL_BY(2) for (int i = 0; i < smaller(kWidestHead, padded - slab); i += 16) {
+        products.add(load_rows(queries + slab + i, query_pitch),
+                     load_rows(tile + 16 * team * pitch + i, pitch));
+      }
+      if (slab) __syncthreads();
     }
     STRATA_UNROLL for (int i = 0; i < kSums; ++i) scores[Tile::row(i)][16 * team + Tile::column(i)] =
         products.sum[i];
     __syncthreads();
-    widen(a.to_values(), count);
+    if (!kLatent) widen(a.to_values(), 0, count);
 
     const Floats s =
         Floats::of([&](int n) { return 8 * part + n < count ? scores[own][8 * part + n] : -INFINITY; });
@@ -142,9 +155,10 @@ __global__ void __launch_bounds__(kThreads, 4)
     weights[own][part] = to_halves(w);
     if (part == 0) fades[own] = fade;
     __syncthreads();
-    STRATA_UNROLL for (int t = 0; t < kWidestHead / 16 / kTeams; ++t) {
-      const int column = 16 * (t * kTeams + team);
-      if (column >= padded) break;
+    STRATA_UNROLL for (int t = 0; t < kTiles; ++t) {
+      const int slab = t / kSlabTiles * kWidestHead, column = 16 * (t % kSlabTiles * kTeams + team);
+      if (t == kSlabTiles && slab < a.value_width) __syncthreads(), widen(0, slab, count), __syncthreads();
+      if (slab + column >= a.value_width) continue;
       STRATA_UNROLL for (int i = 0; i < kSums; ++i) sums[t].sum[i] *= fades[Tile::row(i)];
       STRATA_UNROLL for (int j = 0; j < kKeys; j += 16) {
         sums[t].add(load_rows(reinterpret_cast<const Half*>(weights) + j, kKeys + 8),
@@ -154,16 +168,18 @@ __global__ void __launch_bounds__(kThreads, 4)
   }
 
   auto partial = [&](int head) {
-    return partials + ((size_t(index) * a.heads + first_head + head) * kSplits + blockIdx.z) * (a.width + 2);
+    return partials +
+           ((size_t(index) * a.heads + first_head + head) * kSplits + blockIdx.z) * (a.value_width + 2);
   };
   total = wave_sum(total, 8);
   __syncthreads();
   if (part == 0) fades[own] = 1 / total;
-  if (partials && part == 0 && own < heads) partial(own)[a.width] = top, partial(own)[a.width + 1] = total;
+  if (partials && part == 0 && own < heads)
+    partial(own)[a.value_width] = top, partial(own)[a.value_width + 1] = total;
   __syncthreads();
-  STRATA_UNROLL for (int n = 0; n < kWidestHead / 16 / kTeams * kSums; ++n) {
+  STRATA_UNROLL for (int n = 0; n < kTiles * kSums; ++n) {
     const int head = Tile::row(n % kSums), i = 16 * (n / kSums * kTeams + team) + Tile::column(n % kSums);
-    if (head >= heads || i >= a.width) continue;
+    if (head >= heads || i >= a.value_width) continue;
     if (partials) {
       partial(head)[i] = sums[n / kSums].sum[n % kSums];
     } else {
@@ -176,13 +192,13 @@ __global__ void __launch_bounds__(kThreads, 4)
 __global__ void merge(Attention a, const Row* rows, const float* partials) {
   __shared__ float tops[kSplits], totals[kSplits];
   const int splits = divide_up(a.visible(rows[blockIdx.x]), a.split_keys(rows[blockIdx.x], kSplits)),
-            stride = a.width + 2;
+            stride = a.value_width + 2;
   partials += (size_t(blockIdx.x) * a.heads + blockIdx.y) * kSplits * stride;
   await_inputs();
   for (int s = threadIdx.x; s < splits; s += blockDim.x)
-    tops[s] = partials[s * stride + a.width], totals[s] = partials[s * stride + a.width + 1];
+    tops[s] = partials[s * stride + a.value_width], totals[s] = partials[s * stride + a.value_width + 1];
   __syncthreads();
-  if (int(threadIdx.x) >= a.width) return;
+  if (int(threadIdx.x) >= a.value_width) return;
   float top = tops[0], total = 0, sum = 0;
   for (int s = 1; s < splits; ++s) top = fmaxf(top, tops[s]);
   STRATA_UNROLL_BY(8) for (int s = 0; s < splits; ++s) {
@@ -195,21 +211,33 @@ __global__ void merge(Attention a, const Row* rows, const float* partials) {
 }  // namespace
 
 Runner prepare_attend(const strata_op& op, Loader&) {
-  const Attention a{op.in[0],       op.in[1],          op.in[2],
-                    op.in[3],       op.in[4],          op.out,
-                    int(op.heads),  int(op.key_heads), int(op.in[1].width / op.key_heads),
-                    int(op.step),   op.cache,          op.scale,
+  const Attention a{op.in[0],
+                    op.in[1],
+                    op.in[2],
+                    op.in[3],
+                    op.in[4],
+                    op.out,
+                    int(op.heads),
+                    int(op.key_heads),
+                    int(op.in[1].width / op.key_heads),
+                    int(op.heads ? op.out.width / op.heads : 0),
+                    int(op.step),
+                    op.cache,
+                    op.scale,
                     op.state_offset};
   return [a](Step& step) {
-    step.launch(store, dim3(step.rows, a.key_heads), 64, 0, a, step.batch.rows);
+    step.launch(store, dim3(step.rows, a.key_heads), 32 * (a.v.width ? 2 : divide_up(a.width, kWidestHead)),
+                0, a, step.batch.rows);
     if (!a.out.width) return;
     const int tiles = a.key_heads * divide_up(a.heads / a.key_heads, 16), decoded = step.decode_rows;
-    const size_t shared = (16 + kKeys) * (round_up(a.width, 32) + 8) * sizeof(Half);
-    float* partials = step.allocate<float>(size_t(decoded) * a.heads * kSplits * (a.width + 2));
-    step.launch(attend, dim3(decoded, tiles, kSplits), kTeams * step.card.team_lanes, shared, a, step.batch,
+    const int padded = round_up(a.width, 32);
+    const size_t shared = (16 * (padded + 8) + kKeys * (smaller(padded, kWidestHead) + 8)) * sizeof(Half);
+    const auto kernel = a.v.width ? attend<false> : attend<true>;
+    float* partials = step.allocate<float>(size_t(decoded) * a.heads * kSplits * (a.value_width + 2));
+    step.launch(kernel, dim3(decoded, tiles, kSplits), kTeams * step.card.team_lanes, shared, a, step.batch,
                 0, partials);
-    step.launch(merge, dim3(decoded, a.heads), round_up(a.width, 32), 0, a, step.batch.rows, partials);
-    step.launch(attend, dim3(step.rows - decoded, tiles), kTeams * step.card.team_lanes, shared, a,
+    step.launch(merge, dim3(decoded, a.heads), round_up(a.value_width, 32), 0, a, step.batch.rows, partials);
+    step.launch(kernel, dim3(step.rows - decoded, tiles), kTeams * step.card.team_lanes, shared, a,
                 step.batch, decoded, nullptr);
   };
 }

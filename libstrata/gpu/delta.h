@@ -10,8 +10,18 @@ struct Delta {
   const float *rates, *biases, *norm;
   int heads, key_heads, width;
   float epsilon;
-  bool silu;
+  bool silu, grouped;
   size_t state_offset;
+
+  STRATA_INLINE int sharing() const { return heads / key_heads; }
+  STRATA_INLINE int key_head_of(int head) const { return grouped ? head / sharing() : head % key_heads; }
+  // The nth of the heads that read a key head.
+  STRATA_INLINE int head_of(int key_head, int n) const {
+    return grouped ? key_head * sharing() + n : n * key_heads + key_head;
+  }
+  // Columns of `gates`.
+  STRATA_INLINE int beta_of(int head) const { return grouped ? head + head / sharing() * sharing() : head; }
+  STRATA_INLINE int alpha_of(int head) const { return beta_of(head) + (grouped ? sharing() : heads); }
 };
 
 STRATA_INLINE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }

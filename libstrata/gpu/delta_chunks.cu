@@ -67,12 +67,13 @@ __global__ void solve(Delta d, Batch batch, Directions* directions, Solution* so
   __syncthreads();
 
   // A wave takes a head, and lane j column j of its T and P.
-  for (int head = blockIdx.y + wave * d.key_heads; head < d.heads; head += waves * d.key_heads) {
+  for (int nth = wave; nth < d.sharing(); nth += waves) {
+    const int head = d.head_of(blockIdx.y, nth);
     const float* gates = d.gates[chunk.row + smaller(lane, chunk.rows - 1)];
-    const float beta = lane < chunk.rows ? sigmoid(gates[head]) : 0;
+    const float beta = lane < chunk.rows ? sigmoid(gates[d.beta_of(head)]) : 0;
     // The floor changes no decay that a float can tell from zero, and keeps the differences of the sums exact
     // enough.
-    const float step = d.rates[head] * softplus(gates[d.heads + head] + d.biases[head]);
+    const float step = d.rates[head] * softplus(gates[d.alpha_of(head)] + d.biases[head]);
     float total = lane >= chunk.rows ? 0 : step < -40 ? -40 : step, log_decay = total;
     STRATA_UNROLL for (int mask = 1; mask < 32; mask *= 2) {
       const float other = shuffle_xor(total, mask);
@@ -129,7 +130,7 @@ __global__ void __launch_bounds__(kTeams* kTeamLanes)
         copy_to_shared(reinterpret_cast<Quad*>(&to) + i, reinterpret_cast<const Quad*>(&from) + i);
       }
     };
-    copy(stages[index % 2].directions, directions[index * d.key_heads + head % d.key_heads]);
+    copy(stages[index % 2].directions, directions[index * d.key_heads + d.key_head_of(head)]);
     copy(stages[index % 2].solution, solutions[index * d.heads + head]);
     each_of_rows(next_values, [&](float& value, int row, int column) {
       value = row < chunk.rows && column < width

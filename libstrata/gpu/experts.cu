@@ -10,7 +10,7 @@ struct Mixture {
   const float *decoded, *prompted;  // a result for each route
   View out, shared_gate;
   float scale, shared_scale;
-  bool accumulate;
+  bool accumulate, shared_accumulates;
   strata_mailbox* mailbox;
   const float* from_host;
 };
@@ -25,9 +25,10 @@ __global__ void combine(Mixture m, Batch batch) {
   const Route* routes = m.routes.of(row);
   const float* results = (row < m.routes.decode_rows ? m.decoded : m.prompted) + size_t(row) * count * width;
   auto column = [&](int c) { return smaller(first + c * blockDim.x, width - 1); };
-  float bases[kColumns], totals[kColumns] = {};
+  float bases[kColumns], shareds[kColumns], totals[kColumns] = {};
   STRATA_UNROLL for (int c = 0; c < kColumns; ++c) {
-    bases[c] = count > used ? results[used * width + column(c)] : m.accumulate ? m.out[row][column(c)] : 0.0f;
+    shareds[c] = count > used ? results[used * width + column(c)] : 0.0f;
+    bases[c] = (count > used ? m.shared_accumulates : m.accumulate) ? m.out[row][column(c)] : 0.0f;
   }
   const float gate = m.shared_gate.width ? *m.shared_gate[row] : INFINITY;
   bool mailed = false;
@@ -54,7 +55,7 @@ __global__ void combine(Mixture m, Batch batch) {
     const float hosts =
         mailed ? *static_cast<const volatile float*>(m.from_host + size_t(row) * width + column(c)) : 0.0f;
     if (first + c * int(blockDim.x) < width)
-      m.out[row][column(c)] = fmaf(m.scale, totals[c], gain * bases[c]) + hosts;
+      m.out[row][column(c)] = fmaf(m.scale, totals[c], fmaf(gain, shareds[c], bases[c])) + hosts;
   }
 }
 
@@ -92,11 +93,11 @@ bool can_join(const strata_op& shared, const strata_op& routed) {
     if (a.rows != b.rows || !quant::is_quantized(a.format) || !quant::is_quantized(b.format)) return false;
   }
   return same_view(shared.in[0], routed.in[0]) && same_view(shared.out, routed.out) &&
-         !(shared.flags & STRATA_ACCUMULATE) && (routed.flags & STRATA_ACCUMULATE);
+         (routed.flags & STRATA_ACCUMULATE);
 }
 
-// `route` and `before` are null, or the ops that precede `op`.
-void run_routed(Step& step, const strata_op* route, const strata_op* before, const strata_op& op) {
+// `route` and `before` are absent, or the ops that precede `op`.
+void run_routed(Step& step, const Chooser& route, const strata_op* before, const strata_op& op) {
   const strata_op* shared = before && can_join(*before, op) ? before : nullptr;
   const Routes routes = find_routes(step, route, op, shared);
   if (before) run_dense(step, *before, !shared);
@@ -115,6 +116,7 @@ void run_routed(Step& step, const strata_op* route, const strata_op* before, con
                   op.scale,
                   shared ? shared->scale : 0,
                   (op.flags & STRATA_ACCUMULATE) != 0,
+                  shared && (shared->flags & STRATA_ACCUMULATE),
                   op.offload->mailbox,
                   op.offload->mailbox->output};
   if (step.rows == step.decode_rows) {
@@ -132,24 +134,25 @@ void run_routed(Step& step, const strata_op* route, const strata_op* before, con
 }  // namespace
 
 Runner prepare_experts(const strata_op& op, Loader& loader) {
-  if (op.offload) return [&op](Step& step) { run_routed(step, nullptr, nullptr, op); };
+  if (op.offload) return [&op](Step& step) { run_routed(step, {}, nullptr, op); };
   const strata_op* next = loader.next_if(STRATA_OP_EXPERTS);
   if (!next || !next->offload || !can_join(op, *next))
     return [&op](Step& step) { run_dense(step, op, true); };
   loader.absorb();
-  return [&op, next](Step& step) { run_routed(step, nullptr, &op, *next); };
+  return [&op, next](Step& step) { run_routed(step, {}, &op, *next); };
 }
 
 Runner prepare_route(const strata_op& op, Loader& loader) {
+  const float* bias = loader.widen(op.weights[0]);
   Loader ahead = loader;
   const strata_op *before = nullptr, *routed = ahead.next_if(STRATA_OP_EXPERTS);
   if (routed && !routed->offload) before = routed, ahead.absorb(), routed = ahead.next_if(STRATA_OP_EXPERTS);
   if (!routed || !routed->offload || !same_view(routed->in[1], op.out) ||
       (before && before->out.buffer == routed->in[0].buffer)) {
-    return [&op](Step& step) { launch_route(step, op); };
+    return [&op, bias](Step& step) { launch_route(step, op, bias); };
   }
   ahead.absorb(), loader.following = ahead.following;
-  return [&op, before, routed](Step& step) { run_routed(step, &op, before, *routed); };
+  return [&op, bias, before, routed](Step& step) { run_routed(step, {&op, bias}, before, *routed); };
 }
 
 }  // namespace strata::gpu

@@ -16,6 +16,27 @@ bool can_mix(const strata_op& op, const Product& p, const strata_op& mix, const 
          mixes_streams(loader.card, p.matrices[0], p.columns, op.out.width / mix.out.width);
 }
 
+// Each part of a row is a token, whose expert is that part's matrix.
+__global__ void route_parts(Product p, int tokens, Route* routes) {
+  await_inputs();
+  const int token = blockIdx.x * blockDim.x + threadIdx.x, part = token % p.experts;
+  const Matrix& m = p.matrices[0];
+  if (token < tokens) routes[token] = {{m.data + size_t(part) * m.rows * m.row_bytes}, part, 1};
+}
+
+Runner prepare_grouped(Product grouped) {
+  grouped.experts = grouped.in.per_row, grouped.matrices[0].rows /= grouped.experts;
+  return [grouped](Step& step) {
+    Product p = grouped;
+    const int tokens = step.rows * p.experts;
+    Route* routes = step.allocate<Route>(tokens);
+    step.launch(route_parts, divide_up(tokens, 256), 256, 0, p, tokens, routes);
+    p.routes = routes;
+    multiply_decode(step, p);
+    if (step.decode_rows < step.rows) multiply_prompt(step, p, schedule_experts(step, p));
+  };
+}
+
 }  // namespace
 
 Product product_of(const strata_op& op, int first, int last) {
@@ -36,6 +57,7 @@ Runner prepare_project(const strata_op& op, Loader& loader) {
   Product p = product_of(op, 0, 3);
   p.in = parts_of(op.in[0], op.heads), p.out = parts_of(op.out, op.heads);
   p.scale = op.scale, p.accumulate = op.flags & STRATA_ACCUMULATE;
+  if (op.flags & STRATA_GROUPED) return prepare_grouped(p);
   if (const strata_op* mix = loader.next_if(STRATA_OP_HYPER_MIX); mix && can_mix(op, p, *mix, loader)) {
     loader.absorb();
     Product mixing = p;

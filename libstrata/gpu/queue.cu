@@ -73,12 +73,13 @@ Queue::Queue(int index, size_t memory_limit) : index(index), card(describe_card(
 Queue::~Queue() { (void)GPU(EventDestroy)(staged_); }
 
 bool Queue::supports(const strata_op& op) {
-  if (op.flags & (STRATA_SIGMOID | STRATA_GROUPED) || (op.kind == STRATA_OP_JOIN && op.weights[0].count) ||
-      (op.kind == STRATA_OP_ATTEND && !op.in[2].width) || (op.kind == STRATA_OP_SELECT && op.in[2].width))
-    return false;
   switch (op.kind) {
     case STRATA_OP_ATTEND:
-      return int(op.in[1].width / op.key_heads) <= kWidestHead;
+      if (op.in[2].width) return int(op.in[1].width / op.key_heads) <= kWidestHead;
+      return int(op.in[1].width / op.key_heads) <= kWidestLatent &&
+             op.out.width <= op.heads * kWidestLatentValue;
+    case STRATA_OP_PROJECT:
+      return op.heads <= kMostExperts;
     case STRATA_OP_SELECT:
       return op.in[1].width <= kWidestHead && op.heads <= 32;
     case STRATA_OP_GATED_DELTA:

@@ -89,14 +89,14 @@ __global__ void __launch_bounds__(kDeltaThreads) gated_delta(Delta d, Batch batc
                   row = span.row + at - span.replay;
         const float* mixed = at < span.replay ? before + records + size_t(at) * record_width : d.mixed[row];
         const float* gates = at < span.replay ? mixed + d.mixed.width : d.gates[row];
-        const float* q = mixed + head % d.key_heads * width;
+        const float* q = mixed + d.key_head_of(head) * width;
         STRATA_UNROLL for (int j = 0; j < 4; ++j) {
           const int i = lane + 32 * j;
           query[n][j] = i < width ? q[i] : 0, key[n][j] = i < width ? q[d.key_heads * width + i] : 0;
         }
         const int v = blockIdx.x * kSlab + lane;
         value[n] = v < width ? mixed[(2 * d.key_heads + head) * width + v] : 0;
-        beta[n] = gates[head], alpha[n] = gates[d.heads + head] + bias;
+        beta[n] = gates[d.beta_of(head)], alpha[n] = gates[d.alpha_of(head)] + bias;
       }
       STRATA_UNROLL for (int n = 0; n < 4; ++n) {
         if (base + n * (kDeltaThreads / 32) >= count) break;
@@ -209,6 +209,7 @@ Runner prepare_gated_delta(const strata_op& op, Loader& loader) {
                 int(op.out.width / op.heads),
                 op.epsilon,
                 (op.flags & STRATA_SILU) != 0,
+                (op.flags & STRATA_GROUPED) != 0,
                 op.state_offset};
   return [d](Step& step) {
     step.launch(gated_delta, dim3(divide_up(d.width, kSlab), d.heads, step.batch.span_count), kDeltaThreads,

@@ -4,9 +4,15 @@ namespace strata::gpu {
 namespace {
 
 struct Choice {
+  explicit Choice(View routes) : out(routes) {}
+  Choice(const strata_op& op, const float* bias)
+      : scores(op.in[0]), scale(op.scale), out(op.out), sigmoids(op.flags & STRATA_SIGMOID), bias(bias) {}
+
   View scores;  // absent if `out` is given
-  float scale;
+  float scale = 0;
   View out;
+  bool sigmoids = false;
+  const float* bias = nullptr;
 };
 
 // Where a routed op's experts are.
@@ -40,15 +46,16 @@ STRATA_INLINE void choose(const Choice& c, int row, uint32_t* keys, float* chose
     }
   };
   each_key([&](int e) {
-    const uint32_t bits = bits_as<uint32_t>(c.scores[row][e] + 0.0f);
+    const float rank = c.sigmoids ? sigmoid(c.scores[row][e]) : c.scores[row][e];
+    const uint32_t bits = bits_as<uint32_t>(rank + (c.bias ? c.bias[e] : 0.0f));
     return bits == ~0u ? 1 : bits >> 31 ? ~bits : bits | 1u << 31;
   });
-  float top = 0, total = 0;
+  float top = 0, total = c.sigmoids ? 1e-20f : 0;
   for (int i = 0; i < used; ++i) {
     const uint32_t best = wave_largest(own), expert = ~wave_largest(own == best ? ~own_expert : 0);
     const float score = bits_as<float>(best >> 31 ? best ^ 1u << 31 : ~best);
     top = i ? top : score;
-    const float weight = expf(score - top);
+    const float weight = c.sigmoids ? sigmoid(c.scores[row][expert]) : expf(score - top);
     total += weight;
     if (i % 32 == lane) chosen[i] = float(expert), chosen[used + i] = weight;
     if (int(expert % 32) == lane && i + 1 < used)
@@ -137,12 +144,12 @@ size_t shared_bytes_for(const Choice& c) {
 
 }  // namespace
 
-void launch_route(const Step& step, const strata_op& op) {
-  const Choice c{op.in[0], op.scale, op.out};
-  step.launch(route, step.rows, 32, shared_bytes_for(c), c, Placement{}, Routes{}, nullptr, nullptr);
+void launch_route(const Step& step, const strata_op& op, const float* bias) {
+  const Choice c(op, bias);
+  step.launch(route, step.rows, 32, shared_bytes_for(c), c, Placement{}, Routes{}, nullptr);
 }
 
-Routes find_routes(Step& step, const strata_op* chooser, const strata_op& routed, const strata_op* shared) {
+Routes find_routes(Step& step, const Chooser& chooser, const strata_op& routed, const strata_op* shared) {
   const int used = routed.in[1].width / 2;
   const Routes routes{step.allocate<Route>(step.decode_rows * (used + 1)),
                       step.allocate<Route>(size_t(step.rows) * used), used, step.decode_rows,
@@ -168,9 +175,8 @@ Routes find_routes(Step& step, const strata_op* chooser, const strata_op& routed
     p.strides[m] = routed.weights[m].stride;
     if (shared) p.shared.matrices[m] = static_cast<const uint8_t*>(shared->weights[m].data);
   }
-  const Choice c =
-      chooser ? Choice{chooser->in[0], chooser->scale, chooser->out} : Choice{{}, 0, routed.in[1]};
-  step.launch(route, step.rows, 32, shared_bytes_for(c), c, p, routes, step.batch.signals, step.batch.ticket);
+  const Choice c = chooser.op ? Choice(*chooser.op, chooser.bias) : Choice(routed.in[1]);
+  step.launch(route, step.rows, 32, shared_bytes_for(c), c, p, routes, step.batch.signals);
   return routes;
 }
 

@@ -20,8 +20,14 @@ struct Routes {
   }
 };
 
+// A ROUTE op, or none.
+struct Chooser {
+  const strata_op* op = nullptr;
+  const float* bias = nullptr;
+};
+
 // Does the ROUTE op if there is one, and posts the misses of `routed`.
-Routes find_routes(Step& step, const strata_op* route, const strata_op& routed, const strata_op* shared);
+Routes find_routes(Step& step, const Chooser& route, const strata_op& routed, const strata_op* shared);
 
 // A whole block waits for the host's share. Returns false if the step is over instead.
 STRATA_INLINE bool await_host(const Batch& batch, volatile strata_mailbox* mailbox) {

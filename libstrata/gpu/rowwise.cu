@@ -104,7 +104,7 @@ __global__ void norm(HyperWrite write, View x, const float* weight, int weight_c
 int threads_for(int width) { return std::min(512, round_up(divide_up(width, 5), 32)); }
 
 // The ops in which a thread makes one value.
-__global__ void elementwise(uint32_t kind, View a, View b, const float* bias, int parts,
+__global__ void elementwise(uint32_t kind, View a, View b, const float* weight, int parts,
                             const int* output_rows, int first_row, View out) {
   await_inputs();
   const int row = first_row + blockIdx.x, i = blockIdx.y * blockDim.x + threadIdx.x;
@@ -112,7 +112,7 @@ __global__ void elementwise(uint32_t kind, View a, View b, const float* bias, in
   float value = 0;
   switch (kind) {
     case STRATA_OP_ADD:
-      value = out[row][i] + (bias ? bias[i] : a[row][i]);
+      value = out[row][i] + (weight ? weight[i] : a[row][i]);
       break;
     case STRATA_OP_SILU:
       value = silu(a[row][i]);
@@ -121,6 +121,11 @@ __global__ void elementwise(uint32_t kind, View a, View b, const float* bias, in
       value = a[output_rows[row]][i];
       break;
     case STRATA_OP_JOIN: {
+      if (weight) {
+        const int column = int(weight[i]);
+        value = column < a.width ? a[row][column] : b[row][column - a.width];
+        break;
+      }
       const int part = i / (out.width / parts), within = i % (out.width / parts);
       value = within < a.width ? a[row][within] : b[row][part * (b.width / parts) + within - a.width];
       break;

@@ -7,7 +7,7 @@ namespace {
 constexpr int kThreads = 256, kBlockKeys = 512;
 
 struct Select {
-  View queries, keys, out;
+  View queries, keys, shares, out;
   int heads, block;
   uint32_t format;
   size_t state_offset;
@@ -56,14 +56,18 @@ __global__ void score(Select s, const Row* rows, int first_row, int each, uint32
               fmaf(key.lane[n], bits_as<float>(halves[n / 4].word[n % 4]), dots[h]);
         }
       }
-      STRATA_UNROLL for (int h = 0; h < 4; ++h) total +=
-          fmaxf(wave_sum(dots[h], 4), 0.0f);  // also turns a NaN into 0
+      STRATA_UNROLL for (int h = 0; h < 4; ++h) {
+        const float share = head + h < s.shares.width ? s.shares[first_row + blockIdx.x][head + h] : 1;
+        total = fmaf(share, fmaxf(wave_sum(dots[h], 4), 0.0f), total);
+      }
     }
-    if (index < end && threadIdx.x % 4 == 0) scores[blockIdx.x * stride + index] = bits_as<uint32_t>(total);
+    const uint32_t bits = bits_as<uint32_t>(total);
+    if (index < end && threadIdx.x % 4 == 0)
+      scores[blockIdx.x * stride + index] = bits >> 31 ? ~bits : bits | 1u << 31;
   }
 }
 
-// A block finds its row's lowest kept score a byte at a time, since scores that are not negative sort as
+// A block finds its row's lowest kept score a byte at a time, since score() writes them to sort as
 // integers. It then writes the best blocks in rising order; of equal scores, the earlier block wins.
 __global__ void choose(Select s, const Row* rows, int first_row, const uint32_t* scores, size_t stride) {
   __shared__ int counts[256], found[2];
@@ -102,7 +106,8 @@ __global__ void choose(Select s, const Row* rows, int first_row, const uint32_t*
 }  // namespace
 
 Runner prepare_select(const strata_op& op, Loader&) {
-  const Select s{op.in[0], op.in[1], op.out, int(op.heads), int(op.step), op.cache, op.state_offset};
+  const Select s{op.in[0],      op.in[1],     op.in[2], op.out,
+                 int(op.heads), int(op.step), op.cache, op.state_offset};
   return [s](Step& step) {
     step.launch(store, step.rows, 32, 0, s, step.batch.rows);
     if (!s.out.width) return;

@@ -223,10 +223,11 @@ inline bool same_view(const strata_view& a, const strata_view& b) {
 }
 
 void launch_elementwise(const Step& step, const strata_op& op, const float* bias, int first_row = 0);
-void launch_route(const Step& step, const strata_op& op);
+void launch_route(const Step& step, const strata_op& op, const float* bias);
 void launch_widen(const Step& step, const strata_weight& weight, float* out);
 
 constexpr int kWidestHead = 256, kWidestDeltaHead = 128, kMostExperts = 4096;
+constexpr int kWidestLatent = 576, kWidestLatentValue = 512;
 
 // The engine has checked an op's shapes before any of these sees it.
 using Prepare = Runner(const strata_op& op, Loader& loader);
