@@ -12,7 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from common import Row, alternate, compare, compile_c, print_table, timed
 
@@ -170,8 +169,8 @@ def busy_thread(open_model: Opener, rounds: int) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as folder:
         flags = "-shared", "-fPIC", f"-I{DIRECTORY / 'include'}"
         # In C, because a Python Backend would take the GIL for every step.
-        device = {"devices": [Device(str(compile_c("sleeping_device.c", Path(folder), *flags)))]}
-        with patch("strata._loading.choose_backend", return_value=device), open_model() as model:
+        device = Device(str(compile_c("sleeping_device.c", Path(folder), *flags)))
+        with open_model(device=device) as model:
             beside, alone = alternate(rounds, rate_beside_spinner, rate)
     yield compare("beside a busy thread, 5 ms steps", beside, alone, 0.9, 0.98)
 

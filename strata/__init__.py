@@ -20,7 +20,9 @@ from strata._errors import (
     TemplateError,
 )
 from strata._events import Done, Event, Logprob, Progress, Reasoning, Reply, Text, Timings, ToolCall, Usage
+from strata._loading import plan
 from strata._model import Model
+from strata._planning import Plan
 from strata._scheduling import Stats
 from strata.speculative import Drafter, DraftStats, SpeculativeDecoder
 
@@ -38,6 +40,7 @@ __all__ = [
     "Model",
     "ModelFileError",
     "OutOfMemoryError",
+    "Plan",
     "Progress",
     "Reasoning",
     "Reply",
@@ -54,6 +57,7 @@ __all__ = [
     "ToolCall",
     "Usage",
     "backends",
+    "plan",
     "quant",
     "speculative",
 ]

@@ -4,17 +4,17 @@ import os
 import threading
 from collections.abc import Sequence as SequenceOf
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from strata._compiling import CompiledProgram
 from strata._errors import BackendError, ClosedError
 from strata._native import call, ffi, lib, new
-from strata._program import Program, Value, Weight
+from strata._program import Program
 from strata._sampler import Sampler
-from strata.backends._table import FLAGS, Table
+from strata.backends._table import Table
 
 Tokens: TypeAlias = NDArray[np.int32]
 PAGE_TOKENS: int = lib.STRATA_PAGE_TOKENS
@@ -23,13 +23,16 @@ PAGE_TOKENS: int = lib.STRATA_PAGE_TOKENS
 class Machine(NamedTuple):
     threads: int
     memory: int
+    free_memory: int
     cpu_builds: list[str]
 
 
 def machine() -> Machine:
     found = new("strata_machine")
     call(lib.strata_machine_describe, found)
-    return Machine(found.threads, found.memory, ffi.string(found.cpu_builds).decode().split())
+    return Machine(
+        found.threads, found.memory, found.free_memory, ffi.string(found.cpu_builds).decode().split()
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +54,9 @@ class Device:
         return common | {"library": ffi.new("char[]", os.fsencode(self.source))}
 
     def describe(self) -> "DeviceInfo":
+        if isinstance(self.source, Table):  # the engine would close it
+            table = self.source.struct
+            return DeviceInfo(self.source.name, table.available(table.self) if table.available else 0, False)
         fields, info = self.fields(), new("strata_device_info")
         call(lib.strata_device_describe, ffi.new("strata_device*", fields), info)
         name = ffi.string(info.name).decode(errors="replace")
@@ -59,42 +65,8 @@ class Device:
 
 class DeviceInfo(NamedTuple):
     name: str
-    available: int
+    available: int  # 0 if it computes in the host's memory
     integrated: bool
-
-
-class CompiledProgram:
-    """A program as the arrays of `strata_config`."""
-
-    def __init__(self, program: Program) -> None:
-        self._buffers, widths = program.allocate()
-        self.files: dict[Path, int] = {}
-        self.widths = ffi.new("uint32_t[]", widths)
-        self.ops = ffi.new("strata_op[]", len(program.instructions))
-        self.trunk_ops = program.draft_begin or len(self.ops)
-        self._constants: list[Any] = []
-        for i, op in enumerate(program.instructions):
-            self.ops[i] = {
-                "size": ffi.sizeof("strata_op"),
-                "kind": getattr(lib, f"STRATA_OP_{op.kind.upper()}"),
-                "flags": sum(flag for name, flag in FLAGS.items() if op.parameters.get(name)),
-                "out": self._view(op.out),
-                "in": [self._view(value) for value in op.inputs],
-                "weights": [self._weight(weight) for weight in op.weights],
-                **{name: value for name, value in op.parameters.items() if name not in FLAGS},
-            }
-
-    def _view(self, value: Value | None) -> tuple[int, ...]:
-        return (self._buffers[value.buffer], value.offset, value.width) if value else ()
-
-    def _weight(self, weight: Weight | None) -> tuple[Any, ...]:
-        if not weight:
-            return ()
-        shape = (weight.format.id, weight.count, weight.rows, weight.columns, weight.stride)
-        if isinstance(weight.source, Path):
-            return (*shape, weight.offset, ffi.NULL, self.files.setdefault(weight.source, len(self.files)))
-        self._constants.append(ffi.from_buffer(weight.source))
-        return (*shape, 0, self._constants[-1] + weight.offset)
 
 
 class Sequence:
@@ -180,11 +152,9 @@ class Engine:
         self._tables = [device.source for device in devices if isinstance(device.source, Table)]
         self._handle = None
         compiled = CompiledProgram(program)
-        paths = [ffi.new("char[]", os.fsencode(path)) for path in compiled.files]
         device_fields = [device.fields() for device in devices]
         pointers = {
             "expert_scores": ffi.new("float[]", list(expert_scores)),
-            "files": ffi.new("char*[]", paths),
             "cpu": ffi.new("char[]", cpu.encode()) if cpu else ffi.NULL,
             "devices": ffi.new("strata_device[]", device_fields),
         }
@@ -195,17 +165,12 @@ class Engine:
             max_rows=max_rows,
             max_outputs=max_outputs,
             state_limit=state_limit,
-            file_count=len(paths),
-            buffer_count=len(compiled.widths),
-            op_count=compiled.trunk_ops,
-            draft_op_count=len(compiled.ops) - compiled.trunk_ops,
             device_count=len(devices),
             flags=repeatable * lib.STRATA_REPEATABLE,
             slice_rows=slice_rows,
             expert_ram=expert_ram,
             expert_score_count=len(expert_scores),
-            buffer_widths=compiled.widths,
-            ops=compiled.ops,
+            **compiled.fields,
             **pointers,
         )
         handle = ffi.new("strata_engine**")
@@ -263,6 +228,12 @@ class Engine:
     @property
     def state_bytes(self) -> int:
         return int(self.describe().state_bytes)
+
+    def counters(self) -> dict[str, Any]:
+        """The fields of `strata_engine_info` that change."""
+        info = self.describe()
+        names = [name for name, _ in ffi.typeof(info[0]).fields]
+        return {name: getattr(info, name) for name in ("state_bytes", *names[names.index("experts") :])}
 
     def expert_scores(self) -> NDArray[np.float32]:
         scores = np.empty(self.describe().experts, np.float32)

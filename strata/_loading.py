@@ -1,90 +1,130 @@
-"""From a model's name and a few limits to a running engine."""
+"""From a model's name and a few limits to a plan, and to a running engine."""
 
 import logging
 import os
-import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Literal
 
-from strata._engine import PAGE_TOKENS, Device, Engine, machine
-from strata._errors import BackendError, ModelFileError, OutOfMemoryError
-from strata._gguf import Pack
+from strata._devices import DeviceChoice, find_devices
+from strata._engine import Engine, machine
+from strata._errors import ModelFileError, OutOfMemoryError
+from strata._events import Progress
+from strata._footprint import Ruler
+from strata._gguf import Pack, open_pack
+from strata._heads import parse_mtp, with_head
 from strata._options import check_number
-from strata._program import KvFormat
+from strata._planning import OUTPUTS, Limits, Plan, plan_cards, plan_host
+from strata._program import KvFormat, Program
+from strata._sizes import parse_bytes
+from strata._source import resolve
+from strata._source.heads import head_advice
 from strata.architectures import _describe
-from strata.backends import Backend, NumpyBackend
-from strata.backends._table import Table
 
 logger = logging.getLogger("strata")
 
 LONGEST_CONTEXT = 1 << 24
-_UNITS = {"": 1, "b": 1} | {
-    f"{p}{i}b": base**n for n, p in enumerate("kmgt", 1) for i, base in (("", 1000), ("i", 1024))
-}
 
 
-def parse_bytes(name: str, size: int | str, whole: int) -> int:
-    """A size such as "24GiB". A negative one leaves that much of `whole` free."""
-    if isinstance(size, str):
-        match = re.fullmatch(r"\s*(-?\d+(?:\.\d+)?)\s*([a-z]*)\s*", size.lower())
-        if not match or match[2] not in _UNITS:
-            raise ValueError(f'{name} must be a size such as "16GiB", not {size!r}')
-        size = int(float(match[1]) * _UNITS[match[2]])
-    count: int = check_number(name, size, int, -(2**62), 2**62)
-    return max(0, whole + count if count < 0 else count)
+@contextmanager
+def _naming(pack: Pack) -> Iterator[None]:
+    """The engine does not know whose program it refuses."""
+    try:
+        yield
+    except ModelFileError as error:
+        raise ModelFileError(f"{pack.paths[0]}: {str(error).removeprefix(f'{pack.paths[0]}: ')}") from None
 
 
-def choose_backend(device: str | Backend) -> dict[str, Any]:
-    """The arguments of `Engine` that select a device."""
-    if isinstance(device, Backend):
-        return {"devices": [Device(Table(device))]}
-    if not isinstance(device, str):
-        raise TypeError(f"device must be a name or a Backend, not {type(device).__name__}")
-    if device == "numpy":
-        return {"devices": [Device(Table(NumpyBackend()))]}
-    name, _, build = device.partition(":")
-    if name in ("cuda", "hip"):
-        return {"devices": [Device(name, int(build or 0))], "max_rows": 4096}
-    if device != "auto" and name != "cpu":
-        raise BackendError(f'there is no backend for the device {device!r}; this build has "cpu" and "numpy"')
-    return {"cpu": build or None}
+class Loader:
+    """It checks its arguments at once, before any download."""
 
+    def __init__(
+        self,
+        device: DeviceChoice,
+        context: int | None,
+        kv: KvFormat,
+        vram: int | str | None,
+        ram: int | str | None,
+        threads: int | None,
+        repeatable: bool = False,
+    ) -> None:
+        if kv not in ("int8", "f16"):
+            raise ValueError(f'kv must be "int8" or "f16", not {kv!r}')
+        if not isinstance(repeatable, bool):
+            raise TypeError(f"repeatable must be True or False, not {repeatable!r}")
+        if vram is not None:
+            parse_bytes("vram", vram, 0)
+        host = machine()
+        memory = host.memory if ram is None else parse_bytes("ram", ram, host.memory)
+        self._limits = Limits(
+            0 if context is None else check_number("context", context, int, 1, LONGEST_CONTEXT),
+            context is not None,
+            host.threads if threads is None else check_number("threads", threads, int, 1, 1024),
+            memory,
+            host.free_memory if ram is None else memory,
+        )
+        self._kv, self._repeatable = kv, repeatable
+        self._card_is_optional = device == "auto" and vram is None
+        devices, self._cpu = find_devices(device)
+        self._devices = [found.within(vram) for found in devices]
 
-def engine_opener(
-    *, device: str | Backend, context: int | None, kv: KvFormat, ram: int | str | None, threads: int | None
-) -> Callable[[Pack], tuple[Engine, int]]:
-    """Check the arguments now, before any download. The result opens an engine, and gives its context too."""
-    if kv not in ("int8", "f16"):
-        raise ValueError(f'kv must be "int8" or "f16", not {kv!r}')
-    context = None if context is None else check_number("context", context, int, 1, LONGEST_CONTEXT)
-    threads = 0 if threads is None else check_number("threads", threads, int, 1, 1024)
-    backend = choose_backend(device)
-    memory = machine().memory
-    memory = memory if ram is None else parse_bytes("ram", ram, memory)
-
-    def open_engine(pack: Pack) -> tuple[Engine, int]:
-        file, program = _describe(pack, kv)
-        if context and context > file.context:
+    def plan(self, pack: Pack) -> tuple[Program, Plan, dict[str, Any]]:
+        file, program = _describe(pack, self._kv)
+        limits = replace(self._limits, context=self._limits.context or min(file.context, LONGEST_CONTEXT))
+        if limits.context > file.context:
             logger.warning(
-                "the model was trained on %d tokens, and may degrade before %d", file.context, context
+                "the model was trained on %d tokens, and may degrade before %d", file.context, limits.context
             )
-        # Weights are mapped, so the system can page them; state gets a quarter even if they do not all fit.
-        limit = max(int(0.9 * memory) - sum(map(os.path.getsize, pack.paths)), memory // 4, 1)
-        try:
-            engine = Engine(
-                program, context=context or file.context, threads=threads, state_limit=limit, **backend
-            )
-        except ModelFileError as error:  # the engine does not know whose program it is
-            file.refuse(str(error).removeprefix(f"{pack.paths[0]}: "))
-        room = limit - engine.bytes_for(0)
-        fits = room // engine.page_bytes * PAGE_TOKENS if engine.page_bytes else LONGEST_CONTEXT * (room >= 0)
-        if fits < (context or 1):
-            needed = engine.bytes_for(context or 1)
-            engine.close()
-            raise OutOfMemoryError(
-                f"a context of {context or 1:,} tokens needs {needed:,} bytes of state, and memory leaves "
-                f"room for {limit:,}, or {max(fits, 0):,} tokens: lower `context`, or raise `ram`"
-            )
-        return engine, context or min(file.context, fits)
+        with _naming(pack):
+            ruler = Ruler(program)
+        plan, options = self._place(ruler, limits)
+        if not pack.head:
+            advice = head_advice(pack.metadata["general.architecture"])
+            plan = replace(plan, notes=[*plan.notes, f"There is no MTP head; {advice}"])
+        return program, plan, options
 
-    return open_engine
+    def _place(self, ruler: Ruler, limits: Limits) -> tuple[Plan, dict[str, Any]]:
+        if not any(found.info.available for found in self._devices):
+            plan, options = plan_host(ruler, limits)
+            return plan, options | {"devices": [found.device for found in self._devices]}
+        try:
+            return plan_cards(ruler, limits, self._devices)
+        except OutOfMemoryError as error:
+            if not self._card_is_optional:
+                raise
+            plan, options = plan_host(ruler, limits)
+            logger.warning("the model runs on the CPU, since %s", error)
+            return replace(plan, notes=[*plan.notes, f"The card is not used, since {error}."]), options
+
+    def open(self, pack: Pack, expert_scores: Sequence[float]) -> tuple[Engine, Plan]:
+        program, plan, options = self.plan(pack)
+        with _naming(pack):
+            engine = Engine(
+                program,
+                context=plan.context,
+                threads=plan.threads,
+                max_outputs=OUTPUTS,
+                cpu=self._cpu,
+                repeatable=self._repeatable,
+                expert_scores=expert_scores,
+                **options,
+            )
+        return engine, plan
+
+
+def plan(
+    source: str | os.PathLike[str],
+    *,
+    device: DeviceChoice = "auto",
+    context: int | None = None,
+    kv: Literal["int8", "f16"] = "int8",
+    vram: int | str | None = None,
+    ram: int | str | None = None,
+    threads: int | None = None,
+    mtp: str | os.PathLike[str] | None = "auto",
+    progress: Callable[[Progress], None] | None = None,
+) -> Plan:
+    """Where a `Model` with these arguments would put its parts. No weight is loaded."""
+    loader, head = Loader(device, context, kv, vram, ram, threads), parse_mtp(mtp)
+    return loader.plan(with_head(open_pack(resolve(source, progress)), head, progress))[1]

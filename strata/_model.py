@@ -16,16 +16,19 @@ from strata._conversation.session import AsyncSession, Session
 from strata._conversation.stream import Stream, finish
 from strata._conversation.threads import in_thread
 from strata._conversation.turn import Request
+from strata._devices import DeviceChoice
 from strata._events import Progress, Reply
+from strata._expert_scores import ExpertScores
 from strata._gguf import open_pack
 from strata._heads import parse_mtp, with_head
-from strata._loading import engine_opener, parse_bytes
+from strata._loading import Loader
 from strata._options import ChatOptions, Options, check_number, check_options
+from strata._planning import Plan
 from strata._runtime import Runtime
 from strata._scheduling import Job, Stats
+from strata._sizes import parse_bytes
 from strata._source import resolve
 from strata._text import Tokenizer
-from strata.backends import Backend
 
 TokenIds = Sequence[int] | NDArray[np.integer[Any]]
 
@@ -35,13 +38,16 @@ class Model:
 
     Args:
         source: a GGUF (any shard), a folder, "org/repo" or "org/repo:Q4_K_M". Safetensors are converted once.
-        device: "auto", "cpu", one build of it such as "cpu:avx2", "numpy", or a `Backend`.
+        device: "auto" (a GPU if there is one), "cuda:0", "hip:0", a list of two cards, "cpu", one build of it
+            such as "cpu:avx2", "numpy", or a `Backend`.
         context: the most tokens in one sequence. None: the model's own, as far as memory allows.
         kv: how attention's keys and values are stored.
-        ram: the memory to plan with, such as "16GiB", or "-2GiB" to leave that much. None: all there is.
+        vram: the most to take of each card, such as "16GiB", or "-2GiB" to leave that much. None: all.
+        ram: the same for the host's memory.
         threads: None: one for each core that affinity and cgroups allow.
+        repeatable: the card computes every expert, so that timing never changes a bit. It can be slower.
         mtp: the MTP head that drafts: "auto" (one inside or beside the file), a path, a hub name, or None.
-        cache_dir: a folder for prefixes that outlive the process, within `cache_size`.
+        cache_dir: a folder for prefixes (within `cache_size`) and expert scores that outlive the process.
         progress: is told how far a download or a conversion has come.
     """
 
@@ -49,17 +55,19 @@ class Model:
         self,
         source: str | os.PathLike[str],
         *,
-        device: str | Backend = "auto",
+        device: DeviceChoice = "auto",
         context: int | None = None,
         kv: Literal["int8", "f16"] = "int8",
+        vram: int | str | None = None,
         ram: int | str | None = None,
         threads: int | None = None,
+        repeatable: bool = False,
         mtp: str | os.PathLike[str] | None = "auto",
         cache_dir: str | os.PathLike[str] | None = None,
         cache_size: int | str = "16GiB",
         progress: Callable[[Progress], None] | None = None,
     ) -> None:
-        open_engine = engine_opener(device=device, context=context, kv=kv, ram=ram, threads=threads)
+        loader = Loader(device, context, kv, vram, ram, threads, repeatable)
         folder = None if cache_dir is None else Path(cache_dir).expanduser().absolute()
         cache_bytes = parse_bytes("cache_size", cache_size, 0)
         head = parse_mtp(mtp)
@@ -67,7 +75,9 @@ class Model:
         pack = with_head(open_pack(resolve(source, progress)), head, progress)
         with ThreadPoolExecutor(1, "strata-tokenizer") as pool:  # the engine opens without the GIL
             tokenizer = pool.submit(Tokenizer, pack.metadata)
-            self._runtime = Runtime(pack, *open_engine(pack), tokenizer, folder, cache_bytes)
+            scores = ExpertScores(folder, pack) if folder else None
+            engine, self._plan = loader.open(pack, scores.read() if scores else ())
+            self._runtime = Runtime(pack, engine, self._plan.context, tokenizer, folder, cache_bytes, scores)
 
     def __enter__(self) -> Self:
         return self
@@ -90,6 +100,11 @@ class Model:
     def context(self) -> int:
         """The most tokens in one sequence: a prompt and its reply."""
         return self._runtime.context
+
+    @property
+    def plan(self) -> Plan:
+        """Where its parts lie. Print it for a table."""
+        return self._plan
 
     @property
     def end_tokens(self) -> frozenset[int]:

@@ -1,6 +1,5 @@
 """The parts of a loaded model, which Model, its Sessions and their streams all work through."""
 
-import hashlib
 import logging
 import os
 import time
@@ -17,7 +16,9 @@ import numpy as np
 from strata._chat import Dialect, Guides, Tool
 from strata._engine import Engine, Tokens
 from strata._errors import ContextOverflowError, ModelFileError
-from strata._gguf import Pack, Tensor
+from strata._expert_scores import ExpertScores
+from strata._gguf import Pack
+from strata._gguf.fingerprint import fingerprint
 from strata._options import ChatOptions, sampling_defaults
 from strata._scheduling import Job, PrefixCache, Scheduler
 from strata._storage import DiskArchive
@@ -33,19 +34,6 @@ def deadline_for(timeout: float | None) -> float:
     return float("inf") if timeout is None else time.monotonic() + timeout
 
 
-def _fingerprint(tensors: Mapping[str, Tensor]) -> str:
-    digest = hashlib.sha256()
-    for name, tensor in sorted(tensors.items()):
-        digest.update(f"{name} {tensor.format.name} {tensor.shape}".encode())
-        try:
-            with tensor.path.open("rb") as file:
-                file.seek(tensor.offset + tensor.nbytes // 2)
-                digest.update(file.read(min(tensor.nbytes // 2, 1024)))
-        except OSError as error:
-            raise ModelFileError(f"{tensor.path}: cannot be read: {error.strerror}") from error
-    return digest.hexdigest()
-
-
 class Runtime:
     """It takes the engine over, and closes it when it is closed, collected or left over at exit."""
 
@@ -57,6 +45,7 @@ class Runtime:
         tokenizer: Future[Tokenizer],
         cache_dir: Path | None,
         cache_bytes: int,
+        scores: ExpertScores | None,
     ) -> None:
         try:
             self.engine, self.context, self.path = engine, context, pack.paths[0]
@@ -81,7 +70,7 @@ class Runtime:
             if cache_dir:
                 owner = f"{self.fingerprint[:24]}-{self.head_fingerprint[:12]}"
                 archive = DiskArchive(cache_dir, cache_bytes, owner, engine)
-            self.scheduler = Scheduler(engine, PrefixCache(archive))
+            self.scheduler = Scheduler(engine, PrefixCache(archive), scores.write if scores else None)
         except BaseException:
             engine.close()
             raise
@@ -93,13 +82,12 @@ class Runtime:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Tells models apart, and fine-tunes of one model too, without reading all of their weights."""
-        return _fingerprint(self._tensors)
+        return fingerprint(self._tensors)
 
     @cached_property
     def head_fingerprint(self) -> str:
         """State includes the head's, so it serves only a Model with the same head, or with none."""
-        return _fingerprint(self._head)
+        return fingerprint(self._head)
 
     def render(
         self, messages: Sequence[Any], tools: Sequence[Tool], options: ChatOptions, *, for_reply: bool = True

@@ -31,7 +31,7 @@ _HEADER = struct.Struct("<8sIIQIQ")
 _LONGEST_DESCRIPTION = 1 << 30
 
 
-def _write(path: Path, magic: bytes, description: Any, state: Bytes | None) -> None:
+def write_file(path: Path, magic: bytes, description: Any, state: Bytes | None) -> None:
     text, data = json.dumps(description).encode(), memoryview(b"") if state is None else state.data
     with claim(path) as draft:
         with draft.path.open("r+b") as file:
@@ -41,7 +41,7 @@ def _write(path: Path, magic: bytes, description: Any, state: Bytes | None) -> N
         draft.publish()
 
 
-def _read(path: Path, magic: bytes, *, with_state: bool = True) -> tuple[Any, Bytes | None]:
+def read_file(path: Path, magic: bytes, *, with_state: bool = True) -> tuple[Any, Bytes | None]:
     def refuse(cause: str) -> NoReturn:
         raise SessionFileError(f"{path}: {cause}")
 
@@ -88,11 +88,11 @@ class SavedSession:
         description = {
             name: getattr(self, name) for name in ("fingerprint", "head", "model", "messages", "options")
         }
-        _write(path, SESSION, description, self.state)
+        write_file(path, SESSION, description, self.state)
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        description, state = _read(path, SESSION)
+        description, state = read_file(path, SESSION)
         match description:
             case {
                 "fingerprint": str(fingerprint),
@@ -119,7 +119,7 @@ class DiskArchive:
         self._index: dict[Path, tuple[Tokens, int]] = {}  # each file's tokens, and the fewest that it serves
         for path in self._folder.glob("*.prefix"):
             with suppress(SessionFileError, KeyError, TypeError, ValueError, OverflowError):
-                description, _ = _read(path, PREFIX, with_state=False)
+                description, _ = read_file(path, PREFIX, with_state=False)
                 self._index[path] = (
                     np.array(description["tokens"], np.int32).ravel(),
                     int(description["floor"]),
@@ -131,7 +131,7 @@ class DiskArchive:
             if lengths[path] < max(longer_than + self.SHORTEST, self._index[path][1]):
                 continue
             try:
-                state = _read(path, PREFIX)[1]
+                state = read_file(path, PREFIX)[1]
                 sequence = self._engine.restore(np.empty(0, np.uint8) if state is None else state)
                 if sequence.floor <= shared_length(sequence.tokens(), prompt):
                     with suppress(OSError):
@@ -155,7 +155,7 @@ class DiskArchive:
             return
         path = self._folder / f"{hashlib.sha256(tokens.data).hexdigest()[:32]}.prefix"
         try:
-            _write(path, PREFIX, {"tokens": tokens.tolist(), "floor": floor}, sequence.export())
+            write_file(path, PREFIX, {"tokens": tokens.tolist(), "floor": floor}, sequence.export())
             for other, (length, old, lowest) in shared.items():
                 if other != path and length == len(old) and floor <= lowest:
                     self._remove(other)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import strata
-from strata._loading import choose_backend
+from strata._devices import find_devices
 
 
 def measure(path, name, rows, kv, device, longest=None):
@@ -15,7 +15,9 @@ def measure(path, name, rows, kv, device, longest=None):
         with strata.Model(path, device=device, kv=kv, context=2048) as model:
             mean = kl.prompt_kl(model, texts)
     else:
-        with kl.open_engine(path, kv, max_outputs=8, **choose_backend(device)) as engine:
+        with kl.open_engine(
+            path, kv, max_outputs=8, devices=[found.device for found in find_devices(device)[0]]
+        ) as engine:
             mean = kl.decode_kl(engine, texts)
     print(f"{name} on {device}, {kv} KV, {rows} rows: mean KL {mean:.2e}")
     return mean

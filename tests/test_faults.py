@@ -131,9 +131,9 @@ def test_bad_state_from_disk_fails_one_request_and_is_then_forgotten(mini_path, 
         text = prose(model, 200)
         expected = ask(model, text).tokens
     for path in tmp_path.rglob("*.prefix"):
-        description, state = strata._storage._read(path, strata._storage.PREFIX)
+        description, state = strata._storage.read_file(path, strata._storage.PREFIX)
         state[24 + 4 * len(description["tokens"]) :] = 0xFF
-        strata._storage._write(path, strata._storage.PREFIX, description, state)
+        strata._storage.write_file(path, strata._storage.PREFIX, description, state)
     with strata.Model(mini_path, threads=1, cache_dir=tmp_path) as model:
         with pytest.raises(strata.BackendError, match="not a finite number"):
             ask(model, text)

@@ -1,8 +1,11 @@
 // The functions of strata.h. No exception gets past them.
 #include <cstdio>
 
+#include <set>
+
 #include "engine/engine.h"
 #include "engine/failure.h"
+#include "engine/ops.h"
 #include "quant/decode.h"
 #include "quant/encode.h"
 
@@ -60,7 +63,8 @@ strata_status strata_quantize(uint32_t format, const float* values, uint64_t cou
 
 strata_status strata_machine_describe(strata_machine* machine, strata_error* error) {
   return guard(error, [&] {
-    sized(machine, "strata_machine") = {sizeof *machine, os::usable_cores(), os::usable_memory(), {}};
+    sized(machine, "strata_machine") = {
+        sizeof *machine, os::usable_cores(), os::usable_memory(), os::free_memory(), {}};
     std::string names;
     for (const std::string& build : os::cpu_builds()) names += (names.empty() ? "" : " ") + build;
     names.copy(machine->cpu_builds, sizeof machine->cpu_builds - 1);
@@ -73,6 +77,21 @@ strata_status strata_device_describe(const strata_device* device, strata_device_
     Pool pool(1);
     const strata_backend* table = sized(device, "strata_device").backend;
     (table ? Device(*table) : Device(*device, pool.as_host())).describe(sized(info, "strata_device_info"));
+  });
+}
+
+strata_status strata_program_measure(const strata_config* config, uint64_t* page_bytes,
+                                     uint64_t* recurrent_bytes, strata_error* error) {
+  return guard(error, [&] {
+    require_given(page_bytes), require_given(recurrent_bytes);
+    const Program program(sized(config, "strata_config"));
+    std::set<uint32_t> named;
+    for (const strata_op& op : program.ops()) {
+      const StateNeed need = state_need(op);
+      page_bytes[op.index] = recurrent_bytes[op.index] = 0;
+      if (!op.state || named.insert(op.state).second)
+        (need.paged ? page_bytes : recurrent_bytes)[op.index] = need.padded_bytes();
+    }
   });
 }
 

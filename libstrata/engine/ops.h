@@ -15,6 +15,8 @@ void check_op(const strata_op& op);
 struct StateNeed {
   bool paged;
   uint64_t bytes;  // in each page, or in each sequence
+
+  uint64_t padded_bytes() const { return (bytes + 63) / 64 * 64; }
 };
 
 StateNeed state_need(const strata_op& op);

@@ -186,6 +186,15 @@ uint64_t usable_memory() {
   return uint64_t(bytes);
 }
 
+uint64_t free_memory() {
+  std::ifstream file("/proc/meminfo");
+  uint64_t kib = 0;
+  for (std::string word; file >> word;) {
+    if (word == "MemAvailable:" && file >> kib) return std::min(kib << 10, usable_memory());
+  }
+  return usable_memory();
+}
+
 void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();

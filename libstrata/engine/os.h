@@ -41,6 +41,7 @@ std::vector<std::string> cpu_builds();
 // Physical cores and memory, within this process's affinity and cgroups.
 uint32_t usable_cores();
 uint64_t usable_memory();
+uint64_t free_memory();  // the part of that which other processes leave
 
 // Tells the processor that this thread is spinning.
 void relax();

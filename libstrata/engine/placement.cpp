@@ -58,7 +58,7 @@ void Placement::lay_out_state() {
       op.state_offset = op.state ? named.try_emplace(op.state, end).first->second : end;
       op.state_bytes = need.bytes;
       if (op.state_offset < end || !need.bytes) continue;
-      end += (need.bytes + 63) / 64 * 64;
+      end += need.padded_bytes();
       layout_hash = (layout_hash ^ (need.bytes << 8 | op.kind << 1)) * 0x100000001b3;
     }
   }

@@ -146,7 +146,7 @@ size_t shared_bytes_for(const Choice& c) {
 
 void launch_route(const Step& step, const strata_op& op, const float* bias) {
   const Choice c(op, bias);
-  step.launch(route, step.rows, 32, shared_bytes_for(c), c, Placement{}, Routes{}, nullptr);
+  step.launch(route, step.rows, 32, shared_bytes_for(c), c, Placement{}, Routes{}, nullptr, nullptr);
 }
 
 Routes find_routes(Step& step, const Chooser& chooser, const strata_op& routed, const strata_op* shared) {
@@ -176,7 +176,7 @@ Routes find_routes(Step& step, const Chooser& chooser, const strata_op& routed, 
     if (shared) p.shared.matrices[m] = static_cast<const uint8_t*>(shared->weights[m].data);
   }
   const Choice c = chooser.op ? Choice(*chooser.op, chooser.bias) : Choice(routed.in[1]);
-  step.launch(route, step.rows, 32, shared_bytes_for(c), c, p, routes, step.batch.signals);
+  step.launch(route, step.rows, 32, shared_bytes_for(c), c, p, routes, step.batch.signals, step.batch.ticket);
   return routes;
 }
 

@@ -208,13 +208,20 @@ typedef struct strata_engine_info {
 
 typedef struct strata_machine {
   uint32_t size;
-  uint32_t threads;    /* the default of strata_config.threads */
-  uint64_t memory;     /* bytes of RAM, within cgroup limits */
-  char cpu_builds[64]; /* those that this CPU can run, fastest first, separated by spaces */
+  uint32_t threads;     /* the default of strata_config.threads */
+  uint64_t memory;      /* bytes of RAM, within cgroup limits */
+  uint64_t free_memory; /* the part of that which other processes leave now */
+  char cpu_builds[64];  /* those that this CPU can run, fastest first, separated by spaces */
 } strata_machine;
 
 /* Describes the machine as this process may use it. */
 STRATA_API strata_status strata_machine_describe(strata_machine* machine, strata_error* error);
+
+/* Checks the program, and writes for each of its ops, the draft head's included, the bytes that it adds to a
+ * page and to recurrent state. Only the files, buffers and ops of `config` are used, and no weight is read.
+ */
+STRATA_API strata_status strata_program_measure(const strata_config* config, uint64_t* page_bytes,
+                                                uint64_t* recurrent_bytes, strata_error* error);
 
 /* Checks the program, maps its files, and places each op on a backend. */
 STRATA_API strata_status strata_engine_open(const strata_config* config, strata_engine** engine,

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from strata import StrataError
 
-COMMANDS = ("run", "chat", "batch", "serve", "convert", "bench", "doctor")
+COMMANDS = ("run", "chat", "batch", "serve", "plan", "convert", "bench", "doctor")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

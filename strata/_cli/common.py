@@ -14,16 +14,24 @@ SAMPLING = {
 }  # fmt: skip
 
 
-def add_model_arguments(parser: ArgumentParser) -> None:
+def add_model_arguments(parser: ArgumentParser, *, running: bool = True) -> None:
     parser.add_argument("model", help='a GGUF file, a folder, "org/repo" or "org/repo:Q4_K_M"')
     add = parser.add_argument_group("loading").add_argument
-    add("--device", default="auto")
+    add(
+        "--device",
+        default="auto",
+        type=lambda text: text.split(",") if "," in text else text,
+        help="auto (default), cpu, cuda:0, hip:0, two cards as hip:0,hip:1, or a plug-in's name",
+    )
     add("--context", type=int, help="the most tokens in a sequence (default: the model's own)")
     add("--kv", choices=["int8", "f16"], default="int8")
-    add("--ram", help="the memory to plan with, such as 16GiB")
+    add("--vram", help="the most to take of each card, such as 16GiB; --vram=-2GiB leaves that much free")
+    add("--ram", help="the same for the host's memory")
     add("--threads", type=int)
     add_mtp_argument(add)
-    add("--cache-dir", help="keep read prompts here for later runs")
+    if running:
+        add("--repeatable", action="store_true", help="the same bits on every run, at some cost in speed")
+        add("--cache-dir", help="keep read prompts and expert scores here for later runs")
 
 
 def add_mtp_argument(add: Callable[..., object]) -> None:
@@ -78,8 +86,8 @@ def progress_bars() -> Iterator[Callable[[strata.Progress], None]]:
 
 
 def model_options(arguments: Namespace) -> dict[str, Any]:
-    names = ("device", "context", "kv", "ram", "threads", "mtp", "cache_dir")
-    return {name: getattr(arguments, name) for name in names}
+    names = ("device", "context", "kv", "vram", "ram", "threads", "repeatable", "mtp", "cache_dir")
+    return {name: getattr(arguments, name) for name in names if name in arguments}
 
 
 def open_model(arguments: Namespace) -> strata.Model:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import strata
 from strata._cli import common
-from strata._loading import parse_bytes
 from strata._options import check_number
+from strata._sizes import parse_bytes
 from strata.openai import app
 
 

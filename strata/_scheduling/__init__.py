@@ -2,6 +2,7 @@
 
 from strata._scheduling.job import Job
 from strata._scheduling.prefixes import Pin, PrefixCache, shared_length
-from strata._scheduling.scheduler import Scheduler, Stats
+from strata._scheduling.scheduler import Scheduler
+from strata._scheduling.stats import Stats
 
 __all__ = ["Job", "Pin", "PrefixCache", "Scheduler", "Stats", "shared_length"]

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,6 +17,7 @@ from strata._native import AbortedError
 from strata._scheduling.bell import Bell
 from strata._scheduling.job import Job
 from strata._scheduling.prefixes import PrefixCache, shared_length
+from strata._scheduling.stats import Stats
 
 T = TypeVar("T")
 logger = logging.getLogger("strata")
@@ -31,22 +31,14 @@ STREAM_PAUSE = 0.25  # seconds for which a chunk of someone's prompt may hold up
 CLOSE_SECONDS = 10  # for a step to end once it is aborted; after that the worker counts as stalled
 
 
-@dataclass(frozen=True, slots=True)
-class Stats:
-    """Requests now running and queued, prompt tokens so far, and the memory that state takes now."""
-
-    running: int
-    queued: int
-    prompt_tokens: int
-    cached_tokens: int
-    state_bytes: int
-
-
 class Scheduler:
     """Its public methods may be called from any thread. It owns the engine, and closes it."""
 
-    def __init__(self, engine: Engine, prefixes: PrefixCache) -> None:
+    def __init__(
+        self, engine: Engine, prefixes: PrefixCache, before_closing: Callable[[Engine], None] | None = None
+    ) -> None:
         self._engine = engine
+        self._before_closing = before_closing
         self._prefixes = prefixes
         self._bell = Bell()
         self._door = threading.Lock()  # keeps new work from arriving after the worker's last look
@@ -119,7 +111,7 @@ class Scheduler:
     def stats(self) -> Stats:
         self.check_alive()
         counts = len(self._running), len(self._waiting), self._prompt_tokens, self._cached_tokens
-        return Stats(*counts, self._engine.state_bytes)
+        return Stats(*counts, **self._engine.counters())
 
     def close(self) -> None:
         if os.getpid() != self._process:
@@ -163,6 +155,8 @@ class Scheduler:
             for job in self._running + self._waiting:
                 self._finish(job, None if self._is_over(job) else ClosedError(cause))
             self._prefixes.close()
+            if self._before_closing:
+                self._before_closing(self._engine)
         finally:
             self._engine.close()
 

@@ -103,7 +103,7 @@ class Table:
     """`struct` is the table. An exception in the backend fails the engine's call, and waits in `failure`."""
 
     def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+        self._backend, self.name = backend, type(backend).__name__
         self._accepted: dict[int, Kernel] = {}  # by the op's index
         self._runs: list[list[tuple[Any, Kernel]]] = []
         self._callbacks: list[Any] = []

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from strata._loading import parse_bytes
 from strata._options import check_number
+from strata._sizes import parse_bytes
 
 
 @dataclass(frozen=True, slots=True, repr=False)

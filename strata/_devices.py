@@ -1,0 +1,91 @@
+"""From what a user calls a device to the backends that an engine loads."""
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import count
+from typing import NamedTuple, TypeAlias
+
+from strata._engine import Device, DeviceInfo
+from strata._errors import BackendError
+from strata._native import DIRECTORY, lib
+from strata._sizes import parse_bytes
+from strata.backends import Backend, NumpyBackend
+from strata.backends._table import Table
+
+logger = logging.getLogger("strata")
+
+DeviceChoice: TypeAlias = str | Backend | Sequence[str]
+VENDORS = {"cuda": "nvcc", "hip": "ROCm"}  # and what building each backend takes
+
+
+class Found(NamedTuple):
+    label: str
+    device: Device
+    info: DeviceInfo
+
+    def within(self, vram: int | str | None) -> "Found":
+        if vram is None or not self.info.available:
+            return self
+        limit = max(1, parse_bytes("vram", vram, self.info.available))
+        device = replace(self.device, memory_limit=limit)
+        info = device.describe()
+        return Found(self.label, device, info._replace(available=max(1, min(info.available, limit))))
+
+
+def is_built(vendor: str) -> bool:
+    return (DIRECTORY / f"libstrata-{vendor}.so").exists()
+
+
+def open_card(vendor: str, index: int) -> Found:
+    if not is_built(vendor):
+        raise BackendError(
+            f"this build has no {vendor} backend: install {VENDORS[vendor]}, then strata from source"
+        )
+    device = Device(vendor, index)
+    return Found(f"{vendor}:{index}", device, device.describe())
+
+
+def cards() -> Iterator[Found]:
+    """Every card that opens."""
+    for vendor in filter(is_built, VENDORS):
+        try:
+            yield from (open_card(vendor, index) for index in count())
+        except BackendError as error:
+            logger.debug("no further %s card: %s", vendor, error)
+
+
+def _find(device: object) -> Found:
+    if isinstance(device, Backend):
+        device = Device(Table(device))
+    if isinstance(device, Device):
+        info = device.describe()
+        return Found(f"{info.name}:{device.index}" if info.available else info.name, device, info)
+    if not isinstance(device, str):
+        raise TypeError(f"device must be a name or a Backend, not {type(device).__name__}")
+    if device == "numpy":
+        return _find(NumpyBackend())._replace(label=device)
+    if match := re.fullmatch(r"(cuda|hip)(?::(\d{1,4}))?", device):
+        return open_card(match[1], int(match[2] or 0))
+    raise BackendError(f'there is no device {device!r}: name "auto", "cpu", "cuda:0", "hip:0" or "numpy"')
+
+
+def find_devices(device: object) -> tuple[list[Found], str | None]:
+    """The devices beside the CPU, and the build of the CPU backend if one is named."""
+    if device == "auto":
+        return sorted(cards(), key=lambda card: (card.info.integrated, -card.info.available))[:1], None
+    if isinstance(device, str) and device.partition(":")[0] == "cpu":
+        return [], device.partition(":")[2] or None
+    if not isinstance(device, list | tuple):
+        return [_find(device)], None
+    if not 1 <= len(device) <= lib.STRATA_MOST_DEVICES:
+        raise ValueError(f"device must list one or two cards, not {len(device)}")
+    if len(device) == 1:
+        return find_devices(device[0])
+    if any(each in ("auto", "cpu") for each in device):
+        raise ValueError("a list of devices must name cards; the CPU always helps them")
+    found = [_find(each) for each in device]
+    if not all(each.info.available for each in found):
+        raise ValueError("only devices with memory of their own can share a model")
+    return found, None

@@ -1,0 +1,207 @@
+"""Where a model's weights, state and buffers go, within the memory of the cards and of the host."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+from strata._devices import Found
+from strata._engine import PAGE_TOKENS
+from strata._errors import OutOfMemoryError
+from strata._footprint import Footprint, Ruler
+from strata._sizes import show_bytes
+
+PARTS = {
+    "dense": "dense weights",
+    "experts": "experts",
+    "state": "KV and state",
+    "buffers": "buffers",
+    "ngrams": "n-gram table",
+}
+OUTPUTS = 64  # rows of logits in a step
+HOST_ROWS, RESIDENT_ROWS, STREAMING_ROWS = 512, 4096, 16384  # each step streams the missing experts once
+FEWEST_ROWS = 256
+SLICES = 4  # in a step on two cards: both work during all but the first and the last
+SNAPSHOTS = 8  # of recurrent state, that are planned for beside a sequence of the whole context
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """Bytes with the context full. Until then, experts use the part of a card that is planned for state.
+
+    `memory` maps each place (a card's name, "RAM" or "disk") to the bytes there of "dense", "experts",
+    "state", "buffers" and "ngrams". `budgets` has what each card and "RAM" may hold.
+    """
+
+    context: int
+    threads: int
+    memory: Mapping[str, Mapping[str, int]]
+    budgets: Mapping[str, int]
+    notes: Sequence[str] = ()
+
+    def __str__(self) -> str:
+        rows = {label: [parts[part] for parts in self.memory.values()] for part, label in PARTS.items()}
+        rows["total"] = [sum(parts.values()) for parts in self.memory.values()]
+        rows["budget"] = [self.budgets.get(place, 0) for place in self.memory]
+        width = max(12, *(len(place) + 2 for place in self.memory))
+        lines = [f"{self.context:,} tokens of context, {self.threads} threads", ""]
+        lines.append(" " * 14 + "".join(place.rjust(width) for place in self.memory))
+        for label, sizes in rows.items():
+            if any(sizes):
+                cells = (show_bytes(size) if size else "-" for size in sizes)
+                lines.append(f"{label:<14}" + "".join(cell.rjust(width) for cell in cells))
+        return "\n".join([*lines, *([""] if self.notes else []), *self.notes])
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    context: int
+    context_is_firm: bool  # else it shrinks to fit
+    threads: int
+    ram: int
+    free_ram: int  # what other processes leave of it
+
+
+def _parts(**sizes: int) -> dict[str, int]:
+    return {part: sizes.get(part, 0) for part in PARTS}
+
+
+def _longest(limits: Limits, need: Footprint, room: int, option: str) -> int:
+    """The context, given the bytes that state may take."""
+    left = room - need.state(0)
+    fits = max(0, left // need.page * PAGE_TOKENS if need.page else limits.context * (left >= 0))
+    least = limits.context if limits.context_is_firm else 1
+    if fits < least:
+        raise OutOfMemoryError(
+            f"a context of {least:,} tokens needs {need.state(least):,} bytes of state, and memory leaves "
+            f"room for {room:,}, or {fits:,} tokens: lower `context`, or raise {option}"
+        )
+    return min(limits.context, fits)
+
+
+def plan_host(ruler: Ruler, limits: Limits) -> tuple[Plan, dict[str, Any]]:
+    """The plan, and the arguments of `Engine` that carry it out."""
+    need = ruler.measure()
+    # Weights are mapped, so the system can page them; state gets a quarter even if they do not all fit.
+    state_limit = max(int(0.9 * limits.ram) - need.dense - need.experts, limits.ram // 4, 1)
+    context = _longest(limits, need, state_limit, "`ram`")
+    state, buffers = need.state(context), HOST_ROWS * need.row + OUTPUTS * need.output
+    dense = min(need.dense, max(0, limits.ram - state - buffers))
+    experts = min(need.experts, max(0, limits.ram - state - buffers - dense))
+    memory = {
+        "RAM": _parts(dense=dense, experts=experts, state=state, buffers=buffers),
+        "disk": _parts(dense=need.dense - dense, experts=need.experts - experts, ngrams=need.table),
+    }
+    paging = ["Weights that do not fit in RAM are read from disk as they are needed, which is slow."]
+    notes = paging if dense + experts < need.dense + need.experts else []
+    plan = Plan(context, limits.threads, memory, {"RAM": limits.ram}, notes)
+    return plan, {"state_limit": state_limit, "max_rows": HOST_ROWS}
+
+
+class _Card:
+    def __init__(self, found: Found, label: str, need: Footprint, first_op: int) -> None:
+        self.found, self.label, self.need, self.first_op = found, label, need, first_op
+        self.budget = found.info.available
+        self.room = self.budget - need.dense - OUTPUTS * need.output
+        if self.page_room() < need.page:
+            self._refuse()
+
+    def _refuse(self) -> NoReturn:
+        lacking = self.need.page - self.page_room()
+        raise OutOfMemoryError(
+            f"{self.label} has {show_bytes(self.budget)} to use, and needs {show_bytes(lacking)} more: "
+            f"the dense weights alone take {show_bytes(self.need.dense)}. Raise `vram`, close other programs "
+            'on the card, take a smaller quantization, or pass device="cpu"'
+        )
+
+    def buffers(self, rows: int, streaming: bool) -> int:
+        """A prompt's missing experts arrive a layer ahead."""
+        return rows * self.need.row + streaming * int(2.2 * self.need.widest_layer)
+
+    def page_room(self, rows: int = FEWEST_ROWS) -> int:
+        return self.room - self.buffers(rows, True) - 4 * self.need.recurrent
+
+    def spare(self, context: int, rows: int) -> int:
+        """What is left with every expert resident."""
+        state = self.need.state(context) + SNAPSHOTS * self.need.recurrent
+        return self.room - self.buffers(rows, False) - state - self.need.experts
+
+    def rows(self, context: int) -> int:
+        """Larger steps are faster, until their buffers crowd out state or too many experts."""
+        rows = RESIDENT_ROWS if self.spare(context, 0) >= 0 or not self.need.experts else STREAMING_ROWS
+        room = self.page_room(0)
+        while rows > FEWEST_ROWS and rows * self.need.row > max(
+            room // 4, (room - self.need.state(context)) // 2
+        ):
+            rows //= 2
+        return rows
+
+
+def _share_out(ruler: Ruler, devices: Sequence[Found]) -> list[_Card]:
+    if len(devices) == 1:
+        return [_Card(devices[0], devices[0].label, ruler.measure(), 0)]
+    first, second = devices
+    cut = ruler.cut(first.info.available / (first.info.available + second.info.available))
+    label = second.label + " (2)" * (second.label == first.label)
+    return [
+        _Card(first, first.label, ruler.measure(0, cut), 0),
+        _Card(second, label, ruler.measure(cut), cut),
+    ]
+
+
+def plan_cards(ruler: Ruler, limits: Limits, devices: Sequence[Found]) -> tuple[Plan, dict[str, Any]]:
+    """The plan, and the arguments of `Engine` that carry it out."""
+    need, cards = ruler.measure(), _share_out(ruler, devices)
+    rows = min(min(card.rows(limits.context) for card in cards), max(limits.context, FEWEST_ROWS))
+    shared_with_cards = sum(card.budget for card in cards if card.found.info.integrated)
+    ram = max(0, min(int(0.9 * limits.ram), limits.free_ram) - shared_with_cards)
+    # Rows cross to the host and back for misses, and between cards.
+    host_buffers = rows * need.row // 8 + OUTPUTS * need.output
+    page_rooms = [max(card.page_room(rows), card.need.page) for card in cards]
+    pages_on_cards = min(room // max(card.need.page, 1) for card, room in zip(cards, page_rooms, strict=True))
+    state_room = need.state(pages_on_cards * PAGE_TOKENS) + max(0, ram - host_buffers) // 2
+    context = _longest(limits, need, state_room, "`vram` or `ram`")
+
+    memory, spilled = {}, 0
+    for card, page_room in zip(cards, page_rooms, strict=True):
+        outside = max(0, card.need.state(context) - card.need.state(0) - page_room)
+        state = card.need.state(context) - outside
+        buffers = card.buffers(rows, card.spare(context, rows) < 0)
+        experts = min(card.need.experts, max(0, card.room - state - buffers))
+        buffers += OUTPUTS * need.output
+        memory[card.label] = _parts(dense=card.need.dense, experts=experts, state=state, buffers=buffers)
+        spilled += outside
+    missing = need.experts - sum(parts["experts"] for parts in memory.values())
+    expert_ram = max(1, ram - host_buffers - spilled)
+    # With room for all, the host keeps a copy of those on the cards too, so that evicting one is free.
+    in_ram = need.experts if missing and need.experts <= expert_ram else min(missing, expert_ram)
+    on_disk = max(0, missing - in_ram)
+    memory["RAM"] = _parts(experts=in_ram, state=spilled, buffers=host_buffers)
+    memory["disk"] = _parts(experts=on_disk, ngrams=need.table)
+
+    notes = [f"{card.label} is {card.found.info.name}." for card in cards]
+    if missing:
+        notes.append(
+            f"With the context full, {1 - missing / need.experts:.0%} of the experts are resident. "
+            "Shorter contexts, and replies, leave room for more."
+        )
+    if on_disk:
+        notes.append("Some experts are read from disk as they are needed, which is slow: more RAM helps.")
+    if spilled:
+        notes.append(f"KV past {pages_on_cards * PAGE_TOKENS:,} tokens lies in RAM, which is slower.")
+    budgets = {card.label: card.budget for card in cards} | {"RAM": limits.ram}
+    # Cached prefixes may have the room that no expert wants, and else compete for a part of the rest.
+    wanted = need.state(context) + SNAPSHOTS * need.recurrent
+    spare = sum(
+        max(card.spare(context, rows), (page_room - wanted) // 4, 0)
+        for card, page_room in zip(cards, page_rooms, strict=True)
+    )
+    return Plan(context, limits.threads, memory, budgets, notes), {
+        "state_limit": wanted + spare,
+        "max_rows": rows if len(cards) == 1 else SLICES * rows,
+        "slice_rows": rows,
+        "expert_ram": expert_ram,
+        "devices": [
+            replace(card.found.device, first_op=card.first_op, page_limit=page_room)
+            for card, page_room in zip(cards, page_rooms, strict=True)
+        ],
+    }
