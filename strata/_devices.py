@@ -68,7 +68,9 @@ def _find(device: object) -> Found:
         return _find(NumpyBackend())._replace(label=device)
     if match := re.fullmatch(r"(cuda|hip)(?::(\d{1,4}))?", device):
         return open_card(match[1], int(match[2] or 0))
-    raise BackendError(f'there is no device {device!r}: name "auto", "cpu", "cuda:0", "hip:0" or "numpy"')
+    raise BackendError(
+        f'there is no backend for the device {device!r}: name "auto", "cpu", "cuda:0", "hip:0" or "numpy"'
+    )
 
 
 def find_devices(device: object) -> tuple[list[Found], str | None]:

@@ -19,7 +19,7 @@ from strata._planning import OUTPUTS, Limits, Plan, plan_cards, plan_host
 from strata._program import KvFormat, Program
 from strata._sizes import parse_bytes
 from strata._source import resolve
-from strata._source.heads import head_advice
+from strata._source.heads import WITH_HEADS, head_advice
 from strata.architectures import _describe
 
 logger = logging.getLogger("strata")
@@ -79,9 +79,8 @@ class Loader:
         with _naming(pack):
             ruler = Ruler(program)
         plan, options = self._place(ruler, limits)
-        if not pack.head:
-            advice = head_advice(pack.metadata["general.architecture"])
-            plan = replace(plan, notes=[*plan.notes, f"There is no MTP head; {advice}"])
+        if not pack.head and (architecture := pack.metadata["general.architecture"]) in WITH_HEADS:
+            plan = replace(plan, notes=[*plan.notes, f"No MTP head is used: {head_advice(architecture)}."])
         return program, plan, options
 
     def _place(self, ruler: Ruler, limits: Limits) -> tuple[Plan, dict[str, Any]]:

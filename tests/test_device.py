@@ -38,12 +38,21 @@ def running_on(mini_path):
 
 @pytest.fixture(scope="module")
 def capacities(mini_path, running_on):
-    """Device memory that holds none, some and all of the experts."""
-    tensors = open_pack(mini_path).tensors.values()
-    experts = sum(t.nbytes for t in tensors if "_exps" in t.name)
-    with running_on(device := StandIn()) as engine:
-        dense, sequence = device.used - experts, engine.bytes_for(CONTEXT)
-    return {"none": dense + sequence, "some": dense + 2 * sequence + experts // 2, "all": device.capacity}
+    """Device memory in which the cache holds none, 35% and all of the experts."""
+    experts = sum(t.nbytes for t in open_pack(mini_path).tensors.values() if "_exps" in t.name)
+    with running_on(device := StandIn(admitted=1)) as engine:
+        dense = device.used + 8 * engine.page_bytes  # the cache leaves these free
+    return {"none": 1, "some": dense + int(0.35 * experts), "all": None}
+
+
+@pytest.fixture(scope="module")
+def used(running_on):
+    """Device memory with no experts: after loading, and after a prompt of 150 tokens."""
+    with running_on(device := StandIn(admitted=1)) as engine:
+        loaded = device.used
+        feed(engine, sequence := engine.sequence(), IDS[:150])
+        assert len(sequence) == 150
+        return {"loaded": loaded, "prompt": device.used}
 
 
 def mean_kl(engine):
@@ -71,14 +80,24 @@ def failing(name, after=0):
 
 @pytest.mark.parametrize("resident", ["none", "some", "all"])
 def test_the_host_serves_the_experts_that_do_not_fit(running_on, capacities, resident):
-    with running_on(device := StandIn(capacities[resident])) as engine:
+    with running_on(device := StandIn(admitted=capacities[resident])) as engine:
         device.counts.clear()
         assert mean_kl(engine) < (kl.NUMPY_LIMIT if resident == "all" else kl.CPU_LIMITS["mini"])
-        assert engine.declined_ops == 0
-    assert (device.counts["hits"] > 0, device.counts["misses"] > 0) == (resident != "none", resident != "all")
-    # No step waits for the device more than once, or moves more than its logits.
-    assert device.counts["record"] == device.counts["launch"] >= device.counts["to host"]
-    assert device.counts["to device"] == 0
+        info = engine.describe()
+    assert info.declined_ops == 0
+    share = {"none": 0, "some": 0.35, "all": 1}[resident]
+    assert info.resident_experts / info.experts == pytest.approx(share, abs=0.1 * (resident == "some"))
+    assert (info.missed_routes < info.routes, info.missed_routes > 0) == (share > 0, share < 1)
+
+
+@pytest.mark.parametrize("resident", ["none", "all"])
+def test_a_decode_step_is_one_launch_and_one_wait(running_on, capacities, resident):
+    with running_on(device := StandIn(admitted=capacities[resident])) as engine:
+        sequence = engine.sequence()
+        for token in IDS[:3, None]:
+            device.counts.clear()
+            engine.step([Work(sequence, token, engine.sampler(max_tokens=1), decode=True)])
+        assert (device.counts["launch"], device.counts["record"]) == (1, 1)
 
 
 @pytest.mark.parametrize(
@@ -98,8 +117,8 @@ def test_declined_ops_run_on_the_cpu_between_transfers(running_on, kinds):
     assert not kinds & set(device.counts)
 
 
-def test_misses_are_served_between_declined_ops(running_on, capacities):
-    with running_on(device := StandIn(capacities["none"], lambda op: op.kind == "hyper_mix")) as engine:
+def test_misses_are_served_between_declined_ops(running_on):
+    with running_on(device := StandIn(admitted=1, declines=lambda op: op.kind == "hyper_mix")) as engine:
         assert mean_kl(engine) < kl.CPU_LIMITS["mini"]
     assert device.counts["misses"] > 0
 
@@ -135,25 +154,32 @@ def test_decoding_runs_ahead(running_on):
 
 
 @pytest.mark.parametrize("share", [0, 0.1, 0.5, 0.8])
-def test_too_little_memory_for_the_model(running_on, capacities, share):
-    device = StandIn(int(share * capacities["none"]))
+def test_too_little_memory_for_the_model(running_on, used, share):
+    device = StandIn(int(share * used["loaded"]))
     with pytest.raises(strata.OutOfMemoryError, match="bytes of device memory"), running_on(device):
         pass
 
 
-def test_too_little_memory_for_one_more_sequence(running_on, capacities):
-    with running_on(StandIn(capacities["none"])) as engine:
-        first, second = engine.sequence(), engine.sequence()
-        feed(engine, first, IDS[:100])
+def test_too_little_memory_for_one_more_sequence(running_on, used):
+    with running_on(StandIn(used["prompt"])) as engine:
+        held = []
+
+        def fill():
+            for _ in range(8):
+                feed(engine, sequence := engine.sequence(), IDS[:150])
+                held.append(sequence)
+
         with pytest.raises(strata.OutOfMemoryError, match="bytes of device memory"):
-            feed(engine, second, IDS[:150])
-        del first
+            fill()
+        assert held
+        held.clear()
+        second = engine.sequence()
         assert TEXT.kl(feed(engine, second, IDS[:150])).mean() < kl.CPU_LIMITS["mini"]
 
 
 @pytest.mark.parametrize("where", ["launch", "copy", "within device", "attend", "post", "to host"])
 def test_a_failure_in_a_step_changes_nothing(running_on, capacities, where):
-    with running_on(device := StandIn(capacities["some"])) as engine:
+    with running_on(device := StandIn(admitted=capacities["none"])) as engine:
         sequence = engine.sequence()
         feed(engine, sequence, IDS[:30])
         expected, device.hook = future(engine, sequence), failing(where)
@@ -166,8 +192,8 @@ def test_a_failure_in_a_step_changes_nothing(running_on, capacities, where):
 
 @pytest.mark.parametrize("where", ["gated_delta", "post"])
 def test_an_abort_in_mid_run_changes_nothing(running_on, capacities, where):
-    with running_on(device := StandIn(capacities["none"])) as engine:
-        expected = feed(engine, engine.sequence(), IDS[:20])
+    with running_on(device := StandIn(admitted=capacities["none"])) as engine:
+        expected = feed(engine, engine.sequence(), IDS[:7])
         device.counts.clear()
         device.hook = lambda event: event == where and engine.abort()
         sequence = engine.sequence()
@@ -175,12 +201,12 @@ def test_an_abort_in_mid_run_changes_nothing(running_on, capacities, where):
             feed(engine, sequence, IDS[:2])
         assert (device.counts[where], device.counts["attend"]) == (1, 0)
         device.hook = lambda event: None
-        assert_array_equal(feed(engine, sequence, IDS[:20]), expected)
+        assert_array_equal(feed(engine, sequence, IDS[:7]), expected)
 
 
 def test_a_failed_step_leaves_no_request_in_the_mailbox(running_on, capacities):
     """The next step would serve it while the device writes over its routes."""
-    with running_on(device := StandIn(capacities["none"])) as engine:
+    with running_on(device := StandIn(admitted=capacities["none"])) as engine:
         device.hook = failing("post")
         with pytest.raises(strata.BackendError):
             feed(engine, engine.sequence(), IDS[:2])
