@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 
-def profile(title: str, work: Callable[[], object], steps: int = 1, lines: int = 24) -> None:
+def profile(title: str, work: Callable[[], object], lines: int = 22) -> None:
     """Kernels overlap, so each is charged with the time from the end of the one before to its own."""
     import torch.profiler
 
@@ -28,7 +28,7 @@ def profile(title: str, work: Callable[[], object], steps: int = 1, lines: int =
         spent[f"{name} {grid}"].append(event["ts"] + event["dur"] - last_end)
         last_end = event["ts"] + event["dur"]
     total = sum(map(sum, spent.values()))
-    print(f"{title}: {total / steps:.0f} us and {len(events) / steps:.0f} launches a step")
+    print(f"{title}: {total / 1000:.1f} ms and {len(events)} launches")
     for name, times in sorted(spent.items(), key=lambda item: -sum(item[1]))[:lines]:
         share, mean = sum(times) / total, sum(times) / len(times)
-        print(f"  {name:<40}{len(times) / steps:7.1f} x{mean:9.1f} us{share:7.1%}")
+        print(f"  {name:<40}{len(times):7} x{mean:9.1f} us{share:7.1%}")

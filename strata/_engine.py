@@ -43,11 +43,12 @@ class Device:
     index: int = 0
     memory_limit: int = 0
     page_limit: int = 0
+    expert_limit: int = 0
     first_op: int = 0
 
     def fields(self) -> dict[str, Any]:
         """Those of a `strata_device`. They own what they point to."""
-        numbers = ("index", "memory_limit", "page_limit", "first_op")
+        numbers = ("index", "memory_limit", "page_limit", "expert_limit", "first_op")
         common = {"size": ffi.sizeof("strata_device")} | {name: getattr(self, name) for name in numbers}
         if isinstance(self.source, Table):
             return common | {"backend": self.source.struct}

@@ -201,7 +201,11 @@ def plan_cards(ruler: Ruler, limits: Limits, devices: Sequence[Found]) -> tuple[
         "slice_rows": rows,
         "expert_ram": expert_ram,
         "devices": [
-            replace(card.found.device, first_op=card.first_op, page_limit=page_room)
+            replace(
+                card.found.device,
+                first_op=card.first_op,
+                page_limit=card.found.device.page_limit or page_room,
+            )
             for card, page_room in zip(cards, page_rooms, strict=True)
         ],
     }

@@ -7,6 +7,7 @@ from huggingface_hub import constants
 from mock_hub import Hub
 
 import strata
+from strata._devices import cards
 from strata._source import resolve
 
 DATA = Path(__file__).parent / "data"
@@ -14,6 +15,26 @@ DATA = Path(__file__).parent / "data"
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="fuzz and soak for longer, and emulate Arm too")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: runs on a card; where there is one, every test does")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A Model takes a card by itself, so with one `-m gpu` is the whole suite."""
+    has_card = any(cards())
+    for item in items:
+        if has_card:
+            item.add_marker("gpu")
+        elif item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="there is no GPU"))
+
+
+@pytest.fixture(scope="session")
+def card():
+    return next(cards())
 
 
 @pytest.fixture(scope="session")

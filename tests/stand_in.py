@@ -30,14 +30,19 @@ def address(pointer):
     return int(ffi.cast("uintptr_t", pointer))
 
 
+def holding(device, share):
+    """The device, with room for this share of flash-next-mini's 80 experts."""
+    return (
+        device
+        if share == 1
+        else replace(device, expert_limit=max(1, round(80 * share) * 3 * 128 * 128 * 34 // 32))
+    )
+
+
 class StandIn(Table):
-    """`hook` is called with the name of each thing that the device does, and may raise `DeviceError`.
+    """`hook` is called with the name of each thing that the device does, and may raise `DeviceError`."""
 
-    The expert cache takes only memory that is reported as available, so `admitted`, a smaller capacity to
-    report, limits the experts and nothing else.
-    """
-
-    def __init__(self, capacity=1 << 30, declines=lambda op: False, admitted=None):
+    def __init__(self, capacity=1 << 30, declines=lambda op: False):
         super().__init__(NumpyBackend())
         self.capacity, self._declines = capacity, declines
         self.hook = lambda name: None
@@ -47,7 +52,7 @@ class StandIn(Table):
         self._queued = [], []
         self._threads = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
 
-        self._export("available", lambda _: max(0, (admitted or self.capacity) - self.used), 0)
+        self._export("available", lambda _: self.capacity - self.used, 0)
         self._export("allocate", self._allocate)
         self._export("release", self._release)
         self._export("discard", lambda _, run: self.runs.__delitem__(address(run)))

@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 from kl import feed
 from numpy.testing import assert_array_equal
-from stand_in import DeviceError, StandIn
+from stand_in import DeviceError, StandIn, holding
 
 import strata
 from strata._engine import Device, Work
-from strata._gguf import open_pack
 from strata._native import AbortedError
 
 TEXT = kl.texts("mini")["small"]
@@ -23,11 +22,15 @@ CONTEXT = 192
 @pytest.fixture(scope="module")
 def running_on(mini_path):
     @contextmanager
-    def running_on(device):
+    def running_on(device, resident=1):
         """However the engine ends, it must have kept the contract and given everything back."""
         try:
             with kl.open_engine(
-                mini_path, context=CONTEXT, max_rows=160, max_outputs=160, devices=[Device(device)]
+                mini_path,
+                context=CONTEXT,
+                max_rows=160,
+                max_outputs=160,
+                devices=[holding(Device(device), resident)],
             ) as e:
                 yield e
         finally:
@@ -37,18 +40,9 @@ def running_on(mini_path):
 
 
 @pytest.fixture(scope="module")
-def capacities(mini_path, running_on):
-    """Device memory in which the cache holds none, 35% and all of the experts."""
-    experts = sum(t.nbytes for t in open_pack(mini_path).tensors.values() if "_exps" in t.name)
-    with running_on(device := StandIn(admitted=1)) as engine:
-        dense = device.used + 8 * engine.page_bytes  # the cache leaves these free
-    return {"none": 1, "some": dense + int(0.35 * experts), "all": None}
-
-
-@pytest.fixture(scope="module")
 def used(running_on):
     """Device memory with no experts: after loading, and after a prompt of 150 tokens."""
-    with running_on(device := StandIn(admitted=1)) as engine:
+    with running_on(device := StandIn(), 0) as engine:
         loaded = device.used
         feed(engine, sequence := engine.sequence(), IDS[:150])
         assert len(sequence) == 150
@@ -78,21 +72,20 @@ def failing(name, after=0):
     return hook
 
 
-@pytest.mark.parametrize("resident", ["none", "some", "all"])
-def test_the_host_serves_the_experts_that_do_not_fit(running_on, capacities, resident):
-    with running_on(device := StandIn(admitted=capacities[resident])) as engine:
+@pytest.mark.parametrize("resident", [0, 0.35, 1])
+def test_the_host_serves_the_experts_that_do_not_fit(running_on, resident):
+    with running_on(device := StandIn(), resident) as engine:
         device.counts.clear()
-        assert mean_kl(engine) < (kl.NUMPY_LIMIT if resident == "all" else kl.CPU_LIMITS["mini"])
+        assert mean_kl(engine) < (kl.NUMPY_LIMIT if resident == 1 else kl.CPU_LIMITS["mini"])
         info = engine.describe()
     assert info.declined_ops == 0
-    share = {"none": 0, "some": 0.35, "all": 1}[resident]
-    assert info.resident_experts / info.experts == pytest.approx(share, abs=0.1 * (resident == "some"))
-    assert (info.missed_routes < info.routes, info.missed_routes > 0) == (share > 0, share < 1)
+    assert info.resident_experts / info.experts == pytest.approx(resident, abs=0.01)
+    assert (info.missed_routes < info.routes, info.missed_routes > 0) == (resident > 0, resident < 1)
 
 
-@pytest.mark.parametrize("resident", ["none", "all"])
-def test_a_decode_step_is_one_launch_and_one_wait(running_on, capacities, resident):
-    with running_on(device := StandIn(admitted=capacities[resident])) as engine:
+@pytest.mark.parametrize("resident", [0, 1])
+def test_a_decode_step_is_one_launch_and_one_wait(running_on, resident):
+    with running_on(device := StandIn(), resident) as engine:
         sequence = engine.sequence()
         for token in IDS[:3, None]:
             device.counts.clear()
@@ -118,7 +111,7 @@ def test_declined_ops_run_on_the_cpu_between_transfers(running_on, kinds):
 
 
 def test_misses_are_served_between_declined_ops(running_on):
-    with running_on(device := StandIn(admitted=1, declines=lambda op: op.kind == "hyper_mix")) as engine:
+    with running_on(device := StandIn(declines=lambda op: op.kind == "hyper_mix"), 0) as engine:
         assert mean_kl(engine) < kl.CPU_LIMITS["mini"]
     assert device.counts["misses"] > 0
 
@@ -161,7 +154,7 @@ def test_too_little_memory_for_the_model(running_on, used, share):
 
 
 def test_too_little_memory_for_one_more_sequence(running_on, used):
-    with running_on(StandIn(used["prompt"])) as engine:
+    with running_on(StandIn(int(1.05 * used["prompt"]))) as engine:
         held = []
 
         def fill():
@@ -178,8 +171,8 @@ def test_too_little_memory_for_one_more_sequence(running_on, used):
 
 
 @pytest.mark.parametrize("where", ["launch", "copy", "within device", "attend", "post", "to host"])
-def test_a_failure_in_a_step_changes_nothing(running_on, capacities, where):
-    with running_on(device := StandIn(admitted=capacities["none"])) as engine:
+def test_a_failure_in_a_step_changes_nothing(running_on, where):
+    with running_on(device := StandIn(), 0) as engine:
         sequence = engine.sequence()
         feed(engine, sequence, IDS[:30])
         expected, device.hook = future(engine, sequence), failing(where)
@@ -191,8 +184,8 @@ def test_a_failure_in_a_step_changes_nothing(running_on, capacities, where):
 
 
 @pytest.mark.parametrize("where", ["gated_delta", "post"])
-def test_an_abort_in_mid_run_changes_nothing(running_on, capacities, where):
-    with running_on(device := StandIn(admitted=capacities["none"])) as engine:
+def test_an_abort_in_mid_run_changes_nothing(running_on, where):
+    with running_on(device := StandIn(), 0) as engine:
         expected = feed(engine, engine.sequence(), IDS[:7])
         device.counts.clear()
         device.hook = lambda event: event == where and engine.abort()
@@ -204,9 +197,9 @@ def test_an_abort_in_mid_run_changes_nothing(running_on, capacities, where):
         assert_array_equal(feed(engine, sequence, IDS[:7]), expected)
 
 
-def test_a_failed_step_leaves_no_request_in_the_mailbox(running_on, capacities):
+def test_a_failed_step_leaves_no_request_in_the_mailbox(running_on):
     """The next step would serve it while the device writes over its routes."""
-    with running_on(device := StandIn(admitted=capacities["none"])) as engine:
+    with running_on(device := StandIn(), 0) as engine:
         device.hook = failing("post")
         with pytest.raises(strata.BackendError):
             feed(engine, engine.sequence(), IDS[:2])

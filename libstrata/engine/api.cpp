@@ -106,7 +106,7 @@ strata_status strata_engine_open(const strata_config* config, strata_engine** en
         const strata_device& device =
             sized(config->devices ? config->devices + i : nullptr, "a strata_device");
         guests.push_back({device.backend ? std::make_unique<Device>(*device.backend) : nullptr,
-                          device.first_op, device.page_limit});
+                          device.first_op, device.page_limit, device.expert_limit});
       } catch (...) {
         failure = std::current_exception();
       }

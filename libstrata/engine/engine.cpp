@@ -51,7 +51,7 @@ strata_engine::strata_engine(const strata_config& config, std::vector<Guest> gue
       pool_(threads_),
       cpu_build_(choose_build(config.cpu)),
       ngrams_(program_, pool_.as_host()),
-      cpu_(strata_device{0, 0, 0, ("cpu-" + cpu_build_).c_str(), nullptr, 0, 0, 0}, pool_.as_host()),
+      cpu_(strata_device{0, 0, 0, ("cpu-" + cpu_build_).c_str(), nullptr, 0, 0, 0, 0}, pool_.as_host()),
       reader_(ngrams_.table()),
       guests_(load_libraries(std::move(guests), config, pool_.as_host())),
       placement_(program_, cpu_, reader_, guests_),

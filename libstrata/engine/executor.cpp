@@ -70,6 +70,7 @@ void Executor::start_offloads(std::span<const Guest> guests, const strata_host& 
         slice_rows_,
         (config.flags & STRATA_REPEATABLE) != 0,
         config.expert_ram ? uint64_t(double(config.expert_ram) * share) : UINT64_MAX,
+        guests[side - 1].expert_limit ? guests[side - 1].expert_limit : UINT64_MAX,
         state.recurrent + 8 * state.page,
         state.page * (config.context / STRATA_PAGE_TOKENS) + 8 * state.recurrent +
             row_bytes * slice_rows_ / 3,

@@ -21,7 +21,7 @@ enum Pass { kTrunk, kDraftHead, kPasses };
 struct Guest {
   std::unique_ptr<Device> device;
   uint32_t first_op;
-  uint64_t page_limit;
+  uint64_t page_limit, expert_limit;
 };
 
 struct Placement {

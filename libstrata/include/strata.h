@@ -142,8 +142,9 @@ typedef struct strata_device {
   const char* library;   /* "cuda" or "hip" for those beside libstrata, or a path. It is never unloaded */
   /* The table is copied. The engine closes the backend when it closes, or when it fails to open. */
   const struct strata_backend* backend;
-  uint64_t page_limit; /* bytes of paged state past which pages go to mapped memory; 0: no limit */
-  uint32_t first_op;   /* it is offered the ops from here up to the next device's first */
+  uint64_t page_limit;   /* bytes of paged state past which pages go to mapped memory; 0: no limit */
+  uint64_t expert_limit; /* bytes of routed experts that it may hold; 0: as many as fit */
+  uint32_t first_op;     /* it is offered the ops from here up to the next device's first */
   uint32_t reserved;
 } strata_device;
 

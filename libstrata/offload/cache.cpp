@@ -84,10 +84,12 @@ uint8_t* ExpertCache::address(const Policy::Move& move, int matrix) const {
 
 void ExpertCache::grow(size_t most_slabs) {
   may_grow_ = false;
-  for (uint64_t room = device_.available(); most_slabs > 0; --most_slabs) {
+  uint64_t room = device_.available(), allowed = limit_;
+  for (const Kind& kind : kinds_) allowed -= kind.slots * kind.slot_bytes;
+  for (room = std::min(room - std::min(room, spare_), allowed); most_slabs > 0; --most_slabs) {
     Kind& kind = *std::ranges::min_element(kinds_, {}, &Kind::share);
     const uint64_t bytes = kind.next_slab() * kind.slot_bytes;
-    Memory slab = bytes + spare_ <= room ? device_.try_allocate(bytes) : nullptr;
+    Memory slab = bytes <= room ? device_.try_allocate(bytes) : nullptr;
     if (!slab) return;
     kind.slabs.push_back(std::move(slab)), room -= bytes;
     policy_.resize(uint32_t(&kind - kinds_.data()), kind.slots += kind.next_slab());
@@ -110,8 +112,8 @@ bool ExpertCache::shrink(uint64_t bytes) {
   return freed > 0;
 }
 
-void ExpertCache::fill(uint64_t spare) {
-  spare_ = spare;
+void ExpertCache::fill(uint64_t limit, uint64_t spare) {
+  limit_ = limit, spare_ = spare;
   grow(SIZE_MAX);
   const Stopwatch stopwatch;
   const uint64_t before = counters_.bytes_to_device;

@@ -17,8 +17,8 @@ class ExpertCache {
   ExpertCache(Device& device, ExpertStore& store, std::span<const float> scores, Counters& counters);
   ~ExpertCache();
 
-  // Takes all memory but `spare` bytes, and fills it before it returns.
-  void fill(uint64_t spare);
+  // Takes up to `limit` of the memory, less `spare` bytes, and fills it before it returns.
+  void fill(uint64_t limit, uint64_t spare);
 
   bool holds(uint32_t expert) const { return held_[expert]; }
   bool holds_all() const { return held_count_ == store_.count(); }
@@ -70,7 +70,7 @@ class ExpertCache {
   Policy policy_;
   std::vector<uint8_t> held_;
   uint32_t held_count_ = 0, steps_ = 0;
-  uint64_t spare_ = 0;
+  uint64_t limit_ = 0, spare_ = 0;
   double link_rate_ = 0;
   const Memory table_, device_table_, uses_, device_uses_;
   std::vector<uint32_t> counted_;

@@ -19,8 +19,9 @@ Offload::Offload(Device& device, std::span<strata_op* const> ops, const Options&
       streamer_(device, store_, cache_, mail_, o.counters, o.repeatable),
       shared_(ops.size()),
       repeatable_(o.repeatable),
+      limit_(o.limit),
       spare_(o.spare) {
-  if (store_.bytes() + o.wanted > device.available()) store_.pin(device, o.host);
+  if (store_.bytes() + o.wanted > device.available() || store_.bytes() > o.limit) store_.pin(device, o.host);
   for (uint32_t layer = 0; layer < ops.size(); ++layer) {
     ops[layer]->offload = &(shared_[layer] = cache_.describe(layer, &mail_.box()));
     for (int i = 0; i < kMatrices; ++i) ops[layer]->weights[i].data = store_.layers()[layer].pinned[i];

@@ -14,6 +14,7 @@ class Offload {
     uint32_t max_rows;
     bool repeatable;
     uint64_t ram;     // for this device's experts
+    uint64_t limit;   // of the device's memory, for them
     uint64_t spare;   // of the device's memory, for what comes and goes with each request
     uint64_t wanted;  // of it, for the longest sequence and the largest step
     std::span<const float> scores;
@@ -22,7 +23,7 @@ class Offload {
   // `ops` run on `device`, and have host addresses for their weights. Each is given its `offload`.
   Offload(Device& device, std::span<strata_op* const> ops, const Options& options);
 
-  void fill() { cache_.fill(spare_); }
+  void fill() { cache_.fill(limit_, spare_); }
   std::vector<float> scores() const { return cache_.scores(); }
   bool holds_all() const { return cache_.holds_all(); }
 
@@ -46,7 +47,7 @@ class Offload {
   Streamer streamer_;
   std::vector<strata_offload> shared_;
   const bool repeatable_;
-  const uint64_t spare_;
+  const uint64_t limit_, spare_;
   uint32_t trunk_layers_ = 0;
   bool drafting_ = false, streaming_ = false;
 };

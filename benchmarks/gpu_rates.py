@@ -1,0 +1,113 @@
+"""How a Model's speed on a card is measured, for models with random weights."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from common import timed
+
+import strata
+from strata._engine import Work
+
+RNG = np.random.default_rng(0)
+SAMPLING = {"temperature": 1.0, "top_k": 40, "top_p": 0.95}
+
+
+def random_ids(model: strata.Model, count: int) -> list[int]:
+    return RNG.integers(1000, model._runtime.engine.vocabulary - 1000, count).tolist()
+
+
+def prefill_rate(model: strata.Model, length: int) -> float:
+    prompt = random_ids(model, length)
+    return length / timed(lambda: model.generate(prompt, max_tokens=1, decoder=None))
+
+
+def forced_rate(
+    model: strata.Model, steps: int = 128, streams: int = 1, after: list[int] | None = None
+) -> float:
+    """Each step samples a token and then takes a random one instead, since a random model's own would loop.
+
+    `after` is a prompt that the Model has read.
+    """
+    engine = model._runtime.engine
+    tokens = np.int32(random_ids(model, (steps + 2) * streams)).reshape(-1, streams, 1)
+
+    def decode(prefixes: strata._scheduling.PrefixCache) -> float:
+        start = prefixes.find(np.int32(after), ())[0] if after else engine.sequence()
+        assert start is not None
+        assert len(start) >= len(after or ()) - 1
+        each = [
+            (start.fork(), engine.sampler(max_tokens=len(tokens) + 1, **SAMPLING)) for _ in range(streams)
+        ]
+        for step, row in enumerate(tokens):
+            if step == 2:  # the graph is captured
+                started = time.perf_counter()
+            engine.step([Work(q, token, s, decode=True) for (q, s), token in zip(each, row, strict=True)])
+            if step % 16 == 15:
+                for _, sampler in each:
+                    sampler.read(0)
+        return steps * streams / (time.perf_counter() - started)
+
+    return model._runtime.call(decode, None)
+
+
+def sampled(model: strata.Model, tokens: int, decoder: strata.SpeculativeDecoder | None) -> strata.Reply:
+    banned = dict.fromkeys(model.end_tokens, float("-inf"))
+    return model.generate(
+        random_ids(model, 1), max_tokens=tokens, logit_bias=banned, decoder=decoder, **SAMPLING
+    )
+
+
+def window_ms(model: strata.Model) -> float:
+    """Three drafts from the MTP head, and the step of four rows that checks them."""
+    decoder = strata.SpeculativeDecoder("mtp", drafts=3)
+    reply = sampled(model, 65, decoder)
+    assert decoder.stats.drafted > 2.8 * decoder.stats.windows
+    return 1000 * (len(reply.tokens) - 1) / reply.timings.decode_rate / decoder.stats.windows
+
+
+@contextmanager
+def hits(model: strata.Model, notes: list[str]) -> Iterator[None]:
+    """Adds to `notes` what became of the routes meanwhile."""
+    before = model.stats
+    yield
+    routes, missed, cpu = (
+        getattr(model.stats, name) - getattr(before, name)
+        for name in ("routes", "missed_routes", "cpu_routes")
+    )
+    if missed:
+        notes.append(f"{1 - missed / routes:.0%} hits, {cpu / missed:.0%} of misses on the CPU")
+
+
+def host_memory() -> float:
+    """GiB that are resident now, mapped files included."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("VmRSS")) / 2**20
+
+
+class Watch(threading.Thread):
+    """The peaks of the card's memory, as NVML sees it, and of the process's, in GiB."""
+
+    def __init__(self) -> None:
+        import pynvml
+
+        super().__init__(daemon=True)
+        pynvml.nvmlInit()
+        self._nvml, self._card = pynvml, pynvml.nvmlDeviceGetHandleByIndex(0)
+        self.reset()
+        self.start()
+
+    def reset(self) -> None:
+        self.card = self.host = 0.0
+
+    def run(self) -> None:
+        while not time.sleep(0.05):
+            used = self._nvml.nvmlDeviceGetMemoryInfo(self._card, self._nvml.nvmlMemory_v2).used
+            self.card, self.host = max(self.card, used / 2**30), max(self.host, host_memory())
+
+    def busy(self) -> int:
+        """The percentage of the last moment in which a kernel ran."""
+        return int(self._nvml.nvmlDeviceGetUtilizationRates(self._card).gpu)

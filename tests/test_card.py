@@ -1,0 +1,94 @@
+"""A real card against transformers and against the CPU backend."""
+
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import kl
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from test_families import mean_kl
+from test_kernels import check_decode_rows_ignore_their_company
+
+import strata
+from strata._engine import Engine, Work
+from strata.backends._checks import TOKENS, cases
+
+pytestmark = pytest.mark.gpu
+CASES = cases()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_an_op_on_the_card_agrees_with_numpy(card, name):
+    case = CASES[name]
+    assert case.error(case.run(devices=[card.device]), case.expected()) <= (
+        case.tolerance and max(case.tolerance, 1e-2)
+    )
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_decode_rows_on_the_card_ignore_their_company(card, name):
+    tokens = np.random.default_rng(2).integers(TOKENS, size=69, dtype=np.int32)
+    options = {"context": 128, "max_rows": 128, "max_outputs": 128, "devices": [card.device]}
+    with closing(Engine(CASES[name].program(), **options)) as engine:
+        assert engine.declined_ops == (name == "ngram_embed")
+        check_decode_rows_ignore_their_company(engine, tokens)
+
+
+@pytest.mark.parametrize(("kv", "allowance"), [("f16", 1), ("int8", 2)])
+def test_the_kl_limits_hold_on_the_card(mini_path, card, kv, allowance):
+    texts = list(kl.texts("mini").values())
+    with strata.Model(mini_path, device=card.label, kv=kv, context=2048) as model:
+        prompt = kl.prompt_kl(model, texts)
+    with kl.open_engine(mini_path, kv, max_outputs=8, devices=[card.device]) as engine:
+        decode = kl.decode_kl(engine, texts)
+    print(f"{kv} KV: mean KL {prompt:.2e} for prompt rows, {decode:.2e} for decode rows")
+    assert max(prompt, decode) < allowance * kl.CPU_LIMITS["mini"]
+
+
+@pytest.mark.parametrize("sampling", [{"temperature": 0}, {"seed": 3, "top_k": 40}, {"seed": 3, "top_k": 0}])
+def test_runs_on_the_card_repeat_with_drafts_or_without(mini_path, card, sampling):
+    def run(decoder):
+        with strata.Model(mini_path, device=card.label) as model:
+            prompt = kl.texts("mini")["medium"].ids[:300]
+            return model.generate(prompt, max_tokens=80, logprobs=2, decoder=decoder, **sampling).logprobs
+
+    expected = run(None)
+    for drafts in (None, 1, 3, 7):
+        assert run(drafts and strata.SpeculativeDecoder("mtp", drafts=drafts)) == expected
+
+
+def test_the_shortlist_changes_no_token_on_the_card(mini_path, card):
+    """Asking for log-probabilities makes the sampler read every logit."""
+    with strata.Model(mini_path, device=card.label) as model:
+        options = {"max_tokens": 100, "seed": 5, "top_k": 20, "presence_penalty": 1.5, "decoder": None}
+        assert model.generate([9], **options).tokens == model.generate([9], logprobs=1, **options).tokens
+
+
+def test_four_synthetic_layers_on_the_card_agree_with_the_cpu(card, tmp_path):
+    """Flash-Next's shapes and formats, past the 2,051 tokens at which blocks begin to be dropped."""
+    sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
+    from synthetic_flash_next import write_model
+
+    path = write_model(tmp_path / "four", layers=4, ple_rows=1000)
+    ids = np.random.default_rng(0).integers(200_000, size=2600, dtype=np.int32)
+
+    def logits(*devices):
+        with kl.open_engine(path, "int8", context=4096, max_rows=4096, max_outputs=64, devices=devices) as e:
+            e.step([Work(sequence := e.sequence(), ids[:2300])])
+            e.step([Work(sequence, ids[2300:2552], logits=(prompt := np.empty((64, e.vocabulary), "f4")))])
+            return prompt, np.vstack(
+                [kl.feed(e, sequence, x, decode=True) for x in ids[2552:].reshape(-1, 4)]
+            )
+
+    found = logits(card.device)
+    assert_array_equal(np.vstack(found), np.vstack(logits(card.device)))
+    distances = [mean_kl(*pair) for pair in zip(logits(), found, strict=True)]
+    print(f"mean KL from the CPU: {distances[0]:.2e} for prompt rows, {distances[1]:.2e} for decode rows")
+    assert max(distances) < 2 * kl.CPU_LIMITS["mini"]
+
+
+def test_too_little_vram_on_the_card_is_refused(mini_path, card):
+    with pytest.raises(strata.OutOfMemoryError, match="Raise `vram`"):
+        strata.Model(mini_path, device=card.label, vram="1MiB")
