@@ -188,6 +188,9 @@ class Engine:
         self.page_bytes: int = info.page_bytes
         self.recurrent_bytes: int = info.recurrent_bytes
         self.cpu: str = ffi.string(info.cpu).decode()
+        places = ffi.new("uint32_t[]", len(program.instructions))
+        call(lib.strata_engine_placement, self._handle, places, len(places))
+        self.places: list[int] = list(places)  # of each op: 0 on the CPU, or 1 + its index in `devices`
 
     @property
     def handle(self) -> Any:

@@ -127,6 +127,15 @@ strata_status strata_engine_describe(const strata_engine* engine, strata_engine_
   });
 }
 
+strata_status strata_engine_placement(const strata_engine* engine, uint32_t* places, uint32_t capacity,
+                                      strata_error* error) {
+  return guard(error, [&] {
+    require_given(engine, places);
+    require(capacity >= engine->places().size(), "there are ", engine->places().size(), " ops");
+    std::ranges::copy(engine->places(), places);
+  });
+}
+
 strata_status strata_engine_expert_scores(strata_engine* engine, float* scores, uint64_t capacity,
                                           strata_error* error) {
   return guard(error, [&] {

@@ -34,6 +34,7 @@ struct strata_engine {
   uint64_t export_to(const strata_sequence& sequence, void* bytes, uint64_t capacity);
   strata_sequence* import_from(std::span<const uint8_t> bytes);
 
+  const std::vector<uint32_t>& places() const { return placement_.places; }
   uint32_t vocabulary() const { return program_.vocabulary(); }
 
  private:

@@ -26,6 +26,7 @@ Placement::Placement(const Program& program, const Device& cpu, const Device& re
   }
   for (const strata_op& op : program.ops()) {
     const Device* taker = op.state ? states[op.state] : takers[op.index];
+    places.push_back(!taker ? 0 : taker == guests[0].device.get() ? 1 : 2);
     declined_ops += !guests.empty() && !taker;
     ops.push_back(op), devices.push_back(taker ? taker : reader.supports(op) ? &reader : &cpu);
     if (op.index + 1 == program.draft_begin() || op.index + 1 == program.ops().size())

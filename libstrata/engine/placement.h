@@ -36,6 +36,7 @@ struct Placement {
   std::array<const Device*, kSides> sides{};  // who owns each one's memory; null if it is not in use
   std::vector<strata_op> ops;                 // with the shortlists; their views have no `data`
   std::vector<const Device*> devices;         // of each op
+  std::vector<uint32_t> places;  // of each of the program's ops, as strata_engine_placement gives them
   std::vector<uint32_t> buffer_widths;
   std::array<StateLayout, kSides> layouts;
   uint64_t layout_hash = 0;

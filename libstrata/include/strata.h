@@ -235,6 +235,11 @@ STRATA_API void strata_engine_close(strata_engine* engine);
 STRATA_API strata_status strata_engine_describe(const strata_engine* engine, strata_engine_info* info,
                                                 strata_error* error);
 
+/* Writes where each op runs, the draft head's included: 0 on the CPU, or 1 + its device's index in
+ * strata_config.devices. Never waits. */
+STRATA_API strata_status strata_engine_placement(const strata_engine* engine, uint32_t* places,
+                                                 uint32_t capacity, strata_error* error);
+
 /* Writes how much each of strata_engine_info.experts has been used of late. */
 STRATA_API strata_status strata_engine_expert_scores(strata_engine* engine, float* scores, uint64_t capacity,
                                                      strata_error* error);

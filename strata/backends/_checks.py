@@ -1,13 +1,14 @@
 """Small programs that put each op, format and awkward shape through a backend, to compare with NumPy."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from strata._engine import Device, Engine, Work
+from strata._engine import Device, Engine, Tokens, Work
 from strata._gguf import FORMATS, Format
 from strata._program import KvFormat, Program, Value, Weight
 from strata.backends._interface import Floats
@@ -77,50 +78,57 @@ class Maker:
         return Weight(format, count, rows, columns, len(data) // count, data)
 
 
+Script: TypeAlias = Sequence[Sequence[Rows]]
+
+
+def play(engine: Engine, steps: Iterable[Sequence[tuple[Rows, Tokens]]]) -> Floats:
+    """The results of all rows."""
+    sequences, results = [engine.sequence() for _ in range(3)], []
+    for step in steps:
+        works = []
+        for rows, tokens in step:
+            results.append(np.empty((rows.count, engine.vocabulary), np.float32))
+            marks: dict[str, Any] = {"decode": rows.decode, "tentative": rows.keep is not None}
+            works.append(Work(sequences[rows.sequence], tokens, logits=results[-1], **marks))
+        engine.step(works)
+        for (rows, _), work in zip(step, works, strict=True):
+            if rows.keep is not None:
+                work.sequence.keep(len(work.sequence) - rows.count + rows.keep)
+    return np.vstack(results)
+
+
 @dataclass(frozen=True)
 class Case:
     """`tolerance` bounds each row's error as a share of its length."""
 
-    build: Callable[[Maker], Value]
+    build: Callable[[Maker], Value | None]  # None: it has gathered its own result
     tolerance: float = 2e-5
     kv: KvFormat = "f16"
+    script: Script = SCRIPT
 
     def program(self) -> Program:
         maker = Maker(self.kv)
-        maker.p.gather(self.build(maker))
+        if result := self.build(maker):
+            maker.p.gather(result)
         return maker.p
 
-    def steps(self) -> Iterator[list[tuple[Rows, Any]]]:
+    def steps(self) -> Iterator[list[tuple[Rows, Tokens]]]:
         rng = np.random.default_rng(1)
         return (
             [(rows, rng.integers(TOKENS, size=rows.count, dtype=np.int32)) for rows in step]
-            for step in SCRIPT
+            for step in self.script
+        )
+
+    def open(self, program: Program, **device: Any) -> closing[Engine]:
+        sizes = [sum(rows.count for rows in step) for step in self.script]
+        most = max(256, *sizes)
+        return closing(
+            Engine(program, context=max(512, sum(sizes)), max_rows=most, max_outputs=most, **device)
         )
 
     def run(self, **device: Any) -> Floats:
-        engine = Engine(self.program(), context=512, max_rows=256, max_outputs=256, **device)
-        try:
-            sequences, results = [engine.sequence() for _ in range(3)], []
-            for step in self.steps():
-                works = []
-                for rows, tokens in step:
-                    results.append(np.empty((rows.count, engine.vocabulary), np.float32))
-                    works.append(
-                        Work(
-                            sequences[rows.sequence],
-                            tokens,
-                            logits=results[-1],
-                            decode=rows.decode,
-                            tentative=rows.keep is not None,
-                        )
-                    )
-                engine.step(works)
-                for (rows, _), work in zip(step, works, strict=True):
-                    if rows.keep is not None:
-                        work.sequence.keep(len(work.sequence) - rows.count + rows.keep)
-            return np.vstack(results)
-        finally:
-            engine.close()
+        with self.open(self.program(), **device) as engine:
+            return play(engine, self.steps())
 
     def expected(self) -> Floats:
         return self.run(devices=[Device(Table(NumpyBackend()))])
@@ -222,6 +230,7 @@ def cases() -> dict[str, Case]:
         "norm with a shared weight": Case(lambda m: m.p.norm(m.input(60), m.floats(20), groups=3)),
         "add": Case(lambda m: m.p.add(m.floats(13), into=m.p.add(m.input(13), into=m.input(13)))),
         "silu": Case(lambda m: m.p.silu(m.p.embed(m.floats(TOKENS, 43, spread=40)))),
+        "angles": Case(lambda m: m.p.angles(m.rng.uniform(0, 1, 7), delay=3, scale=1.1), 1e-4),
         "rotate halves": Case(partial(_rotate, normed=True)),
         "rotate neighbours": Case(partial(_rotate, normed=False)),
         "ngram_embed": Case(_ngrams),

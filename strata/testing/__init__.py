@@ -1,5 +1,15 @@
-"""For testing code that uses strata."""
+"""For testing code that uses strata, and backends that plug into it."""
 
+from strata.testing._conformance import check_backend
+from strata.testing._report import BackendReport, CheckResult
 from strata.testing._scripted import ScriptedModel, ScriptedReply, SeenRequest, scripted_model
 
-__all__ = ["ScriptedModel", "ScriptedReply", "SeenRequest", "scripted_model"]
+__all__ = [
+    "BackendReport",
+    "CheckResult",
+    "ScriptedModel",
+    "ScriptedReply",
+    "SeenRequest",
+    "check_backend",
+    "scripted_model",
+]

@@ -1,0 +1,105 @@
+"""Every check of a backend, by name."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+
+import numpy as np
+
+from strata._engine import Device, Engine
+from strata._program import Program
+from strata.backends import NumpyBackend, _checks
+from strata.backends._checks import Case, play
+from strata.backends._table import Table
+from strata.testing import _flash_next, _scenarios
+from strata.testing._small_model import build_small_model
+
+# Rounding a product's two factors to 8 significant bits moves it by at most this share.
+ROUNDED_PRODUCT = 2 * 2**-8
+_PRODUCTS_IN_A_ROW = {"project": 1, "attend": 2, "gated_delta": 2, "experts": 2}
+_STATEFUL = (
+    "convolve",
+    "convolve, dilated",
+    "select",
+    "gated_delta, grouped",
+    "attend int8 (9, 3, 64, False)",
+    "attend f16 (10, 2, 96, True)",
+)
+# The CPU backend, whose activations have 8 bits in products with quantized weights, comes to a third of this.
+_MODEL = Case(build_small_model, 0.06, "int8")
+
+
+@dataclass(frozen=True)
+class Check:
+    """`measure` gives the error of an engine that runs the case's program."""
+
+    case: Case
+    measure: Callable[[Engine], float]
+    exact: bool = False
+    expert_share: float = 1  # of their bytes, that a device with its own memory may hold
+    timeable: bool = False
+
+    @property
+    def is_of_a_model(self) -> bool:
+        return self.case is _MODEL
+
+    def limit(self, program: Program, reduced_precision: bool) -> float:
+        if self.exact:
+            return 0
+        products = _PRODUCTS_IN_A_ROW.get(program.instructions[-2].kind, 0)
+        return max(self.case.tolerance, reduced_precision * products * ROUNDED_PRODUCT)
+
+
+def _against_numpy(
+    case: Case, scenario: _scenarios.Scenario, reference: _scenarios.Scenario | None = None
+) -> Callable[[Engine], float]:
+    @cache
+    def expected() -> np.ndarray:
+        with case.open(case.program(), devices=[Device(Table(NumpyBackend()))]) as engine:
+            return (reference or scenario)(engine)
+
+    return lambda engine: case.error(scenario(engine), expected())
+
+
+def _scripted(case: Case) -> Callable[[Engine], float]:
+    return _against_numpy(case, lambda engine: play(engine, case.steps()))
+
+
+def _invariance(case: Case, engine: Engine) -> float:
+    alone = _scenarios.token_by_token(engine)
+    others = _scenarios.through_windows, _scenarios.beside_a_fork
+    return float(np.max([case.error(scenario(engine), alone) for scenario in others]))
+
+
+def _shortfall(engine: Engine, **drafters: int) -> float:
+    """How far below the best logit the engine's greedy picks lie by NumPy's count, in standard deviations."""
+    reply = _scenarios.greedy_reply(engine, **drafters)
+    with _MODEL.open(_MODEL.program(), devices=[Device(Table(NumpyBackend()))]) as oracle:
+        logits = _scenarios.results_along(oracle, reply)
+    return float(np.max((logits.max(1) - logits[np.arange(len(reply)), reply]) / logits.std(1)))
+
+
+def _model_checks() -> Iterator[tuple[str, Check]]:
+    scripted = _scripted(_MODEL)
+    yield "logits", Check(_MODEL, scripted, timeable=True)
+    yield "offloaded experts", Check(_MODEL, scripted, expert_share=0.4)
+    yield "draft head", Check(_MODEL, _against_numpy(_MODEL, _scenarios.of_the_draft_head))
+    yield "decoding", Check(_MODEL, _shortfall)
+    yield "decoding with drafts", Check(_MODEL, partial(_shortfall, head=True, draft_count=3))
+
+
+def suite() -> dict[str, Check]:
+    """Each check keeps NumPy's results, for the next backend."""
+    cases = _checks.cases()
+    found = {f"op/{name}": Check(case, _scripted(case), timeable=True) for name, case in cases.items()}
+    for operation, scenario in _scenarios.STATE.items():
+        for name, case in [*((name, cases[name]) for name in _STATEFUL), ("model", _MODEL)]:
+            found[f"state/{operation}/{name}"] = Check(
+                case, _against_numpy(case, scenario, _scenarios.in_one_step)
+            )
+    found |= {f"model/{name}": check for name, check in _model_checks()}
+    for name, case in (cases | {"model": _MODEL}).items():
+        found[f"invariance/{name}"] = Check(case, partial(_invariance, case), exact=True)
+    for name, case in _flash_next.cases().items():
+        found[f"flash-next/{name}"] = Check(case, _scripted(case), timeable=True)
+    return found
