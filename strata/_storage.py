@@ -1,8 +1,10 @@
 """State on disk: saved sessions, and the prefixes in a `cache_dir`. docs/sessions.md has the format."""
 
+import errno
 import hashlib
 import json
 import logging
+import mmap
 import os
 import stat
 import struct
@@ -29,6 +31,7 @@ VERSION = 1
 # Magic, version, the JSON part's checksum and length, and the state's checksum and length.
 _HEADER = struct.Struct("<8sIIQIQ")
 _LONGEST_DESCRIPTION = 1 << 30
+_POPULATE_READ = 22  # MADV_POPULATE_READ, which Python does not name
 
 
 def write_file(path: Path, magic: bytes, description: Any, state: Bytes | None) -> None:
@@ -41,6 +44,17 @@ def write_file(path: Path, magic: bytes, description: Any, state: Bytes | None) 
         draft.publish()
 
 
+def _map(descriptor: int) -> Bytes:
+    """Read in at once: that is faster, and a failing disk is then an error rather than a SIGBUS."""
+    mapped = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+    try:
+        mapped.madvise(_POPULATE_READ)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # as before Linux 5.14
+            raise OSError(errno.EIO, os.strerror(errno.EIO)) from error
+    return np.frombuffer(mapped, np.uint8)
+
+
 def read_file(path: Path, magic: bytes, *, with_state: bool = True) -> tuple[Any, Bytes | None]:
     def refuse(cause: str) -> NoReturn:
         raise SessionFileError(f"{path}: {cause}")
@@ -48,7 +62,7 @@ def read_file(path: Path, magic: bytes, *, with_state: bool = True) -> tuple[Any
     try:
         if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for its writer
             refuse("not a regular file")
-        with path.open("rb") as file:  # not mapped, since a read error would then end the process
+        with path.open("rb") as file:
             header = file.read(_HEADER.size)
             if len(header) < _HEADER.size or not header.startswith(magic):
                 refuse("not a strata session file")
@@ -61,12 +75,9 @@ def read_file(path: Path, magic: bytes, *, with_state: bool = True) -> tuple[Any
             if text_size > _LONGEST_DESCRIPTION:
                 refuse(f"damaged: its description claims {text_size} bytes")
             text = file.read(text_size)
-            state = np.empty(state_size if with_state else 0, np.uint8)
-            file.readinto(state.data)
+            state = _map(file.fileno())[size - state_size :] if with_state else np.empty(0, np.uint8)
     except OSError as error:
         raise SessionFileError(f"{path}: cannot be read: {error.strerror}") from error
-    except MemoryError:
-        raise OutOfMemoryError(f"{path}: its {size} bytes do not fit in memory") from None
     if zlib.crc32(text) != text_sum or (with_state and zlib.crc32(state.data) != state_sum):
         refuse("damaged: its checksum does not match")
     try:
