@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from batch_kit import QUESTIONS, documents, pairs, read_rows
+from test_docs import ROOT, folder, run_python  # noqa: F401 - a fixture
 
 import strata
 from strata.batch import Cluster, run
@@ -50,6 +51,12 @@ def test_the_rows_are_the_same_though_a_worker_is_killed(ray, mini_path, tmp_pat
         assert run(model, some, QUESTIONS, out=there, think=False).kept == 60
     costs = {"usage": None, "timings": None}
     assert [row | costs for row in read_rows(there)] == [row | costs for row in read_rows(here)]
+
+
+@pytest.mark.usefixtures("ray", "folder")
+def test_the_example_in_the_docs():
+    run_python(ROOT / "docs/batch.md", cluster=True)
+    assert len(read_rows(Path("run.jsonl"))) == 3
 
 
 def test_a_model_that_cannot_be_opened_ends_the_job(ray, tmp_path):

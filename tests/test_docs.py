@@ -69,25 +69,25 @@ def square(x: int) -> int:
     return x * x
 
 
+def run_python(page, *, cluster=False):
+    """A page's examples share their names, and may assume these."""
+    names = {"__name__": "__main__", "strata": strata, "Literal": Literal, "weights": np.ones((2, 256), "f")}
+    names |= {"search": search, "square": square, "Hotel": Answer, "Invoice": Answer}
+    names["messages"] = [{"role": "user", "content": "Hi"}]
+    with strata.Model("model.gguf") as model:
+        for example in blocks(page, "python"):
+            if not is_for_a_gpu(example) and (cluster or "Cluster(" not in example):
+                names |= {"model": model, "session": model.session(max_tokens=16)}
+                exec(compile(example, page.name, "exec"), names)
+
+
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
 )
 def test_python(page, folder):
-    """A page's examples share their names, and may assume these."""
+    """test_batch_ray.py, which has a cluster, runs the example that needs one."""
     pytest.importorskip("openai")
-    with strata.Model("model.gguf") as model:
-        names = {
-            "__name__": "__main__",
-            "strata": strata,
-            "Literal": Literal,
-            "weights": np.ones((2, 256), "f"),
-        }
-        names |= {"search": search, "square": square, "Hotel": Answer, "Invoice": Answer}
-        names["messages"] = [{"role": "user", "content": "Hi"}]
-        for example in blocks(page, "python"):
-            if not is_for_a_gpu(example):
-                names |= {"model": model, "session": model.session(max_tokens=16)}
-                exec(compile(example, page.name, "exec"), names)
+    run_python(page)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")], ids=lambda page: page.name)
@@ -99,7 +99,8 @@ def test_shell(page, folder, monkeypatch):
         for command in re.split(r"\n|&&", example.replace("\\\n", "")):
             words = shlex.split(command, comments=True)
             if words[:1] == ["strata"] and not is_for_a_gpu(command):
-                assert main(words[1:]) == 0, command
+                # A batch job ends with 3 if an answer was cut off.
+                assert main(words[1:]) in ((0, 3) if words[1] == "batch" else (0,)), command
             for named in re.findall(r"\.\[([\w,]+)\]", command):
                 assert set(named.split(",")) <= extras.keys(), command
             for script in re.findall(r"(?:benchmarks|tests|examples|\.ci)/[\w./-]+", command):
