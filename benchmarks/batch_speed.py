@@ -1,6 +1,6 @@
 """Twenty documents of 2,000 tokens and five questions: a job, against a loop on llama-cpp-python.
 
-The two take turns, four documents at a time. With --record, the rounds can be run one by one.
+The two take turns, two documents at a time. With --record, the rounds can be run one by one.
 """
 
 import argparse
@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from batch_common import GRANITE, open_peer, passages, prompt_ids
-from common import Row, print_table
+from common import Row, print_table, timed
 
 import strata
 from strata.batch import Document, Question
 
-ROUNDS, EACH, TOKENS, CONTEXT, MAX_TOKENS = 5, 4, 2000, 4096, 128
+ROUNDS, EACH, TOKENS, CONTEXT, MAX_TOKENS = 10, 2, 2000, 4096, 128
 
 
 def record_of(**properties: Any) -> dict[str, Any]:
@@ -75,15 +75,17 @@ def theirs(peer: Any, model: strata.Model, texts: list[str]) -> dict[str, float]
         return question.schema and LlamaGrammar.from_json_schema(json.dumps(question.schema))
 
     calls = [(prompt_ids(model, text, each), grammar(each)) for text in texts for each in QUESTIONS.values()]
-    counts, evaluate = [], peer.eval
-    peer.eval = lambda tokens: (counts.append(len(tokens)), evaluate(tokens))
+    steps: list[tuple[int, float]] = []
+    evaluate = peer.eval
+    peer.eval = lambda tokens: steps.append((len(tokens), timed(partial(evaluate, tokens))))
     started = time.perf_counter()
     replies = [peer(ids, grammar=rules, temperature=0, max_tokens=MAX_TOKENS) for ids, rules in calls]
     seconds = time.perf_counter() - started
     del peer.eval
     return {
         "seconds": seconds,
-        "read": sum(count for count in counts if count > 1),
+        "read": sum(count for count, _ in steps if count > 1),
+        "in_model": sum(spent for _, spent in steps),
         "written": sum(reply["usage"]["completion_tokens"] for reply in replies),
         "failed": sum(reply["choices"][0]["finish_reason"] != "stop" for reply in replies),
     }
@@ -102,6 +104,10 @@ def report(rounds: list[dict[str, Any]]) -> Iterator[Row]:
     )
     name = f"{EACH * len(rounds)} documents, against llama-cpp-python"
     yield Row(name, [them["seconds"] / us["seconds"]], "x", 1.5, 2.5, note=note)
+    note = f"{them['in_model']:.1f} s: without its sampling, grammars and Python"
+    yield Row(
+        "against the peer's time in the model alone", [them["in_model"] / us["seconds"]], "x", note=note
+    )
     yield Row("each round", [each["theirs"]["seconds"] / each["ours"]["seconds"] for each in rounds], "x")
 
 

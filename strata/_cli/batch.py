@@ -91,7 +91,8 @@ def _report(estimate: batch.Estimate, overflow: str) -> int:
     lines = [f"{id}: {fate}: {tokens:,} tokens" for id, tokens in estimate.too_long.items()]
     lines += [f"{id}: {reason}" for id, reason in estimate.unreadable.items()]
     for line in lines:
-        print(line.encode(errors="backslashreplace").decode())
+        encoding = sys.stdout.encoding or "utf-8"
+        print(line.encode(encoding, "backslashreplace").decode(encoding))
     print(
         f"{estimate.documents:,} documents, {estimate.tokens:,} tokens with the questions; "
         f"{len(estimate.too_long):,} over the limit of {estimate.room:,}, "
