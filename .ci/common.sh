@@ -12,6 +12,14 @@ step() {
   printf '\n== %s (at %d s, and %d s of CPU)\n' "$1" "$SECONDS" $(((stat[15] + stat[16]) / $(getconf CLK_TCK)))
 }
 
+# need COMMAND PACKAGE: installs a Debian package if its command is missing.
+need() {
+  command -v "$1" >/dev/null && return
+  local as_root=$([[ $EUID == 0 ]] || echo sudo)
+  $as_root apt-get update -qq
+  $as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "$2" >/dev/null
+}
+
 # From another folder, so that the source tree cannot stand in for the installed package.
 try_the_command_line() (
   cd "$scratch"
