@@ -1,6 +1,7 @@
 """From what a user calls a device to the backends that an engine loads."""
 
 import logging
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,12 +12,12 @@ from strata._engine import Device, DeviceInfo
 from strata._errors import BackendError
 from strata._native import DIRECTORY, lib
 from strata._sizes import parse_bytes
-from strata.backends import Backend, NumpyBackend
+from strata.backends import Backend, NativeBackend, NumpyBackend
 from strata.backends._table import Table
 
 logger = logging.getLogger("strata")
 
-DeviceChoice: TypeAlias = str | Backend | Sequence[str]
+DeviceChoice: TypeAlias = str | Backend | NativeBackend | Sequence[str | NativeBackend]
 VENDORS = {"cuda": "nvcc", "hip": "ROCm"}  # and what building each backend takes
 
 
@@ -59,11 +60,13 @@ def cards() -> Iterator[Found]:
 def _find(device: object) -> Found:
     if isinstance(device, Backend):
         device = Device(Table(device))
+    if isinstance(device, NativeBackend):
+        device = Device(os.path.abspath(device.path), device.index)
     if isinstance(device, Device):
         info = device.describe()
         return Found(f"{info.name}:{device.index}" if info.available else info.name, device, info)
     if not isinstance(device, str):
-        raise TypeError(f"device must be a name or a Backend, not {type(device).__name__}")
+        raise TypeError(f"device must be a name, a Backend or a NativeBackend, not {type(device).__name__}")
     if device == "numpy":
         return _find(NumpyBackend())._replace(label=device)
     if match := re.fullmatch(r"(cuda|hip)(?::(\d{1,4}))?", device):

@@ -27,11 +27,15 @@ _ERRORS: dict[int, type[Exception]] = {
 }
 
 
+def failure(status: int, error: Any) -> Exception:
+    return _ERRORS.get(status, BackendError)(ffi.string(error.message).decode(errors="replace"))
+
+
 def call(function: Any, *arguments: Any) -> None:
     """Call a function whose last argument is the error, and raise what its status means."""
     error = ffi.new("strata_error*")
     if status := function(*arguments, error):
-        raise _ERRORS.get(status, BackendError)(ffi.string(error.message).decode(errors="replace"))
+        raise failure(status, error)
 
 
 def new(struct: str, **fields: Any) -> Any:

@@ -1,34 +1,17 @@
 // The functions of strata.h. No exception gets past them.
-#include <cstdio>
-
+#include <array>
 #include <set>
 
 #include "engine/engine.h"
 #include "engine/failure.h"
 #include "engine/ops.h"
+#include "engine/sized.h"
 #include "quant/decode.h"
 #include "quant/encode.h"
 
 using namespace strata;
 
 namespace {
-
-strata_status guard(strata_error* error, auto body) {
-  auto report = [&](strata_status status, const char* message) {
-    if (error) std::snprintf(error->message, sizeof error->message, "%s", message);
-    return status;
-  };
-  try {
-    body();
-    return STRATA_OK;
-  } catch (const Failure& failure) {
-    return report(failure.status, failure.what());
-  } catch (const std::bad_alloc&) {
-    return report(STRATA_OUT_OF_MEMORY, "the engine ran out of host memory");
-  } catch (const std::exception& other) {
-    return report(STRATA_BACKEND_FAILED, other.what());
-  }
-}
 
 void require_given(const auto*... pointers) { require((pointers && ...), "an argument is NULL"); }
 
@@ -63,11 +46,11 @@ strata_status strata_quantize(uint32_t format, const float* values, uint64_t cou
 
 strata_status strata_machine_describe(strata_machine* machine, strata_error* error) {
   return guard(error, [&] {
-    sized(machine, "strata_machine") = {
-        sizeof *machine, os::usable_cores(), os::usable_memory(), os::free_memory(), {}};
+    strata_machine found{0, os::usable_cores(), os::usable_memory(), os::free_memory(), {}};
     std::string names;
     for (const std::string& build : os::cpu_builds()) names += (names.empty() ? "" : " ") + build;
-    names.copy(machine->cpu_builds, sizeof machine->cpu_builds - 1);
+    names.copy(found.cpu_builds, sizeof found.cpu_builds - 1);
+    write_sized(machine, "strata_machine", found);
   });
 }
 
@@ -75,8 +58,9 @@ strata_status strata_device_describe(const strata_device* device, strata_device_
                                      strata_error* error) {
   return guard(error, [&] {
     Pool pool(1);
-    const strata_backend* table = sized(device, "strata_device").backend;
-    (table ? Device(*table) : Device(*device, pool.as_host())).describe(sized(info, "strata_device_info"));
+    const strata_device given = read_sized(device, "strata_device");
+    write_sized(info, "strata_device_info",
+                (given.backend ? Device(*given.backend) : Device(given, pool.as_host())).describe());
   });
 }
 
@@ -84,7 +68,7 @@ strata_status strata_program_measure(const strata_config* config, uint64_t* page
                                      uint64_t* recurrent_bytes, strata_error* error) {
   return guard(error, [&] {
     require_given(page_bytes), require_given(recurrent_bytes);
-    const Program program(sized(config, "strata_config"));
+    const Program program(read_sized(config, "strata_config"));
     std::set<uint32_t> named;
     for (const strata_op& op : program.ops()) {
       const StateNeed need = state_need(op);
@@ -95,16 +79,16 @@ strata_status strata_program_measure(const strata_config* config, uint64_t* page
   });
 }
 
-strata_status strata_engine_open(const strata_config* config, strata_engine** engine, strata_error* error) {
+strata_status strata_engine_open(const strata_config* given, strata_engine** engine, strata_error* error) {
   return guard(error, [&] {
-    require(sized(config, "strata_config").device_count <= STRATA_MOST_DEVICES,
-            "an engine takes at most two devices");
+    strata_config config = read_sized(given, "strata_config");
+    require(config.device_count <= STRATA_MOST_DEVICES, "an engine takes at most two devices");
+    std::array<strata_device, STRATA_MOST_DEVICES> devices;
     std::vector<Guest> guests;
     std::exception_ptr failure;  // every table is taken over, whatever is wrong with another
-    for (uint32_t i = 0; i < config->device_count; ++i) {
+    for (uint32_t i = 0; i < config.device_count; ++i) {
       try {
-        const strata_device& device =
-            sized(config->devices ? config->devices + i : nullptr, "a strata_device");
+        const strata_device& device = devices[i] = read_sized(config.devices, "a strata_device", i);
         guests.push_back({device.backend ? std::make_unique<Device>(*device.backend) : nullptr,
                           device.first_op, device.page_limit, device.expert_limit});
       } catch (...) {
@@ -113,7 +97,8 @@ strata_status strata_engine_open(const strata_config* config, strata_engine** en
     }
     if (failure) std::rethrow_exception(failure);
     require_given(engine);
-    *engine = new strata_engine(*config, std::move(guests));
+    config.devices = devices.data();
+    *engine = new strata_engine(config, std::move(guests));
   });
 }
 
@@ -123,7 +108,7 @@ strata_status strata_engine_describe(const strata_engine* engine, strata_engine_
                                      strata_error* error) {
   return guard(error, [&] {
     require_given(engine);
-    engine->describe(sized(info, "strata_engine_info"));
+    write_sized(info, "strata_engine_info", engine->describe());
   });
 }
 
@@ -203,7 +188,7 @@ strata_status strata_sampler_create(const strata_engine* engine, const strata_sa
                                     strata_sampler** sampler, strata_error* error) {
   return guard(error, [&] {
     require_given(engine, sampler);
-    *sampler = new strata_sampler(sized(sampling, "strata_sampling"), engine->vocabulary());
+    *sampler = new strata_sampler(read_sized(sampling, "strata_sampling"), engine->vocabulary());
   });
 }
 
@@ -224,7 +209,9 @@ strata_status strata_step(strata_engine* engine, const strata_work* work, uint32
                           strata_error* error) {
   return guard(error, [&] {
     require_given(engine, work);
-    engine->step({work, count});
+    std::vector<strata_work> all;
+    for (uint32_t i = 0; i < count; ++i) all.push_back(read_sized(work, "a strata_work", i));
+    engine->step(all);
   });
 }
 

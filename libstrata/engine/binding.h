@@ -37,6 +37,7 @@ class Binding {
     std::span<strata_op> ops;
     std::vector<Transfer> inputs;
     std::shared_ptr<void> handle;
+    mutable std::vector<std::shared_ptr<void>> on_cpu{};  // of each op that its backend has handed back
   };
 
   struct Result {

@@ -30,22 +30,28 @@ Device::Device(const strata_backend& table) { adopt(table); }
 Device::Device(const strata_device& device, const strata_host& host) : host_(host) {
   require(device.library, "a strata_device needs a library or a table");
   host_.device_index = device.index, host_.memory_limit = device.memory_limit;
+  host_.dequantize = strata_dequantize;
   void* open = os::load_symbol(device.library, "strata_backend_open");
-  strata_backend table{};
-  call(reinterpret_cast<strata_backend_open_function*>(open), &host_, &table);
-  adopt(table);
+  static_assert(sizeof(strata_backend) <= STRATA_TABLE_ROOM);
+  struct {
+    strata_backend table;
+    char room[STRATA_TABLE_ROOM - sizeof(strata_backend)];
+  } filled{};
+  call(reinterpret_cast<decltype(&strata_backend_open)>(open), &host_, &filled.table);
+  adopt(filled.table);
 }
 
-void Device::adopt(const strata_backend& table) {
-  if (table.abi_version != STRATA_ABI_VERSION || table.size != sizeof table) {
-    fail(STRATA_BACKEND_FAILED, "the backend has ABI version ", table.abi_version, " and a table of ",
-         table.size, " bytes; this engine has version ", STRATA_ABI_VERSION, " and ", sizeof table);
+void Device::adopt(const strata_backend& given) {
+  if (given.abi_version >> 16 != STRATA_ABI_MAJOR) {
+    fail(STRATA_BACKEND_FAILED, "the backend was built for ABI version ", abi_name(given.abi_version),
+         ", and this engine has version ", abi_name(STRATA_ABI_VERSION));
   }
-  table_ = table;
+  std::memcpy(&table_, &given, std::min<size_t>(given.size / 8 * 8, sizeof table_));
+  const strata_backend& table = table_;
   const int for_memory =
       !!table.available + !!table.allocate + !!table.release + !!table.copy + !!table.record + !!table.wait;
   if (!table.close || !table.supports || !table.prepare || !table.launch || !table.discard ||
-      for_memory % 6) {
+      for_memory % 6 || !table.pin != !table.unpin) {
     if (table.close) table.close(table.self);
     fail(STRATA_BACKEND_FAILED, "the backend's table lacks a function");
   }
@@ -53,9 +59,10 @@ void Device::adopt(const strata_backend& table) {
 
 Device::~Device() { table_.close(table_.self); }
 
-void Device::describe(strata_device_info& info) const {
-  info = {sizeof info, table_.flags, has_memory() ? available() : 0, {}};
+strata_device_info Device::describe() const {
+  strata_device_info info{sizeof info, table_.flags, has_memory() ? available() : 0, {}};
   std::string(table_.name ? table_.name : "").copy(info.name, sizeof info.name - 1);
+  return info;
 }
 
 // A backend does not say how much it lacks, so each further attempt frees twice as much.
@@ -106,7 +113,7 @@ Memory Device::allocate(uint64_t bytes, uint32_t kind) const {
 }
 
 std::shared_ptr<const uint8_t> Device::pin(const uint8_t* memory, uint64_t bytes) const {
-  const void* pinned = table_.pin && table_.unpin ? table_.pin(table_.self, memory, bytes) : nullptr;
+  const void* pinned = table_.pin ? table_.pin(table_.self, memory, bytes) : nullptr;
   if (!pinned) return {};
   return {static_cast<const uint8_t*>(pinned),
           [=, this](const uint8_t*) { table_.unpin(table_.self, memory); }};

@@ -24,7 +24,7 @@ class Device {
   ~Device();
   Device(const Device&) = delete;
 
-  void describe(strata_device_info& info) const;
+  strata_device_info describe() const;
   bool has_memory() const { return table_.allocate; }
   bool supports(const strata_op& op) const { return table_.supports(table_.self, &op); }
   std::shared_ptr<void> prepare(const strata_op* ops, size_t count) const;
@@ -53,7 +53,7 @@ class Device {
   void with_room(auto attempt) const;
 
   strata_host host_{};
-  strata_backend table_;
+  strata_backend table_{};
   mutable std::mutex launching_;  // two cards share the CPU
 };
 

@@ -59,29 +59,30 @@ strata_engine::strata_engine(const strata_config& config, std::vector<Guest> gue
       store_(placement_, guests_, config.state_limit),
       drafter_(program_, executor_, store_) {}
 
-void strata_engine::describe(strata_engine_info& info) const {
+strata_engine_info strata_engine::describe() const {
   const Counters& c = counters_;
-  info = {sizeof info,
-          threads_,
-          vocabulary(),
-          placement_.declined_ops,
-          0,
-          0,
-          store_.used_bytes(),
-          cpu_build_.c_str(),
-          executor_.expert_count(),
-          c.resident_experts,
-          c.routes,
-          c.missed_routes,
-          c.cpu_routes,
-          c.bytes_to_device,
-          c.cpu_expert_seconds,
-          c.link_seconds,
-          c.prompt_seconds,
-          c.decode_seconds,
-          c.draft_seconds};
+  strata_engine_info info = {sizeof info,
+                             threads_,
+                             vocabulary(),
+                             placement_.declined_ops,
+                             0,
+                             0,
+                             store_.used_bytes(),
+                             cpu_build_.c_str(),
+                             executor_.expert_count(),
+                             c.resident_experts,
+                             c.routes,
+                             c.missed_routes,
+                             c.cpu_routes,
+                             c.bytes_to_device,
+                             c.cpu_expert_seconds,
+                             c.link_seconds,
+                             c.prompt_seconds,
+                             c.decode_seconds,
+                             c.draft_seconds};
   for (const StateLayout& layout : placement_.layouts)
     info.page_bytes += layout.page, info.recurrent_bytes += layout.recurrent;
+  return info;
 }
 
 std::vector<float> strata_engine::expert_scores() {
@@ -121,8 +122,7 @@ strata_sequence* strata_engine::import_from(std::span<const uint8_t> bytes) {
 
 void strata_engine::check(std::span<const strata_work> all) const {
   uint64_t rows = 0, outputs = 0;
-  for (const strata_work& given : all) {
-    const strata_work& work = sized(&given, "a strata_work");
+  for (const strata_work& work : all) {
     require(work.sequence && work.sequence->engine == this,
             "a sequence is NULL, or belongs to another engine");
     require(work.flags <= STRATA_DRAFT, "a strata_work has an unknown flag");

@@ -21,7 +21,7 @@ struct strata_sequence : strata::Sequence {
 struct strata_engine {
   strata_engine(const strata_config& config, std::vector<strata::Guest> guests);
 
-  void describe(strata_engine_info& info) const;
+  strata_engine_info describe() const;
   void step(std::span<const strata_work> work);
   void decode(std::span<strata_sequence* const> sequences, std::span<strata_sampler* const> samplers);
   void yield() { yielding_ = true; }

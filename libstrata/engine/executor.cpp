@@ -7,6 +7,7 @@
 
 #include "engine/failure.h"
 #include "engine/ops.h"
+#include "engine/services.h"
 
 namespace strata {
 namespace {
@@ -189,7 +190,7 @@ void Executor::run_stage(const Binding& binding, std::span<const Binding::Run> r
       }
       if (run.ops[0].offload) offloads_[run.side]->supply(run.ops[0], slice[run.side]);
       if (run.side != kHost) busy_[run.side] = true;
-      run.device->launch(run.handle.get(), slice[run.side]);
+      launch_with_services(run, slice[run.side], *placement_.sides[kHost], offloads_[run.side].get());
     }
     if (last) last();
     for (Side side : sides) {

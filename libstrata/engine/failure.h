@@ -1,6 +1,7 @@
 // Failures travel as exceptions inside the engine, and leave it as a status and a message.
 #pragma once
 
+#include <cstdio>
 #include <sstream>
 #include <stdexcept>
 
@@ -26,13 +27,23 @@ void require(bool holds, const auto&... parts) {
   if (!holds) fail(STRATA_BAD_ARGUMENT, parts...);
 }
 
-// A caller's struct, once it is known to be there and of a size that this version knows.
-template <class T>
-T& sized(T* given, const char* name) {
-  require(given, name, " is NULL");
-  require(given->size == sizeof(T), name, " has size ", given->size, ", and ABI version ", STRATA_ABI_VERSION,
-          " has ", sizeof(T));
-  return *given;
+inline std::string abi_name(uint32_t version) { return text(version >> 16, ".", version & 0xffff); }
+
+strata_status guard(strata_error* error, auto body) {
+  auto report = [&](strata_status status, const char* message) {
+    if (error) std::snprintf(error->message, sizeof error->message, "%s", message);
+    return status;
+  };
+  try {
+    body();
+    return STRATA_OK;
+  } catch (const Failure& failure) {
+    return report(failure.status, failure.what());
+  } catch (const std::bad_alloc&) {
+    return report(STRATA_OUT_OF_MEMORY, "the engine ran out of host memory");
+  } catch (const std::exception& other) {
+    return report(STRATA_BACKEND_FAILED, other.what());
+  }
 }
 
 }  // namespace strata

@@ -30,7 +30,10 @@ strata_host Pool::as_host() {
   auto parallel = [](void* pool, uint32_t count, Task task, void* context) {
     static_cast<Pool*>(pool)->run(count, task, context);
   };
-  return {sizeof(strata_host), STRATA_ABI_VERSION, uint32_t(ranges_.size()), 0, 0, this, parallel};
+  strata_host host{};
+  host.size = sizeof host, host.abi_version = STRATA_ABI_VERSION, host.threads = uint32_t(ranges_.size());
+  host.pool = this, host.parallel = parallel;
+  return host;
 }
 
 void Pool::stop() {

@@ -61,8 +61,10 @@ void Program::append(const strata_op* ops, uint32_t count) {
   std::vector<int> written(buffer_widths_.size(), kNothing);
   bool gathered = false;
   for (uint32_t i = 0; i < count; ++i) {
-    strata_op& op = ops_.emplace_back(sized(ops + i, "an op"));
+    strata_op& op = ops_.emplace_back(ops[i]);
+    require(op.size == sizeof op, "an op has size ", op.size, ", not ", sizeof op);
     try {
+      expect(std::ranges::max(op.reserved) == 0, "it sets a reserved field");
       for (strata_weight& weight : op.weights) locate(weight);
       expect(op.flags < 2 * STRATA_GROUPED, "it has an unknown flag");
       check_op(op);
@@ -86,6 +88,7 @@ void Program::locate(strata_weight& weight) {
          "a weight is too large");
   const uint64_t each = matrix_bytes(weight);
   expect(each > 0, "a weight is empty, has an unknown format, or has rows that hold no whole blocks");
+  weight.row_bytes = uint32_t(each / weight.rows);
   const uint64_t bytes = (weight.count - 1) * weight.stride + each;
   if (weight.data) {
     const auto* given = static_cast<const uint8_t*>(weight.data);

@@ -87,7 +87,10 @@ void Step::execute(Pass pass) {
                      .spans = layout.spans[side].data(),
                      .row_spans = layout.row_spans.data(),
                      .output_rows = layout.output_rows.data(),
-                     .abort = nullptr};
+                     .abort = nullptr,
+                     .engine = nullptr,
+                     .run_on_cpu = nullptr,
+                     .serve_mailbox = nullptr};
     }
   }
   const std::vector<Logits> logits = executor_.execute(pass, slices);

@@ -4,7 +4,10 @@
  *
  * - A call that can fail returns a status and, if `error` is not NULL, writes a UTF-8 message there.
  *   A failed call changes nothing and leaves nothing to release.
- * - A struct with a `size` field grows only at its end. Zero it, then set `size` to its sizeof.
+ * - A struct with a `size` field grows only at its end, by fields for which zero means what it did before.
+ *   Zero it, then set `size` to its sizeof, which is also the stride of an array of them. The engine refuses
+ *   one that sets a field that it does not know. In one that it fills, it lowers `size` to what it wrote.
+ * - Other structs, and strata_op, keep their size. Fields named `reserved` are zero until they get a name.
  * - Arguments are borrowed for the length of the call unless their comment says otherwise.
  * - Calls on one engine may come from any thread and take turns, except those marked "never waits". */
 #ifndef STRATA_H
@@ -18,8 +21,14 @@
 extern "C" {
 #endif
 
+/* A minor version only adds, so whatever was built for one works with any other of the same major version. */
 enum {
-  STRATA_ABI_VERSION = 1,
+  STRATA_ABI_MAJOR = 1,
+  STRATA_ABI_MINOR = 0,
+  STRATA_ABI_VERSION = STRATA_ABI_MAJOR << 16 | STRATA_ABI_MINOR
+};
+
+enum {
   STRATA_PAGE_TOKENS = 64,  /* positions in one page of paged state */
   STRATA_WINDOW_ROWS = 8,   /* the most rows in a tentative window */
   STRATA_TOP_LOGPROBS = 20, /* the most alternatives reported with a token */
@@ -69,11 +78,11 @@ typedef struct strata_view {
 /* `count` matrices of `rows` contiguous rows, each of `columns` weights. Absent if `count` is 0. */
 typedef struct strata_weight {
   uint32_t format, count, rows, columns;
-  uint64_t stride;  /* bytes from one matrix to the next */
-  uint64_t offset;  /* in the file, if `data` is NULL */
-  const void* data; /* a constant, which the engine copies; a backend always finds the weights here */
-  uint32_t file;    /* index into strata_config.files */
-  uint32_t reserved;
+  uint64_t stride;    /* bytes from one matrix to the next */
+  uint64_t offset;    /* in the file, if `data` is NULL */
+  const void* data;   /* a constant, which the engine copies; a backend always finds the weights here */
+  uint32_t file;      /* index into strata_config.files */
+  uint32_t row_bytes; /* set by the engine */
 } strata_weight;
 
 /* What each op computes for a row; [x] is optional. docs/ops.md has the shapes and the layout of state, and
@@ -128,6 +137,7 @@ typedef struct strata_op {
   strata_weight weights[4];
   uint64_t state_offset, state_bytes; /* set by the engine: this op's part of a page or of recurrent state */
   const struct strata_offload* offload; /* set by the engine: see strata_backend.h */
+  uint64_t reserved[4];
 } strata_op;
 
 /* ---- Engines ---- */
@@ -140,7 +150,8 @@ typedef struct strata_device {
   uint32_t index;        /* which of the library's devices */
   uint64_t memory_limit; /* bytes of the device's memory that the process may take; 0: all that is free */
   const char* library;   /* "cuda" or "hip" for those beside libstrata, or a path. It is never unloaded */
-  /* The table is copied. The engine closes the backend when it closes, or when it fails to open. */
+  /* The table is copied. The engine closes the backend when it closes, or when it fails to open, unless the
+   * table is of a version that it cannot read. */
   const struct strata_backend* backend;
   uint64_t page_limit;   /* bytes of paged state past which pages go to mapped memory; 0: no limit */
   uint64_t expert_limit; /* bytes of routed experts that it may hold; 0: as many as fit */

@@ -1,7 +1,13 @@
 /* What the engine asks of a backend: a table of functions that grows only at its end.
  *
  * The engine decides where ops, weights and state live, and moves data between backends. A backend provides
- * memory and runs ops. The conventions of strata.h hold here too. */
+ * memory and runs ops. The conventions of strata.h hold here too, and a backend need not link to the engine.
+ *
+ * - A table may be shorter than the engine's, or longer. What it lacks counts as NULL.
+ * - The engine offers a backend only ops, flags and parameters that the table's `abi_version` knows. New
+ *   formats of weights may come at any time, so a backend that decodes them itself takes those that it knows.
+ * - A struct from an older engine may be shorter: check its `size` before reading a field added after 1.0.
+ * - Calls come from any thread, one at a time. `error` is never NULL. */
 #ifndef STRATA_BACKEND_H
 #define STRATA_BACKEND_H
 
@@ -36,6 +42,14 @@ typedef struct strata_batch {
   const uint32_t* row_spans;   /* the span of each row */
   const uint32_t* output_rows; /* the row of each output */
   const uint32_t* abort;       /* mapped; read it atomically between ops, and skip the rest if it is not 0 */
+
+  /* A backend may call these inside `launch`, on its thread. */
+  void* engine;
+  /* For a backend on host memory: the CPU backend computes the run's op at this index, for this step. */
+  strata_status (*run_on_cpu)(const struct strata_batch* batch, uint32_t index, strata_error* error);
+  /* For a backend that finishes its work inside `launch`: answers now what it has posted to its mailbox.
+   * Otherwise the host answers only while it waits for an event. */
+  strata_status (*serve_mailbox)(const struct strata_batch* batch, strata_error* error);
 } strata_batch;
 
 /* The engine offers STRATA_OP_SHORTLIST after a program, so that its logits can mostly stay on the device.
@@ -131,11 +145,18 @@ typedef struct strata_host {
    * Neighbouring indices tend to share a thread. Only for use inside `launch`, and not from a task. */
   void (*parallel)(void* pool, uint32_t count, void (*task)(void* context, uint32_t index, uint32_t thread),
                    void* context);
+  /* strata_dequantize, for any thread. */
+  strata_status (*dequantize)(uint32_t format, const void* blocks, uint64_t count, float* values,
+                              strata_error* error);
 } strata_host;
 
-/* The one function that a backend's shared library exports, as `strata_backend_open`. It fills `backend`. */
-typedef strata_status strata_backend_open_function(const strata_host* host, strata_backend* backend,
-                                                   strata_error* error);
+enum { STRATA_TABLE_ROOM = 1024 };
+
+/* The one function that a backend's shared library exports. It fills `backend`, which points to
+ * STRATA_TABLE_ROOM bytes of zeros: room for the table of any version. It is called once for each engine, and
+ * also just to describe the device, so each call makes a backend that is independent of the others. */
+STRATA_API strata_status strata_backend_open(const strata_host* host, strata_backend* backend,
+                                             strata_error* error);
 
 #ifdef __cplusplus
 }

@@ -34,6 +34,7 @@ class Offload {
   void begin(const strata_batch& batch, bool drafting, bool streaming);
   void supply(const strata_op& op, const strata_batch& batch);
   void poll(const strata_batch& batch);  // while the host waits for the device
+  void serve(const strata_batch& batch) { mail_.serve(batch); }
   void before_last_wait();
   bool end(const strata_batch& batch,
            bool succeeded);  // returns whether the device waited for the CPU in vain

@@ -1,8 +1,9 @@
 """What a Python backend sees. Arrays are views of the engine's memory, as docs/ops.md describes."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import numpy as np
@@ -20,9 +21,10 @@ class Weight:
 
     format: str
     columns: int
-    data: Bytes
+    data: Bytes = field(repr=False)
 
     def floats(self, expert: int = 0) -> Floats:
+        """One matrix as [rows, columns], in memory of its own."""
         return dequantize(self.data[expert], self.format)
 
 
@@ -64,19 +66,38 @@ class Span:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Step:
-    """One op's rows in one step. The arrays are valid only until the kernel returns."""
+    """One op's rows in one step. The arrays are valid only until the kernel returns.
+
+    `run_on_cpu()` has the CPU backend compute the op instead, for this step.
+    """
 
     out: Floats
     inputs: tuple[Floats, ...]
     spans: Sequence[Span]
     decode_rows: int
     output_rows: NDArray[np.uint32]
+    run_on_cpu: Callable[[], None]
 
 
 Kernel: TypeAlias = Callable[[Step], None]
 
 
 class Backend(ABC):
+    """A device that computes on the host's memory. docs/backends.md shows how to write one."""
+
     @abstractmethod
     def prepare(self, op: Op) -> Kernel | None:
         """Return the function that computes `op`, or None to decline it. Called once for each op, at load."""
+
+
+@dataclass(frozen=True, slots=True)
+class NativeBackend:
+    """A shared library that exports `strata_backend_open`, and which of its devices to use."""
+
+    path: str | os.PathLike[str]
+    index: int = 0
+
+    def __post_init__(self) -> None:
+        os.fspath(self.path)
+        if not isinstance(self.index, int) or not 0 <= self.index < 1 << 32:
+            raise ValueError(f"index must be a whole number from 0, not {self.index!r}")

@@ -1,19 +1,23 @@
 """A Python `Backend` as the table of C functions that the engine calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
+from traceback import clear_frames
 from types import TracebackType
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from strata._errors import BackendError
 from strata._gguf.formats import FORMATS_BY_ID
-from strata._native import ffi, lib, new
+from strata._native import failure, ffi, lib, new
 from strata._program import INT64
 from strata.backends._interface import Backend, Floats, Kernel, Op, Span, Step, Weight
 
 KINDS = {getattr(lib, name): name.removeprefix("STRATA_OP_").lower() for name in dir(lib) if "_OP_" in name}
 del KINDS[lib.STRATA_OP_SHORTLIST]  # only for a device with its own memory
+SHAPES_KEPT = 16
 FLAGS = {
     name: getattr(lib, f"STRATA_{name.upper()}")
     for name in ("accumulate", "silu", "adjacent", "sigmoid", "grouped")
@@ -34,8 +38,8 @@ def array(
 
 def describe_weight(weight: Any) -> Weight:
     format = FORMATS_BY_ID.get(weight.format, INT64)
-    row_bytes = format.nbytes(weight.columns)
-    data = array(weight.data, (weight.count, weight.rows, row_bytes), np.uint8, (weight.stride, row_bytes, 1))
+    shape = weight.count, weight.rows, weight.row_bytes
+    data = array(weight.data, shape, np.uint8, (weight.stride, weight.row_bytes, 1))
     data.flags.writeable = False
     return Weight(format.name, weight.columns, data)
 
@@ -80,23 +84,82 @@ def view_rows(view: Any, rows: int) -> Floats:
     return array(view.data, (rows, view.width), np.float32, (4 * view.stride, 4))
 
 
-def describe_step(op: Any, batch: Any) -> Step:
-    on_outputs = op.flags & lib.STRATA_ON_OUTPUTS
+class _Launch:
+    """The batch that is running, if one is."""
+
+    def __init__(self, batch: Any = None) -> None:
+        self.current, self._error = batch, ffi.new("strata_error*")
+
+    @property
+    def batch(self) -> Any:
+        if self.current is None:
+            raise BackendError("a Step is valid only until its kernel returns")
+        return self.current
+
+    def run_on_cpu(self, index: int) -> None:
+        batch = self.batch
+        if status := batch.run_on_cpu(batch, index, self._error):
+            raise failure(status, self._error)
+
+
+class _Spans(Sequence[Span]):
+    """They cost time to describe, and most ops never look."""
+
+    def __init__(self, op: Any, launch: _Launch) -> None:
+        self._op, self._launch = op, launch
+
+    def __len__(self) -> int:
+        return 0 if self._op.flags & lib.STRATA_ON_OUTPUTS else int(self._launch.batch.span_count)
+
+    def __getitem__(self, index: Any) -> Any:
+        found = range(len(self))[index]
+        if isinstance(found, range):
+            return [self[i] for i in found]
+        return describe_span(self._op, self._launch.batch.spans[found])
+
+
+def describe_step(op: Any, batch: Any, launch: _Launch | None = None, index: int = 0) -> Step:
+    launch, on_outputs = launch or _Launch(batch), op.flags & lib.STRATA_ON_OUTPUTS
     rows = batch.outputs if on_outputs else batch.rows
     input_rows = batch.rows if op.kind == lib.STRATA_OP_GATHER else rows
-    # Spans cost time to describe, so an op gets them only if it has state or depends on tokens alone.
-    has_spans = op.state_bytes or op.kind in (
-        lib.STRATA_OP_EMBED,
-        lib.STRATA_OP_NGRAM_EMBED,
-        lib.STRATA_OP_ANGLES,
-    )
     return Step(
         out=view_rows(op.out, rows),
         inputs=tuple(view_rows(view, input_rows) for view in getattr(op, "in")),
-        spans=[describe_span(op, batch.spans[i]) for i in range(batch.span_count if has_spans else 0)],
+        spans=_Spans(op, launch),
         decode_rows=batch.decode_outputs if on_outputs else batch.decode_rows,
-        output_rows=array(batch.output_rows, (batch.outputs,), np.uint32),
+        output_rows=array(batch.output_rows, (batch.outputs,), np.uint32).copy(),
+        run_on_cpu=partial(launch.run_on_cpu, index),
     )
+
+
+class _Run:
+    """Steps of one shape follow each other while decoding, so their descriptions are kept."""
+
+    def __init__(self, ops: list[Any], kernels: list[Kernel]) -> None:
+        self._ops, self._kernels, self._launch = ops, kernels, _Launch()
+        self._calls: dict[tuple[int, ...], list[tuple[Kernel, Step]]] = {}
+
+    def _describe(self, batch: Any) -> list[tuple[Kernel, Step]]:
+        return [
+            (kernel, describe_step(op, batch, self._launch, index))
+            for index, (op, kernel) in enumerate(zip(self._ops, self._kernels, strict=True))
+            if batch.outputs or not op.flags & lib.STRATA_ON_OUTPUTS
+        ]
+
+    def launch(self, batch: Any) -> None:
+        shape = batch.rows, batch.decode_rows, *(batch.output_rows[i] for i in range(batch.outputs))
+        if shape not in self._calls:
+            if len(self._calls) == SHAPES_KEPT:
+                self._calls.clear()
+            self._calls[shape] = self._describe(batch)
+        self._launch.current, abort = batch, batch.abort
+        try:
+            for kernel, step in self._calls[shape]:
+                if abort[0]:
+                    break
+                kernel(step)
+        finally:
+            self._launch.current = None
 
 
 class Table:
@@ -105,11 +168,11 @@ class Table:
     def __init__(self, backend: Backend) -> None:
         self._backend, self.name = backend, type(backend).__name__
         self._accepted: dict[int, Kernel] = {}  # by the op's index
-        self._runs: list[list[tuple[Any, Kernel]]] = []
+        self._runs: list[_Run] = []
         self._callbacks: list[Any] = []
         self.failure: BaseException | None = None
         self.struct = new("strata_backend", abi_version=lib.STRATA_ABI_VERSION)
-        self._export("close", lambda _: self._runs.clear())
+        self._export("close", self._close)
         self._export("supports", self._supports, 0)
         self._export("prepare", self._prepare, lib.STRATA_BACKEND_FAILED)
         self._export("launch", self._launch, lib.STRATA_BACKEND_FAILED)
@@ -119,26 +182,32 @@ class Table:
         def remember(
             kind: type[BaseException], error: BaseException, traceback: TracebackType | None
         ) -> None:
-            self.failure = error
+            clear_frames(traceback)  # or a debugger would read their arrays after the memory is gone
+            self.failure = error.with_traceback(traceback)
 
         callback = ffi.callback(ffi.typeof(getattr(self.struct, name)), function, on_error, remember)
         self._callbacks.append(callback)
         setattr(self.struct, name, callback)
 
+    def _close(self, _: Any) -> None:
+        self._runs.clear()
+        self._accepted.clear()
+
     def _supports(self, _: Any, op: Any) -> int:
+        if self.failure:  # the engine is about to be closed
+            return False
         kernel = self._backend.prepare(describe_op(op))
         if kernel is not None:
+            if not callable(kernel):
+                raise TypeError(f"prepare must return a function or None, not {type(kernel).__name__}")
             self._accepted[op.index] = kernel
         return kernel is not None
 
     def _prepare(self, _: Any, ops: Any, count: int, run: Any, error: Any) -> int:
         run[0] = ffi.cast("void*", len(self._runs))
-        self._runs.append([(ops[i], self._accepted.pop(ops[i].index)) for i in range(count)])
+        self._runs.append(_Run(list(ops[0:count]), [self._accepted[op.index] for op in ops[0:count]]))
         return 0
 
     def _launch(self, _: Any, run: Any, batch: Any, error: Any) -> int:
-        for op, kernel in self._runs[int(ffi.cast("uintptr_t", run))]:
-            if batch.abort[0] or (op.flags & lib.STRATA_ON_OUTPUTS and not batch.outputs):
-                break
-            kernel(describe_step(op, batch))
+        self._runs[int(ffi.cast("uintptr_t", run))].launch(batch)
         return 0

@@ -213,13 +213,14 @@ static void test_backend(void) {
   table.launch = NULL;
   FAILS(open_model(TOKENS, &table, &engine), STRATA_BACKEND_FAILED, "lacks a function");
   CHECK(closed == 3);
-  ++table.abi_version;
-  FAILS(open_model(TOKENS, &table, &engine), STRATA_BACKEND_FAILED, "ABI version");
+  table.abi_version = 99 << 16 | 3;
+  FAILS(open_model(TOKENS, &table, &engine), STRATA_BACKEND_FAILED, "ABI version 99.3");
+  CHECK(closed == 3);
 }
 
 int main(void) {
   strata_engine* engine;
-  CHECK(strata_abi_version() == STRATA_ABI_VERSION);
+  CHECK(strata_abi_version() >> 16 == STRATA_ABI_MAJOR);
   OK(open_model(TOKENS, NULL, &engine));
   test_state(engine);
   test_errors(engine);
