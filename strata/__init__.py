@@ -22,6 +22,7 @@ from strata._errors import (
 from strata._events import Done, Event, Logprob, Progress, Reasoning, Reply, Text, Timings, ToolCall, Usage
 from strata._loading import plan
 from strata._model import Model
+from strata._native import get_include
 from strata._planning import Plan
 from strata._scheduling import Stats
 from strata.speculative import Drafter, DraftStats, SpeculativeDecoder
@@ -57,6 +58,7 @@ __all__ = [
     "ToolCall",
     "Usage",
     "backends",
+    "get_include",
     "plan",
     "quant",
     "speculative",

@@ -35,6 +35,11 @@ class Found(NamedTuple):
         return Found(self.label, device, info._replace(available=max(1, min(info.available, limit))))
 
 
+def distinct_labels(devices: Sequence[Found]) -> list[str]:
+    """One card may be named twice."""
+    return [found.label + " (2)" * (i and found.label == devices[0].label) for i, found in enumerate(devices)]
+
+
 def is_built(vendor: str) -> bool:
     return (DIRECTORY / f"libstrata-{vendor}.so").exists()
 
@@ -71,9 +76,7 @@ def _find(device: object) -> Found:
         return _find(NumpyBackend())._replace(label=device)
     if match := re.fullmatch(r"(cuda|hip)(?::(\d{1,4}))?", device):
         return open_card(match[1], int(match[2] or 0))
-    raise BackendError(
-        f'there is no backend for the device {device!r}: name "auto", "cpu", "cuda:0", "hip:0" or "numpy"'
-    )
+    return _find(open_plug_in(device))._replace(label=device)
 
 
 def find_devices(device: object) -> tuple[list[Found], str | None]:

@@ -60,7 +60,7 @@ class Device:
             return DeviceInfo(self.source.name, table.available(table.self) if table.available else 0, False)
         fields, info = self.fields(), new("strata_device_info")
         call(lib.strata_device_describe, ffi.new("strata_device*", fields), info)
-        name = ffi.string(info.name).decode(errors="replace")
+        name = ffi.string(info.name).decode(errors="replace") or os.path.basename(self.source)
         return DeviceInfo(name, info.available, bool(info.flags & lib.STRATA_INTEGRATED))
 
 

@@ -2,12 +2,13 @@
 
 import logging
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Literal
 
-from strata._devices import DeviceChoice, find_devices
+from strata._devices import DeviceChoice, distinct_labels, find_devices
 from strata._engine import Engine, machine
 from strata._errors import ModelFileError, OutOfMemoryError
 from strata._events import Progress
@@ -109,7 +110,11 @@ class Loader:
                 expert_scores=expert_scores,
                 **options,
             )
-        return engine, plan
+        labels = distinct_labels(self._devices) if options.get("devices") else []
+        ops = {label: Counter[str]() for label in [*labels, "cpu"]}
+        for op, place in zip(program.instructions, engine.places, strict=True):
+            ops[labels[place - 1] if place else "cpu"][op.kind] += 1
+        return engine, replace(plan, ops={label: dict(kinds) for label, kinds in ops.items()})
 
 
 def plan(

@@ -39,7 +39,7 @@ class Model:
     Args:
         source: a GGUF (any shard), a folder, "org/repo" or "org/repo:Q4_K_M". Safetensors are converted once.
         device: "auto" (a GPU if there is one), "cuda:0", "hip:0", a list of two cards, "cpu", one build of it
-            such as "cpu:avx2", "numpy", or a `Backend`.
+            such as "cpu:avx2", "numpy", or a plug-in: its name, a `Backend` or a `NativeBackend`.
         context: the most tokens in one sequence. None: the model's own, as far as memory allows.
         kv: how attention's keys and values are stored.
         vram: the most to take of each card, such as "16GiB", or "-2GiB" to leave that much. None: all.

@@ -14,6 +14,11 @@ ffi: Any = _strata_native.ffi
 lib: Any = ffi.dlopen(str(DIRECTORY / "libstrata.so"))
 
 
+def get_include() -> str:
+    """The folder that holds strata.h and strata_backend.h, for a compiler's -I."""
+    return str(DIRECTORY / "include")
+
+
 class AbortedError(Exception):
     """A step was aborted on request, and changed nothing."""
 

@@ -1,10 +1,11 @@
 """Where a model's weights, state and buffers go, within the memory of the cards and of the host."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from textwrap import wrap
 from typing import Any, NoReturn
 
-from strata._devices import Found
+from strata._devices import Found, distinct_labels
 from strata._engine import PAGE_TOKENS
 from strata._errors import OutOfMemoryError
 from strata._footprint import Footprint, Ruler
@@ -29,7 +30,8 @@ class Plan:
     """Bytes with the context full. Until then, experts use the part of a card that is planned for state.
 
     `memory` maps each place (a card's name, "RAM" or "disk") to the bytes there of "dense", "experts",
-    "state", "buffers" and "ngrams". `budgets` has what each card and "RAM" may hold.
+    "state", "buffers" and "ngrams". `budgets` has what each card and "RAM" may hold. `ops` maps each device,
+    and "cpu", to how many ops of each kind it runs. Devices choose at load, so only a Model's plan has that.
     """
 
     context: int
@@ -37,6 +39,7 @@ class Plan:
     memory: Mapping[str, Mapping[str, int]]
     budgets: Mapping[str, int]
     notes: Sequence[str] = ()
+    ops: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
 
     def __str__(self) -> str:
         rows = {label: [parts[part] for parts in self.memory.values()] for part, label in PARTS.items()}
@@ -49,6 +52,11 @@ class Plan:
             if any(sizes):
                 cells = (show_bytes(size) if size else "-" for size in sizes)
                 lines.append(f"{label:<14}" + "".join(cell.rjust(width) for cell in cells))
+        if set(self.ops) - {"cpu"}:
+            lines.append("")
+            for device, kinds in self.ops.items():
+                counts = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
+                lines += wrap(f"Ops on {device}: {counts or 'none'}.", 100, subsequent_indent="  ")
         return "\n".join([*lines, *([""] if self.notes else []), *self.notes])
 
 
@@ -141,10 +149,9 @@ def _share_out(ruler: Ruler, devices: Sequence[Found]) -> list[_Card]:
         return [_Card(devices[0], devices[0].label, ruler.measure(), 0)]
     first, second = devices
     cut = ruler.cut(first.info.available / (first.info.available + second.info.available))
-    label = second.label + " (2)" * (second.label == first.label)
     return [
         _Card(first, first.label, ruler.measure(0, cut), 0),
-        _Card(second, label, ruler.measure(cut), cut),
+        _Card(second, distinct_labels(devices)[1], ruler.measure(cut), cut),
     ]
 
 

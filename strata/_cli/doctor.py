@@ -1,20 +1,43 @@
-"""Describe this machine, and check every CPU build's kernels against NumPy."""
+"""Describe this machine, and check its CPU, cards and plug-ins against NumPy: a report for a bug tracker."""
 
 import platform
+import re
+import signal
+import subprocess
+import sys
+import traceback
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator, Mapping
 from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from strata import StrataError
 from strata._cli.common import add_mtp_argument
 from strata._cli.head_report import head_report
-from strata._engine import machine
+from strata._devices import VENDORS, DeviceChoice, cards, open_card
+from strata._engine import Device, machine
 from strata._native import DIRECTORY, lib
-from strata.backends import _checks
+from strata._sizes import show_bytes
+from strata.backends._registry import BUILT_IN, installed
+
+if TYPE_CHECKING:
+    from strata.testing._suite import Check
+
+CHECKS = ("op/*", "model/*")
+PACKAGES = ("numpy", "cffi", "tokenizers", "minijinja", "llguidance", "huggingface_hub")
+PLUG_IN_SECONDS, FAILURES_SHOWN = 300, 10
+
+
+class Finding(NamedTuple):
+    text: str
+    healthy: bool = True
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", help="a model whose files and MTP head are checked too")
     add_mtp_argument(parser.add_argument)
+    parser.add_argument("--device", help="check only this one, in this process")
 
 
 def version(package: str) -> str:
@@ -24,28 +47,90 @@ def version(package: str) -> str:
         return f"{package} missing"
 
 
-def main(arguments: Namespace) -> int:
-    found = machine()
-    print(f"{version('strata-llm')}, ABI {lib.strata_abi_version()}, in {DIRECTORY}")
-    print(f"Python {platform.python_version()} on {platform.platform()}")
-    print(
-        ", ".join(map(version, ("numpy", "cffi", "tokenizers", "minijinja", "llguidance", "huggingface_hub")))
+def describe_machine() -> Iterator[str]:
+    found, abi, info = machine(), lib.strata_abi_version(), Path("/proc/cpuinfo")
+    processor = re.search(r"^model name\s*: (.*)", info.read_text(), re.MULTILINE) if info.exists() else None
+    yield f"{version('strata-llm')}, ABI {abi >> 16}.{abi & 0xFFFF}, in {DIRECTORY}"
+    yield f"Python {platform.python_version()} on {platform.platform()}"
+    yield ", ".join(map(version, PACKAGES))
+    yield (
+        f"{processor[1] if processor else platform.machine()}: "
+        f"{found.threads} threads and {show_bytes(found.memory)} of memory may be used"
     )
-    print(f"{found.threads} threads and {found.memory / 2**30:.1f} GiB of memory may be used")
+
+
+def examine(label: str, device: DeviceChoice | Device, checks: Mapping[str, "Check"]) -> Finding:
+    from strata.testing._conformance import run_checks
+
+    try:
+        report = run_checks(device, checks)
+    except StrataError as error:
+        cause = traceback.format_exception(error.__cause__) if error.__cause__ else []
+        return _failed(label, str(error), *"".join(cause).splitlines())
+    ran = [result for result in report.results if result.status != "declined"]
+    if failures := report.failures:
+        return _failed(label, f"{len(failures)} of {len(ran)} checks", *map(str, failures[:FAILURES_SHOWN]))
+    return Finding(f"{label}: " + (f"all {len(ran)} checks agree with NumPy" if ran else "it takes no op"))
+
+
+def _failed(label: str, cause: str, *details: str) -> Finding:
+    return Finding("\n    ".join([f"{label}: FAILED: {cause}", *details]), healthy=False)
+
+
+def examine_cards(checks: Mapping[str, "Check"]) -> Iterator[Finding]:
+    found = list(cards())
+    for card in found:
+        about = (
+            f"{card.info.name}, {show_bytes(card.info.available)} free{', integrated' * card.info.integrated}"
+        )
+        yield examine(f"{card.label} ({about})", card.device, checks)
+    for vendor in VENDORS:
+        if not any(card.label.startswith(vendor) for card in found):
+            try:
+                open_card(vendor, 0)
+            except StrataError as error:
+                yield Finding(f"{vendor}: no card is used: {error}")
+
+
+def examine_plug_in(name: str) -> Finding:
+    """In a process of its own, so that a crash or a hang is a finding too."""
+    if name in BUILT_IN:
+        return _failed(name, "a plug-in cannot have the name of a built-in device")
+    command = [sys.executable, "-P", "-m", "strata", "doctor", f"--device={name}"]
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=PLUG_IN_SECONDS, check=False
+        )
+    except subprocess.TimeoutExpired:
+        return _failed(name, f"it did not finish in {PLUG_IN_SECONDS} seconds")
+    if verdict := re.search(rf"^{re.escape(name)}: .*", done.stdout, re.MULTILINE | re.DOTALL):
+        return Finding(verdict[0].rstrip(), done.returncode == 0)
+    end = signal.strsignal(-done.returncode) if done.returncode < 0 else f"status {done.returncode}"
+    return _failed(name, f"it ended the process: {end}", *done.stderr.splitlines()[-FAILURES_SHOWN:])
+
+
+def findings(only: str | None) -> Iterator[Finding]:
+    from strata.testing._conformance import choose  # no other command needs it
+
+    checks = choose(CHECKS)
+    if only:
+        yield examine(only, only, checks)
+        return
+    for index, build in enumerate(machine().cpu_builds):
+        yield examine(f"cpu:{build}{' (default)' * (index == 0)}", f"cpu:{build}", checks)
+    yield from examine_cards(checks)
+    for entry in installed():
+        package = f"{entry.dist.name} {entry.dist.version}" if entry.dist else "a package"
+        yield Finding(f"{package} installs the backend {entry.name} = {entry.value}")
+        yield examine_plug_in(entry.name)
+
+
+def main(arguments: Namespace) -> int:
+    print(*describe_machine(), sep="\n", flush=True)
     if arguments.model:
         print(head_report(arguments.model, arguments.mtp))
-    cases = {name: (case, case.expected()) for name, case in _checks.cases().items()}
     healthy = True
-    for build in found.cpu_builds:
-        try:
-            wrong = [
-                name
-                for name, (case, expected) in cases.items()
-                if not case.agrees(case.run(cpu=build), expected)
-            ]
-        except StrataError as error:
-            wrong = [str(error)]
-        verdict = f"FAILED: {', '.join(wrong)}" if wrong else f"all {len(cases)} checks agree with NumPy"
-        print(f"cpu:{build}{' (default)' * (build == found.cpu_builds[0])}: {verdict}")
-        healthy = healthy and not wrong
+    for finding in findings(arguments.device):
+        print(finding.text, flush=True)
+        healthy = healthy and finding.healthy
     return 0 if healthy else 1

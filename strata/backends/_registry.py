@@ -52,7 +52,7 @@ def installed() -> list["EntryPoint"]:
     return sorted(found.values(), key=lambda entry: entry.name)
 
 
-def _find(name: str) -> Callable[[], object]:
+def _find(name: str, device: str) -> Callable[[], object]:
     if name in _registered:
         return lambda: _registered[name]
     entries = installed()
@@ -62,13 +62,13 @@ def _find(name: str) -> Callable[[], object]:
         raise BackendError(f"both {owners} are installed as the backend {name!r}: uninstall one")
     if not matches:
         names = dict.fromkeys([*BUILT_IN, *_registered, *(entry.name for entry in entries)])
-        raise BackendError(f"there is no device {name!r}; there are {', '.join(names)}")
+        raise BackendError(f"there is no backend for the device {device!r}; there are {', '.join(names)}")
     return matches[0].load
 
 
 def open_plug_in(device: str) -> PlugIn:
     name, *arguments = device.split(":", 1)
-    load = _find(name)
+    load = _find(name, device)
     try:
         found = load()
         made = found(*arguments) if callable(found) and not isinstance(found, PlugIn) else found

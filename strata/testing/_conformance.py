@@ -57,7 +57,10 @@ def choose(patterns: str | Sequence[str]) -> dict[str, Check]:
 
 
 def run_checks(
-    backend: DeviceChoice, checks: Mapping[str, Check], precision: str | None = None, timed: bool = False
+    backend: DeviceChoice | Device,
+    checks: Mapping[str, Check],
+    precision: str | None = None,
+    timed: bool = False,
 ) -> BackendReport:
     devices, cpu = find_devices(backend)
     own_memory = any(found.info.available for found in devices)

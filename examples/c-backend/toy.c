@@ -1,0 +1,151 @@
+/* A make-believe accelerator with memory of its own. It computes matrix products and routed experts. The
+ * engine fills its memory with the experts that fit, and the CPU computes the others and all other ops. */
+#include <math.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "strata_backend.h"
+
+enum { WIDEST = 16384, HEADER = 64 };
+
+typedef struct {
+  const strata_host* host;
+  _Atomic uint64_t free_bytes; /* `release` may come from another thread */
+  float widened[WIDEST], hidden[WIDEST];
+} Toy;
+
+typedef struct {
+  const strata_op* ops;
+  uint32_t count;
+} Run;
+
+static float* row_of(strata_view view, uint32_t row) { return view.data + (size_t)row * view.stride; }
+
+/* One row of a matrix in any format, times x. */
+static float dot(Toy* toy, const strata_weight* shape, const void* matrix, uint32_t row, const float* x) {
+  const char* blocks = (const char*)matrix + (size_t)row * shape->row_bytes;
+  toy->host->dequantize(shape->format, blocks, shape->columns, toy->widened, NULL);
+  float sum = 0;
+  for (uint32_t i = 0; i < shape->columns; ++i) sum += toy->widened[i] * x[i];
+  return sum;
+}
+
+static void project(Toy* toy, const strata_op* op, uint32_t row) {
+  float* out = row_of(op->out, row);
+  for (const strata_weight* w = op->weights; w < op->weights + 4; ++w) {
+    for (uint32_t i = 0; i < w->rows; ++i)
+      *out++ += op->scale * dot(toy, w, w->data, i, row_of(op->in[0], row));
+  }
+}
+
+/* Computes the row's experts that are here, and mails the others. Returns whether there were any others. */
+static int experts(Toy* toy, const strata_op* op, uint32_t row) {
+  const uint32_t width = op->in[0].width, used = op->in[1].width / 2;
+  const float *x = row_of(op->in[0], row), *routes = row_of(op->in[1], row);
+  const strata_weight* w = op->weights;
+  float *out = row_of(op->out, row), *mailed = op->offload->mailbox->routes + (size_t)row * 2 * used;
+  int missed = 0;
+  for (uint32_t k = 0; k < used; ++k) {
+    const int id = (int)routes[k];
+    mailed[k] = -1, mailed[used + k] = routes[used + k];
+    if (id < 0) continue;
+    const void* const* matrices = op->offload->slots + 3 * id;
+    ++op->offload->uses[id];
+    if (!matrices[0]) {
+      mailed[k] = (float)id, missed = 1;
+      continue;
+    }
+    for (uint32_t i = 0; i < w[0].rows; ++i) {
+      const float gate = dot(toy, &w[0], matrices[0], i, x);
+      toy->hidden[i] = gate / (1 + expf(-gate)) * dot(toy, &w[1], matrices[1], i, x);
+    }
+    for (uint32_t i = 0; i < w[2].rows; ++i)
+      out[i] += op->scale * routes[used + k] * dot(toy, &w[2], matrices[2], i, toy->hidden);
+  }
+  if (missed) memcpy(op->offload->mailbox->input + (size_t)row * width, x, width * sizeof *x);
+  return missed;
+}
+
+static strata_status launch(void* self, void* handle, const strata_batch* batch, strata_error* error) {
+  const Run* run = handle;
+  for (const strata_op* op = run->ops; op < run->ops + run->count; ++op) {
+    if (__atomic_load_n(batch->abort, __ATOMIC_RELAXED)) break;
+    const uint32_t rows = op->flags & STRATA_ON_OUTPUTS ? batch->outputs : batch->rows, width = op->out.width;
+    int missed = 0;
+    for (uint32_t row = 0; row < rows; ++row) {
+      if (!(op->flags & STRATA_ACCUMULATE)) memset(row_of(op->out, row), 0, width * sizeof(float));
+      op->offload ? (void)(missed |= experts(self, op, row)) : project(self, op, row);
+    }
+    if (!missed) continue;
+    strata_mailbox* mailbox = op->offload->mailbox;
+    mailbox->op = op->offload->op, ++mailbox->posted;
+    const strata_status status = batch->serve_mailbox(batch, error);
+    if (status != STRATA_OK) return status;
+    for (size_t i = 0; i < (size_t)rows * width; ++i)
+      row_of(op->out, i / width)[i % width] += mailbox->output[i];
+  }
+  return STRATA_OK;
+}
+
+static int32_t supports(void* self, const strata_op* op) {
+  if (op->in[0].width > WIDEST) return 0;
+  if (op->kind == STRATA_OP_PROJECT) return op->heads == 1;
+  return op->kind == STRATA_OP_EXPERTS && op->in[1].width && op->weights[0].rows <= WIDEST;
+}
+
+static strata_status prepare(void* self, const strata_op* ops, uint32_t count, void** run, strata_error* e) {
+  if (!(*run = malloc(sizeof(Run)))) return strcpy(e->message, "no room for a run"), STRATA_OUT_OF_MEMORY;
+  *(Run*)*run = (Run){ops, count};
+  return STRATA_OK;
+}
+
+static void discard(void* self, void* run) { free(run); }
+
+/* Memory. Each block remembers how much of the device it takes. */
+
+static uint64_t available(void* self) { return ((Toy*)self)->free_bytes; }
+
+static void* allocate(void* self, uint32_t kind, uint64_t bytes) {
+  const uint64_t taken = kind == STRATA_DEVICE_MEMORY ? bytes : 0;
+  char* block = taken <= available(self) ? aligned_alloc(64, HEADER + (bytes + 63) / 64 * 64) : NULL;
+  if (!block) return NULL;
+  ((Toy*)self)->free_bytes -= *(uint64_t*)block = taken;
+  return block + HEADER;
+}
+
+static void release(void* self, uint32_t kind, void* memory) {
+  uint64_t* block = (uint64_t*)((char*)memory - HEADER);
+  ((Toy*)self)->free_bytes += *block;
+  free(block);
+}
+
+/* Queues. This device does everything at once, so every event has been reached. */
+
+static strata_status copy(void* self, uint32_t queue, uint32_t direction, void* to, const void* from,
+                          uint64_t bytes, strata_error* error) {
+  memcpy(to, from, bytes);
+  return STRATA_OK;
+}
+
+static strata_status record(void* self, uint32_t queue, uint64_t* event, strata_error* e) {
+  return STRATA_OK;
+}
+
+static strata_status await(void* self, uint64_t event, uint32_t timeout_us, int32_t* reached,
+                           strata_error* e) {
+  *reached = 1;
+  return STRATA_OK;
+}
+
+strata_status strata_backend_open(const strata_host* host, strata_backend* table, strata_error* error) {
+  Toy* toy = calloc(1, sizeof *toy);
+  if (!toy) return strcpy(error->message, "no room for the toy"), STRATA_OUT_OF_MEMORY;
+  toy->host = host, toy->free_bytes = host->memory_limit ? host->memory_limit : 1 << 30;
+  table->size = sizeof *table, table->abi_version = STRATA_ABI_VERSION;
+  table->self = toy, table->name = "a toy", table->close = free;
+  table->supports = supports, table->prepare = prepare, table->launch = launch, table->discard = discard;
+  table->available = available, table->allocate = allocate, table->release = release;
+  table->copy = copy, table->record = record, table->wait = await;
+  return STRATA_OK;
+}
