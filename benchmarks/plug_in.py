@@ -27,7 +27,7 @@ def main() -> None:
             "Once upon a time", max_tokens=arguments.tokens, temperature=0, logit_bias=banned, decoder=None
         )
         replies.add(tuple(reply.tokens))
-        return (len(reply.tokens) - 1) / reply.timings.decode_seconds
+        return reply.timings.decode_rate
 
     with (
         strata.Model(arguments.model, device=Forwarding(), context=2048) as forwarded,

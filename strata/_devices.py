@@ -13,6 +13,7 @@ from strata._errors import BackendError
 from strata._native import DIRECTORY, lib
 from strata._sizes import parse_bytes
 from strata.backends import Backend, NativeBackend, NumpyBackend
+from strata.backends._registry import open_plug_in
 from strata.backends._table import Table
 
 logger = logging.getLogger("strata")

@@ -1,6 +1,7 @@
 """Backends written in Python, as `strata.Model` takes them."""
 
 from collections import Counter
+from traceback import walk_tb
 
 import kl
 import pytest
@@ -42,6 +43,42 @@ def test_declined_ops_run_on_the_cpu(mini_path, kinds):
         assert len(model.generate("def", max_tokens=3, temperature=0).tokens) == 3
     assert set(backend.ran) == kinds
     assert backend.offered == offered
+    assert model.plan.ops == {
+        "Partial": {kind: offered[kind] for kind in kinds},
+        "cpu": {kind: count for kind, count in offered.items() if kind not in kinds},
+    }
+    assert "Ops on Partial: " in str(model.plan)
+
+
+class Forwarding(Backend):
+    def __init__(self):
+        self.steps = []
+
+    def prepare(self, op):
+        return lambda step: (self.steps.append(step), step.run_on_cpu())
+
+
+def test_handing_every_op_back_is_the_cpu_backend(mini_path):
+    def run(device):
+        with strata.Model(mini_path, device=device) as model:
+            decoder = strata.SpeculativeDecoder("mtp", drafts=3)
+            reply = model.generate(TEXT.ids[:70], max_tokens=40, logprobs=2, seed=1, decoder=decoder)
+            return reply.logprobs, model.plan.ops["cpu"]
+
+    (found, left), (expected, _) = run(backend := Forwarding()), run("cpu")
+    assert (found, left) == (expected, {})
+    for late in (backend.steps[0].run_on_cpu, lambda: backend.steps[0].spans[0]):
+        with pytest.raises(strata.BackendError, match="only until its kernel returns"):
+            late()
+
+
+def test_a_kernel_must_be_a_function(mini_path):
+    class Confused(Backend):
+        def prepare(self, op):
+            return True
+
+    with pytest.raises(strata.BackendError, match="a function or None, not bool"):
+        strata.Model(mini_path, device=Confused())
 
 
 def test_declining_everything_is_the_cpu_backend(mini_path):
@@ -75,6 +112,9 @@ def test_an_exception_in_a_kernel_fails_one_request(mini_path, calls_before):
         with pytest.raises(strata.BackendError, match="a bad kernel") as caught:
             reply(model)
         assert caught.value.__cause__ is fault
+        frames = [frame for frame, _ in walk_tb(fault.__traceback__)]
+        assert "kernel" in [frame.f_code.co_name for frame in frames]
+        assert not any("step" in frame.f_locals for frame in frames)  # its memory will go with the Model
         with strata.Model(mini_path, device=Partial({"gated_delta"})) as sound:
             assert reply(model) == reply(sound)
 

@@ -83,7 +83,7 @@ def test_doctor_checks_every_build(command):
 
 
 def test_doctor_says_where_a_head_is_or_where_to_get_one(command, mini_path, monkeypatch):
-    monkeypatch.setattr("strata.backends._checks.cases", dict)
+    monkeypatch.setattr("strata._cli.doctor.findings", lambda only: ())
     assert f"its MTP head is in {mini_path}" in command("doctor", mini_path)[1]
     assert 'pass mtp="unsloth/' in command("doctor", mini_path, "--mtp", "none")[1]
 

@@ -39,32 +39,35 @@ static void project(Toy* toy, const strata_op* op, uint32_t row) {
   }
 }
 
-/* Computes the row's experts that are here, and mails the others. Returns whether there were any others. */
-static int experts(Toy* toy, const strata_op* op, uint32_t row) {
-  const uint32_t width = op->in[0].width, used = op->in[1].width / 2;
-  const float *x = row_of(op->in[0], row), *routes = row_of(op->in[1], row);
-  const strata_weight* w = op->weights;
-  float *out = row_of(op->out, row), *mailed = op->offload->mailbox->routes + (size_t)row * 2 * used;
-  int missed = 0;
-  for (uint32_t k = 0; k < used; ++k) {
-    const int id = (int)routes[k];
-    mailed[k] = -1, mailed[used + k] = routes[used + k];
-    if (id < 0) continue;
-    const void* const* matrices = op->offload->slots + 3 * id;
-    ++op->offload->uses[id];
-    if (!matrices[0]) {
-      mailed[k] = (float)id, missed = 1;
-      continue;
-    }
-    for (uint32_t i = 0; i < w[0].rows; ++i) {
-      const float gate = dot(toy, &w[0], matrices[0], i, x);
-      toy->hidden[i] = gate / (1 + expf(-gate)) * dot(toy, &w[1], matrices[1], i, x);
-    }
-    for (uint32_t i = 0; i < w[2].rows; ++i)
-      out[i] += op->scale * routes[used + k] * dot(toy, &w[2], matrices[2], i, toy->hidden);
+/* Whether the row is routed to an expert that is not on the device. */
+static int misses(const strata_op* op, uint32_t row) {
+  const float* ids = row_of(op->in[1], row);
+  for (uint32_t k = 0; k < op->in[1].width / 2; ++k) {
+    if (ids[k] >= 0 && !op->offload->slots[3 * (int)ids[k]]) return 1;
   }
-  if (missed) memcpy(op->offload->mailbox->input + (size_t)row * width, x, width * sizeof *x);
-  return missed;
+  return 0;
+}
+
+/* Computes the row's experts that are here, and writes the others in the mailbox. */
+static void experts(Toy* toy, const strata_op* op, uint32_t row) {
+  const uint32_t width = op->in[0].width, used = op->in[1].width / 2, mails = misses(op, row);
+  const float *x = row_of(op->in[0], row), *routes = row_of(op->in[1], row);
+  float *out = row_of(op->out, row), *mailed = op->offload->mailbox->routes + (size_t)row * 2 * used;
+  if (mails) memcpy(op->offload->mailbox->input + (size_t)row * width, x, width * sizeof *x);
+  if (mails) memcpy(mailed, routes, 2 * used * sizeof *routes);
+  for (uint32_t k = 0; k < used; ++k) {
+    if (routes[k] < 0) continue;
+    ++op->offload->uses[(int)routes[k]];
+    const void* const* matrices = op->offload->slots + 3 * (int)routes[k];
+    if (!matrices[0]) continue;
+    if (mails) mailed[k] = -1;
+    for (uint32_t i = 0; i < op->weights[0].rows; ++i) {
+      const float gate = dot(toy, &op->weights[0], matrices[0], i, x);
+      toy->hidden[i] = gate / (1 + expf(-gate)) * dot(toy, &op->weights[1], matrices[1], i, x);
+    }
+    for (uint32_t i = 0; i < op->out.width; ++i)
+      out[i] += op->scale * routes[used + k] * dot(toy, &op->weights[2], matrices[2], i, toy->hidden);
+  }
 }
 
 static strata_status launch(void* self, void* handle, const strata_batch* batch, strata_error* error) {
@@ -75,15 +78,18 @@ static strata_status launch(void* self, void* handle, const strata_batch* batch,
     int missed = 0;
     for (uint32_t row = 0; row < rows; ++row) {
       if (!(op->flags & STRATA_ACCUMULATE)) memset(row_of(op->out, row), 0, width * sizeof(float));
-      op->offload ? (void)(missed |= experts(self, op, row)) : project(self, op, row);
+      (op->offload ? experts : project)(self, op, row);
+      missed |= op->offload && misses(op, row);
     }
     if (!missed) continue;
     strata_mailbox* mailbox = op->offload->mailbox;
     mailbox->op = op->offload->op, ++mailbox->posted;
     const strata_status status = batch->serve_mailbox(batch, error);
     if (status != STRATA_OK) return status;
-    for (size_t i = 0; i < (size_t)rows * width; ++i)
-      row_of(op->out, i / width)[i % width] += mailbox->output[i];
+    for (uint32_t row = 0; row < rows; ++row) {
+      for (uint32_t i = 0, n = misses(op, row) ? width : 0; i < n; ++i)
+        row_of(op->out, row)[i] += mailbox->output[(size_t)row * width + i];
+    }
   }
   return STRATA_OK;
 }

@@ -76,7 +76,7 @@ def open_plug_in(device: str) -> PlugIn:
         raise BackendError(f"the backend {device!r} failed to load: {error!r}") from error
     if not isinstance(made, PlugIn):
         raise BackendError(
-            f"the backend {name!r} is a {type(made).__name__}, not a Backend or a NativeBackend"
+            f"the backend {name!r} is of the type {type(made).__name__}, not a Backend or a NativeBackend"
         )
     if arguments and made is found:
         raise BackendError(f"the backend {name!r} takes nothing after its name")

@@ -17,9 +17,16 @@ def run(*command):
     return done.stdout + done.stderr
 
 
-def build(name, package, folder, compiler="cc"):
+def build_backend(source, headers, library, *flags):
+    """It links to nothing of strata's."""
+    strict = "-std=c11", "-pedantic", "-Wall", "-Werror", "-Wl,--no-undefined"
+    run(tool("cc"), *strict, "-O2", "-shared", "-fPIC", f"-I{headers}", *flags, source, "-lm", "-o", library)
+    return library
+
+
+def build(name, package, folder, compiler="cc", headers=None):
     """`package` is a folder with the libraries and their headers."""
     strict = "-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"
-    library = f"-I{package}/include", f"-L{package}", f"-Wl,-rpath,{package}", "-lstrata"
+    library = f"-I{headers or package / 'include'}", f"-L{package}", f"-Wl,-rpath,{package}", "-lstrata"
     run(tool(compiler), *strict, Path(__file__).with_name(f"{name}.c"), *library, "-o", folder / name)
     return folder / name

@@ -1,4 +1,5 @@
 /* Drives the ABI from C99, with a model that counts: after token t it predicts t + 1, modulo TOKENS. */
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -152,6 +153,29 @@ static void test_errors(strata_engine* engine) {
   strata_engine_close(none);
 }
 
+/* Arrays go by their elements' `size`, which is all that the engine reads or writes of a struct. */
+static void test_sizes(strata_engine* engine) {
+  const int32_t tokens[] = {1, 2};
+  struct {
+    strata_work work;
+    uint64_t unknown;
+  } longer[2] = {{rows(NULL, tokens, 1), 0}, {rows(NULL, tokens, 2), 0}};
+  strata_work both[2];
+  for (int i = 0; i < 2; ++i) {
+    OK(strata_sequence_create(engine, &longer[i].work.sequence, &error));
+    both[i] = longer[i].work, longer[i].work.size = sizeof longer[i];
+  }
+  OK(strata_step(engine, both, 2, &error));
+  OK(strata_step(engine, &longer[0].work, 2, &error));
+  CHECK(strata_sequence_tokens(both[0].sequence, NULL, 0) == 2 && remembers(engine, both[1].sequence, 2));
+  longer[1].unknown = 1;
+  FAILS(strata_step(engine, &longer[0].work, 2, &error), STRATA_BAD_ARGUMENT, "newer than this engine");
+
+  strata_engine_info info = {.size = offsetof(strata_engine_info, page_bytes), .page_bytes = 77};
+  OK(strata_engine_describe(engine, &info, &error));
+  CHECK(info.vocabulary == TOKENS && info.page_bytes == 77);
+}
+
 static void test_formats(void) {
   float values[32], widened[32];
   unsigned char block[34];
@@ -162,7 +186,8 @@ static void test_formats(void) {
   FAILS(strata_dequantize(STRATA_Q8_0, block, 31, widened, &error), STRATA_BAD_ARGUMENT, "blocks of 32");
 }
 
-/* A backend that takes GATHER alone. `self` counts how often it was closed. */
+/* A backend that takes GATHER alone, and leaves steps of one row to the CPU. `self` counts how often it was
+ * closed. */
 
 static void backend_close(void* self) { ++*(int*)self; }
 
@@ -179,7 +204,9 @@ static strata_status backend_prepare(void* self, const strata_op* ops, uint32_t 
 
 static strata_status backend_launch(void* self, void* run, const strata_batch* batch, strata_error* failure) {
   const strata_op* gather = run;
-  CHECK(self && failure);
+  CHECK(self && batch->run_on_cpu(batch, 1, NULL) == STRATA_BAD_ARGUMENT);
+  CHECK(batch->serve_mailbox(batch, NULL) == STRATA_BAD_ARGUMENT);
+  if (batch->rows == 1) return batch->run_on_cpu(batch, 0, failure);
   for (uint32_t i = 0; i < batch->outputs; ++i) {
     memcpy(gather->out.data + i * gather->out.stride,
            gather->in[0].data + batch->output_rows[i] * gather->in[0].stride, TOKENS * sizeof(float));
@@ -204,7 +231,12 @@ static void test_backend(void) {
   OK(open_model(TOKENS, &table, &engine));
   OK(strata_engine_describe(engine, &info, &error));
   CHECK(info.declined_ops == OPS - 1 && info.vocabulary == TOKENS && info.threads == 2);
+  uint32_t places[OPS];
+  FAILS(strata_engine_placement(engine, places, OPS - 1, &error), STRATA_BAD_ARGUMENT, "4 ops");
+  OK(strata_engine_placement(engine, places, OPS, &error));
+  CHECK(!places[0] && !places[1] && places[2] == 1 && !places[3]);
   test_state(engine);
+  test_sampling(engine);
   strata_engine_close(engine);
   CHECK(closed == 1);
 
@@ -224,6 +256,7 @@ int main(void) {
   OK(open_model(TOKENS, NULL, &engine));
   test_state(engine);
   test_errors(engine);
+  test_sizes(engine);
   test_sampling(engine);
   strata_engine_close(engine);
   test_formats();
