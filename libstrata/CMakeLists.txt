@@ -27,13 +27,15 @@ set(package _strata_native)
 install(FILES ${generated}/__init__.py DESTINATION ${package})
 install(FILES ${headers} DESTINATION ${package}/include)
 
+# Kernels fuse multiply-adds by hand: left to the compiler, a row's rounding would depend on its batch.
+set(kernel_flags -Wall -Wextra $<$<BOOL:${STRATA_WERROR}>:-Werror> -ffp-contract=off -fno-math-errno
+                 -fno-strict-aliasing)
+
 function(strata_library name)
   add_library(${name} SHARED ${ARGN} quant/decode.cpp)
   add_dependencies(${name} generate)
   target_include_directories(${name} PRIVATE . include ${generated})
-  # Kernels fuse multiply-adds by hand: left to the compiler, a row's rounding would depend on its batch.
-  set(flags -Wall -Wextra $<$<BOOL:${STRATA_WERROR}>:-Werror> -ffp-contract=off -fno-math-errno -fno-strict-aliasing)
-  target_compile_options(${name} PRIVATE "$<$<COMPILE_LANGUAGE:CXX,HIP>:${flags}>")
+  target_compile_options(${name} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${kernel_flags}>")
   target_link_options(${name} PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/exports.map)
   install(TARGETS ${name} LIBRARY DESTINATION ${package})
 endfunction()

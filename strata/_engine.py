@@ -45,6 +45,7 @@ class Device:
     page_limit: int = 0
     expert_limit: int = 0
     first_op: int = 0
+    options: str = ""
 
     def fields(self) -> dict[str, Any]:
         """Those of a `strata_device`. They own what they point to."""
@@ -52,7 +53,8 @@ class Device:
         common = {"size": ffi.sizeof("strata_device")} | {name: getattr(self, name) for name in numbers}
         if isinstance(self.source, Table):
             return common | {"backend": self.source.struct}
-        return common | {"library": ffi.new("char[]", os.fsencode(self.source))}
+        texts = {"library": self.source, "options": self.options}
+        return common | {name: ffi.new("char[]", os.fsencode(text)) for name, text in texts.items()}
 
     def describe(self) -> "DeviceInfo":
         if isinstance(self.source, Table):  # the engine would close it

@@ -31,6 +31,7 @@ Device::Device(const strata_device& device, const strata_host& host) : host_(hos
   require(device.library, "a strata_device needs a library or a table");
   host_.device_index = device.index, host_.memory_limit = device.memory_limit;
   host_.dequantize = strata_dequantize;
+  host_.options = device.options;
   void* open = os::load_symbol(device.library, "strata_backend_open");
   static_assert(sizeof(strata_backend) <= STRATA_TABLE_ROOM);
   struct {

@@ -29,6 +29,18 @@ struct Attention {
   STRATA_INLINE int visible(const Row& row) const {
     return is_sparse(row) ? selection.width * block + (row.position + 1) % block : row.position + 1;
   }
+  // The key at this position, or under a selection at this place in it.
+  STRATA_INLINE const uint8_t* visible_key(const Row& row, int index, int key_head, int position) const {
+    if (is_sparse(row)) {
+      const int slot = position / block, complete = (row.position + 1) / block;
+      const float listed = slot < selection.width ? selection[index][slot] : -1;
+      const int chosen = slot == selection.width                   ? complete
+                         : listed >= 0 && listed < float(complete) ? int(listed)
+                                                                   : 0;
+      position = chosen * block + position % block;
+    }
+    return key(row, key_head, position);
+  }
   STRATA_INLINE int split_keys(const Row& row, int splits) const {
     return round_up(divide_up(visible(row), splits), kKeys);
   }
@@ -107,17 +119,7 @@ __global__ void __launch_bounds__(kThreads, kLatent ? 2 : 4)
     a.format == STRATA_F16 ? widen_cells<STRATA_F16>(cells, offset, count, padded - slab, tile, pitch)
                            : widen_cells<STRATA_Q8_0>(cells, offset, count, padded - slab, tile, pitch);
   };
-  auto cell_at = [&](int position) {
-    if (a.is_sparse(row)) {
-      const int slot = position / a.block, complete = (row.position + 1) / a.block;
-      const float listed = slot < a.selection.width ? a.selection[index][slot] : -1;
-      const int block = slot == a.selection.width                 ? complete
-                        : listed >= 0 && listed < float(complete) ? int(listed)
-                                                                  : 0;
-      position = block * a.block + position % a.block;
-    }
-    return a.key(row, key_head, position);
-  };
+  auto cell_at = [&](int nth) { return a.visible_key(row, index, key_head, nth); };
   Tile sums[kTiles] = {};
   float top = -INFINITY, total = 0;
   const uint8_t* next_cell = cell_at(smaller(begin + threadIdx.x % kKeys, end - 1));
@@ -208,6 +210,36 @@ __global__ void merge(Attention a, const Row* rows, const float* partials) {
   a.finish(blockIdx.x, blockIdx.y, threadIdx.x, sum / total);
 }
 
+// In plain floats, should attend() fail its self-test. Block (row, head) is a wave, which takes a key at a
+// time.
+__global__ void __launch_bounds__(32) attend_plainly(Attention a, Batch batch) {
+  const int index = blockIdx.x, head = blockIdx.y, lane = threadIdx.x;
+  const Row row = batch.rows[index];
+  await_inputs();
+  if (batch.signals->halted) return;
+  auto read = [&](const uint8_t* cell, int i) {
+    if (a.format == STRATA_F16) return load_half(cell + 2 * i);
+    return load_half(cell + i / 32 * 34) * float(int8_t(cell[i / 32 * 34 + 2 + i % 32]));
+  };
+  float sums[kWidestLatentValue / 32] = {}, top = -INFINITY, total = 0;
+  for (int nth = 0, count = a.visible(row); nth < count; ++nth) {
+    const uint8_t* key = a.visible_key(row, index, head / (a.heads / a.key_heads), nth);
+    float score = 0;
+    for (int i = lane; i < a.width; i += 32)
+      score = fmaf(a.q[index][head * a.width + i], read(key, i), score);
+    score = a.scale * wave_sum(score);
+    const float highest = fmaxf(top, score), fade = expf(top - highest), weight = expf(score - highest);
+    total = fmaf(total, fade, weight), top = highest;
+    STRATA_UNROLL for (int n = 0; n < kWidestLatentValue / 32; ++n) {
+      if (32 * n + lane < a.value_width)
+        sums[n] = fmaf(weight, read(key + a.to_values(), 32 * n + lane), sums[n] * fade);
+    }
+  }
+  STRATA_UNROLL for (int n = 0; n < kWidestLatentValue / 32; ++n) {
+    if (32 * n + lane < a.value_width) a.finish(index, head, 32 * n + lane, sums[n] / total);
+  }
+}
+
 }  // namespace
 
 Runner prepare_attend(const strata_op& op, Loader&) {
@@ -229,6 +261,8 @@ Runner prepare_attend(const strata_op& op, Loader&) {
     step.launch(store, dim3(step.rows, a.key_heads), 32 * (a.v.width ? 2 : divide_up(a.width, kWidestHead)),
                 0, a, step.batch.rows);
     if (!a.out.width) return;
+    if (step.card.choices.plain_attention)
+      return step.launch(attend_plainly, dim3(step.rows, a.heads), 32, 0, a, step.batch);
     const int tiles = a.key_heads * divide_up(a.heads / a.key_heads, 16), decoded = step.decode_rows;
     const int padded = round_up(a.width, 32);
     const size_t shared = (16 * (padded + 8) + kKeys * (smaller(padded, kWidestHead) + 8)) * sizeof(Half);

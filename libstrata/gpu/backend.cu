@@ -135,7 +135,7 @@ void open(const strata_host& host, strata_backend& table) {
     throw Failure(STRATA_BACKEND_FAILED,
                   "there is no GPU " + std::to_string(index) + "; there are " + std::to_string(count));
   const Current current(index);
-  Queue* queue = new Queue(index, host.memory_limit);
+  Queue* queue = new Queue(index, host.memory_limit, host.options);
   table = {};
   table.size = sizeof table, table.abi_version = STRATA_ABI_VERSION, table.self = queue,
   table.name = queue->card.name.c_str();

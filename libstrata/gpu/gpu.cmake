@@ -1,7 +1,23 @@
-# The GPU backend: one source, built for CUDA if nvcc is found and for HIP if ROCm is.
-set(STRATA_CUDA AUTO CACHE STRING "Build the CUDA backend: ON, OFF or AUTO")
+# The GPU backend: one source, built for CUDA, for HIP, and for the tests' SIMT shim.
+set(STRATA_CUDA AUTO CACHE STRING "The CUDA backend: AUTO, ON, OFF, or targets such as 86,90")
+set(STRATA_HIP AUTO CACHE STRING "The HIP backend: AUTO, ON, OFF, or targets such as gfx1100,gfx942")
 set(STRATA_ROCM "" CACHE PATH "The ROCm to build the HIP backend against")
 set(STRATA_SIMT "" CACHE STRING "AMD families (9, 10, 11, 12) to build for the tests' SIMT shim")
+
+foreach(option STRATA_CUDA STRATA_HIP)
+  if(CMAKE_CROSSCOMPILING AND "${${option}}" STREQUAL AUTO)
+    set(${option} OFF)
+  endif()
+endforeach()
+file(MAKE_DIRECTORY ${generated})
+execute_process(
+  COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/tools/find_gpus.py "folder=${generated}" "cuda=${STRATA_CUDA}"
+          "nvcc=${CMAKE_CUDA_COMPILER}" "hip=${STRATA_HIP}" "rocm=${STRATA_ROCM}" COMMAND_ERROR_IS_FATAL ANY)
+include(${generated}/gpus.cmake)
+install(FILES ${generated}/gpus.json DESTINATION ${package})
+foreach(vendor cuda hip)
+  message(STATUS "The ${vendor} backend: ${${vendor}_targets}${${vendor}_problem}")
+endforeach()
 
 file(GLOB gpu_sources CONFIGURE_DEPENDS gpu/*.cu)
 
@@ -16,12 +32,11 @@ function(strata_gpu_build name extension)
   strata_library(strata-${name} ${sources} ${ARGN})
 endfunction()
 
-if(STRATA_CUDA STREQUAL AUTO)
-  include(CheckLanguage)
-  check_language(CUDA)
-endif()
-if(STRATA_CUDA AND (CMAKE_CUDA_COMPILER OR NOT STRATA_CUDA STREQUAL AUTO))
-  set(CMAKE_CUDA_ARCHITECTURES 90a-real CACHE STRING "")
+if(cuda_targets)
+  set(CMAKE_CUDA_COMPILER ${cuda_compiler})
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+    set(CMAKE_CUDA_ARCHITECTURES ${cuda_architectures})
+  endif()
   set(CMAKE_CUDA_STANDARD 20)
   set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
   enable_language(CUDA)
@@ -30,10 +45,34 @@ if(STRATA_CUDA AND (CMAKE_CUDA_COMPILER OR NOT STRATA_CUDA STREQUAL AUTO))
   target_compile_options(strata-cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
 endif()
 
+# clang is called directly: CMake's own HIP support needs files that the core of AMD's wheels lacks.
+if(hip_targets)
+  list(JOIN hip_targets "," targets)
+  file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/hip)
+  foreach(source ${gpu_sources})
+    cmake_path(GET source STEM stem)
+    set(object ${PROJECT_BINARY_DIR}/hip/${stem}.o)
+    list(APPEND hip_objects ${object})
+    add_custom_command(
+      OUTPUT ${object}
+      COMMAND ${hip_compiler} ${hip_flags} --offload-arch=${targets} -std=c++20 -O3 -fPIC -fvisibility=hidden
+              ${kernel_flags} -DNDEBUG -DSTRATA_GPU -DSTRATA_TARGETS="${targets}" -I${PROJECT_SOURCE_DIR}
+              -I${PROJECT_SOURCE_DIR}/include -I${generated} -MD -MF ${object}.d -c ${source} -o ${object}
+      DEPENDS ${source} generate
+      DEPFILE ${object}.d
+      VERBATIM COMMAND_EXPAND_LISTS)
+  endforeach()
+  strata_library(strata-hip ${hip_objects})
+  target_link_libraries(strata-hip PRIVATE ${hip_runtime})
+  cmake_path(GET hip_runtime PARENT_PATH runtime_folder)
+  set_target_properties(strata-hip PROPERTIES INSTALL_RPATH "${runtime_folder};$ORIGIN/../_rocm_sdk_core/lib")
+endif()
+
 foreach(family ${STRATA_SIMT})
   set(shim ${PROJECT_SOURCE_DIR}/../tests/native/simt)
   strata_gpu_build(simt${family} cpp ${shim}/simt.cpp ${shim}/runtime.cpp)
   target_include_directories(strata-simt${family} PRIVATE ${shim})
   target_compile_definitions(strata-simt${family} PRIVATE STRATA_SIMT=${family})
   target_compile_options(strata-simt${family} PRIVATE -O1 -mavx2 -mfma -mf16c)
+  target_precompile_headers(strata-simt${family} PRIVATE ${shim}/standard.h)
 endforeach()

@@ -119,10 +119,10 @@ STRATA_INLINE Bytes nibbles(const void* from) {
 
 STRATA_INLINE Bytes lookup(uint64_t low, uint64_t high, Bytes index) {
   return Bytes::of([&](int i) {
-    const uint32_t within = index.word[i] & 7 * kEachByte,
-                   selectors = __byte_perm(within | within >> 4, 0, 0x4420);
     const uint32_t is_high = (index.word[i] >> 3 & kEachByte) * 255;
-    auto from = [&](uint64_t half) { return __byte_perm(uint32_t(half), uint32_t(half >> 32), selectors); };
+    auto from = [&](uint64_t half) {
+      return pick_bytes(uint32_t(half), uint32_t(half >> 32), index.word[i] & 7 * kEachByte);
+    };
     return (from(high) & is_high) | (from(low) & ~is_high);
   });
 }

@@ -12,7 +12,9 @@ namespace {
 
 constexpr int kMostThreads = 512;
 
-int panel_tokens(const Card& card) { return card.shared_bytes > 128 << 10 ? 128 : 64; }
+constexpr int kMostPanelTokens = kMostSharedBytes > 128 << 10 ? 128 : 64;
+
+int panel_tokens(const Card& card) { return card.shared_bytes > 128 << 10 ? kMostPanelTokens : 64; }
 
 // How much of a row comes into shared memory at a time.
 struct Stretch {
@@ -221,6 +223,7 @@ Schedule schedule_experts(Step& step, const Product& p) {
 void multiply_prompt(Step& step, Product p, const Schedule& schedule) {
   const int first = step.decode_rows * p.in.per_row, count = step.rows * p.in.per_row - first;
   if (count == 0) return;
+  if (step.card.choices.plain_prompt) return multiply_plainly(step, p, first, count);
   const int repeats = p.in.part_stride ? 1 : p.in.per_row, width = round_up(p.columns, kDepth);
   const int pieces = count / repeats * (width / 8);
   Quad* halves = step.allocate<Quad>(pieces);
@@ -241,10 +244,12 @@ void multiply_prompt(Step& step, Product p, const Schedule& schedule) {
   if (teams > 8 &&
       (p.routes || p.columns < 8 * kDepth || divide_up(rows, 256) * visits < step.card.processors))
     teams = 8;
+  if (const int chosen = p.routes ? step.card.choices.expert_teams : step.card.choices.dense_teams)
+    teams = std::min(chosen, kMostThreads / step.card.team_lanes);
   while (bytes_for(teams) > step.card.shared_bytes) teams /= 2;
   for (Matrix& m : matrices) m.first_block = std::exchange(blocks, blocks + divide_up(m.rows, 16 * teams));
-  step.launch(side == 128 ? matmul<128> : matmul<64>, dim3(blocks, visits), teams * step.card.team_lanes,
-              bytes_for(teams), p, stretches,
+  step.launch(side == 128 ? matmul<kMostPanelTokens> : matmul<64>, dim3(blocks, visits),
+              teams * step.card.team_lanes, bytes_for(teams), p, stretches,
               Halves{reinterpret_cast<const Half*>(halves), first, count, repeats, width}, schedule,
               step.batch.signals);
 }

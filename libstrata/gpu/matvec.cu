@@ -209,7 +209,7 @@ int lanes_for(const Card& card, const Matrix& m, int columns) {
 }  // namespace
 
 bool mixes_streams(const Card& card, const Matrix& m, int columns, int count) {
-  return kFewestThreads / lanes_for(card, m, columns) * kRows % count == 0 &&
+  return !card.choices.plain_decode && kFewestThreads / lanes_for(card, m, columns) * kRows % count == 0 &&
          lanes_for(card, m, columns) <= kFewestThreads;
 }
 
@@ -243,8 +243,12 @@ void multiply_decode(Step& step, Product p) {
   // Smaller blocks fill more of the card, and leave more of them to hide each other's waits.
   const bool few = blocks * (together ? 1 : tokens) < step.card.processors;
   const bool large = weight_bytes + input_bytes * (together ? kMostTokens : 1) > room / (together ? 2 : 4);
-  if ((few || large) && std::ranges::max(own, {}, &Matrix::lanes).lanes <= kFewestThreads)
+  const int chosen = step.card.choices.decode_threads;
+  const bool halves = chosen && weight_bytes + input_bytes <= room ? chosen == kFewestThreads : few || large;
+  if (halves && std::ranges::max(own, {}, &Matrix::lanes).lanes <= kFewestThreads)
     threads = lay_out(kFewestThreads);
+  if (step.card.choices.plain_decode || (weight_bytes + input_bytes > room && !p.streams.width))
+    return multiply_plainly(step, p, 0, tokens);
   together = together && weight_bytes + kMostTokens * input_bytes <= room;
 
   // A block that takes all the tokens reads its weights once, but a small matrix needs more blocks.

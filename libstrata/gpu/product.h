@@ -95,6 +95,7 @@ struct Schedule {
 // In both kernels a token's result does not depend on the other tokens.
 void multiply_decode(Step& step, Product product);
 void multiply_prompt(Step& step, Product product, const Schedule& schedule = {});
+void multiply_plainly(Step& step, Product product, int first_token, int count);
 
 // Whether multiply_decode can take `streams` for a matrix this wide.
 bool mixes_streams(const Card& card, const Matrix& matrix, int columns, int count);

@@ -66,7 +66,8 @@ std::array<int, 5> shape_of(const strata_batch& batch, const Step& step) {
 
 }  // namespace
 
-Queue::Queue(int index, size_t memory_limit) : index(index), card(describe_card(index)), heap(memory_limit) {
+Queue::Queue(int index, size_t memory_limit, const char* options)
+    : index(index), card(describe_card(index, options)), heap(memory_limit) {
   check(GPU(EventCreateWithFlags)(&staged_, GPU(EventDisableTiming)), "starting");
 }
 
@@ -180,7 +181,7 @@ void Queue::upload(const strata_batch& batch, const Batch& tables) {
                                int(s.replay),
                                int(s.tentative),
                                chain,
-                               !s.tentative && s.row >= batch.decode_rows,
+                               !s.tentative && s.row >= batch.decode_rows && !card.choices.plain_delta,
                                chunk,
                                static_cast<const uint8_t*>(s.state_in),
                                static_cast<uint8_t*>(s.state_out)};
@@ -247,7 +248,7 @@ void Queue::launch(Run& run, const strata_batch& batch) {
   upload(batch, step.batch);
   const bool decoding = batch.rows == batch.decode_rows;
   step.scratch = (decoding ? decode_scratch_ : prompt_scratch_).memory.get(), step.measuring = false;
-  if (!decoding) return void(run_ops(run, batch, step));
+  if (!decoding || card.choices.no_graphs) return void(run_ops(run, batch, step));
   if (run.epoch != epoch_ || !run.graphs.contains(shape_of(batch, step))) capture(run, batch, step);
   check(GPU(GraphLaunch)(run.graphs[shape_of(batch, step)].get(), stream), "starting a step");
 }

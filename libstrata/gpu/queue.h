@@ -36,7 +36,7 @@ class Stream {
 
 class Queue {
  public:
-  Queue(int index, size_t memory_limit);
+  Queue(int index, size_t memory_limit, const char* options);
   ~Queue();
 
   static bool supports(const strata_op& op);

@@ -157,6 +157,7 @@ typedef struct strata_device {
   uint64_t expert_limit; /* bytes of routed experts that it may hold; 0: as many as fit */
   uint32_t first_op;     /* it is offered the ops from here up to the next device's first */
   uint32_t reserved;
+  const char* options; /* NULL, or words that only the library interprets */
 } strata_device;
 
 typedef struct strata_device_info {

@@ -148,6 +148,7 @@ typedef struct strata_host {
   /* strata_dequantize, for any thread. */
   strata_status (*dequantize)(uint32_t format, const void* blocks, uint64_t count, float* values,
                               strata_error* error);
+  const char* options; /* NULL, or those of strata_device; valid until `strata_backend_open` returns */
 } strata_host;
 
 enum { STRATA_TABLE_ROOM = 1024 };

@@ -11,31 +11,53 @@ thread_local int current_card = 0;
 
 size_t shared_bytes_of(int card) { return size_t(card ? 227 : 64) << 10; }
 
-}  // namespace
+// A hardware queue, which works strictly in order.
+class Queue {
+ public:
+  ~Queue() { push(nullptr), worker_.join(); }
 
-struct Stream {
+  void push(Task task) {
+    const std::lock_guard lock(mutex_);
+    tasks_.push_back(std::move(task));
+    changed_.notify_one();
+  }
+
+ private:
   void serve() {
-    for (std::unique_lock lock(mutex);; lock.lock()) {
-      changed.wait(lock, [&] { return !tasks.empty(); });
-      const Task task = std::move(tasks.front());
-      tasks.pop_front(), lock.unlock();
+    for (std::unique_lock lock(mutex_);; lock.lock()) {
+      changed_.wait(lock, [&] { return !tasks_.empty(); });
+      const Task task = std::move(tasks_.front());
+      tasks_.pop_front(), lock.unlock();
       if (!task) return;
       task();
     }
   }
 
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Task> tasks_;  // an empty one ends the thread
+  std::thread worker_{&Queue::serve, this};
+};
+
+std::shared_ptr<Queue> queue_of(int card) {
+  static std::mutex mutex;
+  static std::weak_ptr<Queue> shared;
+  if (card) return std::make_shared<Queue>();
+  const std::lock_guard lock(mutex);
+  std::shared_ptr<Queue> queue = shared.lock();
+  if (!queue) shared = queue = std::make_shared<Queue>();
+  return queue;
+}
+
+}  // namespace
+
+struct Stream {
+  const std::shared_ptr<Queue> queue = queue_of(current_card);
   Graph* capture = nullptr;
-  std::mutex mutex;
-  std::condition_variable changed;
-  std::deque<Task> tasks;  // an empty one ends the thread
-  std::thread worker{&Stream::serve, this};
 };
 
 void submit(Stream* stream, Task task) {
-  if (stream->capture) return stream->capture->push_back(std::move(task));
-  const std::lock_guard lock(stream->mutex);
-  stream->tasks.push_back(std::move(task));
-  stream->changed.notify_one();
+  stream->capture ? stream->capture->push_back(std::move(task)) : stream->queue->push(std::move(task));
 }
 
 void check_shared(size_t bytes) {
@@ -72,8 +94,7 @@ hipError_t hipStreamCreateWithFlags(hipStream_t* stream, int) {
 }
 
 hipError_t hipStreamDestroy(hipStream_t stream) {
-  simt::submit(stream, nullptr);
-  stream->worker.join();
+  hipStreamSynchronize(stream);
   return delete stream, hipSuccess;
 }
 

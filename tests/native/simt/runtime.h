@@ -1,5 +1,5 @@
-// A stand-in for the HIP runtime. Each stream is a thread. Card 0 has AMD's 64 KiB of shared memory and card
-// 1 a Hopper's, so that both sets of launch shapes run.
+// A stand-in for the HIP runtime. Card 0 is as AMD's are set up: it has 64 KiB of shared memory, and all its
+// streams share one hardware queue. Card 1 has a Hopper's shared memory, and a queue for each stream.
 #pragma once
 
 #include <future>
@@ -14,7 +14,7 @@ void check_shared(size_t bytes);
 
 }  // namespace simt
 
-enum hipError_t { hipSuccess, hipErrorNotReady, hipErrorOutOfMemory };
+enum hipError_t { hipSuccess, hipErrorNotReady, hipErrorOutOfMemory, hipErrorNotSupported };
 enum { hipMemcpyDefault, hipStreamNonBlocking, hipEventDisableTiming, hipStreamCaptureModeRelaxed };
 enum {
   hipHostMallocMapped,
@@ -36,6 +36,7 @@ struct hipDeviceProp_t {
 inline const char* hipGetErrorString(hipError_t) { return "an emulated error"; }
 inline hipError_t hipGetLastError() { return hipSuccess; }
 inline hipError_t hipGetDeviceCount(int* count) { return *count = 2, hipSuccess; }
+inline hipError_t hipRuntimeGetVersion(int* version) { return *version = 0, hipSuccess; }
 hipError_t hipGetDevice(int* index);
 hipError_t hipSetDevice(int index);
 hipError_t hipGetDeviceProperties(hipDeviceProp_t* card, int index);
@@ -67,6 +68,7 @@ inline hipError_t hipEventDestroy(hipEvent_t event) { return delete event, hipSu
 hipError_t hipStreamBeginCapture(hipStream_t stream, int);
 hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t* graph);
 inline hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t* ready, hipGraph_t graph, int) {
+  if (simt::faults & simt::kGraphs) return hipErrorNotSupported;
   return *ready = new simt::Graph(*graph), hipSuccess;
 }
 inline hipError_t hipGraphDestroy(hipGraph_t graph) { return delete graph, hipSuccess; }

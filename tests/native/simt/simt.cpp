@@ -7,6 +7,8 @@
 
 dim3 threadIdx, blockIdx, blockDim, gridDim;
 
+extern "C" [[gnu::visibility("default")]] void strata_simt_break(int faults) { simt::faults = faults; }
+
 extern "C" void simt_swap(void** save, void* resume);
 asm(".pushsection .text\nsimt_swap:\n"
     ".irp r,rbx,rbp,r12,r13,r14,r15\npush %\\r\n.endr\nmov %rsp,(%rdi)\nmov %rsi,%rsp\n"
@@ -31,11 +33,6 @@ const std::function<void()>* body;
 bool backwards;
 constexpr size_t kGuard = 256;
 alignas(64) uint8_t shared[(227 << 10) + kGuard];
-
-[[noreturn]] void fail(const char* why) {
-  std::fprintf(stderr, "simt: %s, in block (%u, %u, %u)\n", why, blockIdx.x, blockIdx.y, blockIdx.z);
-  std::abort();
-}
 
 void park(State state) {
   lanes[threadIdx.x].state = state;
@@ -90,6 +87,13 @@ void run_block(size_t shared_bytes) {
 }
 
 }  // namespace
+
+int faults = 0;
+
+void fail(const char* why) {
+  std::fprintf(stderr, "simt: %s, in block (%u, %u, %u)\n", why, blockIdx.x, blockIdx.y, blockIdx.z);
+  std::abort();
+}
 
 uint8_t* shared_memory() { return shared; }
 

@@ -22,6 +22,7 @@
 #endif
 constexpr int warpSize = STRATA_SIMT == 9 ? 64 : 32;
 
+#define STRATA_TARGETS "emulated"
 #define __global__
 #define __device__
 #define __host__
@@ -37,6 +38,11 @@ extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace simt {
 
+// What a test has broken, through strata_simt_break().
+enum { kMatrix = 1, kDot4 = 2, kGraphs = 4, kRoot = 8 };
+extern int faults;
+
+[[noreturn]] void fail(const char* why);
 uint8_t* shared_memory();
 void barrier();
 
@@ -63,7 +69,7 @@ Sums multiply(Halves a, Halves b, Sums sums, int (*row_of)(int part, int sum)) {
       const float *row = all[16 * part + row_of(lane / 16, r)].a, *column = all[16 * part + lane % 16].b;
       for (int e = 0; e < kInputs; ++e) sum += row[e] * column[e];
     }
-    sums[r] = sum;
+    sums[r] = faults & kMatrix ? sum * 0.9f : sum;
   }
   return sums;
 }
@@ -82,6 +88,19 @@ T __shfl(T value, int lane, int) {
 template <class T>
 T __shfl_xor(T value, int mask, int width) {
   return __shfl(value, threadIdx.x ^ mask, width);
+}
+
+inline int __builtin_amdgcn_update_dpp(int, int value, int control, int, int, bool) {
+  const int lane = threadIdx.x % 32, argument = control & 15;
+  if (control < 0x100) return __shfl(value, (lane & ~3) + (control >> lane % 4 * 2 & 3), 32);  // quad_perm
+  if (control >> 4 == 0x12) return __shfl(value, (lane & 16) + ((lane - argument) & 15), 32);  // row_ror
+  if (control >> 4 == 0x16 && STRATA_SIMT != 9) return __shfl(value, lane ^ argument, 32);     // row_xmask
+  simt::fail("this family has no such DPP control");
+}
+
+inline int __builtin_amdgcn_permlanex16(int, int value, uint32_t low, uint32_t high, bool, bool) {
+  const int lane = threadIdx.x % 32;
+  return __shfl(value, (~lane & 16) + ((uint64_t(high) << 32 | low) >> lane % 16 * 4 & 15), 32);
 }
 
 inline uint64_t __ballot(bool yes) {
@@ -104,9 +123,14 @@ float __builtin_amdgcn_fdot2(auto a, auto b, float sum, bool) {
   return sum + float(a[0]) * float(b[0]) + float(a[1]) * float(b[1]);
 }
 
+auto __builtin_elementwise_fma(auto a, auto b, auto c) {
+  for (int i = 0; i < 2; ++i) c[i] = _Float16(float(a[i]) * float(b[i]) + float(c[i]));
+  return c;
+}
+
 inline int __builtin_amdgcn_sdot4(uint32_t a, uint32_t b, int sum, bool) {
   for (int shift = 0; shift < 32; shift += 8) sum += int8_t(a >> shift) * int8_t(b >> shift);
-  return sum;
+  return simt::faults & simt::kDot4 ? sum + 4000 : sum;
 }
 inline int __builtin_amdgcn_sudot4(bool, uint32_t a, bool, uint32_t b, int sum, bool) {
   return __builtin_amdgcn_sdot4(a, b, sum, false);
@@ -123,10 +147,10 @@ inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t shift) {
   return (uint64_t(high) << 32 | low) >> (shift & 31);
 }
 
-inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selectors) {
+inline uint32_t __builtin_amdgcn_perm(uint32_t high, uint32_t low, uint32_t indices) {
   uint32_t picked = 0;
-  for (int i = 0; i < 4; ++i)
-    picked |= uint32_t((uint64_t(high) << 32 | low) >> 8 * (selectors >> 4 * i & 7) & 255) << 8 * i;
+  for (int shift = 0; shift < 32; shift += 8)
+    picked |= uint32_t((uint64_t(high) << 32 | low) >> 8 * (indices >> shift & 7) & 255) << shift;
   return picked;
 }
 
@@ -134,7 +158,7 @@ template <class T>
 T atomicAdd(T* at, T value) {
   return (*at += value) - value;
 }
-inline float rsqrtf(float x) { return 1 / std::sqrt(x); }
+inline float rsqrtf(float x) { return (simt::faults & simt::kRoot ? 2 : 1) / std::sqrt(x); }
 inline float __fdividef(float a, float b) { return a / b; }
 #define __expf expf
 

@@ -1,0 +1,84 @@
+// What the host needs to know of a card, and the choices among kernels that were made for it.
+#include <algorithm>
+#include <cstdlib>
+
+#include "gpu/vendor/runtime.h"
+
+namespace strata::gpu {
+namespace {
+
+[[noreturn]] void refuse(const std::string& name, const std::string& vendor, const std::string& target) {
+  throw Failure(STRATA_BACKEND_FAILED, "this build has no code for " + name +
+                                           ": in strata's source, run `pip install . --config-settings="
+                                           "cmake.define.STRATA_" +
+                                           vendor + "=" + target + "`");
+}
+
+#if defined(STRATA_CUDA)
+
+__global__ void probe() {}
+
+Card look_at(int index) {
+  cudaDeviceProp card;
+  check(cudaGetDeviceProperties(&card, index), "describing itself");
+  cudaFuncAttributes code;
+  const cudaError_t result = cudaFuncGetAttributes(&code, probe);
+  if (result == cudaErrorNoKernelImageForDevice || result == cudaErrorInvalidDeviceFunction)
+    (void)cudaGetLastError(), refuse(card.name, "CUDA", std::to_string(10 * card.major + card.minor));
+  check(result, "loading a kernel");
+  // Code for older cards does not wait for its inputs.
+  return {card.name, card.sharedMemPerBlockOptin, code.ptxVersion >= 90, card.multiProcessorCount,
+          32,        card.integrated != 0};
+}
+
+#else
+
+Card look_at(int index) {
+  hipDeviceProp_t card;
+  check(hipGetDeviceProperties(&card, index), "describing itself");
+  int version = 0;
+  check(hipRuntimeGetVersion(&version), "describing itself");
+  const std::string features = card.gcnArchName, target = features.substr(0, features.find(':'));
+  const std::string name = std::string(card.name) + " (" + target + ", HIP " +
+                           std::to_string(version / 10000000) + "." + std::to_string(version / 100000 % 100) +
+                           ")";
+  // Some runtimes end the process if they are asked for code that is not there.
+  if (std::string("," STRATA_TARGETS ",").find("," + target + ",") == std::string::npos)
+    refuse(name, "HIP", target);
+  return {name,          std::min(card.sharedMemPerBlock, kMostSharedBytes),
+          false,         card.multiProcessorCount,
+          card.warpSize, card.integrated != 0};
+}
+
+#endif
+
+Choices parse_choices(const std::string& options) {
+  Choices choices;
+  for (size_t begin = 0, end; begin < options.size(); begin = end + 1) {
+    const std::string word =
+        options.substr(begin, (end = std::min(options.find(' ', begin), options.size())) - begin);
+    auto flag = [&](const char* name, bool& value) { return word == name && (value = true); };
+    auto number = [&](const std::string& name, int& value, std::initializer_list<int> allowed) {
+      return std::ranges::any_of(allowed,
+                                 [&](int n) { return word == name + std::to_string(n) && (value = n); });
+    };
+    if (!(flag("plain-decode", choices.plain_decode) || flag("plain-prompt", choices.plain_prompt) ||
+          flag("plain-attention", choices.plain_attention) || flag("plain-delta", choices.plain_delta) ||
+          flag("no-graphs", choices.no_graphs) ||
+          number("decode-threads=", choices.decode_threads, {128, 256}) ||
+          number("dense-teams=", choices.dense_teams, {4, 8, 16}) ||
+          number("expert-teams=", choices.expert_teams, {4, 8, 16})))
+      throw Failure(STRATA_BACKEND_FAILED, "the GPU backend has no option '" + word + "'");
+  }
+  return choices;
+}
+
+}  // namespace
+
+Card describe_card(int index, const char* options) {
+  Card card = look_at(index);
+  card.choices = parse_choices(options ? options : "");
+  return card;
+}
+
+}  // namespace strata::gpu

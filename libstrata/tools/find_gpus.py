@@ -1,0 +1,155 @@
+"""Decides which GPU backends to build, with what and for what. docs/amd.md has the rules.
+
+Writes gpus.cmake for the build, and gpus.json, from which the package says why a backend is absent.
+"""
+
+import json
+import os
+import re
+import runpy
+import shutil
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+SOURCE = Path(__file__).resolve().parents[1]
+CARDS = runpy.run_path(str(SOURCE.parent / "strata" / "_cards.py"))
+CUDA_TARGETS = ["75", "80", "90", "100", "120"]  # a target's code also serves its later minor versions
+PROBE = ["-std=c++20", f"-I{SOURCE}", f"-I{SOURCE / 'include'}", "-c", str(SOURCE / "gpu/vendor/runtime.h")]
+
+Settings = dict[str, Any]
+
+
+class UnbuildableError(Exception):
+    pass
+
+
+def run(*command: object) -> str:
+    try:
+        done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=900)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise UnbuildableError(str(error)) from None
+    if done.returncode:
+        lines = (done.stderr + done.stdout).splitlines() or ["no message"]
+        raise UnbuildableError(f"{command[0]} failed: {next((x for x in lines if 'error' in x), lines[0])}")
+    return done.stdout
+
+
+def output_of(*command: object) -> str | None:
+    try:
+        return run(*command)
+    except UnbuildableError:
+        return None
+
+
+def first_file(paths: Iterable[Path | str | None]) -> Path | None:
+    return next((Path(path) for path in paths if path and Path(path).is_file()), None)
+
+
+def folders_in(*variables: str) -> list[Path]:
+    return [Path(os.environ[name]) for name in variables if os.environ.get(name)]
+
+
+def named_targets(choice: str) -> list[str]:
+    return [] if choice.upper() in ("AUTO", "ON") else re.findall(r"[^,; ]+", choice)
+
+
+def settle(named: list[str], wanted: list[str], is_known: Callable[[str], bool], compiler: Path) -> list[str]:
+    """Every named target must be known to the compiler. Of others, one is enough."""
+    targets = list(dict.fromkeys(named or wanted))
+    unknown = [target for target in targets if not is_known(target)]
+    if unknown == targets or (named and unknown):
+        raise UnbuildableError(f"{compiler} cannot build for {', '.join(unknown)}")
+    return [target for target in targets if target not in unknown]
+
+
+def find_cuda(choice: str, given: str, folder: Path) -> Settings:
+    roots = [*folders_in("CUDA_HOME", "CUDA_PATH"), Path("/usr/local/cuda"), Path("/opt/cuda")]
+    usual = [shutil.which("nvcc"), *(root / "bin/nvcc" for root in roots)]
+    given = given or os.environ.get("CUDACXX", "")
+    if not (nvcc := first_file([shutil.which(given)] if given else usual)):
+        raise UnbuildableError(f"{given or 'nvcc'} was not found")
+    listing = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader") or ""
+    cards = [major + minor for major, minor in re.findall(r"^(\d+)\.(\d)$", listing, re.MULTILINE)]
+    known = {number for number in re.findall(r"sm_(\d+)", run(nvcc, "--list-gpu-code")) if int(number) >= 75}
+    named = [target.removeprefix("sm_").removesuffix("a") for target in named_targets(choice)]
+    targets = settle(named, cards or CUDA_TARGETS, known.__contains__, nvcc)
+    run(nvcc, "-x", "cu", f"-arch=sm_{targets[0]}", *PROBE, "-o", folder / "probe.o")
+    architectures = [f"{target}{'a' * (target == '90')}-real" for target in targets]  # wgmma needs the "a"
+    if not named and not cards and "100" in targets:
+        architectures.append("100-virtual")  # which the driver compiles for later cards
+    return {"compiler": nvcc, "targets": [f"sm_{x}" for x in targets], "architectures": architectures}
+
+
+def rocm_roots() -> Iterator[Path]:
+    yield from folders_in("ROCM_PATH")
+    # An isolated build cannot import from the environment that it is for, but it can look there.
+    yield Path(sysconfig.get_path("platlib"), "_rocm_sdk_core")
+    prefixes = [Path(tool).resolve().parents[1] for tool in [shutil.which("hipconfig")] if tool]
+    for prefix in [*folders_in("VIRTUAL_ENV", "CONDA_PREFIX"), *prefixes]:
+        yield from prefix.glob("lib/python3*/site-packages/_rocm_sdk_core")
+        yield prefix
+    yield from (Path("/opt/rocm"), *sorted(Path("/opt").glob("rocm-*"), reverse=True), Path("/usr"))
+
+
+def hip_runtime(root: Path) -> Path | None:
+    """AMD's wheels hold no links, so the library goes by its full name there."""
+    patterns = (f"{folder}/libamdhip64.so.[67]" for folder in ("lib", "lib64", "lib/*-linux-gnu"))
+    found = first_file(path for pattern in patterns for path in root.glob(pattern))
+    return found if (root / "include/hip/hip_runtime.h").is_file() else None
+
+
+def find_hip(choice: str, given: str, folder: Path) -> Settings:
+    roots = [Path(given)] if given else rocm_roots()
+    if not (root := next(filter(hip_runtime, roots), None)):
+        raise UnbuildableError(f"no ROCm 6 or 7 with HIP's headers was found{f' in {given}' * bool(given)}")
+    own = (root / place / "bin/clang++" for place in ("lib/llvm", "llvm", "lib64/rocm/llvm"))
+    others = (shutil.which(f"clang++{suffix}") for suffix in (*(f"-{n}" for n in range(30, 16, -1)), ""))
+    if not (clang := first_file([*own, *others])):
+        raise UnbuildableError(f"the ROCm in {root} has no clang++, and none is on the PATH")
+    flags = ["-x", "hip", f"--rocm-path={root}"]
+    if bitcode := first_file(root / place / "amdgcn/bitcode/ocml.bc" for place in ("lib/llvm", ".", "lib")):
+        flags.append(f"--rocm-device-lib-path={bitcode.parent}")
+
+    # WSL has no list in /sys. A processor's own graphics are included, since ROCm wants code for every card.
+    cards = CARDS["amd_cards"]() or (output_of(clang.with_name("amdgpu-arch")) or "").split()
+    cards = [card for card in cards if re.fullmatch(r"gfx(103.|11..|120.|942|950)", card)]
+    if choice.upper() == "AUTO" and not cards:
+        raise UnbuildableError("no supported AMD card was found")
+
+    def is_known(target: str) -> bool:
+        return output_of(clang, "-###", *flags, f"--offload-arch={target}", *PROBE) is not None
+
+    targets = settle(named_targets(choice), cards or CARDS["AMD_TARGETS"], is_known, clang)
+    run(clang, *flags, f"--offload-arch={targets[0]}", *PROBE, "-o", folder / "probe.o")
+    return {"compiler": clang, "targets": targets, "flags": flags, "runtime": hip_runtime(root)}
+
+
+def main(folder: str, cuda: str, nvcc: str, hip: str, rocm: str) -> None:
+    found: dict[str, Settings] = {}
+    for vendor, find, choice, given in (("cuda", find_cuda, cuda, nvcc), ("hip", find_hip, hip, rocm)):
+        option = f"STRATA_{vendor.upper()}"
+        try:
+            if choice.upper() in ("OFF", "NO", "FALSE", "0", ""):
+                found[vendor] = {"problem": f"{option} was OFF"}
+            else:
+                found[vendor] = find(choice, given, Path(folder))
+        except UnbuildableError as error:
+            if choice.upper() != "AUTO":
+                sys.exit(f"{option} is {choice}, but {error}")
+            found[vendor] = {"problem": str(error)}
+    Path(folder, "gpus.json").write_text(json.dumps(found, default=str))
+    Path(folder, "gpus.cmake").write_text(
+        "".join(
+            f"set({vendor}_{name} [==[{';'.join(value) if isinstance(value, list) else value}]==])\n"
+            for vendor, settings in found.items()
+            for name, value in settings.items()
+        )
+    )
+
+
+if __name__ == "__main__":
+    main(*(argument.partition("=")[2] for argument in sys.argv[1:]))
