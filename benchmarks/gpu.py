@@ -97,10 +97,11 @@ def uniform(b: Bench) -> Iterator[Row]:
         yield b.prefill("24 GiB, uniform", 4096, 4300, 7000)
         yield b.prefill("24 GiB, uniform", 22000, 8000, 16000)
         yield from b.memory("24 GiB, uniform", 24, 56)
-        time.sleep(1)
-        spent = time.process_time()
-        busy = max(time.sleep(1) or b.watch.busy() for _ in range(10))
-        spent = time.process_time() - spent
+        with b.watch.paused:  # its own work would count
+            time.sleep(1)
+            spent = time.process_time()
+            busy = max(time.sleep(2) or b.watch.busy() for _ in range(5))
+            spent = time.process_time() - spent
         yield Row(
             "24 GiB: CPU while idle for 10 s", [10 * spent], "%", 1, at_most=True, note=f"GPU {busy}% busy"
         )

@@ -23,7 +23,7 @@ def profile(title: str, work: Callable[[], object], lines: int = 22) -> None:
         name = re.sub(r"void |strata::gpu::|\(anonymous namespace\)::", "", event["name"]).split("(")[0]
         grid = "x".join(map(str, event["args"].get("grid", ())))
         if event["ts"] - last_end > 10:
-            spent["idle"].append(event["ts"] - last_end)
+            spent[f"idle before {name}"].append(event["ts"] - last_end)
             last_end = event["ts"]
         spent[f"{name} {grid}"].append(event["ts"] + event["dur"] - last_end)
         last_end = event["ts"] + event["dur"]

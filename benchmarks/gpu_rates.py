@@ -74,12 +74,12 @@ def hits(model: strata.Model, notes: list[str]) -> Iterator[None]:
     """Adds to `notes` what became of the routes meanwhile."""
     before = model.stats
     yield
-    routes, missed, cpu = (
-        getattr(model.stats, name) - getattr(before, name)
-        for name in ("routes", "missed_routes", "cpu_routes")
-    )
+    names = "routes", "missed_routes", "cpu_routes", "cpu_expert_seconds"
+    routes, missed, cpu, seconds = (getattr(model.stats, name) - getattr(before, name) for name in names)
     if missed:
-        notes.append(f"{1 - missed / routes:.0%} hits, {cpu / missed:.0%} of misses on the CPU")
+        notes.append(f"{1 - missed / routes:.0%} hits")
+    if cpu:
+        notes.append(f"; the CPU took {cpu / missed:.0%} of misses, {1e6 * seconds / cpu:.0f} us each")
 
 
 def host_memory() -> float:
@@ -97,6 +97,7 @@ class Watch(threading.Thread):
         super().__init__(daemon=True)
         pynvml.nvmlInit()
         self._nvml, self._card = pynvml, pynvml.nvmlDeviceGetHandleByIndex(0)
+        self.paused = threading.Lock()
         self.reset()
         self.start()
 
@@ -105,7 +106,8 @@ class Watch(threading.Thread):
 
     def run(self) -> None:
         while not time.sleep(0.05):
-            used = self._nvml.nvmlDeviceGetMemoryInfo(self._card, self._nvml.nvmlMemory_v2).used
+            with self.paused:
+                used = self._nvml.nvmlDeviceGetMemoryInfo(self._card, self._nvml.nvmlMemory_v2).used
             self.card, self.host = max(self.card, used / 2**30), max(self.host, host_memory())
 
     def busy(self) -> int:

@@ -13,7 +13,7 @@ class Footprint:
 
     dense: int
     experts: int
-    widest_layer: int  # of experts
+    widest_layer: int  # of the experts that prompts use
     table: int  # the n-gram table, which stays in its file
     page: int
     recurrent: int
@@ -46,7 +46,7 @@ class Ruler:
 
     def __init__(self, program: Program) -> None:
         compiled = CompiledProgram(program)
-        self.ops = program.instructions
+        self.ops, self._trunk = program.instructions, program.instructions[: program.draft_begin]
         self._paged, self._recurrent = compiled.state_sizes()
         self._output = 4 * self.ops[-1].out.width if self.ops[-1].out else 0
         self._row = 4 * sum(compiled.widths) - self._output + max(map(_scratch, self.ops))
@@ -59,7 +59,7 @@ class Ruler:
         return Footprint(
             sum(map(_bytes, dense)),
             sum(layers),
-            max(layers, default=0),
+            max((sum(map(_bytes, op.weights)) for op in self._trunk[begin:end] if _is_routed(op)), default=0),
             sum(map(_bytes, tables)),
             sum(self._paged[begin:end]),
             sum(self._recurrent[begin:end]),

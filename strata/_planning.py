@@ -19,7 +19,7 @@ PARTS = {
     "ngrams": "n-gram table",
 }
 OUTPUTS = 64  # rows of logits in a step
-HOST_ROWS, RESIDENT_ROWS, STREAMING_ROWS = 512, 4096, 16384  # each step streams the missing experts once
+HOST_ROWS, RESIDENT_ROWS, STREAMING_ROWS = 512, 6144, 16384  # each step streams the missing experts once
 FEWEST_ROWS = 256
 SLICES = 4  # in a step on two cards: both work during all but the first and the last
 SNAPSHOTS = 8  # of recurrent state, that are planned for beside a sequence of the whole context
@@ -137,11 +137,8 @@ class _Card:
         """Larger steps are faster, until their buffers crowd out state or too many experts."""
         rows = RESIDENT_ROWS if self.spare(context, 0) >= 0 or not self.need.experts else STREAMING_ROWS
         room = self.page_room(0)
-        while rows > FEWEST_ROWS and rows * self.need.row > max(
-            room // 4, (room - self.need.state(context)) // 2
-        ):
-            rows //= 2
-        return rows
+        fitting = max(room // 4, room - self.need.state(context)) // self.need.row
+        return max(FEWEST_ROWS, min(rows, fitting // FEWEST_ROWS * FEWEST_ROWS))
 
 
 def _share_out(ruler: Ruler, devices: Sequence[Found]) -> list[_Card]:

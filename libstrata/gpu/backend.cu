@@ -82,31 +82,28 @@ void unpin(void* self, const void* memory) {
 strata_status copy(void* self, uint32_t queue, uint32_t, void* to, const void* from, uint64_t bytes,
                    strata_error* error) {
   return with_queue(self, error, [&](Queue& q) {
-    while (queue == STRATA_TRANSFER_QUEUE && q.transfers.size() < kTransferStreams)
-      q.transfers.emplace_back();
-    const Stream& stream =
-        queue == STRATA_TRANSFER_QUEUE ? q.transfers[q.next_transfer++ % kTransferStreams] : q.stream;
-    check(GPU(MemcpyAsync)(to, from, bytes, GPU(MemcpyDefault), stream), "copying");
+    if (queue == STRATA_COMPUTE_QUEUE)
+      return check(GPU(MemcpyAsync)(to, from, bytes, GPU(MemcpyDefault), q.stream), "copying");
+    q.pending.bytes.push_back(bytes), q.pending.from.push_back(from), q.pending.to.push_back(to);
   });
 }
 
-// One for each stream of a queue.
-struct Events : std::vector<GPU(Event_t)> {
-  ~Events() {
-    for (GPU(Event_t) event : *this) (void)GPU(EventDestroy)(event);
-  }
+struct DestroyEvent {
+  void operator()(GPU(Event_t) event) const { (void)GPU(EventDestroy)(event); }
 };
+using Event = std::unique_ptr<std::remove_pointer_t<GPU(Event_t)>, DestroyEvent>;
 
 strata_status record(void* self, uint32_t queue, uint64_t* event, strata_error* error) {
   return with_queue(self, error, [&](Queue& q) {
-    auto events = std::make_unique<Events>();
-    auto mark = [&](const Stream& stream) {
-      GPU(Event_t) made;
-      check(GPU(EventCreateWithFlags)(&made, GPU(EventDisableTiming)), "marking its queue");
-      check(GPU(EventRecord)(events->emplace_back(made), stream), "marking its queue");
-    };
-    queue == STRATA_TRANSFER_QUEUE ? void(std::ranges::for_each(q.transfers, mark)) : mark(q.stream);
-    *event = reinterpret_cast<uint64_t>(events.release());
+    const Stream& stream = queue == STRATA_COMPUTE_QUEUE ? q.stream
+                           : q.transfers                 ? *q.transfers
+                                                         : q.transfers.emplace();
+    if (queue == STRATA_TRANSFER_QUEUE) std::exchange(q.pending, {}).queue_on(stream);
+    GPU(Event_t) made;
+    check(GPU(EventCreateWithFlags)(&made, GPU(EventDisableTiming)), "marking its queue");
+    Event owned(made);
+    check(GPU(EventRecord)(made, stream), "marking its queue");
+    *event = reinterpret_cast<uint64_t>(owned.release());
   });
 }
 
@@ -114,15 +111,13 @@ strata_status record(void* self, uint32_t queue, uint64_t* event, strata_error* 
 strata_status wait(void* self, uint64_t event, uint32_t timeout_us, int32_t* reached, strata_error* error) {
   return with_queue(self, error, [&](Queue&) {
     const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(timeout_us);
-    std::unique_ptr<Events> events(reinterpret_cast<Events*>(event));
-    for (GPU(Event_t) each : *events) {
-      GPU(Error_t) result;
-      while ((result = GPU(EventQuery)(each)) == GPU(ErrorNotReady)) {
-        if (std::chrono::steady_clock::now() >= deadline) return void(events.release());
-        std::this_thread::yield();
-      }
-      check(result, "computing");
+    Event owned(reinterpret_cast<GPU(Event_t)>(event));
+    GPU(Error_t) result;
+    while ((result = GPU(EventQuery)(owned.get())) == GPU(ErrorNotReady)) {
+      if (std::chrono::steady_clock::now() >= deadline) return void(owned.release());
+      std::this_thread::yield();
     }
+    check(result, "computing");
     *reached = 1;
   });
 }

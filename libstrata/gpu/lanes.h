@@ -112,24 +112,35 @@ STRATA_INLINE Bytes join(uint64_t a, uint64_t b, uint64_t c, uint64_t d) {
   return Bytes::of([&](int i) { return uint32_t(parts[i / 2] >> i % 2 * 32); });
 }
 
-STRATA_INLINE Bytes nibbles(const void* from) {
+// They remember their packed form, in which they are quicker to look up.
+struct Nibbles : Bytes {
+  Quad packed;
+};
+
+STRATA_INLINE Nibbles nibbles(const void* from) {
   const Quad quad = load<Quad>(from);
-  return Bytes::of([&](int i) { return quad.word[i % 4] >> i / 4 * 4; }) & 15;
+  return {Bytes::of([&](int i) { return quad.word[i % 4] >> i / 4 * 4; }) & 15, quad};
 }
 
-STRATA_INLINE Bytes lookup(uint64_t low, uint64_t high, Bytes index) {
+STRATA_INLINE Bytes lookup(uint64_t low, uint64_t high, const Nibbles& index) {
   return Bytes::of([&](int i) {
-    const uint32_t is_high = (index.word[i] >> 3 & kEachByte) * 255;
-    auto from = [&](uint64_t half) {
-      return pick_bytes(uint32_t(half), uint32_t(half >> 32), index.word[i] & 7 * kEachByte);
+    const uint32_t word = index.packed.word[i % 4], within = word & 0x77777777,
+                   sides = (word >> 1 & 0x44444444) | 0x32103210;
+    auto four = [&](int shift) {
+      auto from = [&](uint64_t half) {
+        return pick_bytes(uint32_t(half), uint32_t(half >> 32), within >> shift);
+      };
+      return pick_bytes(from(low), from(high), sides >> shift);
     };
-    return (from(high) & is_high) | (from(low) & ~is_high);
+    return pick_bytes(four(0), four(16), i < 4 ? 0x6420 : 0x7531);
   });
 }
 
 STRATA_INLINE Bytes bit_masks(const void* from) {
   const uint32_t bits = load<uint32_t>(from);
-  return Bytes::of([&](int i) { return ((bits >> 4 * i & 15) * 0x204081 & kEachByte) * 255; });
+  return Bytes::of([&](int i) {
+    return (pick_bytes(bits >> i % 2 * 4 & 15 * kEachByte, 0, 0x4440 + i / 2) * 0x204081 & kEachByte) * 255;
+  });
 }
 
 STRATA_INLINE Bytes bits(Bytes bytes, int from, int width, int to = 0) {
@@ -137,9 +148,10 @@ STRATA_INLINE Bytes bits(Bytes bytes, int from, int width, int to = 0) {
          uint8_t(((1 << width) - 1) << to);
 }
 
-// No byte is zero, so adding one to its complement cannot carry.
+// No byte is zero, so adding one to its complement cannot carry. A mask is 255 times that one, and so a
+// product, which leaves the busier integer unit alone, gives it back.
 STRATA_INLINE Bytes negate(Bytes bytes, Bytes masks) {
-  return Bytes::of([&](int i) { return (bytes.word[i] ^ masks.word[i]) + (masks.word[i] & kEachByte); });
+  return Bytes::of([&](int i) { return (bytes.word[i] ^ masks.word[i]) + masks.word[i] * 0xfefefeff; });
 }
 
 }  // namespace strata

@@ -109,19 +109,29 @@ __global__ void __launch_bounds__(kMostThreads)
   const uint8_t* const matrix = p.routes ? p.routes[token_at(0)].matrices[m.slot] : m.data;
   uint8_t* const raw = shared_memory() + kFixedBytes<kTokens> + team * 16 * stretch.pitch;
 
-  // Rows past the end repeat the last.
-  auto source = [&](int row, int column) {
-    return matrix + size_t(smaller(top + row, m.rows - 1)) * m.row_bytes +
-           (stretch.columns == kDepth ? column / kDepth : column / 256) * stretch.bytes;
+  const int stream_bits = __popc(p.stream_count(m) - 1);
+  auto start_of = [&](int row) {  // rows past the end repeat the last
+    row = smaller(top + row, m.rows - 1);
+    return matrix +
+           size_t((row & ((1 << stream_bits) - 1)) * p.out.part_stride + (row >> stream_bits)) * m.row_bytes;
+  };
+  constexpr int kFetched = 64 / kTeamLanes;  // rows, of which a lane copies every fourth piece
+  const uint8_t* starts[kFetched];
+  int skews = 0;  // of the lane's own rows, a byte each
+  STRATA_UNROLL for (int n = 0; n < kFetched; ++n) starts[n] = start_of(lane / 4 + 8 * n);
+  STRATA_UNROLL for (int n = 0; n < kOwnGroups; ++n) skews |=
+      reinterpret_cast<uintptr_t>(start_of(own_row(n))) % 16 << 8 * n;
+  auto offset_of = [&](unsigned column) {
+    return int(stretch.columns == kDepth ? column / kDepth : column / 256) * stretch.bytes;
   };
   auto fetch_weights = [&](int column) {
     if (idle || column >= p.columns || (column & (stretch.columns - 1))) return;
-    STRATA_UNROLL_BY(1) for (int row = lane / 4; row < 16; row += kTeamLanes / 4) {
-      const uint8_t* from = source(row, column);
-      const int skew = reinterpret_cast<uintptr_t>(from) % 16;
-      const int end = skew + smaller(stretch.bytes, int(source(row, 0) + m.row_bytes - from));
-      for (int at = lane % 4 * 16; at < end; at += 64)
-        copy_to_shared(raw + row * stretch.pitch + at, from - skew + at);
+    const int offset = offset_of(column), bytes = smaller(stretch.bytes, m.row_bytes - offset);
+    STRATA_UNROLL for (int n = 0; n < kFetched; ++n) {
+      const int skew = reinterpret_cast<uintptr_t>(starts[n] + offset) % 16;
+      STRATA_UNROLL_BY(1) for (int at = lane % 4 * 16; at < skew + bytes; at += 64) {
+        copy_to_shared(raw + (lane / 4 + 8 * n) * stretch.pitch + at, starts[n] + (offset - skew + at));
+      }
     }
   };
   auto fetch_tokens = [&](int column) {
@@ -151,7 +161,7 @@ __global__ void __launch_bounds__(kMostThreads)
       quant::with_format(m.format, [&]<class F>(F) {
         STRATA_UNROLL for (int n = 0; n < kOwnGroups; ++n) {
           const uint8_t* row =
-              raw + own_row(n) * stretch.pitch + reinterpret_cast<uintptr_t>(source(own_row(n), column)) % 16;
+              raw + own_row(n) * stretch.pitch + (((skews >> 8 * n) + offset_of(column)) & 15);
           const int first_group = F::kWeights > kDepth ? column / kDepth % 2 * 4 : 0;
           widen_group<F>(row, first_group + own_group(n), p.columns - column - 32 * own_group(n), weights[n]);
         }
@@ -165,6 +175,34 @@ __global__ void __launch_bounds__(kMostThreads)
   }
   if (!late) __syncthreads();
 
+  if (p.streams.width) {  // a column's rows meet in the panels' place
+    const int rows = 16 * teams, columns = rows >> stream_bits, first = top - 16 * team;
+    auto sum = [&](int i, int row) -> float& {
+      return reinterpret_cast<float*>(panels)[i * rows + (row ^ i / 2 % 4 * 8)];
+    };
+    STRATA_UNROLL for (int n = 0; n < kTokens / 16 * kSums; ++n) {
+      sum(n / kSums * 16 + Tile::column(n % kSums), 16 * team + Tile::row(n % kSums)) =
+          sums[n / kSums].sum[n % kSums];
+    }
+    __syncthreads();
+    const int row = threadIdx.x % columns << stream_bits, count = first + row < m.rows ? visit.count : 0;
+    const int column = (first + row) >> stream_bits, step = blockDim.x / columns;
+    for (int begin = threadIdx.x / columns; begin < count; begin += 8 * step) {
+      Floats mixed = {};
+      STRATA_UNROLL_BY(4) for (int s = 0; s < 1 << stream_bits; ++s) {
+        mixed = Floats::of([&](int n) {
+          const int i = smaller(begin + n * step, count - 1);
+          return fmaf(p.streams[token_at(i)][s * p.out.part_stride + column],
+                      sigmoid(p.scale * sum(i, row + s)), mixed.lane[n]);
+        });
+      }
+      STRATA_UNROLL for (int n = 0; n < 8; ++n) {
+        if (begin + n * step < count)
+          tokens[begin + n * step].out[column] = mixed.lane[n] / float(1 << stream_bits);
+      }
+    }
+    return;
+  }
   STRATA_UNROLL for (int n = 0; n < kTokens / 16 * kSums; ++n) {
     const int i = n / kSums * 16 + Tile::column(n % kSums), row = top + Tile::row(n % kSums);
     if (i < visit.count && row < m.rows) {
@@ -241,8 +279,8 @@ void multiply_prompt(Step& step, Product p, const Schedule& schedule) {
 
   // A tall block reads each panel for more rows. Two short ones hide each other's start and end.
   int teams = kMostThreads / step.card.team_lanes, blocks = 0;
-  if (teams > 8 &&
-      (p.routes || p.columns < 8 * kDepth || divide_up(rows, 256) * visits < step.card.processors))
+  if (teams > 8 && (p.routes || p.streams.width || p.columns < 8 * kDepth ||
+                    divide_up(rows, 256) * visits < step.card.processors))
     teams = 8;
   if (const int chosen = p.routes ? step.card.choices.expert_teams : step.card.choices.dense_teams)
     teams = std::min(chosen, kMostThreads / step.card.team_lanes);

@@ -9,36 +9,14 @@ namespace strata::gpu {
 namespace {
 
 constexpr int kMostThreads = 256, kFewestThreads = 128, kRows = 2, kMostTokens = 4;
-
-// One token as signed bytes. Each array is by group, so that neighbouring lanes share no bank.
-struct Input {
-  STRATA_EVERYWHERE static int bytes(int groups) {
-    return round_up(groups * (2 * sizeof(Quad) + 3 * sizeof(float)), 16);
-  }
-  STRATA_INLINE Quad* codes(int half) const { return reinterpret_cast<Quad*>(memory) + half * groups; }
-  STRATA_INLINE float* scales() const { return reinterpret_cast<float*>(codes(2)); }
-  STRATA_INLINE float* sums(int half) const { return scales() + (1 + half) * groups; }  // times the scale
-
-  STRATA_INLINE void put(int eighth, const Floats& x) const {
-    const Quarter quarter = quantize(x);
-    int sum = dot4(quarter.codes[0], kEachByte, dot4(quarter.codes[1], kEachByte, 0));
-    sum += shuffle_xor(sum, 1);
-    if (eighth >= 4 * groups) return;
-    const int group = eighth / 4, half = eighth / 2 % 2;
-    reinterpret_cast<uint64_t*>(codes(half) + group)[eighth % 2] = bits_as<uint64_t>(quarter);
-    if (eighth % 2 == 0) sums(half)[group] = quarter.scale * float(sum);
-    if (eighth % 4 == 0) scales()[group] = quarter.scale;
-  }
-
-  uint8_t* memory;
-  int groups;
-};
+constexpr int kMargin = 48;  // bytes around a stretch of weights, since copies and loads are aligned
 
 // What blocks read in place of `Product::in`.
 struct Inputs {
   uint8_t* quantized;  // null if each block quantizes its one token itself
   Tokens floats;       // aligned, and padded with zeros to a multiple of eight
   int count, each;     // of all tokens, and of one block's
+  int repeats;         // tokens for each of `quantized`
 };
 
 __global__ void prepare_inputs(Product p, uint8_t* quantized, Tokens floats) {
@@ -105,8 +83,6 @@ STRATA_INLINE void dot_floats(const RowPair& rows, int lane, int lanes, int colu
   }
 }
 
-STRATA_EVERYWHERE int pitch_of(const Matrix& m) { return (divide_up(m.row_bytes + 20, 16) | 1) * 16; }
-
 // Block x takes rows of one matrix, and block y takes `each` tokens, kTokens at a time.
 template <int kTokens>
 __global__ void __launch_bounds__(kMostThreads, kTokens == 1 ? 4 : 2)
@@ -119,32 +95,41 @@ __global__ void __launch_bounds__(kMostThreads, kTokens == 1 ? 4 : 2)
   const int pair = threadIdx.x >> lane_bits, lane = threadIdx.x & (m.lanes - 1);
   const uint8_t* weights = m.data;
   if (p.routes) {
-    await_inputs();
-    if (!(weights = p.routes[begin].matrices[m.slot])) return;
+    if (!p.routes_settled) await_inputs(true);
+    if (!(weights = *static_cast<const uint8_t* const volatile*>(p.routes[begin].matrices + m.slot)))
+      return await_inputs();
   }
 
-  // When streams are mixed, a column's rows in all of them are neighbours.
-  const int streams = p.streams.width ? m.rows / p.out.part_stride : 1;
+  // The block's rows are one stretch of the matrix, or one for each stream. Waves copy whole lines of it.
+  const int streams = p.stream_count(m), block_rows = smaller(pairs * kRows, m.rows - top);
+  const int bytes = block_rows / streams * m.row_bytes, pitch = round_up(bytes + kMargin, 16);
+  auto stretch = [&](int stream) {
+    return weights + size_t(stream * p.out.part_stride + top / streams) * m.row_bytes;
+  };
+  STRATA_UNROLL_BY(1) for (int s = 0; s < streams; ++s) {
+    const int skew = reinterpret_cast<uintptr_t>(stretch(s)) % 128, skipped = skew / 16 * 16;
+    const uint8_t* from = stretch(s) - skew;
+    uint8_t* to = shared_memory() + s * pitch - skipped;
+    STRATA_UNROLL_BY(2) for (int at = 16 * threadIdx.x; at < skew + bytes; at += 16 * blockDim.x) {
+      if (at >= skipped) stream_to_shared(to + at, from + at);
+    }
+  }
   RowPair rows;
   STRATA_UNROLL for (int r = 0; r < kRows; ++r) {
-    int index = smaller(top + r * pairs + pair, m.rows - 1);
-    if (streams > 1) index = index % streams * p.out.part_stride + index / streams;
-    const uint8_t* row = weights + size_t(index) * m.row_bytes;
-    const int skew = reinterpret_cast<uintptr_t>(row) % 16;
-    uint8_t* staged = shared_memory() + (r * pairs + pair) * pitch_of(m);
-    for (int at = 16 * lane; at < skew + int(m.row_bytes); at += 16 * m.lanes)
-      copy_to_shared(staged + at, row - skew + at);
-    rows[r] = staged + skew;
+    int index = smaller(r * pairs + pair, block_rows - 1), s = 0;
+    if (streams > 1) s = index % streams, index /= streams;
+    rows[r] =
+        shared_memory() + s * pitch + reinterpret_cast<uintptr_t>(stretch(s)) % 16 + index * m.row_bytes;
   }
-  await_inputs();
+  await_inputs(true);
 
   const Input input{shared_memory() + weight_bytes, p.columns / 32};
-  const int parts = divide_up(m.lanes, 32), block_rows = smaller(pairs * kRows, m.rows - top);
+  const int parts = divide_up(m.lanes, 32);
   for (int first = begin; first < end; first += kTokens) {
-    const int count = smaller(kTokens, end - first), bytes = Input::bytes(input.groups);
+    const int count = smaller(kTokens, end - first), input_bytes = Input::bytes(input.groups);
     if (quant::is_quantized(m.format) && inputs.quantized) {
-      const uint8_t* from = inputs.quantized + size_t(first) * bytes;
-      for (int at = 16 * threadIdx.x; at < count * bytes; at += 16 * blockDim.x)
+      const uint8_t* from = inputs.quantized + size_t(first / inputs.repeats) * input_bytes;
+      for (int at = 16 * threadIdx.x; at < count * input_bytes; at += 16 * blockDim.x)
         copy_to_shared(input.memory + at, from + at);
     } else if (quant::is_quantized(m.format)) {
       const float* token = p.in[first];
@@ -185,17 +170,7 @@ __global__ void __launch_bounds__(kMostThreads, kTokens == 1 ? 4 : 2)
     const int t = kTokens == 1 ? 0 : threadIdx.x / (blockDim.x / kTokens), token = first + t;
     for (int row = threadIdx.x % (blockDim.x / kTokens) * streams; t < count && row < block_rows;
          row += blockDim.x / kTokens * streams) {
-      if (!p.streams.width) {
-        p.emit(token, p.out[token], m.first_column + top + row, p.gain_of(token), result(t, row));
-        continue;
-      }
-      const int column = (top + row) / streams;
-      float mixed = 0;
-      STRATA_UNROLL_BY(4) for (int s = 0; s < streams; ++s) {
-        mixed = fmaf(p.streams[token][s * p.out.part_stride + column], sigmoid(p.scale * result(t, row + s)),
-                     mixed);
-      }
-      p.out[token][column] = mixed / float(streams);
+      p.finish(m, token, top + row, [&](int s) { return result(t, row + s); });
     }
   }
 }
@@ -209,13 +184,14 @@ int lanes_for(const Card& card, const Matrix& m, int columns) {
 }  // namespace
 
 bool mixes_streams(const Card& card, const Matrix& m, int columns, int count) {
-  return !card.choices.plain_decode && kFewestThreads / lanes_for(card, m, columns) * kRows % count == 0 &&
+  if (card.choices.plain_decode || card.choices.plain_prompt) return false;
+  return 16 % count == 0 && kFewestThreads / lanes_for(card, m, columns) * kRows % count == 0 &&
          lanes_for(card, m, columns) <= kFewestThreads;
 }
 
 void multiply_decode(Step& step, Product p) {
   const int tokens = step.decode_rows * p.in.per_row, groups = p.columns / 32;
-  if (tokens == 0) return;
+  if (tokens == 0 || (!step.card.choices.plain_decode && multiply_in_tiles(step, p))) return;
   const std::span own(p.matrices, p.matrix_count),
       shared(p.matrices + 2, p.shared_route ? p.matrix_count : 0);
   bool quantized = false, floats = false;
@@ -232,8 +208,9 @@ void multiply_decode(Step& step, Product p) {
       own[i].first_block = blocks;
       if (!shared.empty()) shared[i].first_block = blocks, shared[i].lanes = own[i].lanes;
       blocks += divide_up(own[i].rows, rows);
+      const int row_bytes = std::max(own[i].row_bytes, shared.empty() ? 0 : shared[i].row_bytes);
       weight_bytes =
-          std::max({weight_bytes, rows * pitch_of(own[i]), shared.empty() ? 0 : rows * pitch_of(shared[i])});
+          std::max(weight_bytes, round_up(rows * row_bytes, 16) + (kMargin + 16) * p.stream_count(own[i]));
     }
     return threads;
   };
@@ -254,7 +231,8 @@ void multiply_decode(Step& step, Product p) {
   // A block that takes all the tokens reads its weights once, but a small matrix needs more blocks.
   const int each = !together ? 1 : blocks < 2 * step.card.processors ? kMostTokens : tokens;
   const int padded = round_up(p.columns, 8);
-  Inputs inputs{nullptr, p.in, tokens, each};
+  Inputs inputs{nullptr, p.in, tokens, each, 1};
+  if (p.quantized_rows) inputs.quantized = p.quantized_rows, inputs.repeats = p.in.per_row;
   const bool pads = floats && (p.swiglu || padded != p.columns || !p.in.is_aligned()),
              quantizes = quantized && together;
   if (pads) inputs.floats = {step.allocate<float>(size_t(tokens) * padded), 1, padded, 0};

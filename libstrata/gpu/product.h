@@ -19,6 +19,30 @@ struct Tokens {
   }
 };
 
+// One token as signed bytes. Each array is by group, so that neighbouring lanes share no bank.
+struct Input {
+  STRATA_EVERYWHERE static int bytes(int groups) {
+    return round_up(groups * (2 * sizeof(Quad) + 3 * sizeof(float)), 16);
+  }
+  STRATA_INLINE Quad* codes(int half) const { return reinterpret_cast<Quad*>(memory) + half * groups; }
+  STRATA_INLINE float* scales() const { return reinterpret_cast<float*>(codes(2)); }
+  STRATA_INLINE float* sums(int half) const { return scales() + (1 + half) * groups; }  // times the scale
+
+  STRATA_INLINE void put(int eighth, const Floats& x) const {
+    const Quarter quarter = quantize(x);
+    int sum = dot4(quarter.codes[0], kEachByte, dot4(quarter.codes[1], kEachByte, 0));
+    sum += shuffle_xor(sum, 1);
+    if (eighth >= 4 * groups) return;
+    const int group = eighth / 4, half = eighth / 2 % 2;
+    reinterpret_cast<uint64_t*>(codes(half) + group)[eighth % 2] = bits_as<uint64_t>(quarter);
+    if (eighth % 2 == 0) sums(half)[group] = quarter.scale * float(sum);
+    if (eighth % 4 == 0) scales()[group] = quarter.scale;
+  }
+
+  uint8_t* memory;
+  int groups;
+};
+
 struct Matrix {
   const uint8_t* data;  // unless it is routed
   uint32_t format, row_bytes;
@@ -44,14 +68,16 @@ struct Product {
   bool accumulate;
   float scale;
   View gate;
+  View streams;   // if present, out = the mean over these of stream * sigmoid(result)
   View silu_out;  // also gets silu() of the output's first columns
 
   const Route* routes;  // null, or one for each token
   int experts;
 
   // For decode rows alone:
-  bool shared_route;  // each row's last route is an expert whose formats are those of matrices 2 and 3
-  View streams;       // if present, out = the mean over these of stream * sigmoid(result)
+  bool routes_settled;      // before the last kernel began
+  uint8_t* quantized_rows;  // null, or each row's input as an Input
+  bool shared_route;        // each row's last route is an expert whose formats are those of matrices 2 and 3
 
   // Indexing the array would copy all of this struct to local memory.
   STRATA_INLINE Matrix matrix_of(int block, bool shared = false) const {
@@ -76,6 +102,22 @@ struct Product {
     row[column] = result;
     if (column < silu_out.width) silu_out[token][column] = silu(result);
   }
+
+  // When streams are mixed, kernels number the rows so that a column's rows in all of them are neighbours.
+  STRATA_EVERYWHERE int stream_count(const Matrix& m) const {
+    return streams.width ? m.rows / out.part_stride : 1;
+  }
+
+  // result(s) is the sum of row + s.
+  STRATA_INLINE void finish(const Matrix& m, int token, int row, auto result) const {
+    if (!streams.width) return emit(token, out[token], m.first_column + row, gain_of(token), result(0));
+    const int count = stream_count(m), column = row / count;
+    float mixed = 0;
+    STRATA_UNROLL_BY(4) for (int s = 0; s < count; ++s) {
+      mixed = fmaf(streams[token][s * out.part_stride + column], sigmoid(scale * result(s)), mixed);
+    }
+    out[token][column] = mixed / float(count);
+  }
 };
 
 // Of the op's weights `first` to `last`, with their results side by side.
@@ -92,12 +134,14 @@ struct Schedule {
   int visit_count;
 };
 
-// In both kernels a token's result does not depend on the other tokens.
+// In each kernel a token's result does not depend on the other tokens.
 void multiply_decode(Step& step, Product product);
+bool multiply_in_tiles(Step& step,
+                       Product product);  // multiply_decode, or false if it is not for this kernel
 void multiply_prompt(Step& step, Product product, const Schedule& schedule = {});
 void multiply_plainly(Step& step, Product product, int first_token, int count);
 
-// Whether multiply_decode can take `streams` for a matrix this wide.
+// Whether the kernels can take `streams` for a matrix this wide.
 bool mixes_streams(const Card& card, const Matrix& matrix, int columns, int count);
 
 // Groups the prompt rows of a routed product by expert.

@@ -60,13 +60,8 @@ Runner prepare_project(const strata_op& op, Loader& loader) {
   if (op.flags & STRATA_GROUPED) return prepare_grouped(p);
   if (const strata_op* mix = loader.next_if(STRATA_OP_HYPER_MIX); mix && can_mix(op, p, *mix, loader)) {
     loader.absorb();
-    Product mixing = p;
-    mixing.streams = mix->in[0], mixing.out = parts_of(mix->out, 1);
-    return [=](Step& step) {
-      multiply_decode(step, mixing);
-      multiply_prompt(step, p);
-      launch_elementwise(step, *mix, nullptr, step.decode_rows);
-    };
+    p.streams = mix->in[0], p.out = parts_of(mix->out, 1);
+    return [p](Step& step) { multiply_decode(step, p), multiply_prompt(step, p); };
   }
   const strata_op* next = loader.next_if(STRATA_OP_SILU);
   if (next && op.heads == 1 && same_start(next->in[0], op.out) && next->out.width <= op.out.width &&

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <array>
-#include <deque>
+#include <optional>
 #include <vector>
 
 #include "gpu/memory.h"
@@ -48,8 +48,8 @@ class Queue {
   const int index;
   const Card card;
   const Stream stream;
-  std::deque<Stream> transfers;  // made when first used, and taken in turn
-  size_t next_transfer = 0;
+  std::optional<Stream> transfers;  // made when first used: a further hardware queue can keep a card awake
+  Copies pending;                   // for `transfers`, until an event is asked for
   Heap heap;
 
  private:

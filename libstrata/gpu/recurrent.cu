@@ -20,10 +20,14 @@ __global__ void convolve(Convolution c, Batch batch) {
   const int index = int(blockIdx.x) - batch.chunk_count;
   const Chunk chunk = batch.chunks[index < 0 ? blockIdx.x : 0];
   const Span span = batch.spans[index < 0 ? chunk.span : index], head = batch.spans[span.chain];
-  await_inputs();
-  if (channel >= width) return;
   const float* before =
       reinterpret_cast<const float*>(head.state_in + c.state_offset) + size_t(head.replay + history) * width;
+  if (channel < width && index < 0 && chunk.row == head.row) {
+    prefetch(c.taps + channel * c.tap_count);
+    for (int back = 1; back <= history; ++back) prefetch(before - back * width + channel);
+  }
+  await_inputs();
+  if (channel >= width) return;
   auto input = [&](int at) {
     return (at >= head.row ? c.in[at] : before + ptrdiff_t(at - head.row) * width)[channel];
   };
@@ -166,6 +170,7 @@ __global__ void __launch_bounds__(kDeltaThreads) gated_delta(Delta d, Batch batc
 
 // A wave takes one head of the result.
 __global__ void gate_heads(Delta d) {
+  prefetch(d.norm + threadIdx.x % d.width);
   await_inputs();
   const int row = blockIdx.x, head = blockIdx.y * (blockDim.x / 32) + threadIdx.x / 32,
             lane = threadIdx.x % 32;

@@ -1,4 +1,5 @@
 #include "gpu/routing.h"
+#include "quant/decode.h"
 
 namespace strata::gpu {
 namespace {
@@ -83,7 +84,9 @@ STRATA_INLINE bool place(const Placement& p, const Routes& routes, int row, floa
     const uint32_t all_missed = wave_vote(missed);
     const int before = misses + __popc(all_missed & ((1u << lane) - 1));
     misses += __popc(all_missed);
-    if (missed && int(share * float(before + 1) + 0.5f) > int(share * float(before) + 0.5f)) {
+    const bool linked =
+        missed && int(share * float(before + 2)) > (before ? int(share * float(before + 1)) : 0);
+    if (linked) {
       STRATA_UNROLL for (int m = 0; m < 3; ++m) route.matrices[m] =
           p.on_host[m] + route.expert * p.strides[m];
     } else if (missed) {
@@ -92,17 +95,24 @@ STRATA_INLINE bool place(const Placement& p, const Routes& routes, int row, floa
     mails |= wave_vote(route.expert == kOnHost) != 0;
     if (i >= used) continue;
     routes.of(row)[i] = route;
-    if (route.expert != kOnHost) chosen[i] = -1;
+    if (route.expert != kOnHost) chosen[i] = linked ? -2 : -1;
   }
   if (lane == 0 && routes.count(row) > used) routes.of(row)[used] = p.shared;
   return mails;
 }
 
-// A wave takes a row. Rows without misses leave the host's memory alone, unless another row has some.
+// Wave (row, 0) takes a row's routes, and those after it quantize its input. Rows without misses leave the
+// host's memory alone, unless another row has some.
 __global__ void route(Choice c, Placement p, Routes routes, Signals* signals, uint32_t* ticket) {
   const int row = blockIdx.x, lane = threadIdx.x, used = c.out.width / 2;
   float* chosen = reinterpret_cast<float*>(shared_memory());
   await_inputs();
+  if (blockIdx.y) {
+    const int eighth = (blockIdx.y - 1) * 32 + lane, groups = p.input.width / 32;
+    if (row >= routes.decode_rows) return;
+    const Input input{routes.inputs + size_t(row) * Input::bytes(groups), groups};
+    return input.put(eighth, read_eight(p.input[row] + 8 * eighth, p.input.width - 8 * eighth));
+  }
   if (c.scores.width) {
     choose(c, row, reinterpret_cast<uint32_t*>(chosen + 2 * used), chosen);
   } else {
@@ -150,10 +160,15 @@ void launch_route(const Step& step, const strata_op& op, const float* bias) {
 }
 
 Routes find_routes(Step& step, const Chooser& chooser, const strata_op& routed, const strata_op* shared) {
-  const int used = routed.in[1].width / 2;
+  const int used = routed.in[1].width / 2, groups = routed.in[0].width / 32;
+  const bool quantizes = step.decode_rows && quant::is_quantized(routed.weights[0].format) &&
+                         quant::is_quantized(routed.weights[1].format);
   const Routes routes{step.allocate<Route>(step.decode_rows * (used + 1)),
-                      step.allocate<Route>(size_t(step.rows) * used), used, step.decode_rows,
-                      shared != nullptr};
+                      step.allocate<Route>(size_t(step.rows) * used),
+                      used,
+                      step.decode_rows,
+                      shared != nullptr,
+                      quantizes ? step.allocate<uint8_t>(step.decode_rows * Input::bytes(groups)) : nullptr};
   const strata_offload& offload = *routed.offload;
   auto dense = [](const strata_view& like, float* data) {
     return strata_view{0, 0, like.width, like.width, data};
@@ -176,7 +191,8 @@ Routes find_routes(Step& step, const Chooser& chooser, const strata_op& routed, 
     if (shared) p.shared.matrices[m] = static_cast<const uint8_t*>(shared->weights[m].data);
   }
   const Choice c = chooser.op ? Choice(*chooser.op, chooser.bias) : Choice(routed.in[1]);
-  step.launch(route, step.rows, 32, shared_bytes_for(c), c, p, routes, step.batch.signals, step.batch.ticket);
+  step.launch(route, dim3(step.rows, 1 + quantizes * divide_up(groups, 8)), 32, shared_bytes_for(c), c, p,
+              routes, step.batch.signals, step.batch.ticket);
   return routes;
 }
 

@@ -13,6 +13,7 @@ struct Routes {
   Route *decode, *prompt;
   int used, decode_rows;
   bool shared;
+  uint8_t* inputs;  // null, or each decode row's as an Input
 
   STRATA_INLINE int count(int row) const { return used + (shared && row < decode_rows); }
   STRATA_INLINE Route* of(int row) const {
@@ -36,6 +37,7 @@ STRATA_INLINE bool await_host(const Batch& batch, volatile strata_mailbox* mailb
     const uint32_t ticket = *batch.ticket;
     volatile uint32_t& halted = batch.signals->halted;
     const uint64_t started = microseconds();
+    if (blockIdx.y == 0) mailbox->waiting = ticket;
     for (int turn = 1; !(served = mailbox->served == ticket) && !halted; ++turn) {
       if (turn % 64) continue;
       if (microseconds() - started > mailbox->patience_ms * 1000ull) {

@@ -105,9 +105,9 @@ int threads_for(int width) { return std::min(512, round_up(divide_up(width, 5), 
 
 // The ops in which a thread makes one value.
 __global__ void elementwise(uint32_t kind, View a, View b, const float* weight, int parts,
-                            const int* output_rows, int first_row, View out) {
+                            const int* output_rows, View out) {
   await_inputs();
-  const int row = first_row + blockIdx.x, i = blockIdx.y * blockDim.x + threadIdx.x;
+  const int row = blockIdx.x, i = blockIdx.y * blockDim.x + threadIdx.x;
   if (i >= out.width) return;
   float value = 0;
   switch (kind) {
@@ -141,6 +141,7 @@ __global__ void elementwise(uint32_t kind, View a, View b, const float* weight, 
 // A wave takes one head.
 __global__ void rotate(View x, View turns, const float* weight, float epsilon, int heads, bool adjacent,
                        View out) {
+  if (weight) prefetch(weight + 2 * threadIdx.x % (out.width / heads));
   await_inputs();
   const int row = blockIdx.x, head = blockIdx.y * (blockDim.x / 32) + threadIdx.x / 32,
             lane = threadIdx.x % 32;
@@ -223,13 +224,11 @@ Runner prepare_hyper_write(const strata_op& op, Loader& loader) {
   return prepare_write_and_norm({op.in[0], op.in[1]}, op.out, op.in[1].width, joins ? next : nullptr, loader);
 }
 
-void launch_elementwise(const Step& step, const strata_op& op, const float* bias, int first_row) {
-  step.launch(elementwise, dim3(step.rows - first_row, divide_up(op.out.width, 256)), 256, 0, op.kind,
-              op.in[0], op.in[1], bias, op.heads, step.batch.output_rows, first_row, op.out);
-}
-
 Runner prepare_elementwise(const strata_op& op, Loader& loader) {
-  return [&op, bias = loader.widen(op.weights[0])](Step& step) { launch_elementwise(step, op, bias); };
+  return [&op, bias = loader.widen(op.weights[0])](Step& step) {
+    step.launch(elementwise, dim3(step.rows, divide_up(op.out.width, 256)), 256, 0, op.kind, op.in[0],
+                op.in[1], bias, op.heads, step.batch.output_rows, op.out);
+  };
 }
 
 Runner prepare_rotate(const strata_op& op, Loader& loader) {

@@ -1,10 +1,12 @@
 // SELECT: sparse attention's choice of blocks.
 #include "gpu/cells.h"
+#include "gpu/vendor/tile.h"
 
 namespace strata::gpu {
 namespace {
 
 constexpr int kThreads = 256, kBlockKeys = 512;
+constexpr int kTeams = 4, kTileHeads = 4, kTileWidth = 128, kTilePitch = kTileWidth + 8, kTileKeys = 1024;
 
 struct Select {
   View queries, keys, shares, out;
@@ -19,6 +21,12 @@ struct Select {
            position % STRATA_PAGE_TOKENS / block * cell_bytes(format, keys.width);
   }
 };
+
+// Scores are kept as integers in the same order.
+STRATA_INLINE uint32_t ordered(float score) {
+  const uint32_t bits = bits_as<uint32_t>(score);
+  return bits >> 31 ? ~bits : bits | 1u << 31;
+}
 
 __global__ void store(Select s, const Row* rows) {
   const Row row = rows[blockIdx.x];
@@ -61,46 +69,117 @@ __global__ void score(Select s, const Row* rows, int first_row, int each, uint32
         total = fmaf(share, fmaxf(wave_sum(dots[h], 4), 0.0f), total);
       }
     }
-    const uint32_t bits = bits_as<uint32_t>(total);
-    if (index < end && threadIdx.x % 4 == 0)
-      scores[blockIdx.x * stride + index] = bits >> 31 ? ~bits : bits | 1u << 31;
+    if (index < end && threadIdx.x % 4 == 0) scores[blockIdx.x * stride + index] = ordered(total);
   }
 }
 
-// A block finds its row's lowest kept score a byte at a time, since score() writes them to sort as
-// integers. It then writes the best blocks in rising order; of equal scores, the earlier block wins.
-__global__ void choose(Select s, const Row* rows, int first_row, const uint32_t* scores, size_t stride) {
+// The same on matrix units, for the prompt rows from `first_row` to `end_row`. Block (chunk, keys) holds the
+// queries of a few heads, and each team takes 16 keys at a time.
+__global__ void __launch_bounds__(kTeams* kTeamLanes)
+    score_chunks(Select s, Batch batch, int first_row, int end_row, uint32_t* scores, size_t stride) {
+  const int index = first_row / kChunkRows + blockIdx.x;
+  const Chunk chunk = batch.chunks[smaller(index, batch.chunk_count)];
+  await_inputs();
+  if (chunk.row >= end_row || chunk.row + chunk.rows <= first_row || !chunk.rows) return;
+  const Row last = batch.rows[chunk.row + chunk.rows - 1];
+  const int begin = blockIdx.y * kTileKeys, end = smaller(s.complete(last), begin + kTileKeys);
+  if (s.complete(last) <= s.out.width || begin >= end) return;
+  Half *queries = reinterpret_cast<Half*>(shared_memory()),
+       *keys = queries + kTileHeads * kChunkRows * kTilePitch;
+  const int team = team_index(), pieces = round_up(s.keys.width, 32) / 8;
+  constexpr int kPieces = kTileWidth / 8;
+  for (int head = 0; head < s.heads; head += kTileHeads) {
+    __syncthreads();
+    for (int i = threadIdx.x; i < kTileHeads * kChunkRows * kPieces; i += blockDim.x) {
+      const int own = head + i / kPieces / kChunkRows, row = i / kPieces % kChunkRows,
+                column = i % kPieces * 8;
+      const bool real = own < s.heads && row < chunk.rows;
+      *reinterpret_cast<Quad*>(queries + i / kPieces * kTilePitch + column) = to_halves(read_eight(
+          s.queries[chunk.row + row * real] + own * s.keys.width + column, real ? s.keys.width - column : 0));
+    }
+    for (int first = begin; first < end; first += 16 * kTeams) {
+      __syncthreads();
+      STRATA_UNROLL_BY(4) for (int i = threadIdx.x; i < 16 * kTeams * kPieces; i += blockDim.x) {
+        Half* to = keys + i / kPieces * kTilePitch + i % kPieces * 8;
+        const uint8_t* from = s.cell(last, smaller(first + i / kPieces, end - 1)) + i % kPieces * 16;
+        i % kPieces < pieces ? copy_to_shared(to, from) : void(*reinterpret_cast<Quad*>(to) = {});
+      }
+      await_copies();
+      __syncthreads();
+      STRATA_UNROLL_BY(1) for (int top = 0; top < chunk.rows; top += 16) {
+        Tile dots[kTileHeads] = {};
+        STRATA_UNROLL_BY(2) for (int column = 0; column < kTileWidth; column += 16) {
+          const Operand right = load_rows(keys + 16 * team * kTilePitch + column, kTilePitch);
+          STRATA_UNROLL for (int h = 0; h < kTileHeads; ++h) {
+            dots[h].add(load_rows(queries + (h * kChunkRows + top) * kTilePitch + column, kTilePitch), right);
+          }
+        }
+        STRATA_UNROLL for (int i = 0; i < kSums; ++i) {
+          const int row = chunk.row + top + Tile::row(i), key = first + 16 * team + Tile::column(i);
+          if (row < first_row || row >= smaller(end_row, chunk.row + chunk.rows) || key >= end) continue;
+          uint32_t& kept = scores[(row - first_row) * stride + key];
+          float total = head ? bits_as<float>(kept) : 0;
+          STRATA_UNROLL for (int h = 0; h < kTileHeads; ++h) {
+            total = fmaf(head + h < s.shares.width ? s.shares[row][head + h] : 1, fmaxf(dots[h].sum[i], 0.0f),
+                         total);
+          }
+          kept = head + kTileHeads < s.heads ? bits_as<uint32_t>(total) : ordered(total);
+        }
+      }
+    }
+  }
+}
+
+// A block finds its row's lowest kept score a byte at a time. It then writes the best blocks in rising order;
+// of equal scores, the earlier block wins.
+__global__ void __launch_bounds__(1024)
+    choose(Select s, const Row* rows, int first_row, const uint32_t* scores, size_t stride) {
   __shared__ int counts[256], found[2];
-  const int count = s.complete(rows[first_row + blockIdx.x]);
+  const int count = s.complete(rows[first_row + blockIdx.x]), quads = divide_up(count, 4);
   float* out = s.out[first_row + blockIdx.x];
-  scores += blockIdx.x * stride;
   await_inputs();
   if (count <= s.out.width) {
-    for (int i = threadIdx.x; i < s.out.width; i += kThreads) out[i] = i < count ? float(i) : -1;
+    for (int i = threadIdx.x; i < s.out.width; i += blockDim.x) out[i] = i < count ? float(i) : -1;
     return;
   }
+  auto each_score = [&](int begin, int end, int step, auto visit) {
+    const Quad* row = reinterpret_cast<const Quad*>(scores + blockIdx.x * stride);
+    for (int at = begin; at < end; at += 2 * step) {
+      const Quad two[2] = {row[at], row[smaller(at + step, end - 1)]};
+      STRATA_UNROLL for (int n = 0; n < 8; ++n) {
+        const int index = 4 * (at + n / 4 * step) + n % 4;
+        if (index < smaller(count, 4 * end)) visit(index, two[n / 4].word[n % 4]);
+      }
+    }
+  };
   uint32_t lowest = 0;
   int ties = s.out.width;  // how many to keep of the scores that begin as `lowest` does
-  for (int shift = 24; shift >= 0; shift -= 8) {
-    counts[threadIdx.x] = 0;
+  STRATA_UNROLL_BY(1) for (int shift = 24; shift >= 0; shift -= 8) {
+    if (threadIdx.x < 256) counts[threadIdx.x] = 0;
     __syncthreads();
-    for (int i = threadIdx.x; i < count; i += kThreads) {
-      if ((scores[i] ^ lowest) >> shift < 256) atomicAdd(&counts[255 - (scores[i] >> shift & 255)], 1);
-    }
+    int bin = 0, run = 0;  // most scores begin alike, and would queue for one counter
+    each_score(threadIdx.x, quads, blockDim.x, [&](int, uint32_t score) {
+      if ((score ^ lowest) >> shift >= 256) return;
+      const int own = 255 - (score >> shift & 255);
+      if (own != bin && run) atomicAdd(&counts[bin], run), run = 0;
+      bin = own, ++run;
+    });
+    if (run) atomicAdd(&counts[bin], run);
     __syncthreads();
-    const int own = counts[threadIdx.x], above = sum_before(own);
+    const int own = threadIdx.x < 256 ? counts[threadIdx.x] : 0, above = sum_before(own);
     if (above < ties && ties <= above + own) found[0] = 255 - threadIdx.x, found[1] = ties - above;
     __syncthreads();
     lowest |= uint32_t(found[0]) << shift, ties = found[1];
   }
-  const int each = divide_up(count, kThreads), begin = threadIdx.x * each, end = smaller(count, begin + each);
+  const int each = divide_up(quads, blockDim.x), begin = threadIdx.x * each,
+            end = smaller(quads, begin + each);
   int better = 0, equal = 0;
-  for (int i = begin; i < end; ++i) better += scores[i] > lowest, equal += scores[i] == lowest;
+  each_score(begin, end, 1, [&](int, uint32_t score) { better += score > lowest, equal += score == lowest; });
   better = sum_before(better), equal = sum_before(equal);
   out += better + smaller(equal, ties);
-  for (int i = begin; i < end; ++i) {
-    if (scores[i] > lowest || (scores[i] == lowest && equal++ < ties)) *out++ = float(i);
-  }
+  each_score(begin, end, 1, [&](int index, uint32_t score) {
+    if (score > lowest || (score == lowest && equal++ < ties)) *out++ = float(index);
+  });
 }
 
 }  // namespace
@@ -112,18 +191,26 @@ Runner prepare_select(const strata_op& op, Loader&) {
     step.launch(store, step.rows, 32, 0, s, step.batch.rows);
     if (!s.out.width) return;
     // Some rows at a time: at long contexts, the scores of a whole chunk would take a gigabyte.
-    const int most = step.longest / s.block + 1,
+    const int most = round_up(step.longest / s.block + 1, 4),
               together = std::min(step.rows, std::max(1, (1 << 25) / most));
     const int each = step.rows > 64 ? kBlockKeys : std::max(kThreads / 4, round_up(most / 256, kThreads / 4));
     uint32_t* scores = step.allocate<uint32_t>(size_t(together) * most);
-    const size_t shared = round_up(s.heads, 4) * round_up(s.keys.width, 32) * sizeof(float);
-    for (int first = 0; first < step.rows; first += together) {
-      const int rows = std::min(together, step.rows - first);
-      if (most > s.out.width + 1) {
-        step.launch(score, dim3(rows, divide_up(most, each)), kThreads, shared, s, step.batch.rows, first,
-                    each, scores, most);
+    const int in_floats = s.format == STRATA_F16 && s.keys.width <= kTileWidth ? step.decode_rows : step.rows;
+    for (int first = 0, end; first < step.rows; first = end) {
+      end = std::min(first + together, first < in_floats ? in_floats : step.rows);
+      if (step.longest / s.block > s.out.width && first < in_floats) {
+        step.launch(score, dim3(end - first, divide_up(most, each)), kThreads,
+                    round_up(s.heads, 4) * round_up(s.keys.width, 32) * sizeof(float), s, step.batch.rows,
+                    first, each, scores, most);
+      } else if (step.longest / s.block > s.out.width) {  // each span may leave one chunk short
+        step.launch(score_chunks,
+                    dim3((end - first) / kChunkRows + step.batch.span_count + 2, divide_up(most, kTileKeys)),
+                    kTeams * step.card.team_lanes,
+                    (kTileHeads * kChunkRows + 16 * kTeams) * kTilePitch * sizeof(Half), s, step.batch, first,
+                    end, scores, most);
       }
-      step.launch(choose, rows, kThreads, 0, s, step.batch.rows, first, scores, most);
+      step.launch(choose, end - first, most > 8192 && end - first <= 64 ? 1024 : kThreads, 0, s,
+                  step.batch.rows, first, scores, most);
     }
   };
 }

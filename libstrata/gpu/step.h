@@ -28,7 +28,7 @@ struct View {
   int stride = 0, width = 0;
 };
 
-constexpr int kChunkRows = 32;
+constexpr int kChunkRows = 32, kMostSplitBlocks = 256;
 
 // A strata_span. `chain` is the first of the spans of its sequence, and `chunked` ones are prompts that are
 // no window.
@@ -52,6 +52,7 @@ struct Row {
 struct alignas(16) Signals {
   uint32_t halted;              // the step was aborted, or the host's answer did not come
   unsigned long long arrivals;  // rows that have been routed, and in the upper half those with misses
+  uint32_t parts_done[kMostSplitBlocks];  // of a product whose rows are split among blocks
 };
 
 // These change with every step, in place, so a captured graph serves every step of its shape. They are
@@ -222,7 +223,6 @@ inline bool same_view(const strata_view& a, const strata_view& b) {
   return same_start(a, b) && a.width == b.width;
 }
 
-void launch_elementwise(const Step& step, const strata_op& op, const float* bias, int first_row = 0);
 void launch_route(const Step& step, const strata_op& op, const float* bias);
 void launch_widen(const Step& step, const strata_weight& weight, float* out);
 

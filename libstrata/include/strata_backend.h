@@ -59,19 +59,21 @@ enum { STRATA_STRETCH_LOGITS = 32, STRATA_SHORTLIST_STRETCHES = 96 };
 
 /* How the host computes experts that a device does not hold, in the middle of a run. In mapped memory.
  * For each row with such a route, the device writes its input and routes here, with id -1 for those that it
- * computes itself. It then writes `op`, increments `posted`, does its own share, and waits until `served`
- * equals `posted`, which it may do at once. To those rows it adds `output`, which already carries the op's
- * scale. It stops waiting if the step is aborted; or after `patience_ms`, and then sets `expired`. */
+ * holds and -2 for those that it reads over the link. It then writes `op`, increments `posted`, does its own
+ * share, and waits until `served` equals `posted`, which it may do at once. To those rows it adds `output`,
+ * which already carries the op's scale. It stops waiting if the step is aborted; or after `patience_ms`, and
+ * then sets `expired`. */
 typedef struct strata_mailbox {
   uint32_t posted, served;
   uint32_t op;
   uint32_t patience_ms, expired;
-  uint32_t reserved;
+  uint32_t waiting; /* optional: the device writes `posted` here once it has done its own share */
   float *input, *routes, *output; /* dense rows, as wide as the op's views */
 } strata_mailbox;
 
 /* On a routed EXPERTS op of a backend with its own memory. The weights' `data` is then NULL, or else pinned:
- * the device may read a decode row's missing experts from there, and should for `*link_share` of them. */
+ * the device may read a decode row's missing experts from there, and should for floor((m + 1) *
+ * `*link_share`) of a row's m. */
 typedef struct strata_offload {
   uint32_t size;
   uint32_t op; /* what to write in the mailbox */

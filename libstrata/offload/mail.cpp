@@ -9,6 +9,8 @@
 namespace strata {
 namespace {
 
+constexpr float kShareStep = 2e-4f,
+                kLargestShare = 0.73f;    // the CPU keeps some misses, and so stays measured
 constexpr uint32_t kPatienceMs = 20'000;  // a miss may have to come from a slow disk
 
 }  // namespace
@@ -61,7 +63,15 @@ bool Mail::serve(const strata_batch& batch) {
   std::atomic_ref served(box().served);
   if (int32_t(posted - served.load(std::memory_order_relaxed)) <= 0) return false;
   if (box().op >= ops_.size()) fail(STRATA_BACKEND_FAILED, "the device posted misses for an unknown op");
+  const std::span routes(box().routes, size_t(ops_[box().op].in[1].width) * batch.decode_rows);
+  const bool linked = std::ranges::count(routes, -2.0f);
   compute(box().op, batch);
+  // The share settles where the link is the later of the two a third of the time.
+  const bool awaited = std::atomic_ref(box().waiting).load(std::memory_order_relaxed) == posted;
+  link_share_ = std::clamp(link_share_ + kShareStep * (!awaited ? -2
+                                                       : linked ? 1
+                                                                : 0.1f),
+                           0.0f, kLargestShare);
   served.store(posted, std::memory_order_release);
   return true;
 }

@@ -26,6 +26,9 @@ class Mail {
     return seconds_per_work_ * work(expert_bytes, rows);
   }
 
+  // Of a decode row's misses, so that the link and the CPU finish together.
+  float link_share() const { return link_share_; }
+
  private:
   static double work(uint64_t bytes, uint32_t rows) { return double(bytes) * (0.85 + 0.15 * rows); }
   void compute(uint32_t layer, const strata_batch& batch);
@@ -40,6 +43,7 @@ class Mail {
   std::vector<uint32_t> rows_of_;
   bool ahead_ = false;
   double seconds_per_work_ = 0;
+  float link_share_ = 0.2f;
 };
 
 }  // namespace strata

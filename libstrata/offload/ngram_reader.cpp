@@ -14,7 +14,7 @@ namespace strata {
 namespace {
 
 constexpr uint64_t kCacheBytes = 96 << 20;
-constexpr uint32_t kTaskRows = 256;    // reads that one thread has under way
+constexpr uint32_t kFewestTaskRows = 16, kMostTaskRows = 256;  // reads that one thread has under way
 constexpr double kFromMemory = 20e-6;  // seconds; a read that takes longer went to the disk
 
 }  // namespace
@@ -68,23 +68,32 @@ void NgramReader::compute(const strata_op& op, const strata_batch& batch) {
     each_ngram_entry(op, span.tokens, span.position + row - span.row,
                      [&](uint32_t entry) { entries.push_back(entry); });
   }
-  auto is_cached = [&](uint32_t n) { return table.cached[entries[n] % table.places] == entries[n] + 1; };
   auto place = [&](uint32_t n) { return &table.rows[entries[n] % table.places * table.row_bytes]; };
+  auto known = [&](uint32_t n) -> const uint8_t* {
+    const size_t i = n - batch.decode_rows * heads;
+    if (ahead_.table == &table && i < ahead_.entries.size() && ahead_.entries[i] == entries[n])
+      return &ahead_.rows[i * table.row_bytes];
+    return table.cached[entries[n] % table.places] == entries[n] + 1 ? place(n) : nullptr;
+  };
 
   std::vector<uint8_t> fresh(count * table.row_bytes);
   std::atomic<int> error = 0;
-  parallel(host_, (count + kTaskRows - 1) / kTaskRows, [&](uint32_t task) {
-    const uint32_t begin = task * kTaskRows, end = std::min(count, begin + kTaskRows);
+  const uint32_t each = std::clamp(count / host_.threads, kFewestTaskRows, kMostTaskRows);
+  parallel(host_, (count + each - 1) / each, [&](uint32_t task) {
+    const uint32_t begin = task * each, end = std::min(count, begin + each);
     const Stopwatch stopwatch;
     for (uint32_t n = begin; table.on_disk && n < end; ++n) {
-      if (!is_cached(n)) table.file.expect(table.offset(entries[n]), table.row_bytes);
+      if (!known(n)) table.file.expect(table.offset(entries[n]), table.row_bytes);
     }
     uint32_t reads = 0;
     for (uint32_t n = begin; n < end && !error; ++n) {
-      uint8_t* row = is_cached(n) ? place(n) : &fresh[n * table.row_bytes];
-      if (const int cause =
-              is_cached(n) ? 0 : (++reads, table.file.read(table.offset(entries[n]), table.row_bytes, row)))
-        error = cause;
+      const uint8_t* row = known(n);
+      if (!row) {
+        row = &fresh[n * table.row_bytes], ++reads;
+        if (const int cause =
+                table.file.read(table.offset(entries[n]), table.row_bytes, &fresh[n * table.row_bytes]))
+          error = cause;
+      }
       quant::decode(op.weights[0].format, row, columns,
                     op.out.data + size_t(n / heads) * op.out.stride + n % heads * columns);
     }
@@ -93,7 +102,8 @@ void NgramReader::compute(const strata_op& op, const strata_batch& batch) {
   if (error)
     fail(STRATA_BAD_MODEL, "the n-gram table cannot be read from ", table.file.path, ": ",
          std::generic_category().message(error));
-  for (uint32_t n = 0; n < count; ++n) entries[n] = is_cached(n) ? UINT32_MAX : entries[n];
+  if (!table.on_disk) return;  // the system's cache is quicker to read again than ours is to fill
+  for (uint32_t n = 0; n < count; ++n) entries[n] = known(n) ? UINT32_MAX : entries[n];
   for (uint32_t n = 0; n < count; ++n) {
     if (entries[n] == UINT32_MAX) continue;
     std::memcpy(place(n), &fresh[n * table.row_bytes], table.row_bytes);
@@ -101,23 +111,30 @@ void NgramReader::compute(const strata_op& op, const strata_batch& batch) {
   }
 }
 
+// A row that cannot be read is left for the step that needs it to report.
+NgramReader::Rows NgramReader::read_ahead(const Table& table, const std::vector<int32_t>& tokens,
+                                          const std::atomic<bool>& closing) {
+  os::block_signals();
+  Rows read{&table, {}, {}};
+  for (uint32_t position = 0; position < tokens.size(); ++position)
+    each_ngram_entry(table.op, tokens.data(), position,
+                     [&](uint32_t entry) { read.entries.push_back(entry); });
+  read.rows.resize(read.entries.size() * table.row_bytes);
+  for (size_t i = 0, announced = 0; i < read.entries.size() && !closing; ++i) {
+    for (; table.on_disk && announced < std::min(read.entries.size(), i + kMostTaskRows); ++announced)
+      table.file.expect(table.offset(read.entries[announced]), table.row_bytes);
+    if (table.file.read(table.offset(read.entries[i]), table.row_bytes, &read.rows[i * table.row_bytes]))
+      read.entries[i] = UINT32_MAX;
+  }
+  return read;
+}
+
 void NgramReader::expect(std::span<const int32_t> upcoming) {
-  const bool busy =
-      fetching_.valid() && fetching_.wait_for(std::chrono::seconds(0)) != std::future_status::ready;
-  if (busy || upcoming.empty() ||
-      std::ranges::none_of(tables_, [](const auto& table) { return table->on_disk.load(); }))
-    return;
-  fetching_ = std::async(std::launch::async,
-                         [tables = tables_, tokens = std::vector(upcoming.begin(), upcoming.end())] {
-                           os::block_signals();
-                           for (const auto& table : tables) {
-                             for (uint32_t position = 0; position < tokens.size(); ++position) {
-                               each_ngram_entry(table->op, tokens.data(), position, [&](uint32_t entry) {
-                                 table->file.expect(table->offset(entry), table->row_bytes);
-                               });
-                             }
-                           }
-                         });
+  if (fetching_.valid() && fetching_.wait_for(std::chrono::seconds(0)) == std::future_status::ready)
+    ahead_ = fetching_.get();
+  if (fetching_.valid() || upcoming.empty() || tables_.empty()) return;
+  fetching_ = std::async(std::launch::async, read_ahead, std::cref(*tables_[0]),
+                         std::vector(upcoming.begin(), upcoming.end()), std::cref(closing_));
 }
 
 }  // namespace strata

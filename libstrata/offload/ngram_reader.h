@@ -2,6 +2,7 @@
 // ones.
 #pragma once
 
+#include <atomic>
 #include <future>
 #include <span>
 
@@ -20,14 +21,25 @@ class NgramReader {
   // Has the disk fetch the rows of these tokens in the background.
   void expect(std::span<const int32_t> tokens);
 
+  ~NgramReader() { closing_ = true; }
+
  private:
   struct Table;
+  struct Rows {
+    const Table* table = nullptr;
+    std::vector<uint32_t> entries;
+    std::vector<uint8_t> rows;
+  };
+  static Rows read_ahead(const Table& table, const std::vector<int32_t>& tokens,
+                         const std::atomic<bool>& closing);
   void compute(const strata_op& op, const strata_batch& batch);
 
   const Program& program_;
   const strata_host host_;
   std::vector<std::shared_ptr<Table>> tables_;
-  std::future<void> fetching_;
+  Rows ahead_;
+  std::atomic<bool> closing_ = false;
+  std::future<Rows> fetching_;
 };
 
 }  // namespace strata

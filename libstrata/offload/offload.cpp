@@ -34,13 +34,10 @@ bool Offload::wants_streaming(const strata_batch& batch) const {
   return !holds_all() && (repeatable_ ? prompt_rows || !store_.is_pinned() : prompt_rows >= kStreamedRows);
 }
 
-// The share at which the link and the CPU finish together. The CPU always keeps some, so that it stays
-// measured.
 float Offload::link_share() const {
   if (streaming_ || !store_.is_pinned()) return 0;
   if (repeatable_) return 1;
-  const double cpu = mail_.seconds_for(1, 1), link = 1 / std::max(cache_.link_rate(), 1e9);
-  return cpu > 0 ? std::min(0.875f, std::round(float(16 * cpu / (cpu + link))) / 16) : 0.375f;
+  return std::round(32 * mail_.link_share()) / 32;  // each change costs a copy of the table
 }
 
 void Offload::begin(const strata_batch& batch, bool drafting, bool streaming) {

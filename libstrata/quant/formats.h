@@ -27,6 +27,8 @@ STRATA_INLINE int number(int g) { return g; }
 STRATA_INLINE Ints number(AllGroups) { return widen_u8(0x0706050403020100); }
 STRATA_INLINE int byte_of(uint64_t bytes, int g) { return uint8_t(bytes >> 8 * g); }
 STRATA_INLINE Ints byte_of(uint64_t bytes, AllGroups) { return widen_u8(bytes); }
+STRATA_INLINE int byte_at(Block b, int g) { return b[g]; }
+STRATA_INLINE Ints byte_at(Block b, AllGroups) { return widen_u8(load<uint64_t>(b)); }
 STRATA_INLINE int short_at(Block b, int g) { return load<uint16_t>(b + 2 * g); }
 STRATA_INLINE Ints short_at(Block b, AllGroups) { return widen_u16(b); }
 STRATA_INLINE int word_at(Block b, int g) { return load<int32_t>(b + 4 * g); }
@@ -243,7 +245,7 @@ struct IQ2_XS : Quantized<17, 256, 74, -43, 43, 0, 16> {
                   entries(kEvenSigns, [&](int i) { return b[3 + 8 * g + 2 * i] >> 1; }));
   }
   STRATA_INLINE static auto scale(Block b, auto g, int half) {
-    return load_half(b) * 0.125f * to_floats((byte_of(load<uint64_t>(b + 66), g) >> 4 * half & 15) * 2 + 1);
+    return load_half(b) * 0.125f * to_floats((byte_at(b + 66, g) >> 4 * half & 15) * 2 + 1);
   }
 };
 
@@ -254,7 +256,7 @@ struct IQ2_S : Quantized<22, 256, 82, -43, 43, 0, 16> {
         bit_masks(b + 34 + 4 * g));
   }
   STRATA_INLINE static auto scale(Block b, auto g, int half) {
-    return load_half(b) * 0.125f * to_floats((byte_of(load<uint64_t>(b + 74), g) >> 4 * half & 15) * 2 + 1);
+    return load_half(b) * 0.125f * to_floats((byte_at(b + 74, g) >> 4 * half & 15) * 2 + 1);
   }
 };
 

@@ -141,6 +141,7 @@ inline uint64_t wall_clock64() {
   return std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds(10);
 }
 inline void __threadfence_system() { std::atomic_thread_fence(std::memory_order_seq_cst); }
+inline void __threadfence() { __threadfence_system(); }
 inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 
 inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t shift) {
