@@ -1,5 +1,6 @@
 """From what a user calls a device to the backends that an engine loads."""
 
+import json
 import logging
 import os
 import re
@@ -8,6 +9,7 @@ from dataclasses import replace
 from itertools import count
 from typing import NamedTuple, TypeAlias
 
+from strata._cards import amd_cards, nvidia_cards
 from strata._engine import Device, DeviceInfo
 from strata._errors import BackendError
 from strata._native import DIRECTORY, lib
@@ -45,11 +47,23 @@ def is_built(vendor: str) -> bool:
     return (DIRECTORY / f"libstrata-{vendor}.so").exists()
 
 
+def _why_unbuilt(vendor: str) -> str:
+    try:
+        problem = f" ({json.loads((DIRECTORY / 'gpus.json').read_text())[vendor]['problem']})"
+    except (OSError, ValueError, KeyError):
+        problem = ""
+    return (
+        f"this build has no {vendor} backend{problem}: install {VENDORS[vendor]}, and in strata's source run "
+        f"`pip install . --config-settings=cmake.define.STRATA_{vendor.upper()}=ON`"
+    )
+
+
 def open_card(vendor: str, index: int) -> Found:
     if not is_built(vendor):
-        raise BackendError(
-            f"this build has no {vendor} backend: install {VENDORS[vendor]}, then strata from source"
-        )
+        raise BackendError(_why_unbuilt(vendor))
+    if vendor == "hip":
+        # A second hardware queue keeps an idle Radeon at full clocks. HIP reads this once, as it starts.
+        os.environ.setdefault("GPU_MAX_HW_QUEUES", "1")
     device = Device(vendor, index)
     return Found(f"{vendor}:{index}", device, device.describe())
 
@@ -61,6 +75,15 @@ def cards() -> Iterator[Found]:
             yield from (open_card(vendor, index) for index in count())
         except BackendError as error:
             logger.debug("no further %s card: %s", vendor, error)
+
+
+def _warn_of_unused_cards() -> None:
+    for vendor, kind, listed in (("cuda", "an NVIDIA", nvidia_cards()), ("hip", "an AMD", amd_cards())):
+        try:
+            if listed:
+                open_card(vendor, 0)
+        except BackendError as error:
+            logger.warning("%s card (%s) is not used, since %s", kind, ", ".join(listed), error)
 
 
 def _find(device: object) -> Found:
@@ -83,7 +106,10 @@ def _find(device: object) -> Found:
 def find_devices(device: object) -> tuple[list[Found], str | None]:
     """The devices beside the CPU, and the build of the CPU backend if one is named."""
     if device == "auto":
-        return sorted(cards(), key=lambda card: (card.info.integrated, -card.info.available))[:1], None
+        ranked = sorted(cards(), key=lambda card: (card.info.integrated, -card.info.available))
+        if not ranked or ranked[0].info.integrated:
+            _warn_of_unused_cards()
+        return ranked[:1], None
     if isinstance(device, str) and device.partition(":")[0] == "cpu":
         return [], device.partition(":")[2] or None
     if not isinstance(device, list | tuple):

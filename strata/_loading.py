@@ -10,8 +10,9 @@ from typing import Any, Literal
 
 from strata._devices import DeviceChoice, distinct_labels, find_devices
 from strata._engine import Engine, machine
-from strata._errors import ModelFileError, OutOfMemoryError
+from strata._errors import BackendError, ModelFileError, OutOfMemoryError
 from strata._events import Progress
+from strata._first_use import with_kernels_chosen
 from strata._footprint import Ruler
 from strata._gguf import Pack, open_pack
 from strata._heads import parse_mtp, with_head
@@ -97,7 +98,17 @@ class Loader:
             logger.warning("the model runs on the CPU, since %s", error)
             return replace(plan, notes=[*plan.notes, f"The card is not used, since {error}."]), options
 
+    def _choose_kernels(self) -> None:
+        try:
+            self._devices = [with_kernels_chosen(found) for found in self._devices]
+        except BackendError as error:
+            if not self._card_is_optional:
+                raise
+            logger.warning("the model runs on the CPU, since %s", error)
+            self._devices = []
+
     def open(self, pack: Pack, expert_scores: Sequence[float]) -> tuple[Engine, Plan]:
+        self._choose_kernels()
         program, plan, options = self.plan(pack)
         with _naming(pack):
             engine = Engine(

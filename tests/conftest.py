@@ -1,20 +1,26 @@
+import os
 import threading
+from functools import partial
 from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+import shim
 from huggingface_hub import constants
 from mock_hub import Hub
 
 import strata
 from strata._devices import cards
+from strata._engine import machine
 from strata._source import resolve
 
 DATA = Path(__file__).parent / "data"
 
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="fuzz and soak for longer, and emulate Arm too")
+    parser.addoption(
+        "--slow", action="store_true", help="fuzz and soak for longer, and emulate Arm and every AMD family"
+    )
 
 
 def pytest_configure(config):
@@ -40,6 +46,14 @@ def card():
 @pytest.fixture(scope="session")
 def slow(request):
     return request.config.getoption("--slow")
+
+
+@pytest.fixture(scope="session")
+def build_shim(tmp_path_factory):
+    if "avx2" not in machine().cpu_builds:
+        pytest.skip("the shim is written for x86-64 with AVX2")
+    base = tmp_path_factory.getbasetemp()
+    return partial(shim.build, (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "shim")
 
 
 def from_hub(name):

@@ -1,7 +1,6 @@
 """A real card against transformers and against the CPU backend."""
 
 import sys
-from contextlib import closing
 from pathlib import Path
 
 import kl
@@ -9,31 +8,18 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from test_families import mean_kl
-from test_kernels import check_decode_rows_ignore_their_company
 
 import strata
-from strata._engine import Engine, Work
-from strata.backends._checks import TOKENS, cases
+from strata._engine import Work
+from strata.testing import check_backend
 
 pytestmark = pytest.mark.gpu
-CASES = cases()
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_an_op_on_the_card_agrees_with_numpy(card, name):
-    case = CASES[name]
-    assert case.error(case.run(devices=[card.device]), case.expected()) <= (
-        case.tolerance and max(case.tolerance, 1e-2)
-    )
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_decode_rows_on_the_card_ignore_their_company(card, name):
-    tokens = np.random.default_rng(2).integers(TOKENS, size=69, dtype=np.int32)
-    options = {"context": 128, "max_rows": 128, "max_outputs": 128, "devices": [card.device]}
-    with closing(Engine(CASES[name].program(), **options)) as engine:
-        assert engine.declined_ops == (name == "ngram_embed")
-        check_decode_rows_ignore_their_company(engine, tokens)
+@pytest.mark.parametrize("group", ["op", "state", "model", "invariance", "flash-next"])
+def test_the_card_conforms(card, group):
+    report = check_backend(card.label, checks=f"{group}/*")
+    assert all("ngram" in each.name for each in report.results if each.status == "declined")
 
 
 @pytest.mark.parametrize(("kv", "allowance"), [("f16", 1), ("int8", 2)])

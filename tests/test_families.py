@@ -32,14 +32,11 @@ LIMIT = 2e-3  # of every backend but NumPy
 each_family = pytest.mark.parametrize("name", LLAMA_CPP)
 
 
-@pytest.fixture(params=["numpy", "cpu", "cuda", "hip", "simt"])
+@pytest.fixture(params=["numpy", "cpu", "shim", pytest.param("card", marks=pytest.mark.gpu)])
 def device(request):
-    if request.param not in ("numpy", "cpu"):
-        try:
-            Device(request.param).describe()
-        except strata.BackendError as error:
-            pytest.skip(str(error))
-    return request.param
+    if request.param == "shim":
+        return str(request.getfixturevalue("build_shim")("RDNA3"))
+    return request.getfixturevalue("card").device.source if request.param == "card" else request.param
 
 
 @pytest.fixture(scope="module")

@@ -186,7 +186,8 @@ def with_example(tmp_path):
 USE = """
 import json, sys, kl, strata
 name, path, vram = sys.argv[1:]
-report = strata.testing.check_backend(name, precision="full", checks=["op/project*", "op/experts*", "model/*"])
+checks = ["op/project*", "op/experts*", "model/*"]
+report = strata.testing.check_backend(name, precision="full", checks=checks)
 with strata.Model(path, device=name, kv="f16", context=256, vram=vram or None) as model:
     distance = kl.prompt_kl(model, [kl.texts("mini")["small"]])
     tokens = model.generate("def", max_tokens=8, temperature=0).tokens

@@ -195,7 +195,9 @@ Runner prepare_select(const strata_op& op, Loader&) {
               together = std::min(step.rows, std::max(1, (1 << 25) / most));
     const int each = step.rows > 64 ? kBlockKeys : std::max(kThreads / 4, round_up(most / 256, kThreads / 4));
     uint32_t* scores = step.allocate<uint32_t>(size_t(together) * most);
-    const int in_floats = s.format == STRATA_F16 && s.keys.width <= kTileWidth ? step.decode_rows : step.rows;
+    const bool tiles =
+        s.format == STRATA_F16 && s.keys.width <= kTileWidth && !step.card.choices.plain_attention;
+    const int in_floats = tiles ? step.decode_rows : step.rows;
     for (int first = 0, end; first < step.rows; first = end) {
       end = std::min(first + together, first < in_floats ? in_floats : step.rows);
       if (step.longest / s.block > s.out.width && first < in_floats) {

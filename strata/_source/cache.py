@@ -18,11 +18,13 @@ _CANNOT_WRITE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQ
 Callback = Callable[[Progress], object]
 
 
+def home() -> Path:
+    named = os.environ.get("XDG_CACHE_HOME", "")
+    return (Path(named) if os.path.isabs(named) else Path.home() / ".cache") / "strata"
+
+
 def root() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME", "")
-    folder = (
-        (Path(home) if os.path.isabs(home) else Path.home() / ".cache") / "strata" / f"models-v{_VERSION}"
-    )
+    folder = home() / f"models-v{_VERSION}"
     remove_abandoned_drafts(folder)
     return folder
 
