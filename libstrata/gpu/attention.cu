@@ -64,25 +64,29 @@ __global__ void store(Attention a, const Row* rows) {
 template <uint32_t kFormat>
 STRATA_INLINE void widen_cells(const uint8_t* const* cells, int offset, int count, int padded, Half* tile,
                                int pitch) {
-  const int lane = threadIdx.x % 32;
+  const int thread = pinned(threadIdx.x), lane = thread % 32, wave = thread / 32;
   if (8 * lane >= padded) return;
-  Quad fetched[kKeys / kWaves];  // all the loads are in flight before any is used
-  STRATA_UNROLL for (int n = 0; n < kKeys / kWaves; ++n) {
-    const uint8_t* cell = cells[n * kWaves + threadIdx.x / 32] + offset;
-    if (kFormat == STRATA_F16) {
-      fetched[n] = reinterpret_cast<const Quad*>(cell)[lane];
-    } else {
-      const uint64_t codes = load<uint64_t>(cell + lane / 4 * 34 + 2 + lane % 4 * 8);
-      fetched[n] = {uint32_t(codes), uint32_t(codes >> 32), load<uint16_t>(cell + lane / 4 * 34), 0};
+  constexpr int kAtOnce = kKeys / kWaves < kLoadsInFlight ? kKeys / kWaves : kLoadsInFlight;
+  STRATA_UNROLL_BY(1) for (int first = 0; first < kKeys; first += kAtOnce * kWaves) {
+    Quad fetched[kAtOnce];  // all these loads are in flight before any is used
+    STRATA_UNROLL for (int n = 0; n < kAtOnce; ++n) {
+      const uint8_t* cell = cells[first + n * kWaves + wave] + offset;
+      if (kFormat == STRATA_F16) {
+        const Quad& own = reinterpret_cast<const Quad*>(cell)[lane];
+        fetched[n] = {own.word[0], own.word[1], own.word[2], own.word[3]};
+      } else {
+        const uint64_t codes = load<uint64_t>(cell + lane / 4 * 34 + 2 + lane % 4 * 8);
+        fetched[n] = {uint32_t(codes), uint32_t(codes >> 32), load<uint16_t>(cell + lane / 4 * 34), 0};
+      }
     }
-  }
-  STRATA_UNROLL for (int n = 0; n < kKeys / kWaves; ++n) {
-    const int j = n * kWaves + threadIdx.x / 32;
-    const Quad& f = fetched[n];
-    const Quad halves = kFormat == STRATA_F16
-                            ? f
-                            : widen_codes(f.word[0], f.word[1], float(bits_as<Half>(uint16_t(f.word[2]))), 0);
-    reinterpret_cast<Quad*>(tile + j * pitch)[lane] = j < count ? halves : Quad{};
+    STRATA_UNROLL for (int n = 0; n < kAtOnce; ++n) {
+      const int j = first + n * kWaves + wave;
+      Quad f = fetched[n];
+      if (kFormat != STRATA_F16)
+        f = widen_codes(f.word[0], f.word[1], float(bits_as<Half>(uint16_t(f.word[2]))), 0);
+      STRATA_UNROLL for (uint32_t& word : f.word) word = j < count ? word : 0;
+      reinterpret_cast<Quad*>(tile + j * pitch)[lane] = f;
+    }
   }
 }
 
@@ -157,14 +161,17 @@ __global__ void __launch_bounds__(kThreads, kLatent ? 2 : 4)
     weights[own][part] = to_halves(w);
     if (part == 0) fades[own] = fade;
     __syncthreads();
-    STRATA_UNROLL for (int t = 0; t < kTiles; ++t) {
-      const int slab = t / kSlabTiles * kWidestHead, column = 16 * (t % kSlabTiles * kTeams + team);
-      if (t == kSlabTiles && slab < a.value_width) __syncthreads(), widen(0, slab, count), __syncthreads();
-      if (slab + column >= a.value_width) continue;
-      STRATA_UNROLL for (int i = 0; i < kSums; ++i) sums[t].sum[i] *= fades[Tile::row(i)];
-      STRATA_UNROLL for (int j = 0; j < kKeys; j += 16) {
-        sums[t].add(load_rows(reinterpret_cast<const Half*>(weights) + j, kKeys + 8),
-                    load_columns(tile + j * pitch + column, pitch));
+    STRATA_UNROLL for (int slab = 0; slab < kTiles / kSlabTiles * kWidestHead; slab += kWidestHead) {
+      if (slab && slab < a.value_width) __syncthreads(), widen(0, slab, count), __syncthreads();
+      STRATA_UNROLL for (int n = 0; n < kSlabTiles; ++n) {
+        const int t = slab / kWidestHead * kSlabTiles + n, column = 16 * (n * kTeams + team);
+        if (slab + column >= a.value_width) continue;
+        STRATA_UNROLL for (int i = 0; i < kSums; ++i) sums[t].sum[i] *= fades[Tile::row(i)];
+        STRATA_UNROLL for (int j = 0; j < kKeys; j += 16) {
+          sums[t].add(load_rows(reinterpret_cast<const Half*>(weights) + j, kKeys + 8),
+                      load_columns(tile + j * pitch + column, pinned(pitch)));
+          sums[t].sum[0] = pinned(sums[t].sum[0]);
+        }
       }
     }
   }
@@ -179,13 +186,15 @@ __global__ void __launch_bounds__(kThreads, kLatent ? 2 : 4)
   if (partials && part == 0 && own < heads)
     partial(own)[a.value_width] = top, partial(own)[a.value_width + 1] = total;
   __syncthreads();
-  STRATA_UNROLL for (int n = 0; n < kTiles * kSums; ++n) {
-    const int head = Tile::row(n % kSums), i = 16 * (n / kSums * kTeams + team) + Tile::column(n % kSums);
-    if (head >= heads || i >= a.value_width) continue;
-    if (partials) {
-      partial(head)[i] = sums[n / kSums].sum[n % kSums];
-    } else {
-      a.finish(index, first_head + head, i, sums[n / kSums].sum[n % kSums] * fades[head]);
+  STRATA_UNROLL for (int t = 0; t < kTiles; ++t) {
+    STRATA_UNROLL for (int n = 0; n < kSums; ++n) {
+      const int head = Tile::row(n), i = 16 * (t * kTeams + team) + Tile::column(n);
+      if (head >= heads || i >= a.value_width) continue;
+      if (partials) {
+        partial(head)[i] = sums[t].sum[n];
+      } else {
+        a.finish(index, first_head + head, i, sums[t].sum[n] * fades[head]);
+      }
     }
   }
 }

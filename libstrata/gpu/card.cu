@@ -57,10 +57,13 @@ Choices parse_choices(const std::string& options) {
   for (size_t begin = 0, end; begin < options.size(); begin = end + 1) {
     const std::string word =
         options.substr(begin, (end = std::min(options.find(' ', begin), options.size())) - begin);
-    auto flag = [&](const char* name, bool& value) { return word == name && (value = true); };
+    auto flag = [&](const char* name, bool& value) {
+      value |= word == name;
+      return word == name;
+    };
     auto number = [&](const std::string& name, int& value, std::initializer_list<int> allowed) {
       return std::ranges::any_of(allowed,
-                                 [&](int n) { return word == name + std::to_string(n) && (value = n); });
+                                 [&](int n) { return word == name + std::to_string(n) && (value = n) != 0; });
     };
     if (!(flag("plain-decode", choices.plain_decode) || flag("plain-prompt", choices.plain_prompt) ||
           flag("plain-attention", choices.plain_attention) || flag("plain-delta", choices.plain_delta) ||

@@ -26,7 +26,8 @@ struct alignas(16) Solution {
 };
 
 // Block (chunk, key head). Rows past the chunk's end are zeros, and change nothing.
-__global__ void solve(Delta d, Batch batch, Directions* directions, Solution* solutions) {
+__global__ void __launch_bounds__(kTeams* kTeamLanes)
+    solve(Delta d, Batch batch, Directions* directions, Solution* solutions) {
   __shared__ Directions own;
   __shared__ float matches[2][kChunkRows][kChunkRows];  // of the queries, and of the keys, with the keys
   const Chunk chunk = batch.chunks[blockIdx.x];
@@ -109,16 +110,19 @@ __global__ void __launch_bounds__(kTeams* kTeamLanes)
   Tile state[kKeyTiles];
   auto each_of_state = [&](uint8_t* block, auto visit) {
     float* values = reinterpret_cast<float*>(block + d.state_offset) + size_t(head) * width * width;
+    const int first = pinned(left), first_key = pinned(0);
     STRATA_UNROLL for (int n = 0; n < kKeyTiles * kSums; ++n) {
-      const int key = n / kSums * 16 + Tile::column(n % kSums), column = left + Tile::row(n % kSums);
+      const int key = first_key + n / kSums * 16 + Tile::column(n % kSums),
+                column = first + Tile::row(n % kSums);
       visit(state[n / kSums].sum[n % kSums],
             key < width && column < width ? values + key * width + column : nullptr);
     }
   };
   each_of_state(leader.state_out, [](float& own, const float* stored) { own = stored ? *stored : 0; });
   auto each_of_rows = [&](Tile(&tiles)[kRowTiles], auto visit) {
+    const int first_row = pinned(0);
     STRATA_UNROLL for (int n = 0; n < kRowTiles * kSums; ++n) {
-      visit(tiles[n / kSums].sum[n % kSums], n / kSums * 16 + Tile::column(n % kSums),
+      visit(tiles[n / kSums].sum[n % kSums], first_row + n / kSums * 16 + Tile::column(n % kSums),
             left + Tile::row(n % kSums));
     }
   };
@@ -126,7 +130,7 @@ __global__ void __launch_bounds__(kTeams* kTeamLanes)
   Tile next_values[kRowTiles];
   auto fetch = [&](int index, Chunk chunk) {
     auto copy = [&](auto& to, const auto& from) {
-      for (unsigned i = threadIdx.x; i < sizeof to / sizeof(Quad); i += kTeams * kTeamLanes) {
+      for (unsigned i = pinned(threadIdx.x); i < sizeof to / sizeof(Quad); i += kTeams * kTeamLanes) {
         copy_to_shared(reinterpret_cast<Quad*>(&to) + i, reinterpret_cast<const Quad*>(&from) + i);
       }
     };
@@ -148,7 +152,7 @@ __global__ void __launch_bounds__(kTeams* kTeamLanes)
     await_copies();
     __syncthreads();
     const bool goes_on = next.chain == leader.chain;
-    const Chunk after_next = goes_on ? batch.chunks[index + 2] : next;
+    const Chunk after_next = batch.chunks[index + 1 + goes_on];
     if (goes_on) fetch(index + 1, next);
 
     Tile recalled[kRowTiles] = {}, out[kRowTiles] = {}, changes[kRowTiles] = {};
@@ -157,6 +161,7 @@ __global__ void __launch_bounds__(kTeams* kTeamLanes)
       STRATA_UNROLL for (int t = 0; t < kRowTiles; ++t) {
         recalled[t].add(known, load_rows(own.keys[16 * t] + 16 * k, kHeadPitch));
         out[t].add(known, load_rows(own.queries[16 * t] + 16 * k, kHeadPitch));
+        recalled[t].sum[0] = pinned(recalled[t].sum[0]), out[t].sum[0] = pinned(out[t].sum[0]);
       }
     }
     STRATA_UNROLL for (int n = 0; n < kRowTiles * kSums; ++n) {
@@ -179,8 +184,10 @@ __global__ void __launch_bounds__(kTeams* kTeamLanes)
     STRATA_UNROLL for (int n = 0; n < kKeyTiles * kSums; ++n) state[n / kSums].sum[n % kSums] *= decay;
     STRATA_UNROLL for (int t = 0; t < kRowTiles; ++t) {
       const Operand change = changes[t].operand();
-      STRATA_UNROLL for (int k = 0; k < kKeyTiles; ++k) state[k].add(
-          change, load_columns(own.keys[16 * t] + 16 * k, kHeadPitch));
+      STRATA_UNROLL for (int k = 0; k < kKeyTiles; ++k) {
+        state[k].add(change, load_columns(own.keys[16 * t] + 16 * k, kHeadPitch));
+        state[k].sum[0] = pinned(state[k].sum[0]);
+      }
     }
     each_of_rows(out, [&](float value, int row, int column) {
       if (row < chunk.rows && column < width) d.out[chunk.row + row][head * width + column] = value;

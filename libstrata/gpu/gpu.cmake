@@ -46,6 +46,7 @@ if(cuda_targets)
 endif()
 
 # clang is called directly: CMake's own HIP support needs files that the core of AMD's wheels lacks.
+# It declines to unroll some loops in part, which is harmless; .ci/inspect_hip.py catches those that matter.
 if(hip_targets)
   list(JOIN hip_targets "," targets)
   file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/hip)
@@ -56,7 +57,8 @@ if(hip_targets)
     add_custom_command(
       OUTPUT ${object}
       COMMAND ${hip_compiler} ${hip_flags} --offload-arch=${targets} -std=c++20 -O3 -fPIC -fvisibility=hidden
-              ${kernel_flags} -DNDEBUG -DSTRATA_GPU -DSTRATA_TARGETS="${targets}" -I${PROJECT_SOURCE_DIR}
+              ${kernel_flags} -Wno-pass-failed
+              -DNDEBUG -DSTRATA_GPU -DSTRATA_TARGETS="${targets}" -I${PROJECT_SOURCE_DIR}
               -I${PROJECT_SOURCE_DIR}/include -I${generated} -MD -MF ${object}.d -c ${source} -o ${object}
       DEPENDS ${source} generate
       DEPFILE ${object}.d

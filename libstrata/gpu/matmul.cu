@@ -102,7 +102,12 @@ __global__ void __launch_bounds__(kMostThreads)
 
   const Matrix m = p.matrix_of(blockIdx.x);
   Stretch stretch = stretches.of[0];
-  STRATA_UNROLL for (int i = 1; i < 4; ++i) stretch = m.slot == i ? stretches.of[i] : stretch;
+  STRATA_UNROLL for (int i = 1; i < 4; ++i) {
+    const auto [columns, bytes, pitch] =
+        stretches.of[i];  // a choice of whole structs would go through memory
+    stretch = {m.slot == i ? columns : stretch.columns, m.slot == i ? bytes : stretch.bytes,
+               m.slot == i ? pitch : stretch.pitch};
+  }
   const int teams = blockDim.x / kTeamLanes, team = team_index(), lane = threadIdx.x % kTeamLanes;
   const int top = ((blockIdx.x - m.first_block) * teams + team) * 16;
   const bool late = team >= teams / 2, idle = top - team % 4 * 16 >= m.rows;

@@ -22,7 +22,12 @@ STRATA_INLINE void narrow_group(const uint8_t* from, bool real, bool once, uint3
           once ? read_once(reinterpret_cast<const Quad*>(from) + i) : reinterpret_cast<const Quad*>(from)[i];
   }
   STRATA_UNROLL for (int i = 0; i < 4; ++i) {
-    const Quad halves = to_halves(F::eight(reinterpret_cast<const uint8_t*>(raw) + 8 * i * F::kBytes));
+    const Quad halves = to_halves(Floats::of([&](int n) {
+      if constexpr (F::kBytes == 4) return bits_as<float>(raw[2 * i + n / 4].word[n % 4]);
+      const uint32_t word = raw[i].word[n / 2];
+      if (std::is_same_v<F, quant::BF16>) return bits_as<float>(n % 2 ? word & 0xffff0000 : word << 16);
+      return float(bits_as<Half>(uint16_t(word >> n % 2 * 16)));
+    }));
     STRATA_UNROLL for (int n = 0; n < 4; ++n) words[4 * i + n] = halves.word[n];
   }
 }

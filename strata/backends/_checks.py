@@ -252,6 +252,7 @@ def cases() -> dict[str, Case]:
         ),
         "route by sigmoids, unbiased": Case(lambda m: m.p.route(m.input(37), used=5, sigmoid=True)),
         "select by weighted heads": Case(partial(_select, block=1, count=40, weighted=True), 0),
+        "select by weighted heads, int8": Case(partial(_select, block=1, count=40, weighted=True), 0, "int8"),
         "join, picking": Case(lambda m: m.p.pick(m.rng.integers(32, size=300), m.input(11), m.input(21))),
         "join, picking from one": Case(lambda m: m.p.pick([10, 0, 0, 4], m.input(11))),
         "project, grouped": Case(partial(_project_heads, name="Q8_0", rows=150, columns=192)),
