@@ -267,6 +267,9 @@ def cases() -> dict[str, Case]:
         "match_gate": Case(lambda m: m.p.match_gate(m.input(57), m.input(57), m.input(19)), 1e-4),
         "gated_delta": Case(partial(_gated_delta, heads=4, key_heads=2, width=128, silu=False), 1e-4),
         "gated_delta, odd": Case(partial(_gated_delta, heads=3, key_heads=1, width=21, silu=True), 1e-4),
+        "project, small floats": Case(
+            lambda m: m.p.project(m.p.embed(m.floats(TOKENS, 320)), m.matrix(FORMATS["BF16"], 37, 320)), 1e-4
+        ),
         "project, mixed formats": Case(_mixed_project),
         "experts, floats": Case(
             partial(_experts, names=("F32", "BF16", "F16"), width=45, hidden=77, count=7)

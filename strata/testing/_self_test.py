@@ -5,26 +5,35 @@ from dataclasses import replace
 
 from strata._devices import Found
 from strata._errors import BackendError
-from strata.testing._conformance import choose, run_checks
+from strata.backends._checks import Rows, cases
+from strata.testing._conformance import run_checks
+from strata.testing._suite import MODEL, Check, scripted
 
-# Each option of the GPU backend that takes something fast away, and the checks that use that thing.
-_PRODUCTS = ("op/project, mixed formats", "op/project BF16", "op/experts, quantized", "model/logits")
+_SCRIPT = (Rows(0, 35),), (Rows(0, 1, True),), (Rows(0, 3, True, keep=2), Rows(1, 1, True))
+
+# Each option of the GPU backend that takes something fast away, and the cases that use that thing.
+_PRODUCTS = ("project, small floats", "project Q4_K, small", "project IQ3_S, small", "experts, floats")
 _STAND_INS = {
-    "no-graphs": ("op/norm", "op/convolve"),
+    "no-graphs": ("norm", "convolve"),
     "plain-decode": _PRODUCTS,
     "plain-prompt": _PRODUCTS,
-    "plain-attention": (
-        "op/select",
-        "op/attend int8 (10, 2, 96, True)",
-        "op/attend f16 latent (3, 64, 40, False)",
-    ),
-    "plain-delta": ("op/gated_delta",),
+    "plain-attention": ("select", "attend int8 (10, 2, 96, True)", "attend f16 latent (3, 64, 40, False)"),
+    "plain-delta": ("gated_delta",),
 }
+
+
+def _checks() -> dict[str, Check]:
+    chosen = {
+        name: case for name, case in cases().items() if any(name in each for each in _STAND_INS.values())
+    }
+    chosen["model"] = MODEL
+    short = {name: replace(case, script=_SCRIPT) for name, case in chosen.items()}
+    return {name: Check(case, scripted(case)) for name, case in short.items()}
 
 
 def stand_ins_for(card: Found) -> list[str]:
     """The fewest options with which the card agrees with NumPy."""
-    checks = choose([name for names in _STAND_INS.values() for name in names])
+    checks = _checks()
 
     def failures(options: Iterable[str], names: Iterable[str] = checks) -> list[str]:
         device = replace(card.device, options=" ".join(options))
@@ -33,13 +42,13 @@ def stand_ins_for(card: Found) -> list[str]:
     if not failures([]):
         return []
     needed = list(_STAND_INS)
-    if wrong := failures(needed):
-        raise BackendError(
-            f"{card.label} ({card.info.name}) gives wrong results even with plain kernels ({wrong[0]}). "
-            "Please report this, with the output of `strata doctor`"
-        )
     for option, names in _STAND_INS.items():
         others = [each for each in needed if each != option]
         if not failures(others, names):
             needed = others
+    if wrong := failures(needed) and failures(needed := list(_STAND_INS)):
+        raise BackendError(
+            f"{card.label} ({card.info.name}) gives wrong results even with plain kernels ({wrong[0]}). "
+            "Please report this, with the output of `strata doctor`"
+        )
     return needed

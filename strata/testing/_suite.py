@@ -26,7 +26,7 @@ _STATEFUL = (
     "attend f16 (10, 2, 96, True)",
 )
 # The CPU backend, whose activations have 8 bits in products with quantized weights, comes to a third of this.
-_MODEL = Case(build_small_model, 0.06, "int8")
+MODEL = Case(build_small_model, 0.06, "int8")
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Check:
 
     @property
     def is_of_a_model(self) -> bool:
-        return self.case is _MODEL
+        return self.case is MODEL
 
     def limit(self, program: Program, reduced_precision: bool) -> float:
         if self.exact:
@@ -61,7 +61,7 @@ def _against_numpy(
     return lambda engine: case.error(scenario(engine), expected())
 
 
-def _scripted(case: Case) -> Callable[[Engine], float]:
+def scripted(case: Case) -> Callable[[Engine], float]:
     return _against_numpy(case, lambda engine: play(engine, case.steps()))
 
 
@@ -74,32 +74,32 @@ def _invariance(case: Case, engine: Engine) -> float:
 def _shortfall(engine: Engine, **drafters: int) -> float:
     """How far below the best logit the engine's greedy picks lie by NumPy's count, in standard deviations."""
     reply = _scenarios.greedy_reply(engine, **drafters)
-    with _MODEL.open(_MODEL.program(), devices=[Device(Table(NumpyBackend()))]) as oracle:
+    with MODEL.open(MODEL.program(), devices=[Device(Table(NumpyBackend()))]) as oracle:
         logits = _scenarios.results_along(oracle, reply)
     return float(np.max((logits.max(1) - logits[np.arange(len(reply)), reply]) / logits.std(1)))
 
 
 def _model_checks() -> Iterator[tuple[str, Check]]:
-    scripted = _scripted(_MODEL)
-    yield "logits", Check(_MODEL, scripted, timeable=True)
-    yield "offloaded experts", Check(_MODEL, scripted, expert_share=0.4)
-    yield "draft head", Check(_MODEL, _against_numpy(_MODEL, _scenarios.of_the_draft_head))
-    yield "decoding", Check(_MODEL, _shortfall)
-    yield "decoding with drafts", Check(_MODEL, partial(_shortfall, head=True, draft_count=3))
+    whole = scripted(MODEL)
+    yield "logits", Check(MODEL, whole, timeable=True)
+    yield "offloaded experts", Check(MODEL, whole, expert_share=0.4)
+    yield "draft head", Check(MODEL, _against_numpy(MODEL, _scenarios.of_the_draft_head))
+    yield "decoding", Check(MODEL, _shortfall)
+    yield "decoding with drafts", Check(MODEL, partial(_shortfall, head=True, draft_count=3))
 
 
 def suite() -> dict[str, Check]:
     """Each check keeps NumPy's results, for the next backend."""
     cases = _checks.cases()
-    found = {f"op/{name}": Check(case, _scripted(case), timeable=True) for name, case in cases.items()}
+    found = {f"op/{name}": Check(case, scripted(case), timeable=True) for name, case in cases.items()}
     for operation, scenario in _scenarios.STATE.items():
-        for name, case in [*((name, cases[name]) for name in _STATEFUL), ("model", _MODEL)]:
+        for name, case in [*((name, cases[name]) for name in _STATEFUL), ("model", MODEL)]:
             found[f"state/{operation}/{name}"] = Check(
                 case, _against_numpy(case, scenario, _scenarios.in_one_step)
             )
     found |= {f"model/{name}": check for name, check in _model_checks()}
-    for name, case in (cases | {"model": _MODEL}).items():
+    for name, case in (cases | {"model": MODEL}).items():
         found[f"invariance/{name}"] = Check(case, partial(_invariance, case), exact=True)
     for name, case in _flash_next.cases().items():
-        found[f"flash-next/{name}"] = Check(case, _scripted(case), timeable=True)
+        found[f"flash-next/{name}"] = Check(case, scripted(case), timeable=True)
     return found
