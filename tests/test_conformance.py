@@ -124,7 +124,7 @@ def depends_on_company(op, step, compute):
         ("convolve", writes_to_the_old_state, "state/fork/convolve"),
         ("convolve", takes_spans_backwards, "state/snapshot/convolve"),
         ("convolve", keeps_state_of_its_own(), "state/export/convolve"),
-        ("gather", takes_the_first_rows, "state/snapshot/model"),
+        ("gather", takes_the_first_rows, "model/decoding"),
         ("experts", without(accumulate=False), "model/logits"),
         ("project", without(scale=-1), "model/decoding"),
         ("norm", depends_on_company, "invariance/norm"),

@@ -46,8 +46,8 @@ _SETTINGS = {
     "ple.head_vocab_sizes": [1009, 1013],
 }
 # Rounding can swap a row's last expert or block for the next best. With sharp routing and soft attention,
-# neither matters much.
-_GAINS = {"ffn_gate_inp": 3.0, "attn_output": 0.3, "ffn_down_exps": 0.5}
+# neither matters much, while experts that an offloading backend loses still do.
+_GAINS = {"ffn_gate_inp": 3.0, "attn_output": 0.3, "ffn_down_exps": 1.2}
 
 
 class _RandomFile(ModelFile):

@@ -71,6 +71,8 @@ def _members(path, kind):
         "__setstate__",
     }
     generated |= {"__replace__", "__annotate__", "__annotate_func__", "__subclasshook__", "__getnewargs__"}
+    if kind in (strata.Session, strata.AsyncSession, strata.Stream):  # only a Model makes them
+        del members["__init__"]
     for name, member in sorted(members.items()):
         if inspect.isfunction(member) or isinstance(member, classmethod | staticmethod):
             ours = dataclasses.is_dataclass(kind) or getattr(kind, name).__module__.startswith("strata")

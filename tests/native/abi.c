@@ -158,8 +158,8 @@ static void test_sizes(strata_engine* engine) {
   const int32_t tokens[] = {1, 2};
   struct {
     strata_work work;
-    uint64_t unknown;
-  } longer[2] = {{rows(NULL, tokens, 1), 0}, {rows(NULL, tokens, 2), 0}};
+    uint64_t perhaps_known[16], unknown;
+  } longer[2] = {{rows(NULL, tokens, 1), {0}, 0}, {rows(NULL, tokens, 2), {0}, 0}};
   strata_work both[2];
   for (int i = 0; i < 2; ++i) {
     OK(strata_sequence_create(engine, &longer[i].work.sequence, &error));
