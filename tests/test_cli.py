@@ -76,6 +76,20 @@ def test_bench_reports_each_length(command, mini_path):
     assert min(json.loads(out).values()) > 0
 
 
+def test_bench_draws_long_prompts(command, mini_path, tmp_path):
+    arguments = ["--long", 100, 30, "--repeats", 1, "--json", "--plot", tmp_path / "rates.svg"]
+    status, out, _ = command("bench", mini_path, *arguments)
+    assert (status, list(json.loads(out))) == (0, ["prefill 100", "decode at 100", "prefill 30", "decode at 30"])
+    assert (tmp_path / "rates.svg").read_text().count("tokens/s") == 2
+
+
+def test_plan_prints_a_table(command, mini_path):
+    status, out, _ = command("plan", mini_path, "--device", "cpu", "--ram", "1GiB", "--context", 1000)
+    assert (status, out) == (0, f"{strata.plan(mini_path, device='cpu', ram='1GiB', context=1000)}\n")
+    assert out.startswith("1,000 tokens of context")
+    assert ["budget", "1.0", "GiB", "-"] in [line.split() for line in out.splitlines()]
+
+
 def test_doctor_checks_every_build(command):
     status, out, _ = command("doctor")
     assert status == 0
@@ -104,6 +118,9 @@ def test_mtp_names_a_head(command, mini_path, tmp_path):
         (["run", "{model}", "Hi", "--cache-dir", "{model}"], "Not a directory"),
         (["chat", "{model}", "--ram", "lots"], "ram"),
         (["bench", "{model}", "--repeats", "0"], "at least 1"),
+        (["bench", "{model}", "--long", "--context", "512"], "cannot hold 5,600"),
+        (["bench", "{model}", "--plot", "{folder}/rates.svg"], "needs --long"),
+        (["plan", "{model}", "--ram", "1MiB", "--context", "100000"], "lower `context`"),
         (["convert", "{folder}", "{folder}/out.gguf"], "config.json"),
         (["convert", "{folder}", "{folder}/out.gguf", "--format", "Q9"], "Q9"),
     ],

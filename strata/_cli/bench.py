@@ -4,12 +4,16 @@ import json
 import statistics
 import time
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import strata
 from strata._cli import common
+
+LONG_PROMPTS, LONG_REPLY = (5_600, 22_000, 88_000, 168_000, 239_000), 256
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -20,6 +24,15 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--decode", type=int, nargs="*", default=[64], metavar="N", help="reply lengths (default: 64)"
     )
+    parser.add_argument(
+        "--long",
+        type=int,
+        nargs="*",
+        metavar="N",
+        help=f"instead, read cold prompts and write {LONG_REPLY} tokens after each "
+        f"(default: those of {', '.join(map(str, LONG_PROMPTS))} that fit)",
+    )
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw --long's rates, as .svg or .png")
     parser.add_argument("--repeats", type=int, default=3, help="the median of this many runs (default: 3)")
     parser.add_argument("--json", action="store_true")
 
@@ -52,20 +65,62 @@ def decode_rate(model: strata.Model, length: int) -> float:
     return model.generate(random_prompt(model, 1), **endless(model, length + 1)).timings.decode_rate
 
 
+def short_rates(model: strata.Model, arguments: Namespace) -> Iterator[tuple[str, float]]:
+    for stage, measure, lengths in (
+        ("prefill", prefill_rate, arguments.prompt),
+        ("decode", decode_rate, arguments.decode),
+    ):
+        for length in lengths:
+            runs = [measure(model, length) for _ in range(arguments.repeats)]
+            yield f"{stage} {length}", statistics.median(runs)
+
+
+def long_rates(model: strata.Model, arguments: Namespace) -> Iterator[tuple[str, float]]:
+    room = model.context - LONG_REPLY - 1
+    lengths = arguments.long or [length for length in LONG_PROMPTS if length <= room] or LONG_PROMPTS[:1]
+    if max(lengths) > room:
+        raise ValueError(
+            f"a context of {model.context:,} tokens cannot hold {max(lengths):,} and a reply of {LONG_REPLY}"
+        )
+    for length in lengths:
+        options = endless(model, LONG_REPLY + 1)
+        runs = [model.generate(random_prompt(model, length), **options).timings for _ in range(arguments.repeats)]
+        yield f"prefill {length}", statistics.median(run.prompt_rate for run in runs)
+        yield f"decode at {length}", statistics.median(run.decode_rate for run in runs)
+
+
+def empty_plot(arguments: Namespace) -> Any:
+    """Made before the measuring, which may take an hour."""
+    if arguments.long is None or arguments.plot.suffix not in (".svg", ".png"):
+        raise ValueError("--plot needs --long, and a file that ends in .svg or .png")
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise ValueError("--plot needs matplotlib: pip install 'strata-llm[plot]'") from None
+    arguments.plot.touch()
+    return Figure(figsize=(9, 3.2), layout="constrained")
+
+
+def draw(figure: Any, title: str, rates: dict[str, float]) -> None:
+    figure.suptitle(title)
+    for stage, axes in zip(("prefill", "decode"), figure.subplots(1, 2), strict=True):
+        points = sorted((int(name.split()[-1]), rate) for name, rate in rates.items() if name.startswith(stage))
+        axes.plot(*zip(*points, strict=True), marker="o")
+        axes.set(title=stage, xlabel="tokens in the prompt", ylabel="tokens/s", xlim=0, ylim=0)
+
+
 def main(arguments: Namespace) -> None:
-    if min(*arguments.prompt, *arguments.decode, arguments.repeats, 1) < 1:
+    if min(*arguments.prompt, *arguments.decode, *arguments.long or (), arguments.repeats, 1) < 1:
         raise ValueError("lengths and repeats must be at least 1")
-    rates = {}
+    figure, rates = arguments.plot and empty_plot(arguments), {}
     with common.open_model(arguments) as model:
         prefill_rate(model, min(128, model.context - 1))  # brings the weights into memory
-        for stage, measure, lengths in (
-            ("prefill", prefill_rate, arguments.prompt),
-            ("decode", decode_rate, arguments.decode),
-        ):
-            for length in lengths:
-                name = f"{stage} {length}"
-                rates[name] = statistics.median(measure(model, length) for _ in range(arguments.repeats))
-                if not arguments.json:
-                    print(f"{name:<16}{rates[name]:10.1f} tokens/s", flush=True)
+        for name, rate in (short_rates if arguments.long is None else long_rates)(model, arguments):
+            rates[name] = rate
+            if not arguments.json:
+                print(f"{name:<16}{rate:10.1f} tokens/s", flush=True)
     if arguments.json:
         print(json.dumps(rates))
+    if figure:
+        draw(figure, model.name, rates)
+        figure.savefig(arguments.plot)

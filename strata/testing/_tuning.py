@@ -50,7 +50,7 @@ def _race(device: Device, program: Program, rows: int, shapes: Sequence[str]) ->
             for options in (f"{device.options} {shape}" for shape in ("", *shapes))
         ]
         by_rule, *times = np.min([[_seconds(each, rows) for each in engines] for _ in range(ROUNDS)], axis=0)
-    return [shapes[np.argmin(times)]] if min(times) < _WORTH_IT * by_rule else []
+    return [shapes[int(np.argmin(times))]] if min(times) < _WORTH_IT * by_rule else []
 
 
 def fastest_shapes(device: Device, stand_ins: Sequence[str]) -> list[str]:
