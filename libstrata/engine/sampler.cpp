@@ -100,8 +100,9 @@ bool Sampler::pick(const Logits& logits, std::span<const int32_t> history, int32
   const bool goes_on = token.accepted && ending_ == STRATA_SAMPLING;
   token.drafted = goes_on ? 0 : window_drafts;
   unread_.push_back(token);
+  const bool wakes = !goes_on && is_worth_reading();
   lock.unlock();
-  if (!goes_on) ready_.notify_all();
+  if (wakes) ready_.notify_all();
   return goes_on;
 }
 
@@ -258,10 +259,19 @@ uint32_t Sampler::state() const {
   return ending_ == STRATA_SAMPLING && unread_.size() >= STRATA_RUN_AHEAD ? uint32_t(STRATA_PAUSED) : ending_;
 }
 
+// Waking a reader takes a core from the kernels, so a fast model's tokens go over a few at a time.
+bool Sampler::is_worth_reading() const {
+  return ending_ != STRATA_SAMPLING || unread_.size() >= STRATA_RUN_AHEAD / 2 ||
+         (!unread_.empty() && std::chrono::steady_clock::now() >= next_read_);
+}
+
 uint32_t Sampler::read(strata_token* tokens, uint32_t& count, uint32_t timeout_ms) {
+  using namespace std::chrono;
+  const auto deadline = steady_clock::now() + milliseconds(timeout_ms);
   std::unique_lock lock(mutex_);
-  ready_.wait_for(lock, std::chrono::milliseconds(timeout_ms),
-                  [&] { return !unread_.empty() || ending_ != STRATA_SAMPLING; });
+  for (const auto until : {std::min(next_read_, deadline), deadline})
+    ready_.wait_until(lock, until, [&] { return is_worth_reading(); });
+  if (!unread_.empty()) next_read_ = steady_clock::now() + milliseconds(10);
   count = uint32_t(std::min<size_t>(count, unread_.size()));
   std::copy_n(unread_.begin(), count, tokens);
   unread_.erase(unread_.begin(), unread_.begin() + count);

@@ -1,6 +1,7 @@
 // Picks the tokens of one reply, and queues them for a reader on another thread.
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <mutex>
 #include <span>
@@ -35,6 +36,7 @@ class Sampler {
   void cancel();
 
  private:
+  bool is_worth_reading() const;
   struct Candidate {
     float weight;
     int32_t id;
@@ -74,6 +76,7 @@ class Sampler {
   mutable std::mutex mutex_;
   std::condition_variable ready_;
   std::vector<strata_token> unread_;
+  std::chrono::steady_clock::time_point next_read_;
   uint32_t ending_ = STRATA_SAMPLING;
 };
 

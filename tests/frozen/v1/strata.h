@@ -366,7 +366,8 @@ STRATA_API strata_status strata_sampler_create(const strata_engine* engine, cons
 STRATA_API void strata_sampler_free(strata_sampler* sampler);
 
 /* Waits up to `timeout_ms` for a token or the end, moves up to `*count` tokens out, and sets `*count` to
- * their number. Returns the state, which is STRATA_SAMPLING for as long as tokens are left to read. */
+ * their number. Soon after another read, it may wait a few milliseconds for more.
+ * Returns the state, which is STRATA_SAMPLING for as long as tokens are left to read. */
 STRATA_API uint32_t strata_sampler_read(strata_sampler* sampler, strata_token* tokens, uint32_t* count,
                                         uint32_t timeout_ms);
 
