@@ -79,7 +79,10 @@ def test_bench_reports_each_length(command, mini_path):
 def test_bench_draws_long_prompts(command, mini_path, tmp_path):
     arguments = ["--long", 100, 30, "--repeats", 1, "--json", "--plot", tmp_path / "rates.svg"]
     status, out, _ = command("bench", mini_path, *arguments)
-    assert (status, list(json.loads(out))) == (0, ["prefill 100", "decode at 100", "prefill 30", "decode at 30"])
+    assert (status, list(json.loads(out))) == (
+        0,
+        ["prefill 100", "decode at 100", "prefill 30", "decode at 30"],
+    )
     assert (tmp_path / "rates.svg").read_text().count("tokens/s") == 2
 
 

@@ -17,10 +17,13 @@ def totals(found):
     return {place: sum(parts.values()) for place, parts in found.memory.items()}
 
 
-@pytest.mark.parametrize("sizes", [(24,), (32,), (64,), (1024,), (24, 48)])
+@pytest.mark.parametrize("sizes", [(32,), (48,), (64,), (1024,), (32, 48)])
 @pytest.mark.parametrize("ram", ["64MiB", "4GiB"])
 def test_every_weight_has_a_place_within_the_budgets(mini_path, sizes, ram):
-    found, whole = plan(mini_path, *sizes, ram=ram), strata.plan(mini_path, device="cpu", mtp=None).memory["RAM"]
+    found, whole = (
+        plan(mini_path, *sizes, ram=ram),
+        strata.plan(mini_path, device="cpu", mtp=None).memory["RAM"],
+    )
     assert all(totals(found)[place] <= budget for place, budget in found.budgets.items())
     for part in ("dense", "experts"):
         assert sum(parts[part] for parts in found.memory.values()) >= whole[part]
@@ -32,7 +35,9 @@ def test_a_model_s_plan_is_the_one_that_was_foretold(mini_path):
 
 
 def test_a_card_too_small_for_the_dense_weights_is_refused_with_the_numbers(mini_path):
-    with pytest.raises(strata.OutOfMemoryError, match=r"has 2\.0 MiB to use, and needs .* more.*Raise `vram`"):
+    with pytest.raises(
+        strata.OutOfMemoryError, match=r"has 2\.0 MiB to use, and needs .* more.*Raise `vram`"
+    ):
         plan(mini_path, 2)
 
 

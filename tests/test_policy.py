@@ -75,8 +75,10 @@ def test_on_granite_s_routing_it_is_as_good_as_the_best_fixed_choice(play, grani
     with strata.Model(granite_path, device=(recorder := Recorder()), context=1024) as model:
         for text in kl.texts("granite").values():
             model.logits(text.ids[:300].tolist())
-    trace = np.hstack([np.vstack(rows) + 32 * layer for layer, rows in enumerate(filter(None, recorder.layers))])
+    trace = np.hstack(
+        [np.vstack(rows) + 32 * layer for layer, rows in enumerate(filter(None, recorder.layers))]
+    )
     hits, copies = play(trace)
-    print(f"{len(trace)} tokens: {hits.mean():.1%} hits, fixed {best_fixed_hits(trace):.1%}; {copies.mean():.2%} copies")
+    print(f"{hits.mean():.1%} hits against {best_fixed_hits(trace):.1%}, and {copies.mean():.2%} copies")
     assert hits.mean() > 0.97 * best_fixed_hits(trace)
     assert copies.mean() < 0.05

@@ -84,7 +84,9 @@ def long_rates(model: strata.Model, arguments: Namespace) -> Iterator[tuple[str,
         )
     for length in lengths:
         options = endless(model, LONG_REPLY + 1)
-        runs = [model.generate(random_prompt(model, length), **options).timings for _ in range(arguments.repeats)]
+        runs = [
+            model.generate(random_prompt(model, length), **options).timings for _ in range(arguments.repeats)
+        ]
         yield f"prefill {length}", statistics.median(run.prompt_rate for run in runs)
         yield f"decode at {length}", statistics.median(run.decode_rate for run in runs)
 
@@ -104,7 +106,9 @@ def empty_plot(arguments: Namespace) -> Any:
 def draw(figure: Any, title: str, rates: dict[str, float]) -> None:
     figure.suptitle(title)
     for stage, axes in zip(("prefill", "decode"), figure.subplots(1, 2), strict=True):
-        points = sorted((int(name.split()[-1]), rate) for name, rate in rates.items() if name.startswith(stage))
+        points = sorted(
+            (int(name.split()[-1]), rate) for name, rate in rates.items() if name.startswith(stage)
+        )
         axes.plot(*zip(*points, strict=True), marker="o")
         axes.set(title=stage, xlabel="tokens in the prompt", ylabel="tokens/s", xlim=0, ylim=0)
 

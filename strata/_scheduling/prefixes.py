@@ -2,7 +2,8 @@
 
 import itertools
 import weakref
-from collections.abc import Iterable
+from bisect import bisect
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -40,6 +41,49 @@ class Entry:
     tokens: Tokens
     floor: int  # it serves any length from here up; recurrent state cannot go further back
     priority: int = 0
+    overlap: int = 0  # tokens that it shares with the entry before it
+
+
+class Entries:
+    """In the order of their bytes, in which two comparisons tell how much a prompt shares with each."""
+
+    def __init__(self) -> None:
+        self._sorted: list[Entry] = []
+
+    def __len__(self) -> int:
+        return len(self._sorted)
+
+    def __iter__(self) -> Iterator[Entry]:
+        return iter(self._sorted)
+
+    def _place(self, tokens: Tokens) -> int:
+        return bisect(self._sorted, _as_bytes(tokens), key=lambda entry: _as_bytes(entry.tokens))
+
+    def sharing(self, tokens: Tokens) -> list[tuple[Entry, int]]:
+        """Each entry, with the length of the prefix that it has in common with `tokens`."""
+        at = self._place(tokens)
+        found: list[tuple[Entry, int]] = []
+        before, after = self._sorted[:at][::-1], self._sorted[at:]
+        for side, between in ((before, before[:-1]), (after, after[1:])):
+            if side:
+                steps = [shared_length(side[0].tokens, tokens), *(entry.overlap for entry in between)]
+                found += zip(side, itertools.accumulate(steps, min), strict=True)
+        return found
+
+    def add(self, entry: Entry) -> None:
+        self._sorted.insert(at := self._place(entry.tokens), entry)
+        for before, after in itertools.pairwise(self._sorted[max(0, at - 1) : at + 2]):
+            after.overlap = shared_length(before.tokens, after.tokens)
+
+    def remove(self, *entries: Entry) -> None:
+        for entry in entries:
+            del self._sorted[at := self._sorted.index(entry)]
+            if at < len(self._sorted):
+                self._sorted[at].overlap = min(self._sorted[at].overlap, entry.overlap)
+
+
+def _as_bytes(tokens: Tokens) -> bytes:
+    return np.asarray(tokens, np.int32).tobytes()
 
 
 class PrefixCache:
@@ -52,7 +96,7 @@ class PrefixCache:
 
     def __init__(self, archive: Archive | None = None) -> None:
         self._archive = archive
-        self._entries: list[Entry] = []
+        self._entries = Entries()
         self._keys = itertools.count()
         self._pins: weakref.WeakSet[Pin] = weakref.WeakSet()
         self._clock = 0
@@ -62,8 +106,10 @@ class PrefixCache:
 
     def _search(self, prompt: Tokens, live: Iterable[Sequence]) -> tuple[Entry | None, int, int]:
         best, length, longest = None, 0, 0
-        for entry in (*self._entries, *(Entry(-1, each, each.tokens(), each.floor) for each in live)):
-            shared = shared_length(entry.tokens, prompt)
+        running = (Entry(-1, each, each.tokens(), each.floor) for each in live)
+        for entry, shared in self._entries.sharing(prompt) + [
+            (each, shared_length(each.tokens, prompt)) for each in running
+        ]:
             longest = max(longest, shared)
             if shared >= entry.floor and shared > length:
                 best, length = entry, shared
@@ -97,7 +143,9 @@ class PrefixCache:
         # A retry or an edit of this request starts from the same snapshot again.
         start = entries[-1].tokens[:reused]
         entries[:0] = [
-            old for old in self._entries if old not in entries and np.array_equal(old.tokens, start)
+            old
+            for old, shared in self._entries.sharing(start)
+            if len(old.tokens) == shared == len(start) and old not in entries
         ]
         for entry in entries:
             saved = len(entry.tokens) + min(reused, len(entry.tokens))
@@ -118,11 +166,11 @@ class PrefixCache:
     def forget(self, keys: frozenset[int]) -> None:
         """Drop these entries, except those that are pinned."""
         unwanted = keys - self._pinned()
-        self._entries = [entry for entry in self._entries if entry.key not in unwanted]
+        self._entries.remove(*(entry for entry in self._entries if entry.key in unwanted))
 
     def distrust(self, tokens: Tokens) -> None:
         """Drop all that may share state with this prefix, pinned or not."""
-        self._entries = [entry for entry in self._entries if not shared_length(entry.tokens[:1], tokens)]
+        self._entries.remove(*(entry for entry, shared in self._entries.sharing(tokens) if shared))
         if self._archive and len(tokens):
             self._archive.distrust(tokens)
 
@@ -132,22 +180,21 @@ class PrefixCache:
             self._archive.put(sequence)
         related = (
             entry.key
-            for entry in self._entries
-            if common < shared_length(entry.tokens, prefix) == min(len(entry.tokens), len(prefix))
+            for entry, shared in self._entries.sharing(prefix)
+            if common < shared == min(len(entry.tokens), len(prefix))
         )
         self.forget(frozenset(related))
 
     def _insert(self, sequence: Sequence) -> Entry:
         new = Entry(next(self._keys), sequence, sequence.tokens(), sequence.floor)
-        for i, old in enumerate(self._entries):
-            shared = shared_length(old.tokens, new.tokens)
+        for old, shared in self._entries.sharing(new.tokens):
             if shared == len(new.tokens) and old.floor <= new.floor:
                 return old
             if shared == len(old.tokens) and new.floor <= old.floor:
                 new.key, new.priority = old.key, old.priority  # it serves all that the old one did
-                self._entries[i] = new
-                return new
-        self._entries.append(new)
+                self._entries.remove(old)
+                break
+        self._entries.add(new)
         return new
 
     def evict(self, *, pinned_too: bool, spare: int = 0) -> bool:
@@ -156,10 +203,12 @@ class PrefixCache:
         entries = [entry for entry in self._entries if pinned_too or entry.key not in pinned]
         if len(entries) <= spare:
             return False
-        entry = min(entries, key=lambda entry: (entry.key in pinned, entry.priority, -len(entry.tokens)))
+        entry = min(
+            entries, key=lambda entry: (entry.key in pinned, entry.priority, -len(entry.tokens), entry.key)
+        )
         self._entries.remove(entry)
         # One of a conversation's many snapshots is a small loss, and must not age the others to its priority.
-        kept = max((shared_length(entry.tokens, other.tokens) for other in self._entries), default=0)
+        kept = max((shared for _, shared in self._entries.sharing(entry.tokens)), default=0)
         self._clock = max(self._clock, min(entry.priority, self._clock + 2 * (len(entry.tokens) - kept)))
         if self._archive:
             self._archive.put(entry.sequence)
@@ -170,7 +219,9 @@ class PrefixCache:
         if self._archive:  # the best go last, so they are the archive's newest
             for entry in sorted(self._entries, key=lambda entry: (entry.key in pinned, entry.priority)):
                 self._archive.put(entry.sequence)
-        self._entries.clear()
+        self._entries = Entries()
 
     def _pinned(self) -> frozenset[int]:
+        held = {entry.key for entry in self._entries}
+        self._pins -= [pin for pin in self._pins if held.isdisjoint(pin.keys)]
         return frozenset[int]().union(*(pin.keys for pin in self._pins))

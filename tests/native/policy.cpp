@@ -7,7 +7,7 @@
 int main() {
   uint32_t experts, slots, routes;
   std::cin >> experts >> slots >> routes;
-  strata::Policy policy(std::vector<uint32_t>(experts), std::vector<float>(experts));
+  strata::Policy policy(std::vector<uint32_t>(experts, 0), std::vector<float>(experts, 0));
   policy.resize(0, slots);
   std::vector<bool> held(experts);
   std::vector<strata::Policy::Use> uses(routes, {0, 1});
