@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.26) # for C++20 under nvcc
 project(strata LANGUAGES CXX)
 
 option(STRATA_WERROR "Treat warnings as errors" OFF)
