@@ -15,10 +15,10 @@ class CompiledProgram:
     def __init__(self, program: Program) -> None:
         self._buffers, self.widths = program.allocate()
         self._files: dict[Path, int] = {}
-        self._ops = ffi.new("strata_op[]", len(program.instructions))
+        self.ops = ffi.new("strata_op[]", len(program.instructions))
         self._constants: list[Any] = []
         for i, op in enumerate(program.instructions):
-            self._ops[i] = {
+            self.ops[i] = {
                 "size": ffi.sizeof("strata_op"),
                 "kind": getattr(lib, f"STRATA_OP_{op.kind.upper()}"),
                 "flags": sum(flag for name, flag in FLAGS.items() if op.parameters.get(name)),
@@ -28,20 +28,20 @@ class CompiledProgram:
                 **{name: value for name, value in op.parameters.items() if name not in FLAGS},
             }
         self._paths = [ffi.new("char[]", os.fsencode(path)) for path in self._files]
-        trunk_ops = program.draft_begin or len(self._ops)
+        trunk_ops = program.draft_begin or len(self.ops)
         self.fields = {
             "files": ffi.new("char*[]", self._paths),
             "file_count": len(self._paths),
             "buffer_widths": ffi.new("uint32_t[]", self.widths),
             "buffer_count": len(self.widths),
-            "ops": self._ops,
+            "ops": self.ops,
             "op_count": trunk_ops,
-            "draft_op_count": len(self._ops) - trunk_ops,
+            "draft_op_count": len(self.ops) - trunk_ops,
         }
 
     def state_sizes(self) -> tuple[list[int], list[int]]:
         """What each op adds to a page, and to recurrent state. It refuses a program that could not run."""
-        paged, recurrent = (ffi.new("uint64_t[]", len(self._ops)) for _ in range(2))
+        paged, recurrent = (ffi.new("uint64_t[]", len(self.ops)) for _ in range(2))
         call(lib.strata_program_measure, new("strata_config", **self.fields), paged, recurrent)
         return list(paged), list(recurrent)
 

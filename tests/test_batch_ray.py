@@ -3,6 +3,7 @@
 import os
 import signal
 import tempfile
+import threading
 from pathlib import Path
 
 import pytest
@@ -38,7 +39,8 @@ def test_the_rows_are_the_same_though_a_worker_is_killed(ray, mini_path, tmp_pat
         seen.append(row)
         if not killed and len(seen) >= 6 and len(workers := live_workers(ray)) == 2:
             killed.append(workers[0])
-            os.kill(workers[0], signal.SIGKILL)
+            os.kill(workers[0], signal.SIGSTOP)  # so that it has a document in hand when it dies
+            threading.Timer(3, os.kill, (workers[0], signal.SIGKILL)).start()
 
     some, here, there = documents(30), tmp_path / "here.jsonl", tmp_path / "there.jsonl"
     summary = run(Cluster(mini_path, workers=2), some, QUESTIONS, out=there, on_row=kill_one, think=False)

@@ -132,6 +132,7 @@ def test_bad_state_from_disk_fails_one_request_and_is_then_forgotten(mini_path, 
         expected = ask(model, text).tokens
     for path in tmp_path.rglob("*.prefix"):
         description, state = strata._storage.read_file(path, strata._storage.PREFIX)
+        state = state.copy()
         state[24 + 4 * len(description["tokens"]) :] = 0xFF
         strata._storage.write_file(path, strata._storage.PREFIX, description, state)
     with strata.Model(mini_path, threads=1, cache_dir=tmp_path) as model:

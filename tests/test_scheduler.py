@@ -3,6 +3,7 @@
 import threading
 import time
 import weakref
+from dataclasses import fields
 
 import numpy as np
 import pytest
@@ -71,6 +72,9 @@ class FakeEngine:
         self.aborted = self.closed = False
 
     state_bytes = property(lambda self: sum(len(ref() or ()) for ref in self.sequences.data.copy()))
+
+    def counters(self):
+        return dict.fromkeys([field.name for field in fields(strata.Stats)][4:], 0)
 
     def bytes_for(self, tokens):
         return tokens

@@ -126,7 +126,8 @@ def test_the_app_can_be_mounted():
 def test_the_command_serves_on_loopback_and_ends_live_requests_when_interrupted(mini_path, tmp_path):
     (tmp_path / "key").write_text("sesame\n")
     options = ["--port", "0", "--threads", "1", "--context", "65536", "--api-key-file", tmp_path / "key"]
-    command = [sys.executable, "-m", "strata", "serve", mini_path, *options]
+    # A shell's background job ignores SIGINT, and so would its children.
+    command = ["env", "--default-signal=INT", sys.executable, "-m", "strata", "serve", mini_path, *options]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             url = next(line for line in process.stderr if "serving" in line).split()[-1]

@@ -109,7 +109,8 @@ class _Spans(Sequence[Span]):
         self._op, self._launch = op, launch
 
     def __len__(self) -> int:
-        return 0 if self._op.flags & lib.STRATA_ON_OUTPUTS else int(self._launch.batch.span_count)
+        batch = self._launch.batch  # first, since a late caller's op may be gone
+        return 0 if self._op.flags & lib.STRATA_ON_OUTPUTS else int(batch.span_count)
 
     def __getitem__(self, index: Any) -> Any:
         found = range(len(self))[index]
