@@ -110,8 +110,9 @@ STRATA_INLINE Group quantize(const float* values) {
   const float top = std::bit_cast<float>(largest(magnitudes)), inverse = top > 1e-30f ? 127 / top : 0;
   Group group;
   group.scale = top * (1.0f / 127);
+  const int finite = top < INFINITY ? -1 : 0;  // else the codes are wild, and their sums overflow
   STRATA_UNROLL for (int i = 0; i < 4; ++i) group.codes[i] =
-      round_to_ints(load<Floats>(values + 8 * i) * inverse);
+      round_to_ints(load<Floats>(values + 8 * i) * inverse) & finite;
   return group;
 }
 

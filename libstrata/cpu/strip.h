@@ -65,7 +65,8 @@ struct Entries {
     constexpr Words kLane = {0,  1,  2,  3,  4,  5,  6,  7,  8,  9,  10, 11, 12, 13, 14, 15,
                              16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31};
     constexpr uint16_t kBits = 16 / kLength, kLanesEach = kLength / 2;
-    const Words source = kLane / kLanesEach + uint16_t(g % kLength * 32 / kLength);
+    const uint16_t first = uint16_t(g % kLength * 32 / kLength);
+    const Words source = kLane / kLanesEach + first;
     const Words repeated = Words(_mm512_permutexvar_epi16(__m512i(source), words[g / kLength]));
     const __m512i fields =
         __m512i(RowBytes(repeated >> kLane % kLanesEach * kBits) & uint8_t((1 << kBits) - 1));

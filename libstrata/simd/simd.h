@@ -89,7 +89,8 @@ struct GroupFactors {
 STRATA_INLINE Bytes bits(Bytes bytes, int from, int width, int to = 0) {
   const Ints words = std::bit_cast<Ints>(bytes);
   const Ints moved = from >= to ? words >> (from - to) : words << (to - from);
-  return std::bit_cast<Bytes>(moved) & uint8_t(((1 << width) - 1) << to);
+  const uint8_t mask = uint8_t(((1 << width) - 1) << to);
+  return std::bit_cast<Bytes>(moved) & mask;
 }
 
 STRATA_INLINE Bytes negate(Bytes bytes, Bytes masks) { return (bytes ^ masks) - masks; }
