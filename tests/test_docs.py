@@ -13,6 +13,7 @@ from data.convert import tiny
 
 import strata
 from strata._cli import main, serve
+from strata._conversation.turn import Turn
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -38,7 +39,7 @@ def is_for_a_gpu(example):
 
 @pytest.fixture
 def folder(tmp_path, mini_path, monkeypatch):
-    """The files that examples name. Replies are cut short, since this model may not end them."""
+    """The files that examples name. Replies are seeded and cut short, since this model may not end them."""
     (tmp_path / "model.gguf").symlink_to(mini_path)
     (tmp_path / "mtp-model.gguf").symlink_to(mini_path.with_name(f"mtp-{mini_path.name}"))
     tiny.save(tmp_path / "checkpoint", *tiny.load("llama"))
@@ -46,12 +47,17 @@ def folder(tmp_path, mini_path, monkeypatch):
     (tmp_path / "contracts/a.txt").write_text("Anna rents a flat from Ben for 900 EUR, until May.")
     (tmp_path / "questions.json").write_text(blocks(ROOT / "docs/batch.md", "json")[0])
     monkeypatch.chdir(tmp_path)
-    opener = strata.Model.__init__
+    opener, begin = strata.Model.__init__, Turn.__init__
 
     def open_small(self, source, **options):
-        opener(self, source, **options | {"context": 600, "threads": 1})
+        opener(self, source, **options | {"context": 4096, "threads": 1})
+
+    def begin_short(self, runtime, request, deadline):
+        request.options.update(max_tokens=request.options.get("max_tokens") or 48, seed=0)
+        begin(self, runtime, request, deadline)
 
     monkeypatch.setattr(strata.Model, "__init__", open_small)
+    monkeypatch.setattr(Turn, "__init__", begin_short)
 
 
 @dataclass
