@@ -50,10 +50,10 @@ def folder(tmp_path, mini_path, monkeypatch):
     opener, begin = strata.Model.__init__, Turn.__init__
 
     def open_small(self, source, **options):
-        opener(self, source, **options | {"context": 4096, "threads": 1})
+        opener(self, source, **options | {"context": 16384, "threads": 1})
 
     def begin_short(self, runtime, request, deadline):
-        request.options.update(max_tokens=request.options.get("max_tokens") or 48, seed=0)
+        request.options.update(max_tokens=request.options.get("max_tokens") or 400, seed=0)
         begin(self, runtime, request, deadline)
 
     monkeypatch.setattr(strata.Model, "__init__", open_small)
