@@ -1,4 +1,4 @@
-// Failures travel as exceptions inside the engine, and leave it as a status and a message.
+// Failures travel as exceptions inside a library, and leave it as a status and a message.
 #pragma once
 
 #include <cstdio>

@@ -1,6 +1,5 @@
 // The GPU backend's table.
 #include <chrono>
-#include <cstdio>
 #include <thread>
 
 #include "gpu/queue.h"
@@ -22,21 +21,6 @@ class Current {
  private:
   int before_;
 };
-
-strata_status guard(strata_error* error, auto body) {
-  auto report = [&](strata_status status, const char* message) {
-    if (error) std::snprintf(error->message, sizeof error->message, "%s", message);
-    return status;
-  };
-  try {
-    body();
-    return STRATA_OK;
-  } catch (const Failure& failure) {
-    return report(failure.status, failure.what());
-  } catch (const std::exception&) {
-    return report(STRATA_OUT_OF_MEMORY, "the GPU backend ran out of host memory");
-  }
-}
 
 strata_status with_queue(void* self, strata_error* error, auto body) {
   Queue& queue = *static_cast<Queue*>(self);
@@ -158,5 +142,5 @@ void open(const strata_host& host, strata_backend& table) {
 
 extern "C" STRATA_API strata_status strata_backend_open(const strata_host* host, strata_backend* table,
                                                         strata_error* error) {
-  return strata::gpu::guard(error, [&] { strata::gpu::open(*host, *table); });
+  return strata::guard(error, [&] { strata::gpu::open(*host, *table); });
 }
