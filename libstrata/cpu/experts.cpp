@@ -97,14 +97,16 @@ class Experts {
   // floats.
   void expand(const Work& work, size_t most_visits) const {
     const Step& step = work.step;
-    const PackedRows gate_inputs(step, gate_, op_.in[0]);
-    const PackedRows up_inputs = up_.takes_inputs_of(gate_) ? gate_inputs : PackedRows(step, up_, op_.in[0]);
+    const Matrix gate = gate_.cut_for(step, int(work.groups.size())),
+                 up = up_.cut_for(step, int(work.groups.size()));
+    const PackedRows gate_inputs(step, gate, op_.in[0]);
+    const PackedRows up_inputs = up.takes_inputs_of(gate) ? gate_inputs : PackedRows(step, up, op_.in[0]);
     const auto results = step.allocate_per_thread<float>(most_visits * 2 * kTaskRows);
-    const int tasks = int(work.groups.size()) * gate_.tasks();
+    const int tasks = int(work.groups.size()) * gate.tasks();
     const RowRanges ranges(step, tasks, work.mean_visits);
     step.parallel(tasks * ranges.count(), [&](int index, int thread) {
-      const Visits visits = work.groups[index % tasks / gate_.tasks()].within(ranges, index / tasks);
-      const int task = index % gate_.tasks(), columns = gate_.rows_of(task);
+      const Visits visits = work.groups[index % tasks / gate.tasks()].within(ranges, index / tasks);
+      const int task = index % gate.tasks(), columns = gate.rows_of(task);
       auto multiply = [&](const Matrix& matrix, const PackedRows& inputs, int offset) {
         for (size_t i = 0; i < visits.size(); ++i) {
           work.tokens[thread][i] = {inputs[visits.begin[i].row], results[thread] + i * 2 * kTaskRows, 1};
@@ -113,29 +115,30 @@ class Experts {
                         int(visits.from(step.decode_rows) - visits.begin), offset, false,
                         work.scratch[thread]);
       };
-      multiply(gate_, gate_inputs, 0);
-      multiply(up_, up_inputs, kTaskRows);
+      multiply(gate, gate_inputs, 0);
+      multiply(up, up_inputs, kTaskRows);
       for (size_t i = 0; i < visits.size(); ++i) {
         float* both = results[thread] + i * 2 * kTaskRows;
         for_lanes(columns, [&](auto lanes) { lanes.set(both, silu(lanes(both)) * lanes(both + kTaskRows)); });
-        work.hidden.pack(visits.begin[i].hidden, both, task * kTaskRows, columns);
+        work.hidden.pack(visits.begin[i].hidden, both, task * gate.task_rows, columns);
       }
     });
   }
 
   // A task owns some columns of the output and adds the experts to them by rising id, whatever the batch.
   void contract(const Work& work) const {
-    const RowRanges ranges(work.step, down_.tasks(), work.mean_visits);
-    work.step.parallel(down_.tasks() * ranges.count(), [&](int index, int thread) {
-      const int task = index % down_.tasks();
+    const Matrix down = down_.cut_for(work.step, 1);
+    const RowRanges ranges(work.step, down.tasks(), work.mean_visits);
+    work.step.parallel(down.tasks() * ranges.count(), [&](int index, int thread) {
+      const int task = index % down.tasks();
       for (const Visits& all : work.groups) {
-        const Visits visits = all.within(ranges, index / down_.tasks());
+        const Visits visits = all.within(ranges, index / down.tasks());
         std::transform(visits.begin, visits.end, work.tokens[thread], [&](const Visit& visit) {
           return Token{work.hidden[visit.hidden], at(op_.out, visit.row), visit.gain};
         });
-        down_.multiply(visits.expert, task, {work.tokens[thread], visits.size()},
-                       int(visits.from(work.step.decode_rows) - visits.begin), task * kTaskRows, true,
-                       work.scratch[thread]);
+        down.multiply(visits.expert, task, {work.tokens[thread], visits.size()},
+                      int(visits.from(work.step.decode_rows) - visits.begin), task * down.task_rows, true,
+                      work.scratch[thread]);
       }
     });
   }

@@ -15,14 +15,22 @@ struct Matrix {
         decode(decode_kernel(weight.format)),
         prompt(prompt_kernel(weight.format)) {}
 
-  int tasks() const { return divide_up(weight.rows, kTaskRows); }
-  int rows_of(int task) const { return std::min<int>(kTaskRows, weight.rows - task * kTaskRows); }
+  int tasks() const { return divide_up(weight.rows, task_rows); }
+  int rows_of(int task) const { return std::min<int>(task_rows, weight.rows - task * task_rows); }
+
+  // With smaller tasks, if those of `copies` such matrices would leave threads idle in a step of decode rows.
+  Matrix cut_for(const Step& step, int copies) const {
+    Matrix cut = *this;
+    if (step.rows == step.decode_rows && tasks() * copies < 4 * int(step.host.threads))
+      cut.task_rows = kTaskRows / 2;
+    return cut;
+  }
 
   // Multiplies one task's rows of one expert. The first `decode_tokens` of `tokens` are decode rows.
   void multiply(int expert, int task, std::span<const Token> tokens, int decode_tokens, int offset,
                 bool accumulate, uint8_t* scratch) const {
     const uint8_t* rows = static_cast<const uint8_t*>(weight.data) + expert * weight.stride +
-                          size_t(task) * kTaskRows * row_bytes;
+                          size_t(task) * task_rows * row_bytes;
     auto run = [&](const Kernel& kernel, std::span<const Token> some) {
       if (!some.empty())
         kernel.multiply({rows, rows_of(task), int(weight.columns), some, offset, accumulate, scratch});
@@ -38,6 +46,7 @@ struct Matrix {
   const strata_weight& weight;
   size_t row_bytes;
   Kernel decode, prompt;
+  int task_rows = kTaskRows;
 };
 
 // Rows of activations, packed for a matrix.

@@ -209,6 +209,9 @@ Kernel decode_kernel(uint32_t format) {
   quant::with_format(format, [&]<class F>(F) {
     kernel = {quant::IsQuantized<F> ? &kStripLayout : &kFloatLayout, multiply<F>};
   });
+#if defined(__AVX512VNNI__)
+  if (format == GatheredIQ2_S::kId && gathers_are_fast()) kernel.multiply = multiply<GatheredIQ2_S>;
+#endif
   return kernel;
 }
 

@@ -4,6 +4,10 @@
 // AVX-512 they are looked up by permutes, 32 at once, in tables that hold an entry in 16 bits.
 #pragma once
 
+#if defined(__AVX512VNNI__)
+#include <cpuid.h>
+#endif
+
 #include "quant/formats.h"
 
 namespace strata::cpu {
@@ -83,6 +87,28 @@ struct Entries {
   }
 };
 
+// Formats whose codes are a table's entries, picked by the nibbles of 16 bytes. The bias goes into the table.
+template <class F, int kBias>
+  requires requires { F::indices(nullptr, 0); }
+struct StripCodes<F, kBias> {
+  STRATA_INLINE explicit StripCodes(quant::Block strip) : strip(strip) {}
+
+  STRATA_INLINE RowBytes at(int g, int end = 8) const {
+    constexpr unsigned kGroups = F::kWeights / 32;
+    auto bytes = [&](int i) {
+      return load<__m128i>(F::indices(strip + i / kGroups * F::kBytes, i % kGroups));
+    };
+    __m512i both = _mm512_maskz_broadcast_i32x4(0xffff, bytes(g));
+    if (g + 1 < end) both = _mm512_mask_broadcast_i32x4(both, 0xff00, bytes(g + 1));
+    using Longs [[gnu::vector_size(64)]] = uint64_t;
+    const RowBytes indices = RowBytes(Longs(both) >> Longs{0, 0, 4, 4, 0, 0, 4, 4}) & 15;
+    const Longs table = {F::kLow, F::kHigh, F::kLow, F::kHigh, F::kLow, F::kHigh, F::kLow, F::kHigh};
+    return RowBytes(_mm512_shuffle_epi8(__m512i(RowBytes(table) + uint8_t(kBias)), __m512i(indices)));
+  }
+
+  quant::Block strip;
+};
+
 inline constexpr auto kNoHighBits = [](int) { return 0u; };
 
 template <int kBias>
@@ -114,6 +140,32 @@ struct StripCodes<quant::IQ2_S, kBias> : Entries<8, quant::kLevelsIQ2_S, kBias> 
     });
     STRATA_UNROLL for (int i = 0; i < 4; ++i) this->signs[i] = load<uint64_t>(b + 34 + 8 * i);
   }
+};
+
+// Intel's permutes of words are slow, and from the cores with AMX on its gathers are not. There the largest
+// codebook is read 1.5 times as fast by gathers.
+struct GatheredIQ2_S : quant::IQ2_S {};
+
+inline bool gathers_are_fast() {
+  unsigned a, b, c, d;
+  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d >> 24 & 1);
+}
+
+template <int kBias>
+struct StripCodes<GatheredIQ2_S, kBias> {
+  STRATA_INLINE explicit StripCodes(quant::Block b) : b(b) {}
+
+  STRATA_INLINE RowBytes at(int g, int = 8) const {
+    const Ints high = splat<Ints>(load<int32_t>(b + 66 + g)) << 8 >> Ints{0, 2, 4, 6, 8, 10, 12, 14} & 0x300;
+    const __m512i bias = _mm512_set1_epi8(kBias),
+                  magnitudes = _mm512_mask_i32gather_epi64(
+                      _mm512_setzero_si512(), 0xff, __m256i(widen_u8(load<uint64_t>(b + 2 + 4 * g)) | high),
+                      quant::kGridIQ2_S, 8);
+    return RowBytes(_mm512_mask_sub_epi8(_mm512_add_epi8(bias, magnitudes), load<uint64_t>(b + 34 + 4 * g),
+                                         bias, magnitudes));
+  }
+
+  quant::Block b;
 };
 
 template <int kBias>

@@ -41,6 +41,9 @@ STRATA_INLINE float half_at(Block b, int) {
 }
 template <int kWeights, int kBytes>
 STRATA_INLINE Floats half_at(Block b, AllGroups) {
+#if defined(__AVX512VNNI__) && !defined(STRATA_GPU)
+  if constexpr (kBytes == 18) return spaced_halves<kBytes, kWeights / 32>(b);
+#endif
   return gather_halves([&](int g) { return b + g * 32 / kWeights * kBytes; });
 }
 
@@ -111,13 +114,15 @@ struct Q8_0 : Quantized<8, 32, 34, -128, 127> {
 struct IQ4_NL : Quantized<20, 32, 18, -127, 113> {
   static constexpr uint64_t kLow = packed({-127, -104, -83, -65, -49, -35, -22, -10});
   static constexpr uint64_t kHigh = packed({1, 13, 25, 38, 53, 69, 89, 113});
-  STRATA_INLINE static Bytes codes(Block b, int) { return lookup(kLow, kHigh, nibbles(b + 2)); }
+  STRATA_INLINE static Block indices(Block b, int) { return b + 2; }
+  STRATA_INLINE static Bytes codes(Block b, int g) { return lookup(kLow, kHigh, nibbles(indices(b, g))); }
 };
 
 struct MXFP4 : Quantized<39, 32, 17, -12, 12> {
   static constexpr uint64_t kLow = packed({0, 1, 2, 3, 4, 6, 8, 12});  // twice their values
   static constexpr uint64_t kHigh = packed({0, -1, -2, -3, -4, -6, -8, -12});
-  STRATA_INLINE static Bytes codes(Block b, int) { return lookup(kLow, kHigh, nibbles(b + 1)); }
+  STRATA_INLINE static Block indices(Block b, int) { return b + 1; }
+  STRATA_INLINE static Bytes codes(Block b, int g) { return lookup(kLow, kHigh, nibbles(indices(b, g))); }
   STRATA_INLINE static float scale(Block b, int, int) {  // 2 ** (byte - 128); the lowest two are subnormal
     return bits_as<float>(b[0] < 2 ? 0x200000 << b[0] : (b[0] - 1) << 23);
   }
@@ -282,7 +287,9 @@ struct IQ3_S : Quantized<21, 256, 110, -15, 15> {
 };
 
 struct IQ4_XS : Quantized<23, 256, 136, -127, 113> {
-  STRATA_INLINE static Bytes codes(Block b, int g) { return IQ4_NL::codes(b + 6 + 16 * g, 0); }
+  static constexpr uint64_t kLow = IQ4_NL::kLow, kHigh = IQ4_NL::kHigh;
+  STRATA_INLINE static Block indices(Block b, int g) { return b + 8 + 16 * g; }
+  STRATA_INLINE static Bytes codes(Block b, int g) { return lookup(kLow, kHigh, nibbles(indices(b, g))); }
   STRATA_INLINE static auto scale(Block b, auto g, int) {
     return load_half(b) *
            to_floats((field_of(word_at(b, 1), 4, g) | field_of(short_at(b, 1), 2, g) << 4) - 32);
@@ -320,11 +327,37 @@ STRATA_EVERYWHERE bool is_quantized(uint32_t id) {
 
 // Calls visit(format) with the struct of this id. Returns false if there is none.
 STRATA_INLINE bool with_format(uint32_t id, auto visit) {
-  return [&](auto... formats) {
-    return ((id == formats.kId && (visit(formats), true)) || ...);
-  }(F32{}, F16{}, BF16{}, Q2_0{}, Q4_0{}, Q4_1{}, Q5_0{}, Q5_1{}, Q8_0{}, Q2_K{}, Q3_K{}, Q4_K{}, Q5_K{},
-         Q6_K{}, IQ1_S{}, IQ1_M{}, IQ2_XXS{}, IQ2_XS{}, IQ2_S{}, IQ3_XXS{}, IQ3_S{}, IQ4_NL{}, IQ4_XS{},
-         MXFP4{});
+#define STRATA_CASE(F) \
+  case F::kId:         \
+    return visit(F{}), true
+  switch (id) {
+    STRATA_CASE(F32);
+    STRATA_CASE(F16);
+    STRATA_CASE(BF16);
+    STRATA_CASE(Q2_0);
+    STRATA_CASE(Q4_0);
+    STRATA_CASE(Q4_1);
+    STRATA_CASE(Q5_0);
+    STRATA_CASE(Q5_1);
+    STRATA_CASE(Q8_0);
+    STRATA_CASE(Q2_K);
+    STRATA_CASE(Q3_K);
+    STRATA_CASE(Q4_K);
+    STRATA_CASE(Q5_K);
+    STRATA_CASE(Q6_K);
+    STRATA_CASE(IQ1_S);
+    STRATA_CASE(IQ1_M);
+    STRATA_CASE(IQ2_XXS);
+    STRATA_CASE(IQ2_XS);
+    STRATA_CASE(IQ2_S);
+    STRATA_CASE(IQ3_XXS);
+    STRATA_CASE(IQ3_S);
+    STRATA_CASE(IQ4_NL);
+    STRATA_CASE(IQ4_XS);
+    STRATA_CASE(MXFP4);
+  }
+#undef STRATA_CASE
+  return false;
 }
 
 // A group's codes as code - kZero + kBias.

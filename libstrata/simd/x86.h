@@ -159,6 +159,18 @@ STRATA_INLINE Bytes group_of_row(RowBytes row, int i) {
   return Bytes(i ? __builtin_shufflevector(v, v, 8, 9, 10, 11, 12, 13, 14, 15)
                  : __builtin_shufflevector(v, v, 0, 1, 2, 3, 4, 5, 6, 7));
 }
+// Eight halves, each kRepeats times, that lie kStride bytes apart. It reads as far as the register of the
+// last.
+template <int kStride, int kRepeats>
+STRATA_INLINE Floats spaced_halves(const uint8_t* from) {
+  using Words [[gnu::vector_size(64)]] = uint16_t;
+  const auto at = __m512i(Words{0, 1, 2, 3, 4, 5, 6, 7} / uint16_t(kRepeats) * uint16_t(kStride / 2));
+  const auto halves =
+      Words(7 / kRepeats * kStride < 64
+                ? _mm512_permutexvar_epi16(at, load<__m512i>(from))
+                : _mm512_permutex2var_epi16(load<__m512i>(from), at, load<__m512i>(from + 64)));
+  return _mm256_cvtph_ps(__m128i(__builtin_shufflevector(halves, halves, 0, 1, 2, 3, 4, 5, 6, 7)));
+}
 STRATA_INLINE RowFloats pad_row(Floats lanes) {
   return _mm512_maskz_mov_ps(0xff, _mm512_castps256_ps512(lanes));
 }
