@@ -19,7 +19,7 @@ PARTS = {
     "ngrams": "n-gram table",
 }
 OUTPUTS = 64  # rows of logits in a step
-HOST_ROWS, RESIDENT_ROWS, STREAMING_ROWS = 512, 6144, 16384  # each step streams the missing experts once
+HOST_ROWS, RESIDENT_ROWS, MOST_ROWS = 512, 6144, 16384  # each step streams the missing experts once
 FEWEST_ROWS = 256
 SLICES = 4  # in a step on two cards: both work during all but the first and the last
 SNAPSHOTS = 8  # of recurrent state, that are planned for beside a sequence of the whole context
@@ -133,9 +133,11 @@ class _Card:
         state = self.need.state(context) + SNAPSHOTS * self.need.recurrent
         return self.room - self.buffers(rows, False) - state - self.need.experts
 
-    def rows(self, context: int) -> int:
-        """Larger steps are faster, until their buffers crowd out state or too many experts."""
-        rows = RESIDENT_ROWS if self.spare(context, 0) >= 0 or not self.need.experts else STREAMING_ROWS
+    def rows(self, context: int, alone: bool) -> int:
+        """Larger steps are faster, until their buffers crowd out state or experts, or idle the other card."""
+        resident = self.spare(context, 0) >= 0 or not self.need.experts
+        roomy = alone and self.spare(context, MOST_ROWS) >= 0
+        rows = RESIDENT_ROWS if resident and not roomy else MOST_ROWS
         room = self.page_room(0)
         fitting = max(room // 4, room - self.need.state(context)) // self.need.row
         return max(FEWEST_ROWS, min(rows, fitting // FEWEST_ROWS * FEWEST_ROWS))
@@ -155,7 +157,9 @@ def _share_out(ruler: Ruler, devices: Sequence[Found]) -> list[_Card]:
 def plan_cards(ruler: Ruler, limits: Limits, devices: Sequence[Found]) -> tuple[Plan, dict[str, Any]]:
     """The plan, and the arguments of `Engine` that carry it out."""
     need, cards = ruler.measure(), _share_out(ruler, devices)
-    rows = min(min(card.rows(limits.context) for card in cards), max(limits.context, FEWEST_ROWS))
+    rows = min(
+        min(card.rows(limits.context, len(cards) == 1) for card in cards), max(limits.context, FEWEST_ROWS)
+    )
     shared_with_cards = sum(card.budget for card in cards if card.found.info.integrated)
     ram = max(0, min(int(0.9 * limits.ram), limits.free_ram) - shared_with_cards)
     # Rows cross to the host and back for misses, and between cards.

@@ -16,6 +16,20 @@ constexpr double kLongestStep = 192;  // rows; a longer prompt weighs no more
 constexpr double kMargin = 0.5;       // uses
 constexpr double kSwapsPerMiss = 0.6, kMostSwaps = 96;
 
+// The `most` lowest of key(0) to key(count - 1) that are below `bar`, in order and with their arguments.
+std::vector<std::pair<float, uint32_t>> lowest(size_t most, size_t count, float bar, auto key) {
+  std::vector<std::pair<float, uint32_t>> heap;
+  for (uint32_t i = 0; i < count; ++i) {
+    const float value = key(i);
+    if (!(value < bar)) continue;
+    heap.emplace_back(value, i), std::ranges::push_heap(heap);
+    if (heap.size() > most) std::ranges::pop_heap(heap), heap.pop_back();
+    if (heap.size() == most) bar = heap[0].first;
+  }
+  std::ranges::sort_heap(heap);
+  return heap;
+}
+
 }  // namespace
 
 Policy::Policy(std::span<const uint32_t> kinds, std::vector<float> scores)
@@ -54,34 +68,30 @@ std::vector<uint32_t> Policy::resize(uint32_t kind, uint32_t count) {
 }
 
 std::vector<Policy::Move> Policy::plan(size_t most_fills) {
-  using Entry = std::pair<float, uint32_t>;
   struct Option {
     float gain;
     Kind* kind;
     Move move;
   };
   std::vector<Option> options;
-  std::vector<Entry> best, worst;
   const float margin = float(kMargin * unit_);
   for (Kind& kind : kinds_) {
-    best.clear(), worst.clear();
     const size_t empty = std::ranges::count(kind.slots, kNone);
     const size_t wanted = std::min(empty, most_fills) + size_t(allowance_);
-    if (wanted == 0 || kind.slots.empty()) continue;
-    for (uint32_t slot = 0; slot < kind.slots.size(); ++slot) {
-      worst.emplace_back(kind.slots[slot] == kNone ? -INFINITY : scores_[kind.slots[slot]] + margin, slot);
-    }
-    const float bar = std::ranges::min(worst).first;
-    for (uint32_t expert : kind.experts) {
-      if (scores_[expert] > bar && !held_[expert]) best.emplace_back(-scores_[expert], expert);
-    }
-    const size_t count = std::min({wanted, best.size(), worst.size()});
-    for (auto* entries : {&best, &worst})
-      std::partial_sort(entries->begin(), entries->begin() + count, entries->end());
-    for (size_t i = 0; i < count && -best[i].first > worst[i].first; ++i) {
+    if (wanted == 0) continue;
+    const auto worst = lowest(wanted, kind.slots.size(), INFINITY, [&](uint32_t slot) {
+      return kind.slots[slot] == kNone ? -INFINITY : scores_[kind.slots[slot]] + margin;
+    });
+    if (worst.empty()) continue;
+    const auto best = lowest(worst.size(), kind.experts.size(), -worst[0].first, [&](uint32_t i) {
+      constexpr float kUnlessHeld[] = {0, INFINITY};  // a branch would be mispredicted half the time
+      return kUnlessHeld[held_[kind.experts[i]]] - scores_[kind.experts[i]];
+    });
+    for (size_t i = 0; i < best.size() && -best[i].first > worst[i].first; ++i) {
       const uint32_t slot = worst[i].second;
-      options.push_back(
-          {-best[i].first - std::max(worst[i].first, 0.0f), &kind, {slot, best[i].second, kind.slots[slot]}});
+      options.push_back({-best[i].first - std::max(worst[i].first, 0.0f),
+                         &kind,
+                         {slot, kind.experts[best[i].second], kind.slots[slot]}});
     }
   }
   std::ranges::stable_sort(options, std::greater(), &Option::gain);

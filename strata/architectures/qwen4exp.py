@@ -17,8 +17,7 @@ class FlashNext:
         self.streams = file.size("hyper_connection.count")
         self.wide = self.streams * file.width
         rates, scale = read_rope(file, file.size("attention.key_length"))
-        self.angles = p.angles(rates, scale=scale)
-        self.block_angles = cache(lambda block: p.angles(rates, delay=block - 1, scale=scale))
+        self.angles = cache(lambda delay=0: p.angles(rates, delay=delay, scale=scale))
 
     def stream_norm(self, name: str, x: Value) -> Value:
         return self.p.norm(x, self.file.weight(name, self.wide), groups=self.streams)
@@ -42,10 +41,10 @@ class FlashNext:
             file.weight(stem + "k_proj", width, file.width),
         )
         q, k = p.project(x, *weights).split(heads * width, width)
-        q = p.rotate(q, self.angles, heads=heads, width=width, norm=file.weight(stem + "q_norm", width))
+        q = p.rotate(q, self.angles(), heads=heads, width=width, norm=file.weight(stem + "q_norm", width))
         k = p.convolve(k, Weight.constant(np.full((width, block), 1 / block)), state=state)
         return q, p.rotate(
-            k, self.block_angles(block), heads=1, width=width, norm=file.weight(stem + "k_norm", width)
+            k, self.angles(block - 1), heads=1, width=width, norm=file.weight(stem + "k_norm", width)
         )
 
     def attention(self, layer: str, x: Value, block: int, *, stores_only: bool = False) -> Value:
@@ -60,7 +59,7 @@ class FlashNext:
         projected = p.project(x, *weights[-2 if stores_only else 0 :])
         query_and_gate, k, v = projected.split(projected.width - 2 * keys, keys, keys)
         k = p.rotate(
-            k, self.angles, heads=key_heads, width=width, norm=file.weight(layer + "attn_k_norm", width)
+            k, self.angles(), heads=key_heads, width=width, norm=file.weight(layer + "attn_k_norm", width)
         )
         index = self.indexer(layer + "indexer.", x, block, p.state(layer + "raw keys"))
         if stores_only:
@@ -70,7 +69,7 @@ class FlashNext:
         y = p.attend(
             p.rotate(
                 query_and_gate,
-                self.angles,
+                self.angles(),
                 heads=heads,
                 width=width,
                 norm=file.weight(layer + "attn_q_norm", width),
