@@ -37,14 +37,14 @@ uint64_t available(void* self) {
 void* allocate(void* self, uint32_t kind, uint64_t bytes) {
   void* memory = nullptr;
   with_queue(self, nullptr, [&](Queue& q) {
-    memory = kind == STRATA_MAPPED_MEMORY ? allocate_mapped(bytes) : q.heap.allocate(bytes);
+    memory = kind == STRATA_MAPPED_MEMORY ? q.mapped.allocate(bytes) : q.heap.allocate(bytes);
   });
   return memory;
 }
 
 void release(void* self, uint32_t kind, void* memory) {
   with_queue(self, nullptr, [&](Queue& q) {
-    kind == STRATA_MAPPED_MEMORY ? void(free_mapped(memory)) : q.heap.release(memory);
+    kind == STRATA_MAPPED_MEMORY ? q.mapped.release(memory) : q.heap.release(memory);
   });
 }
 
@@ -63,9 +63,11 @@ void unpin(void* self, const void* memory) {
              [&](Queue&) { check(GPU(HostUnregister)(const_cast<void*>(memory)), "unpinning"); });
 }
 
-strata_status copy(void* self, uint32_t queue, uint32_t, void* to, const void* from, uint64_t bytes,
+strata_status copy(void* self, uint32_t queue, uint32_t direction, void* to, const void* from, uint64_t bytes,
                    strata_error* error) {
   return with_queue(self, error, [&](Queue& q) {
+    if (queue == STRATA_COMPUTE_QUEUE && direction == STRATA_TO_DEVICE && q.mapped.holds(from))
+      return q.fetch(to, from, bytes);
     if (queue == STRATA_COMPUTE_QUEUE)
       return check(GPU(MemcpyAsync)(to, from, bytes, GPU(MemcpyDefault), q.stream), "copying");
     q.pending.bytes.push_back(bytes), q.pending.from.push_back(from), q.pending.to.push_back(to);

@@ -4,6 +4,7 @@
 // so before its inputs are ready. Then `lanes` threads share each two rows, and each takes every lanes-th
 // group. The order of a row's sum depends on `lanes` alone, and that on the matrix and the card.
 #include "gpu/product.h"
+#include "gpu/vendor/intake.h"
 
 namespace strata::gpu {
 namespace {
@@ -16,7 +17,14 @@ struct Inputs {
   uint8_t* quantized;  // null if each block quantizes its one token itself
   Tokens floats;       // aligned, and padded with zeros to a multiple of eight
   int count, each;     // of all tokens, and of one block's
-  int repeats;         // tokens for each of `quantized`
+  bool by_row;         // a row's routes share one of `quantized`
+};
+
+struct Layout {
+  int weight_bytes;  // of a block
+  // A shared expert's rows may be much longer than the routed ones'. Then 2^spread blocks take the place of
+  // one, so that all blocks can be small.
+  int spread;
 };
 
 __global__ void prepare_inputs(Product p, uint8_t* quantized, Tokens floats) {
@@ -83,52 +91,58 @@ STRATA_INLINE void dot_floats(const RowPair& rows, int lane, int lanes, int colu
   }
 }
 
-// Block x takes rows of one matrix, and block y takes `each` tokens, kTokens at a time.
+// Block x takes rows of one matrix. Block y takes `each` tokens, kTokens at a time, or one route of row z.
 template <int kTokens>
 __global__ void __launch_bounds__(kMostThreads, kTokens == 1 ? 4 : 2)
-    matvec(Product p, Inputs inputs, int weight_bytes) {
+    matvec(Product p, Inputs inputs, Layout layout) {
   __shared__ float partials[kTokens][kMostThreads * kRows / 4];
-  const int begin = blockIdx.y * inputs.each, end = smaller(inputs.count, begin + inputs.each);
-  const Matrix m = p.matrix_of(blockIdx.x, p.shared_route && (begin + 1) % p.in.per_row == 0);
-  const int lane_bits = __popc(m.lanes - 1), pairs = blockDim.x >> lane_bits,
-            top = (blockIdx.x - m.first_block) * pairs * kRows;
+  const bool routed = kTokens == 1 && p.routes;
+  const int piece = routed && p.shared_route ? int(blockIdx.y) - (p.in.per_row - 1) : -1;
+  const int begin =
+      routed ? blockIdx.z * p.in.per_row + smaller(blockIdx.y, p.in.per_row - 1) : blockIdx.y * inputs.each;
+  const int end = kTokens == 1 ? begin + 1 : smaller(inputs.count, begin + inputs.each);
+  const Matrix m = p.matrix_of(blockIdx.x, piece >= 0);
+  const int lane_bits = __popc(m.lanes - 1), pairs = blockDim.x >> lane_bits;
   const int pair = threadIdx.x >> lane_bits, lane = threadIdx.x & (m.lanes - 1);
+  const int most_rows = pairs * kRows >> (piece < 0 ? 0 : layout.spread);
+  const int top = (blockIdx.x - m.first_block) * pairs * kRows + (piece < 0 ? 0 : piece * most_rows);
+  if (top >= m.rows) return await_inputs(true);
   const uint8_t* weights = m.data;
-  if (p.routes) {
+  bool linked = false;
+  if (routed && piece < 0) {
     if (!p.routes_settled) await_inputs(true);
-    if (!(weights = *static_cast<const uint8_t* const volatile*>(p.routes[begin].matrices + m.slot)))
-      return await_inputs();
+    const volatile Route& route = p.routes[begin];
+    weights = route.matrices[m.slot], linked = route.linked;
+    if (!weights) return await_inputs(true);
   }
 
-  // The block's rows are one stretch of the matrix, or one for each stream. Waves copy whole lines of it.
-  const int streams = p.stream_count(m), block_rows = smaller(pairs * kRows, m.rows - top);
-  const int bytes = block_rows / streams * m.row_bytes, pitch = round_up(bytes + kMargin, 16);
+  // The block's rows are one stretch of the matrix, or one for each stream.
+  const int streams = p.streams.width ? p.stream_count(m) : 1, stream_bits = __popc(streams - 1);
+  const int block_rows = smaller(most_rows, m.rows - top);
+  const int bytes = (block_rows >> stream_bits) * m.row_bytes, pitch = round_up(bytes + kMargin, 16);
   auto stretch = [&](int stream) {
-    return weights + size_t(stream * p.out.part_stride + top / streams) * m.row_bytes;
+    return weights + size_t(stream * p.out.part_stride + (top >> stream_bits)) * m.row_bytes;
   };
-  STRATA_UNROLL_BY(1) for (int s = 0; s < streams; ++s) {
-    const int skew = reinterpret_cast<uintptr_t>(stretch(s)) % 128, skipped = skew / 16 * 16;
-    const uint8_t* from = stretch(s) - skew;
-    uint8_t* to = shared_memory() + s * pitch - skipped;
-    STRATA_UNROLL_BY(2) for (int at = 16 * threadIdx.x; at < skew + bytes; at += 16 * blockDim.x) {
-      if (at >= skipped) stream_to_shared(to + at, from + at);
-    }
-  }
+  auto skew = [&](int stream) { return int(reinterpret_cast<uintptr_t>(stretch(stream)) % 16); };
+  const Intake intake(linked);
+  STRATA_UNROLL_BY(1)
+  for (int s = 0; s < streams; ++s)
+      intake.request(shared_memory() + s * pitch, stretch(s) - skew(s), round_up(skew(s) + bytes, 16));
+  intake.close();
   RowPair rows;
   STRATA_UNROLL for (int r = 0; r < kRows; ++r) {
-    int index = smaller(r * pairs + pair, block_rows - 1), s = 0;
-    if (streams > 1) s = index % streams, index /= streams;
-    rows[r] =
-        shared_memory() + s * pitch + reinterpret_cast<uintptr_t>(stretch(s)) % 16 + index * m.row_bytes;
+    const int index = smaller(pair * kRows + r, block_rows - 1), s = index & (streams - 1);
+    rows[r] = shared_memory() + s * pitch + skew(s) + (index >> stream_bits) * m.row_bytes;
   }
+  const bool idle = int(threadIdx.x / 32 * 32 >> lane_bits) * kRows >= block_rows;  // the whole wave is
   await_inputs(true);
 
-  const Input input{shared_memory() + weight_bytes, p.columns / 32};
+  const Input input{shared_memory() + layout.weight_bytes, p.columns / 32};
   const int parts = divide_up(m.lanes, 32);
   for (int first = begin; first < end; first += kTokens) {
     const int count = smaller(kTokens, end - first), input_bytes = Input::bytes(input.groups);
     if (quant::is_quantized(m.format) && inputs.quantized) {
-      const uint8_t* from = inputs.quantized + size_t(first / inputs.repeats) * input_bytes;
+      const uint8_t* from = inputs.quantized + size_t(inputs.by_row ? blockIdx.z : first) * input_bytes;
       for (int at = 16 * threadIdx.x; at < count * input_bytes; at += 16 * blockDim.x)
         copy_to_shared(input.memory + at, from + at);
     } else if (quant::is_quantized(m.format)) {
@@ -144,9 +158,11 @@ __global__ void __launch_bounds__(kMostThreads, kTokens == 1 ? 4 : 2)
     }
     await_copies();
     __syncthreads();
+    intake.await();
 
     Totals<kTokens> totals = {};
     quant::with_format(m.format, [&]<class F>(F) {
+      if (idle) return;
       if constexpr (quant::IsQuantized<F>) {
         dot_groups<F>(rows, lane, m.lanes, input, totals);
       } else {
@@ -158,7 +174,7 @@ __global__ void __launch_bounds__(kMostThreads, kTokens == 1 ? 4 : 2)
     });
     STRATA_UNROLL for (int n = 0; n < kRows * kTokens; ++n) {
       const float sum = wave_sum(totals[n % kRows][n / kRows], m.lanes);
-      if (lane % 32 == 0) partials[n / kRows][(n % kRows * pairs + pair) * parts + lane / 32] = sum;
+      if (lane % 32 == 0) partials[n / kRows][(pair * kRows + n % kRows) * parts + lane / 32] = sum;
     }
     __syncthreads();
 
@@ -200,18 +216,22 @@ void multiply_decode(Step& step, Product p) {
     (quant::is_quantized(m.format) ? quantized : floats) = true;
   }
 
-  int blocks, weight_bytes;
+  int blocks, weight_bytes, spread;
   auto lay_out = [&](int threads) {
-    blocks = weight_bytes = 0;
-    for (size_t i = 0; i < own.size(); ++i) {
-      const int rows = threads / own[i].lanes * kRows;
-      own[i].first_block = blocks;
-      if (!shared.empty()) shared[i].first_block = blocks, shared[i].lanes = own[i].lanes;
-      blocks += divide_up(own[i].rows, rows);
-      const int row_bytes = std::max(own[i].row_bytes, shared.empty() ? 0 : shared[i].row_bytes);
-      weight_bytes =
-          std::max(weight_bytes, round_up(rows * row_bytes, 16) + (kMargin + 16) * p.stream_count(own[i]));
+    auto rows_of = [&](const Matrix& m) { return threads / m.lanes * kRows; };
+    auto bytes_of = [&](const Matrix& m, int rows) {
+      return round_up(rows * m.row_bytes, 16) + (kMargin + 16) * p.stream_count(m);
+    };
+    blocks = weight_bytes = spread = 0;
+    for (Matrix& m : own) {
+      m.first_block = std::exchange(blocks, blocks + divide_up(m.rows, rows_of(m)));
+      weight_bytes = std::max(weight_bytes, bytes_of(m, rows_of(m)));
     }
+    for (size_t i = 0; i < shared.size(); ++i) {
+      shared[i].first_block = own[i].first_block, shared[i].lanes = own[i].lanes;
+      if (bytes_of(shared[i], rows_of(shared[i])) > weight_bytes * 5 / 4) spread = 1;
+    }
+    for (const Matrix& m : shared) weight_bytes = std::max(weight_bytes, bytes_of(m, rows_of(m) >> spread));
     return threads;
   };
   const int input_bytes = quantized ? Input::bytes(groups) : 0, room = int(step.card.shared_bytes) - 4096;
@@ -219,7 +239,8 @@ void multiply_decode(Step& step, Product p) {
   bool together = tokens > 1 && !p.routes;
   // Smaller blocks fill more of the card, and leave more of them to hide each other's waits.
   const bool few = blocks * (together ? 1 : tokens) < step.card.processors;
-  const bool large = weight_bytes + input_bytes * (together ? kMostTokens : 1) > room / (together ? 2 : 4);
+  const bool large =
+      (together && tokens > kMostTokens) || weight_bytes + input_bytes > room / (p.routes ? 4 : 2);
   const int chosen = step.card.choices.decode_threads;
   const bool halves = chosen && weight_bytes + input_bytes <= room ? chosen == kFewestThreads : few || large;
   if (halves && std::ranges::max(own, {}, &Matrix::lanes).lanes <= kFewestThreads)
@@ -231,8 +252,8 @@ void multiply_decode(Step& step, Product p) {
   // A block that takes all the tokens reads its weights once, but a small matrix needs more blocks.
   const int each = !together ? 1 : blocks < 2 * step.card.processors ? kMostTokens : tokens;
   const int padded = round_up(p.columns, 8);
-  Inputs inputs{nullptr, p.in, tokens, each, 1};
-  if (p.quantized_rows) inputs.quantized = p.quantized_rows, inputs.repeats = p.in.per_row;
+  Inputs inputs{nullptr, p.in, tokens, each, false};
+  if (p.quantized_rows) inputs.quantized = p.quantized_rows, inputs.by_row = true;
   const bool pads = floats && (p.swiglu || padded != p.columns || !p.in.is_aligned()),
              quantizes = quantized && together;
   if (pads) inputs.floats = {step.allocate<float>(size_t(tokens) * padded), 1, padded, 0};
@@ -241,8 +262,11 @@ void multiply_decode(Step& step, Product p) {
     step.launch(prepare_inputs, dim3(tokens, divide_up(p.columns, 8 * 64)), 64, 0, p, inputs.quantized,
                 pads ? inputs.floats : Tokens{});
   }
-  step.launch(together ? matvec<kMostTokens> : matvec<1>, dim3(blocks, divide_up(tokens, each)), threads,
-              weight_bytes + (together ? kMostTokens : 1) * input_bytes, p, inputs, weight_bytes);
+  const dim3 grid = p.routes ? dim3(blocks, p.in.per_row + (1 << spread) - 1, step.decode_rows)
+                             : dim3(blocks, divide_up(tokens, each));
+  step.launch(together ? matvec<kMostTokens> : matvec<1>, grid, threads,
+              weight_bytes + (together ? kMostTokens : 1) * input_bytes, p, inputs,
+              Layout{weight_bytes, spread});
 }
 
 }  // namespace strata::gpu

@@ -8,23 +8,29 @@ namespace {
 
 constexpr size_t kGranule = 2 << 20, kGroupBytes = 32 << 20;
 constexpr size_t kLeftFree = 256 << 20;  // for the runtime's later needs, and the desktop's
-constexpr size_t kSlack = 64;            // kernels read in aligned pieces, which may pass the end
+constexpr std::chrono::seconds kFresh{1};
+constexpr size_t kSlack = 64;  // kernels read in aligned pieces, which may pass the end
 
 constexpr size_t rounded(size_t bytes, size_t to) { return (bytes + to - 1) / to * to; }
 
 }  // namespace
 
-size_t Heap::room() const {
-  size_t free = 0, total = 0;
-  (void)GPU(MemGetInfo)(&free, &total);
-  return std::min(free - std::min(free, kLeftFree), limit_ - taken_);
+// The driver is slow to answer, and the expert cache asks between the steps of a reply.
+size_t Heap::room(std::chrono::seconds oldest) {
+  if (const auto now = std::chrono::steady_clock::now(); !ceiling_ || now - asked_at_ >= oldest) {
+    size_t free = 0, total = 0;
+    (void)GPU(MemGetInfo)(&free, &total);
+    ceiling_ = std::min(taken_ + free - std::min(free, kLeftFree), limit_), asked_at_ = now;
+  }
+  return ceiling_ - taken_;
 }
 
 bool Heap::add_group(size_t bytes, size_t count) {
   const size_t each = rounded(bytes, 256), size = each * (count - 1) + bytes + kSlack;
   const size_t cost = size < kGranule / 2 ? std::bit_ceil(size) : rounded(size, kGranule);
   void* memory = nullptr;
-  if (cost > room() || GPU(Malloc)(&memory, size) != GPU(Success)) return (void)GPU(GetLastError)(), false;
+  if ((cost > room(kFresh) && cost > room({})) || GPU(Malloc)(&memory, size) != GPU(Success))
+    return (void)GPU(GetLastError)(), false;
   taken_ += cost;
   const std::shared_ptr<uint8_t> group(
       static_cast<uint8_t*>(memory), [this, cost](uint8_t* done) { taken_ -= cost, (void)GPU(Free)(done); });
@@ -71,7 +77,27 @@ std::shared_ptr<uint8_t> Heap::owned(size_t bytes) {
 size_t Heap::available() {
   const std::lock_guard lock(mutex_);
   trim();
-  return room();
+  return room(kFresh);
+}
+
+void* Mapped::allocate(size_t bytes) {
+  const std::lock_guard lock(mutex_);
+  void* memory = allocate_mapped(bytes);
+  if (memory) sizes_[reinterpret_cast<uintptr_t>(memory)] = bytes;
+  return memory;
+}
+
+void Mapped::release(void* memory) {
+  const std::lock_guard lock(mutex_);
+  sizes_.erase(reinterpret_cast<uintptr_t>(memory));
+  (void)free_mapped(memory);
+}
+
+bool Mapped::holds(const void* memory) {
+  const std::lock_guard lock(mutex_);
+  const auto address = reinterpret_cast<uintptr_t>(memory);
+  const auto found = sizes_.lower_bound(address);
+  return found != sizes_.end() && address - found->first < found->second;
 }
 
 }  // namespace strata::gpu

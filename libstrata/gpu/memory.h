@@ -1,6 +1,7 @@
 // Memory on the card, and on the host where the card can reach it.
 #pragma once
 
+#include <chrono>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -29,12 +30,13 @@ class Heap {
     size_t bytes;
   };
 
-  size_t room() const;
+  size_t room(std::chrono::seconds oldest);
   bool add_group(size_t bytes, size_t count);
   bool trim();
 
   const size_t limit_;
-  size_t taken_ = 0;
+  size_t taken_ = 0, ceiling_ = 0;
+  std::chrono::steady_clock::time_point asked_at_;
   std::mutex mutex_;
   std::unordered_map<void*, Block> blocks_;
   std::multimap<size_t, void*> spare_;
@@ -47,5 +49,17 @@ inline void* allocate_mapped(size_t bytes) {
   (void)GPU(GetLastError)();
   return nullptr;
 }
+
+// The mapped memory that the engine holds.
+class Mapped {
+ public:
+  void* allocate(size_t bytes);
+  void release(void* memory);
+  bool holds(const void* memory);
+
+ private:
+  std::mutex mutex_;
+  std::map<uintptr_t, size_t, std::greater<>> sizes_;
+};
 
 }  // namespace strata::gpu

@@ -57,6 +57,7 @@ struct Route {
   const uint8_t* matrices[3];
   int expert;
   float weight;
+  bool linked;  // the matrices are in the host's memory
 };
 
 // For each token: out (+)= scale * [sigmoid(gate)] * (each matrix . in), side by side.

@@ -21,7 +21,7 @@ __global__ void route_parts(Product p, int tokens, Route* routes) {
   await_inputs();
   const int token = blockIdx.x * blockDim.x + threadIdx.x, part = token % p.experts;
   const Matrix& m = p.matrices[0];
-  if (token < tokens) routes[token] = {{m.data + size_t(part) * m.rows * m.row_bytes}, part, 1};
+  if (token < tokens) routes[token] = {{m.data + size_t(part) * m.rows * m.row_bytes}, part, 1, false};
 }
 
 Runner prepare_grouped(Product grouped) {

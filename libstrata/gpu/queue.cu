@@ -49,10 +49,16 @@ Prepare* preparer(uint32_t kind) {
   }
 }
 
-// Reading host memory is slow, so one thread does it now and then for the long kernels to see.
+// Reading host memory is slow, so one thread does it now and then for the long kernels to see. Outside a
+// graph it comes first, which also holds the others back until their tables are there.
 __global__ void watch_abort(Batch batch) {
-  await_inputs();
+  await_inputs(true);
   if (threadIdx.x == 0 && *batch.abort) batch.signals->halted = 1;
+}
+
+__global__ void copy_words(uint64_t* to, const uint64_t* from, int count) {
+  const int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < count) to[i] = from[i];
 }
 
 int page_count(const strata_span& span) {
@@ -162,6 +168,16 @@ Step Queue::lay_out(const strata_batch& batch) {
   return {card, stream, tables, 0, 0, int(longest), nullptr, true};
 }
 
+void Queue::fetch(void* to, const void* from, size_t bytes) {
+  if ((reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from) | bytes) % 8 || !transfers)
+    return check(GPU(MemcpyAsync)(to, from, bytes, GPU(MemcpyDefault), stream), "copying");
+  Card in_order = card;
+  in_order.overlaps = false;
+  const Step step{in_order, stream, {}, 0, 0, 0, nullptr, false};
+  step.launch(copy_words, divide_up(bytes / 8, 256), 256, 0, static_cast<uint64_t*>(to),
+              static_cast<const uint64_t*>(from), bytes / 8);
+}
+
 // The staging buffer is free once the copy before has ended, which is long ago unless launches come in a row.
 void Queue::upload(const strata_batch& batch, const Batch& tables) {
   check(GPU(EventSynchronize)(staged_), "starting a step");
@@ -195,8 +211,7 @@ void Queue::upload(const strata_batch& batch, const Batch& tables) {
   }
   staged(tables.chunks)[tables.chunk_count] = {0, 0, -1, -1};
   const size_t bytes = reinterpret_cast<const uint8_t*>(pages) - tables_.memory.get();
-  check(GPU(MemcpyAsync)(tables_.memory.get(), staging_.memory.get(), bytes, GPU(MemcpyDefault), stream),
-        "starting a step");
+  fetch(tables_.memory.get(), staging_.memory.get(), bytes);
   check(GPU(EventRecord)(staged_, stream), "starting a step");
 }
 
@@ -207,7 +222,7 @@ size_t Queue::run_ops(const Run& run, const strata_batch& batch, Step step) {
     step.rows = op.on_outputs ? batch.outputs : batch.rows;
     step.decode_rows = op.on_outputs ? batch.decode_outputs : batch.decode_rows;
     if (step.rows == 0) break;
-    if (step.decode_rows < step.rows && count++ % kOpsBetweenChecks == 0)
+    if ((batch.decode_rows < batch.rows || card.choices.no_graphs) && count++ % kOpsBetweenChecks == 0)
       step.launch(watch_abort, 1, 32, 0, step.batch);
     step.scratch_used = 0;
     op.run(step);

@@ -44,6 +44,8 @@ class Queue {
   void reserve(Run& run, const strata_batch& batch);
   void launch(Run& run, const strata_batch& batch);
   void discard(Run* run);
+  // Copies from mapped memory with a kernel. The copy engine would first finish all that `transfers` holds.
+  void fetch(void* to, const void* from, size_t bytes);
 
   const int index;
   const Card card;
@@ -51,6 +53,7 @@ class Queue {
   std::optional<Stream> transfers;  // made when first used: a further hardware queue can keep a card awake
   Copies pending;                   // for `transfers`, until an event is asked for
   Heap heap;
+  Mapped mapped;
 
  private:
   struct Buffer {

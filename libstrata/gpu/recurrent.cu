@@ -14,6 +14,7 @@ struct Convolution {
 
 // A thread takes a channel. The first blocks each compute a chunk, and the rest each write a span's state.
 // The spans of a sequence are consecutive rows, so only the first one's state is ever read.
+template <int kRows>
 __global__ void convolve(Convolution c, Batch batch) {
   const int channel = blockIdx.y * blockDim.x + threadIdx.x, width = c.out.width,
             history = (c.tap_count - 1) * c.dilation;
@@ -31,28 +32,29 @@ __global__ void convolve(Convolution c, Batch batch) {
   auto input = [&](int at) {
     return (at >= head.row ? c.in[at] : before + ptrdiff_t(at - head.row) * width)[channel];
   };
-  for (int first = chunk.row, end = first + chunk.rows; index < 0 && first < end; first += 8) {
-    Floats totals = {};
+  for (int first = chunk.row + blockIdx.z * kRows, end = chunk.row + chunk.rows; index < 0 && first < end;
+       first += gridDim.z * kRows) {
+    float totals[kRows] = {};
     STRATA_UNROLL_BY(4) for (int k = 0; k < c.tap_count; ++k) {
       const float tap = c.taps[channel * c.tap_count + k];
-      totals = Floats::of([&](int i) {
-        return fmaf(tap, input(smaller(first + i, end - 1) - history + k * c.dilation), totals.lane[i]);
-      });
+      STRATA_UNROLL for (int i = 0; i < kRows; ++i) totals[i] =
+          fmaf(tap, input(smaller(first + i, end - 1) - history + k * c.dilation), totals[i]);
     }
-    STRATA_UNROLL for (int i = 0; i < 8; ++i) {
+    STRATA_UNROLL for (int i = 0; i < kRows; ++i) {
       if (first + i >= end) break;
-      const float total = c.flags & STRATA_SILU ? silu(totals.lane[i]) : totals.lane[i];
+      const float total = c.flags & STRATA_SILU ? silu(totals[i]) : totals[i];
       c.out[first + i][channel] = c.flags & STRATA_ACCUMULATE ? c.out[first + i][channel] + total : total;
     }
   }
   if (index < 0) return;
+  constexpr int kKept = kRows < 4 ? 4 : kRows;
   float* after = reinterpret_cast<float*>(span.state_out + c.state_offset) + channel;
-  const int end = span.row + span.rows;
-  for (int first = (span.tentative ? span.row : end) - history; first < end;
-       first += 8, after += size_t(8) * width) {
-    const Floats kept = Floats::of([&](int i) { return first + i < end ? input(first + i) : 0.0f; });
-    STRATA_UNROLL for (int i = 0; i < 8; ++i) {
-      if (first + i < end) after[size_t(i) * width] = kept.lane[i];
+  const int end = span.row + span.rows, begin = (span.tentative ? span.row : end) - history;
+  for (int first = begin + blockIdx.z * kKept; first < end; first += gridDim.z * kKept) {
+    float kept[kKept];
+    STRATA_UNROLL for (int i = 0; i < kKept; ++i) kept[i] = input(smaller(first + i, end - 1));
+    STRATA_UNROLL for (int i = 0; i < kKept; ++i) {
+      if (first + i < end) after[size_t(first + i - begin) * width] = kept[i];
     }
   }
 }
@@ -196,8 +198,10 @@ Runner prepare_convolve(const strata_op& op, Loader& loader) {
       op.in[0], op.out,         loader.widen(op.weights[0]), int(op.weights[0].columns), int(op.step),
       op.flags, op.state_offset};
   return [c](Step& step) {
-    step.launch(convolve, dim3(step.batch.chunk_count + step.batch.span_count, divide_up(c.out.width, 256)),
-                256, 0, c, step.batch);
+    const bool decoding = step.rows == step.decode_rows;
+    const dim3 grid(step.batch.chunk_count + step.batch.span_count, divide_up(c.out.width, 256),
+                    decoding ? divide_up(step.rows, step.batch.chunk_count) : 1);
+    step.launch(decoding ? convolve<1> : convolve<8>, grid, 256, 0, c, step.batch);
   };
 }
 

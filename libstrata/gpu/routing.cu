@@ -74,7 +74,7 @@ STRATA_INLINE bool place(const Placement& p, const Routes& routes, int row, floa
   int misses = 0;
   bool mails = false;
   for (int i = lane; i < round_up(used, 32); i += 32) {
-    Route route{{}, kNowhere, 0};
+    Route route{{}, kNowhere, 0, false};
     if (i < used && chosen[i] >= 0 && chosen[i] < float(p.experts)) {
       route.expert = int(chosen[i]), route.weight = chosen[used + i];
       STRATA_UNROLL for (int m = 0; m < 3; ++m) route.matrices[m] = p.slots[3 * route.expert + m];
@@ -84,9 +84,8 @@ STRATA_INLINE bool place(const Placement& p, const Routes& routes, int row, floa
     const uint32_t all_missed = wave_vote(missed);
     const int before = misses + __popc(all_missed & ((1u << lane) - 1));
     misses += __popc(all_missed);
-    const bool linked =
-        missed && int(share * float(before + 2)) > (before ? int(share * float(before + 1)) : 0);
-    if (linked) {
+    route.linked = missed && int(share * float(before + 2)) > (before ? int(share * float(before + 1)) : 0);
+    if (route.linked) {
       STRATA_UNROLL for (int m = 0; m < 3; ++m) route.matrices[m] =
           p.on_host[m] + route.expert * p.strides[m];
     } else if (missed) {
@@ -95,7 +94,7 @@ STRATA_INLINE bool place(const Placement& p, const Routes& routes, int row, floa
     mails |= wave_vote(route.expert == kOnHost) != 0;
     if (i >= used) continue;
     routes.of(row)[i] = route;
-    if (route.expert != kOnHost) chosen[i] = linked ? -2 : -1;
+    if (route.expert != kOnHost) chosen[i] = route.linked ? -2 : -1;
   }
   if (lane == 0 && routes.count(row) > used) routes.of(row)[used] = p.shared;
   return mails;
