@@ -17,10 +17,11 @@ from typing import Any
 import synthetic_flash_next
 import synthetic_qwen35moe
 from common import HERE, Row, print_table, timed
-from gpu_profile import profile
+from gpu_profile import overlap, profile
 from gpu_rates import Watch, forced_rate, hits, prefill_rate, random_ids, sampled, window_ms
 
 import strata
+from strata._cli.bench import LONG_PROMPTS, LONG_REPLY, blank_figure, draw
 
 
 class Bench:
@@ -96,33 +97,50 @@ def uniform(b: Bench) -> Iterator[Row]:
         yield b.decode("24 GiB, uniform", 70, 110)
         yield b.prefill("24 GiB, uniform", 4096, 4300, 7000)
         yield b.prefill("24 GiB, uniform", 22000, 8000, 16000)
+        if b.arguments.long:
+            yield from long_prompts(b)
         yield from b.memory("24 GiB, uniform", 24, 56)
-        with b.watch.paused:  # its own work would count
-            time.sleep(1)
-            spent = time.process_time()
-            busy = max(time.sleep(2) or b.watch.busy() for _ in range(5))
-            spent = time.process_time() - spent
-        yield Row(
-            "24 GiB: CPU while idle for 10 s", [10 * spent], "%", 1, at_most=True, note=f"GPU {busy}% busy"
-        )
+        yield idle(b)
 
 
-def long(b: Bench) -> Iterator[Row]:
-    with b.open(b.file(), vram="24GiB") as model:
-        prefill_rate(model, 4096)
-        rates = {}
-        for length in (22_000, 239_000, 262_000):
-            if length == 262_000 and not b.arguments.whole_context:
-                continue
-            prompt = random_ids(model, length)
-            prefill = length / timed(lambda prompt=prompt: model.generate(prompt, max_tokens=1, decoder=None))
-            yield Row(f"24 GiB, uniform: prefill {length:,}", [prefill], "")
-            row = b.decode(f"24 GiB, uniform, at {length:,}", after=prompt, steps=142)
-            rates[length] = prefill, sorted(row.samples)[len(row.samples) // 2]
-            yield row
-        for stage, short, far in zip(("prefill", "decode"), rates[22_000], rates[239_000], strict=True):
-            yield Row(f"24 GiB, uniform: {stage} at 239K against 22K", [far / short], "x", 0.75, 0.95)
-        yield from b.memory("24 GiB, long", 24, 56)
+def idle(b: Bench) -> Row:
+    with b.watch.paused:  # its own work would count
+        time.sleep(1)
+        spent = time.process_time()
+        busy = max(time.sleep(2) or b.watch.busy() for _ in range(5))
+        spent = time.process_time() - spent
+    return Row(
+        "24 GiB: CPU while idle for 10 s", [10 * spent], "%", 1, at_most=True, note=f"GPU {busy}% busy"
+    )
+
+
+def long_prompts(b: Bench) -> Iterator[Row]:
+    """Each is read cold, once, and 256 tokens follow it. The last goes on to fill the context."""
+    model, rates = b.model, {}
+
+    def read(prompt: list[int]) -> float:
+        return len(prompt) / timed(lambda: model.generate(prompt, max_tokens=1, decoder=None))
+
+    def reply(prompt: list[int]) -> Row:
+        name = f"24 GiB, uniform: decode at {len(prompt):,}"
+        return b.row(name, lambda: forced_rate(model, LONG_REPLY, after=prompt), "", warm=False)
+
+    for length in LONG_PROMPTS:
+        rates[f"prefill {length}"] = read(prompt := random_ids(model, length))
+        yield Row(f"24 GiB, uniform: cold prompt of {length:,}", [rates[f"prefill {length}"]], "")
+        yield (row := reply(prompt))
+        rates[f"decode {length}"] = row.samples[0]
+    for stage in ("prefill", "decode"):
+        ratio = rates[f"{stage} 239000"] / rates[f"{stage} 22000"]
+        yield Row(f"24 GiB, uniform: {stage} at 239K against 22K", [ratio], "x", 0.75, 0.95)
+    draw(
+        figure := blank_figure(),
+        f"Synthetic Flash-Next, uniform routing, in 24 GiB of an {b.watch.name}",
+        rates,
+    )
+    figure.savefig(b.arguments.long)
+    read(prompt := prompt + random_ids(model, model.context - len(prompt) - LONG_REPLY - 2))
+    yield reply(prompt)
 
 
 def skewed(b: Bench) -> Iterator[Row]:
@@ -197,7 +215,10 @@ def two_cards(b: Bench) -> Iterator[Row]:
             forced_rate(model, 256)
             yield (row := b.decode(f"{name}, skew 0.5"))
             rates.append(row.samples)
-            yield b.prefill(f"{name}, skew 0.5", 40_000)
+            yield b.row(f"{name}: prefill 40,000", lambda: prefill_rate(model, 40_000), "", warm=False)
+            if isinstance(device, list):
+                share = overlap(lambda: prefill_rate(model, 40_000))
+                yield Row(f"{name}: time in which both compute that prompt", [100 * share], "%")
     yield Row(
         "two devices against one: decode", [two / one for one, two in zip(*rates, strict=True)], "x", 0.9
     )
@@ -209,7 +230,7 @@ def qwen(b: Bench) -> Iterator[Row]:
     yield from brief(b, "Qwen3.6-35B-A3B, 12 GiB, skew 0.5", path, vram="12GiB")
 
 
-PARTS = [resident, uniform, long, skewed, small, two_cards, qwen, little_ram, full_table]
+PARTS = [resident, uniform, skewed, small, two_cards, qwen, little_ram, full_table]
 
 
 def main() -> None:
@@ -221,7 +242,9 @@ def main() -> None:
     add("--disk", help="a folder on a real disk (default: the temporary one)")
     add("--rounds", type=int, default=3)
     add("--layers", type=int, help="fewer than the model has, for a quick look")
-    add("--whole-context", action="store_true", help="`long` goes on to 262,144 tokens")
+    add(
+        "--long", metavar="PLOT", help="`uniform` goes on to 262,144 tokens, and draws its rates in this file"
+    )
     add("--profile", nargs="*", default=[], metavar="WORDS", help="profile the rows whose names hold these")
     arguments = parser.parse_args()
     if "check" in arguments.parts:

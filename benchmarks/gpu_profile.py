@@ -6,10 +6,10 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 
-def profile(title: str, work: Callable[[], object], lines: int = 22) -> None:
-    """Kernels overlap, so each is charged with the time from the end of the one before to its own."""
+def trace(work: Callable[[], object]) -> list[dict[str, Any]]:
     import torch.profiler
 
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as recorder:
@@ -17,7 +17,21 @@ def profile(title: str, work: Callable[[], object], lines: int = 22) -> None:
     with tempfile.TemporaryDirectory() as folder:
         recorder.export_chrome_trace(f"{folder}/trace.json")
         events = json.loads(Path(folder, "trace.json").read_text())["traceEvents"]
-    events = [event for event in events if event.get("cat") in ("kernel", "gpu_memcpy")]
+    return [event for event in events if event.get("cat") in ("kernel", "gpu_memcpy")]
+
+
+def overlap(work: Callable[[], object]) -> float:
+    """Of the stretches of 50 ms in which any kernel starts, the share in which those of two queues do."""
+    queues = defaultdict(set)
+    for event in trace(work):
+        if event["cat"] == "kernel":
+            queues[event["ts"] // 50_000].add(event["args"]["stream"])
+    return sum(len(each) > 1 for each in queues.values()) / len(queues)
+
+
+def profile(title: str, work: Callable[[], object], lines: int = 22) -> None:
+    """Kernels overlap, so each is charged with the time from the end of the one before to its own."""
+    events = trace(work)
     spent, last_end = defaultdict(list), min(event["ts"] for event in events)
     for event in sorted(events, key=lambda event: event["ts"] + event["dur"]):
         name = re.sub(r"void |strata::gpu::|\(anonymous namespace\)::", "", event["name"]).split("(")[0]

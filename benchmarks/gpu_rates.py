@@ -97,6 +97,7 @@ class Watch(threading.Thread):
         super().__init__(daemon=True)
         pynvml.nvmlInit()
         self._nvml, self._card = pynvml, pynvml.nvmlDeviceGetHandleByIndex(0)
+        self.name = pynvml.nvmlDeviceGetName(self._card)
         self.paused = threading.Lock()
         self.reset()
         self.start()

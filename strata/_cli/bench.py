@@ -91,16 +91,21 @@ def long_rates(model: strata.Model, arguments: Namespace) -> Iterator[tuple[str,
         yield f"decode at {length}", statistics.median(run.decode_rate for run in runs)
 
 
-def empty_plot(arguments: Namespace) -> Any:
-    """Made before the measuring, which may take an hour."""
-    if arguments.long is None or arguments.plot.suffix not in (".svg", ".png"):
-        raise ValueError("--plot needs --long, and a file that ends in .svg or .png")
+def blank_figure() -> Any:
     try:
         from matplotlib.figure import Figure
     except ImportError:
         raise ValueError("--plot needs matplotlib: pip install 'strata-llm[plot]'") from None
-    arguments.plot.touch()
     return Figure(figsize=(9, 3.2), layout="constrained")
+
+
+def empty_plot(arguments: Namespace) -> Any:
+    """Made before the measuring, which may take an hour."""
+    if arguments.long is None or arguments.plot.suffix not in (".svg", ".png"):
+        raise ValueError("--plot needs --long, and a file that ends in .svg or .png")
+    figure = blank_figure()
+    arguments.plot.touch()
+    return figure
 
 
 def draw(figure: Any, title: str, rates: dict[str, float]) -> None:
