@@ -49,6 +49,15 @@ def test_the_kl_limit_holds_with_offload(library, mini_path):
         assert kl.decode_kl(engine, [text.first(40)]) < kl.CPU_LIMITS["mini"]
 
 
+@pytest.mark.parametrize("options", ["", "no-graphs"])
+def test_misses_are_served_while_the_launch_queue_is_full(build_shim, mini_path, options):
+    """Steps this short go through the mailbox, and are launched kernel by kernel."""
+    device = holding(Device(str(build_shim("RDNA3")), options=options), 0)
+    with strata.Model(mini_path, device=device, context=64) as model:
+        assert len(model.generate([5, 6, 7], max_tokens=3, decoder=None).tokens) == 3
+        assert model.stats.cpu_routes
+
+
 @pytest.mark.parametrize("name", ["project, mixed formats", "experts, quantized"])
 def test_launch_shapes_change_no_bit(build_shim, name):
     device, case = Device(str(build_shim("RDNA3"))), cases()[name]

@@ -77,7 +77,7 @@ strata_status copy(void* self, uint32_t queue, uint32_t direction, void* to, con
 struct DestroyEvent {
   void operator()(GPU(Event_t) event) const { (void)GPU(EventDestroy)(event); }
 };
-using Event = std::unique_ptr<std::remove_pointer_t<GPU(Event_t)>, DestroyEvent>;
+using OwnedEvent = std::unique_ptr<std::remove_pointer_t<GPU(Event_t)>, DestroyEvent>;
 
 strata_status record(void* self, uint32_t queue, uint64_t* event, strata_error* error) {
   return with_queue(self, error, [&](Queue& q) {
@@ -87,7 +87,7 @@ strata_status record(void* self, uint32_t queue, uint64_t* event, strata_error* 
     if (queue == STRATA_TRANSFER_QUEUE) std::exchange(q.pending, {}).queue_on(stream);
     GPU(Event_t) made;
     check(GPU(EventCreateWithFlags)(&made, GPU(EventDisableTiming)), "marking its queue");
-    Event owned(made);
+    OwnedEvent owned(made);
     check(GPU(EventRecord)(made, stream), "marking its queue");
     *event = reinterpret_cast<uint64_t>(owned.release());
   });
@@ -97,7 +97,7 @@ strata_status record(void* self, uint32_t queue, uint64_t* event, strata_error* 
 strata_status wait(void* self, uint64_t event, uint32_t timeout_us, int32_t* reached, strata_error* error) {
   return with_queue(self, error, [&](Queue&) {
     const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(timeout_us);
-    Event owned(reinterpret_cast<GPU(Event_t)>(event));
+    OwnedEvent owned(reinterpret_cast<GPU(Event_t)>(event));
     GPU(Error_t) result;
     while ((result = GPU(EventQuery)(owned.get())) == GPU(ErrorNotReady)) {
       if (std::chrono::steady_clock::now() >= deadline) return void(owned.release());

@@ -6,7 +6,8 @@
 namespace strata::gpu {
 namespace {
 
-constexpr size_t kMostGraphs = 64, kOpsBetweenChecks = 48;
+constexpr size_t kMostGraphs = 64, kOpsBetweenChecks = 48, kOpsPastMail = 8;
+constexpr std::chrono::seconds kPatience{60};
 
 Prepare* preparer(uint32_t kind) {
   switch (kind) {
@@ -65,6 +66,19 @@ int page_count(const strata_span& span) {
   return span.pages ? divide_up(span.position + span.rows, STRATA_PAGE_TOKENS) : 0;
 }
 
+void serve_until(const Event& event, const strata_batch& batch) {
+  const auto deadline = std::chrono::steady_clock::now() + kPatience;
+  GPU(Error_t) result;
+  while ((result = GPU(EventQuery)(event)) == GPU(ErrorNotReady)) {
+    strata_error error;
+    if (const strata_status status = batch.serve_mailbox(&batch, &error))
+      throw Failure(status, error.message);
+    if (std::chrono::steady_clock::now() > deadline)
+      throw Failure(STRATA_BACKEND_FAILED, "the GPU did not finish a layer in time");
+  }
+  check(result, "computing");
+}
+
 // What a captured graph depends on.
 std::array<int, 5> shape_of(const strata_batch& batch, const Step& step) {
   return {int(batch.rows), int(batch.outputs), step.batch.span_count, step.batch.chunk_count, step.longest};
@@ -73,11 +87,7 @@ std::array<int, 5> shape_of(const strata_batch& batch, const Step& step) {
 }  // namespace
 
 Queue::Queue(int index, size_t memory_limit, const char* options)
-    : index(index), card(describe_card(index, options)), heap(memory_limit) {
-  check(GPU(EventCreateWithFlags)(&staged_, GPU(EventDisableTiming)), "starting");
-}
-
-Queue::~Queue() { (void)GPU(EventDestroy)(staged_); }
+    : index(index), card(describe_card(index, options)), heap(memory_limit) {}
 
 bool Queue::supports(const strata_op& op) {
   switch (op.kind) {
@@ -115,7 +125,10 @@ std::unique_ptr<Run> Queue::prepare(std::span<const strata_op> ops) {
   for (Loader loader{card, widen, ops}; !loader.following.empty();) {
     const strata_op& op = loader.following[0];
     loader.absorb();
-    run->ops.push_back({preparer(op.kind)(op, loader), (op.flags & STRATA_ON_OUTPUTS) != 0});
+    Runner runner = preparer(op.kind)(op, loader);
+    const bool mails =
+        std::any_of(&op, loader.following.data(), [](const strata_op& o) { return o.offload; });
+    run->ops.push_back({std::move(runner), (op.flags & STRATA_ON_OUTPUTS) != 0, mails});
   }
   check(GPU(StreamSynchronize)(stream), "loading");
   return run;
@@ -215,9 +228,10 @@ void Queue::upload(const strata_batch& batch, const Batch& tables) {
   check(GPU(EventRecord)(staged_, stream), "starting a step");
 }
 
-// Returns the scratch that the ops need.
-size_t Queue::run_ops(const Run& run, const strata_batch& batch, Step step) {
-  size_t most = 0, count = 0;
+// Returns the scratch that the ops need. A launch blocks while the runtime's queue is full, and a card that
+// waits for its mail would never empty it. So `paced` launches go only a few ops past one that may mail.
+size_t Queue::run_ops(const Run& run, const strata_batch& batch, Step step, bool paced) {
+  size_t most = 0, count = 0, since_mail = 0;
   for (const Run::Op& op : run.ops) {
     step.rows = op.on_outputs ? batch.outputs : batch.rows;
     step.decode_rows = op.on_outputs ? batch.decode_outputs : batch.decode_rows;
@@ -227,6 +241,8 @@ size_t Queue::run_ops(const Run& run, const strata_batch& batch, Step step) {
     step.scratch_used = 0;
     op.run(step);
     most = std::max(most, step.scratch_used);
+    if (since_mail && (op.mails || since_mail++ == kOpsPastMail)) serve_until(mailed_, batch), since_mail = 0;
+    if (paced && op.mails) check(GPU(EventRecord)(mailed_, stream), "marking its queue"), since_mail = 1;
   }
   return most;
 }
@@ -263,7 +279,7 @@ void Queue::launch(Run& run, const strata_batch& batch) {
   upload(batch, step.batch);
   const bool decoding = batch.rows == batch.decode_rows;
   step.scratch = (decoding ? decode_scratch_ : prompt_scratch_).memory.get(), step.measuring = false;
-  if (!decoding || card.choices.no_graphs) return void(run_ops(run, batch, step));
+  if (!decoding || card.choices.no_graphs) return void(run_ops(run, batch, step, true));
   if (run.epoch != epoch_ || !run.graphs.contains(shape_of(batch, step))) capture(run, batch, step);
   check(GPU(GraphLaunch)(run.graphs[shape_of(batch, step)].get(), stream), "starting a step");
 }

@@ -13,7 +13,7 @@ namespace strata::gpu {
 struct Run {
   struct Op {
     Runner run;
-    bool on_outputs;
+    bool on_outputs, mails;
   };
   std::vector<Op> ops;
   std::vector<std::shared_ptr<uint8_t>> widened;
@@ -34,10 +34,20 @@ class Stream {
   GPU(Stream_t) stream_;
 };
 
+class Event {
+ public:
+  Event() { check(GPU(EventCreateWithFlags)(&event_, GPU(EventDisableTiming)), "starting"); }
+  ~Event() { (void)GPU(EventDestroy)(event_); }
+  Event(const Event&) = delete;
+  operator GPU(Event_t)() const { return event_; }
+
+ private:
+  GPU(Event_t) event_;
+};
+
 class Queue {
  public:
   Queue(int index, size_t memory_limit, const char* options);
-  ~Queue();
 
   static bool supports(const strata_op& op);
   std::unique_ptr<Run> prepare(std::span<const strata_op> ops);
@@ -64,12 +74,12 @@ class Queue {
   void grow(Buffer& buffer, size_t bytes);
   Step lay_out(const strata_batch& batch);
   void upload(const strata_batch& batch, const Batch& tables);
-  size_t run_ops(const Run& run, const strata_batch& batch, Step step);
+  size_t run_ops(const Run& run, const strata_batch& batch, Step step, bool paced = false);
   void capture(Run& run, const strata_batch& batch, const Step& step);
 
   Buffer decode_scratch_, prompt_scratch_, tables_, staging_;
   std::shared_ptr<uint8_t> ticket_;
-  GPU(Event_t) staged_ = nullptr;
+  const Event staged_, mailed_;
   uint64_t epoch_ = 1;  // rises when a buffer that graphs use moves
 };
 

@@ -47,7 +47,7 @@ typedef struct strata_batch {
   void* engine;
   /* For a backend on host memory: the CPU backend computes the run's op at this index, for this step. */
   strata_status (*run_on_cpu)(const struct strata_batch* batch, uint32_t index, strata_error* error);
-  /* For a backend that finishes its work inside `launch`: answers now what it has posted to its mailbox.
+  /* For a backend that waits for its work inside `launch`: answers now what it has posted to its mailbox.
    * Otherwise the host answers only while it waits for an event. */
   strata_status (*serve_mailbox)(const struct strata_batch* batch, strata_error* error);
 } strata_batch;

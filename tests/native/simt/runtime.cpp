@@ -11,14 +11,18 @@ thread_local int current_card = 0;
 
 size_t shared_bytes_of(int card) { return size_t(card ? 227 : 64) << 10; }
 
-// A hardware queue, which works strictly in order.
+// A hardware queue, which works strictly in order. As on a card, a launch blocks while it is full; it is so
+// short that a model of four layers fills it. Copies do not count, as the engine bounds those itself.
 class Queue {
  public:
+  static constexpr size_t kDepth = 64;
+
   ~Queue() { push(nullptr), worker_.join(); }
 
-  void push(Task task) {
-    const std::lock_guard lock(mutex_);
-    tasks_.push_back(std::move(task));
+  void push(Task task, bool launch = false) {
+    std::unique_lock lock(mutex_);
+    drained_.wait(lock, [&] { return launches_ + launch <= kDepth; });
+    tasks_.emplace_back(std::move(task), launch), launches_ += launch;
     changed_.notify_one();
   }
 
@@ -26,16 +30,17 @@ class Queue {
   void serve() {
     for (std::unique_lock lock(mutex_);; lock.lock()) {
       changed_.wait(lock, [&] { return !tasks_.empty(); });
-      const Task task = std::move(tasks_.front());
-      tasks_.pop_front(), lock.unlock();
+      const auto [task, launch] = std::move(tasks_.front());
+      tasks_.pop_front(), launches_ -= launch, drained_.notify_all(), lock.unlock();
       if (!task) return;
       task();
     }
   }
 
   std::mutex mutex_;
-  std::condition_variable changed_;
-  std::deque<Task> tasks_;  // an empty one ends the thread
+  std::condition_variable changed_, drained_;
+  std::deque<std::pair<Task, bool>> tasks_;  // an empty one ends the thread
+  size_t launches_ = 0;
   std::thread worker_{&Queue::serve, this};
 };
 
@@ -56,8 +61,9 @@ struct Stream {
   Graph* capture = nullptr;
 };
 
-void submit(Stream* stream, Task task) {
-  stream->capture ? stream->capture->push_back(std::move(task)) : stream->queue->push(std::move(task));
+void submit(Stream* stream, Task task, bool launch) {
+  stream->capture ? stream->capture->push_back(std::move(task))
+                  : stream->queue->push(std::move(task), launch);
 }
 
 void check_shared(size_t bytes) {
@@ -133,6 +139,8 @@ hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t* graph) {
 }
 
 hipError_t hipGraphLaunch(hipGraphExec_t graph, hipStream_t stream) {
-  for (const simt::Task& kernel : *graph) simt::submit(stream, kernel);
+  simt::submit(stream, [kernels = *graph] {
+    for (const simt::Task& kernel : kernels) kernel();
+  });
   return hipSuccess;
 }

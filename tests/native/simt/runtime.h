@@ -9,7 +9,7 @@ namespace simt {
 struct Stream;
 using Task = std::function<void()>;
 using Graph = std::vector<Task>;
-void submit(Stream* stream, Task task);
+void submit(Stream* stream, Task task, bool launch = false);
 void check_shared(size_t bytes);
 
 }  // namespace simt
@@ -79,5 +79,5 @@ template <class... Arguments>
 void hipLaunchKernelGGL(void (*kernel)(Arguments...), dim3 grid, dim3 block, size_t shared,
                         hipStream_t stream, Arguments... arguments) {
   simt::check_shared(shared);
-  simt::submit(stream, [=] { simt::run(grid, block, shared, [&] { kernel(arguments...); }); });
+  simt::submit(stream, [=] { simt::run(grid, block, shared, [&] { kernel(arguments...); }); }, true);
 }
