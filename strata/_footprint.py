@@ -1,6 +1,7 @@
 """The memory that a stretch of a program takes."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 
 from strata._compiling import CompiledProgram
 from strata._engine import PAGE_TOKENS
@@ -68,16 +69,19 @@ class Ruler:
         )
 
     def cut(self, share: float) -> int:
-        """The op before which lies this share of the weights, as nearly as layers allow."""
-        total, before, cuts = (
-            sum(_bytes(w) for op in self.ops if op.kind != "ngram_embed" for w in op.weights),
-            0,
-            {},
-        )
-        together = False  # the ops from here on share state with the draft head, or see only some rows
-        for i, op in enumerate(self.ops):
-            together = together or op.kind == "gather" or bool(op.parameters.get("state"))
-            if op.kind == "norm" and not together:
-                cuts[i] = abs(before - share * total)
-            before += sum(map(_bytes, op.weights)) * (op.kind != "ngram_embed")
+        """The op before which lies this share of the weights, as nearly as layers allow.
+
+        It reads the residual, so that little else has to cross, and parts no ops that share state.
+        """
+        sizes = (sum(map(_bytes, op.weights)) * (op.kind != "ngram_embed") for op in self.ops)
+        before = [0, *accumulate(sizes)]
+        last_users = {op.parameters.get("state"): i for i, op in enumerate(self.ops)}
+        end = next((i for i, op in enumerate(self.ops) if op.kind == "gather"), 0)
+        residual = next((op.inputs[0] for op in self.ops if op.kind == "norm"), None)
+        cuts, shared_until = {}, -1
+        for i, op in enumerate(self.ops[:end]):
+            if op.kind == "norm" and op.inputs[0] == residual and i > shared_until:
+                cuts[i] = abs(before[i] - share * before[-1])
+            if state := op.parameters.get("state"):
+                shared_until = max(shared_until, last_users[state])
         return min(cuts, key=cuts.__getitem__, default=0)

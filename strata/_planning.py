@@ -157,13 +157,13 @@ def _share_out(ruler: Ruler, devices: Sequence[Found]) -> list[_Card]:
 def plan_cards(ruler: Ruler, limits: Limits, devices: Sequence[Found]) -> tuple[Plan, dict[str, Any]]:
     """The plan, and the arguments of `Engine` that carry it out."""
     need, cards = ruler.measure(), _share_out(ruler, devices)
-    rows = min(
-        min(card.rows(limits.context, len(cards) == 1) for card in cards), max(limits.context, FEWEST_ROWS)
-    )
     shared_with_cards = sum(card.budget for card in cards if card.found.info.integrated)
     ram = max(0, min(int(0.9 * limits.ram), limits.free_ram) - shared_with_cards)
     # Rows cross to the host and back for misses, and between cards.
-    host_buffers = rows * need.row // 8 + OUTPUTS * need.output
+    host_row = need.row // 8
+    rows = min(limits.context, *(card.rows(limits.context, len(cards) == 1) for card in cards))
+    rows = max(FEWEST_ROWS, min(rows, ram // 4 // host_row // FEWEST_ROWS * FEWEST_ROWS))
+    host_buffers = rows * host_row + OUTPUTS * need.output
     page_rooms = [max(card.page_room(rows), card.need.page) for card in cards]
     pages_on_cards = min(room // max(card.need.page, 1) for card, room in zip(cards, page_rooms, strict=True))
     state_room = need.state(pages_on_cards * PAGE_TOKENS) + max(0, ram - host_buffers) // 2
@@ -190,7 +190,7 @@ def plan_cards(ruler: Ruler, limits: Limits, devices: Sequence[Found]) -> tuple[
     if missing:
         notes.append(
             f"With the context full, {1 - missing / need.experts:.0%} of the experts are resident. "
-            "Shorter contexts, and replies, leave room for more."
+            "The others take the room of unused KV, and of the buffers between prompts."
         )
     if on_disk:
         notes.append("Some experts are read from disk as they are needed, which is slow: more RAM helps.")

@@ -209,6 +209,15 @@ def test_experts_that_a_device_lacks_run_on_the_host(path_of, name):
 
 
 @each_family
+def test_two_devices_share_a_family_s_layers(path_of, name):
+    devices = [Device(StandIn()), Device(StandIn())]
+    with strata.Model(path_of(name), device=devices, kv="f16", context=256, mtp="auto") as model:
+        first, second = (kinds["norm"] for kinds in list(model.plan.ops.values())[:2])
+        assert first > second / 4
+        assert mean_kl(LOGITS[name], model.logits(seeded.prompt(name))) < LIMIT
+
+
+@each_family
 @pytest.mark.parametrize("format", ["F32", "Q8_0"])
 def test_drafts_forks_and_saved_sessions_change_no_reply(path_of, name, format, tmp_path):
     options = {"max_tokens": 12, "temperature": 0, "logit_bias": {tiny.END: -100}}
