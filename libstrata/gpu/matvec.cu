@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(kMostThreads, kTokens == 1 ? 4 : 2)
   const Intake intake(linked);
   STRATA_UNROLL_BY(1)
   for (int s = 0; s < streams; ++s)
-      intake.request(shared_memory() + s * pitch, stretch(s) - skew(s), round_up(skew(s) + bytes, 16));
+    intake.request(shared_memory() + s * pitch, stretch(s) - skew(s), round_up(skew(s) + bytes, 16));
   intake.close();
   RowPair rows;
   STRATA_UNROLL for (int r = 0; r < kRows; ++r) {

@@ -4,6 +4,7 @@
 // multiplies it by eight tokens at a time on the matrix unit. A row that is too long for one block is split
 // among several, and the last to finish adds their parts in a fixed order.
 #include "gpu/product.h"
+#include "gpu/vendor/intake.h"
 #include "gpu/vendor/tile.h"
 #include "quant/decode.h"
 
@@ -53,6 +54,7 @@ __global__ void __launch_bounds__(kTeams* kTeamLanes, kTeamLanes == 32 ? 3 : 1)
       }
     }
   });
+  STRATA_UNROLL for (int i = 0; i < 2; ++i) warm(p.ahead[i].data, p.ahead[i].bytes);
   await_inputs(true);
 
   auto each_result = [&](int count, auto visit) {

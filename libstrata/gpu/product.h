@@ -76,6 +76,10 @@ struct Product {
   int experts;
 
   // For decode rows alone:
+  struct Stretch {
+    const uint8_t* data;
+    uint32_t bytes;
+  } ahead[2];               // of the weights that a later product reads
   bool routes_settled;      // before the last kernel began
   uint8_t* quantized_rows;  // null, or each row's input as an Input
   bool shared_route;        // each row's last route is an expert whose formats are those of matrices 2 and 3

@@ -5,6 +5,8 @@
 namespace strata::gpu {
 namespace {
 
+constexpr size_t kWarmedBytes = 8 << 20;
+
 Tokens parts_of(const strata_view& view, int parts) {
   return {view.data, parts, int(view.stride), int(view.width) / parts};
 }
@@ -22,6 +24,21 @@ __global__ void route_parts(Product p, int tokens, Route* routes) {
   const int token = blockIdx.x * blockDim.x + threadIdx.x, part = token % p.experts;
   const Matrix& m = p.matrices[0];
   if (token < tokens) routes[token] = {{m.data + size_t(part) * m.rows * m.row_bytes}, part, 1, false};
+}
+
+// A narrow product leaves the memory idle, so it fetches the first of the next quantized weights meanwhile.
+void look_ahead(Product& p, const Loader& loader) {
+  const auto op = std::ranges::find_if(loader.following, [](const strata_op& o) {
+    return o.offload || ((o.kind == STRATA_OP_PROJECT || o.kind == STRATA_OP_EXPERTS) &&
+                         quant::is_quantized(o.weights[0].format));
+  });
+  if (op == loader.following.end() || op->offload) return;
+  const Product next = product_of(*op, 0, 1);
+  size_t left = kWarmedBytes;
+  for (int i = 0; i < next.matrix_count; left -= p.ahead[i++].bytes) {
+    const Matrix& m = next.matrices[i];
+    p.ahead[i] = {m.data, uint32_t(std::min(size_t(m.rows) * m.row_bytes, left))};
+  }
 }
 
 Runner prepare_grouped(Product grouped) {
@@ -68,6 +85,7 @@ Runner prepare_project(const strata_op& op, Loader& loader) {
       next->out.buffer != op.in[0].buffer) {
     p.silu_out = next->out;
     loader.absorb();
+    look_ahead(p, loader);
   }
   return [p](Step& step) { multiply_decode(step, p), multiply_prompt(step, p); };
 }

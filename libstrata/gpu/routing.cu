@@ -4,6 +4,8 @@
 namespace strata::gpu {
 namespace {
 
+constexpr int kKeysAtOnce = 16;
+
 struct Choice {
   explicit Choice(View routes) : out(routes) {}
   Choice(const strata_op& op, const float* bias)
@@ -31,37 +33,64 @@ struct Placement {
   View input, mailed_input, mailed_routes;
 };
 
-// A wave picks a row's best experts one after another. A lane sees only its own keys.
-STRATA_INLINE void choose(const Choice& c, int row, uint32_t* keys, float* chosen) {
-  const int lane = threadIdx.x, used = c.out.width / 2;
-  uint32_t own = 0, own_expert = 0;  // keys are scores as integers in the same order, and 0 once taken
-  auto each_key = [&](auto key) {
-    for (int first = lane; first < c.scores.width; first += 16 * 32) {
-      uint32_t found[16];
-      STRATA_UNROLL for (int n = 0; n < 16; ++n) found[n] =
-          first + 32 * n < c.scores.width ? key(first + 32 * n) : 0;
-      STRATA_UNROLL for (int n = 0; n < 16; ++n) {
-        keys[first + 32 * n] = found[n];
-        if (found[n] > own) own = found[n], own_expert = first + 32 * n;
-      }
-    }
-  };
-  each_key([&](int e) {
+struct Candidate {
+  uint32_t key, expert;  // a key is a score as an integer in the same order, and never 0
+};
+
+STRATA_INLINE float score_of(uint32_t key) { return bits_as<float>(key >> 31 ? key ^ 1u << 31 : ~key); }
+
+// A key that at least `count` lanes reach.
+STRATA_INLINE uint32_t reached_by(int count, uint32_t own) {
+  int above = 0;
+  STRATA_UNROLL for (int lane = 0; lane < 32; ++lane) above += shuffle(own, lane) > own;
+  return count > 32 ? 1 : ~wave_largest(above < count ? ~own : 0);
+}
+
+// A wave picks a row's best experts. Few reach the bar that the lanes' own best ones set, and each of those
+// counts the ones that beat it.
+STRATA_INLINE void choose(const Choice& c, int row, float* chosen) {
+  const int lane = threadIdx.x, used = c.out.width / 2, width = round_up(c.scores.width, kKeysAtOnce * 32);
+  uint32_t* keys = reinterpret_cast<uint32_t*>(chosen + 2 * used);
+  Candidate* candidates = reinterpret_cast<Candidate*>(keys + width);
+  auto key_of = [&](int e) {
     const float rank = c.sigmoids ? sigmoid(c.scores[row][e]) : c.scores[row][e];
     const uint32_t bits = bits_as<uint32_t>(rank + (c.bias ? c.bias[e] : 0.0f));
     return bits == ~0u ? 1 : bits >> 31 ? ~bits : bits | 1u << 31;
-  });
-  float top = 0, total = c.sigmoids ? 1e-20f : 0;
-  for (int i = 0; i < used; ++i) {
-    const uint32_t best = wave_largest(own), expert = ~wave_largest(own == best ? ~own_expert : 0);
-    const float score = bits_as<float>(best >> 31 ? best ^ 1u << 31 : ~best);
-    top = i ? top : score;
-    const float weight = c.sigmoids ? sigmoid(c.scores[row][expert]) : expf(score - top);
-    total += weight;
-    if (i % 32 == lane) chosen[i] = float(expert), chosen[used + i] = weight;
-    if (int(expert % 32) == lane && i + 1 < used)
-      keys[expert] = own = 0, each_key([&](int e) { return keys[e]; });
+  };
+  uint32_t own = 0, found[kKeysAtOnce];
+  for (int first = lane; first < width; first += kKeysAtOnce * 32) {
+    STRATA_UNROLL for (int n = 0; n < kKeysAtOnce; ++n) found[n] =
+        first + 32 * n < c.scores.width ? key_of(first + 32 * n) : 0;
+    STRATA_UNROLL for (int n = 0; n < kKeysAtOnce; ++n) {
+      keys[first + 32 * n] = found[n];
+      if (found[n] > own) own = found[n];
+    }
   }
+  const uint32_t bar = reached_by(used, own);
+  const float top = score_of(wave_largest(own));
+  int count = 0;
+  for (int first = lane; first < width; first += kKeysAtOnce * 32) {
+    STRATA_UNROLL for (int n = 0; n < kKeysAtOnce; ++n) found[n] = keys[first + 32 * n];
+    STRATA_UNROLL for (int n = 0; n < kKeysAtOnce; ++n) {
+      const uint32_t reaching = wave_vote(found[n] >= bar);
+      if (found[n] >= bar)
+        candidates[count + __popc(reaching & ((1u << lane) - 1))] = {found[n], uint32_t(first + 32 * n)};
+      count += __popc(reaching);
+    }
+  }
+  __syncthreads();
+  for (int i = lane; i < count; i += 32) {
+    const auto [key, expert] = candidates[i];
+    int place = 0;
+    for (int j = 0; j < count; ++j) place += candidates[j].key > key || (candidates[j].key == key && j < i);
+    if (place >= used) continue;
+    chosen[place] = float(expert);
+    chosen[used + place] = c.sigmoids ? sigmoid(c.scores[row][expert]) : expf(score_of(key) - top);
+  }
+  __syncthreads();
+  float total = c.sigmoids ? 1e-20f : 0;
+  for (int i = 0; i < used; ++i) total += chosen[used + i];
+  __syncthreads();
   for (int i = lane; i < used; i += 32) {
     c.out[row][i] = chosen[i], c.out[row][used + i] = chosen[used + i] *= c.scale / total;
   }
@@ -113,7 +142,7 @@ __global__ void route(Choice c, Placement p, Routes routes, Signals* signals, ui
     return input.put(eighth, read_eight(p.input[row] + 8 * eighth, p.input.width - 8 * eighth));
   }
   if (c.scores.width) {
-    choose(c, row, reinterpret_cast<uint32_t*>(chosen + 2 * used), chosen);
+    choose(c, row, chosen);
   } else {
     for (int i = lane; i < used; i += 32) chosen[i] = c.out[row][i], chosen[used + i] = c.out[row][used + i];
   }
@@ -148,7 +177,8 @@ __global__ void route(Choice c, Placement p, Routes routes, Signals* signals, ui
 }
 
 size_t shared_bytes_for(const Choice& c) {
-  return (c.out.width + round_up(c.scores.width, 16 * 32)) * sizeof(float);
+  return (c.out.width + round_up(c.scores.width, kKeysAtOnce * 32)) * sizeof(float) +
+         c.scores.width * sizeof(Candidate);
 }
 
 }  // namespace

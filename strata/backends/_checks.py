@@ -241,6 +241,8 @@ def cases() -> dict[str, Case]:
         "select": Case(partial(_select, block=4, count=7), 0),
         "select single tokens": Case(partial(_select, block=1, count=40), 0, "int8"),
         "route": Case(lambda m: m.p.route(m.input(37), used=5, scale=2.5)),
+        "route, ten of many": Case(lambda m: m.p.route(m.input(600), used=10)),
+        "route, most of them": Case(lambda m: m.p.route(m.input(50), used=40)),
         "route by sigmoids": Case(
             lambda m: m.p.route(
                 m.p.embed(m.floats(TOKENS, 37)),
