@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +61,8 @@ class Bench:
         notes: list[str] = []
         if warm:
             measure()
-        with hits(self.model, notes):
+        # Once warm, the peaks are known, and the watch would only compete for the driver and a core.
+        with self.watch.paused if warm else nullcontext(), hits(self.model, notes):
             samples = [measure() for _ in range(self.arguments.rounds if warm else 1)]
         if warm and any(word in name for word in self.arguments.profile):
             profile(name, measure)

@@ -3,6 +3,7 @@
 import io
 import json
 import logging
+import re
 import subprocess
 import sys
 
@@ -96,7 +97,7 @@ def test_plan_prints_a_table(command, mini_path):
 def test_doctor_checks_every_build(command):
     status, out, _ = command("doctor")
     assert status == 0
-    assert out.count("agree with NumPy") == out.count("\ncpu:") > 0
+    assert out.count("agree with NumPy") == len(re.findall(r"\n(cpu|cuda|hip):\w", out)) > 0
 
 
 def test_doctor_says_where_a_head_is_or_where_to_get_one(command, mini_path, monkeypatch):

@@ -99,6 +99,8 @@ def test_python(page, folder):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")], ids=lambda page: page.name)
 def test_shell(page, folder, monkeypatch):
     """strata's commands run. .ci runs pip and pytest, so of the others only what they name is checked."""
+    if "strata serve" in page.read_text():
+        pytest.importorskip("starlette"), pytest.importorskip("uvicorn")
     monkeypatch.setattr(serve, "run", lambda model, *_: model.chat("Hi", max_tokens=1))
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     for example in blocks(page, "sh"):

@@ -86,7 +86,7 @@ def test_a_model_plans_within_its_cgroup(on_machine, mini_path):
     script = f"""
 import strata
 for ram in None, "20MiB", "1GiB":
-    with strata.Model({str(mini_path)!r}, ram=ram) as model:
+    with strata.Model({str(mini_path)!r}, device="cpu", ram=ram) as model:
         print(model._runtime.engine.threads, model._runtime.engine.state_limit)
 """
     found = on_machine("0::/", {"cpu.max": "100000 100000", "memory.max": 20 << 20}, script)

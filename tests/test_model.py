@@ -113,8 +113,8 @@ def test_bad_token_ids_are_named(model, ids, error, cause):
         ({"context": 0}, ValueError),
         ({"threads": "2"}, TypeError),
         ({"ram": "plenty"}, ValueError),
-        ({"ram": "1MiB"}, strata.OutOfMemoryError),
-        ({"ram": "20MiB", "context": 32768}, strata.OutOfMemoryError),
+        ({"ram": "1MiB", "device": "cpu"}, strata.OutOfMemoryError),
+        ({"ram": "20MiB", "context": 32768, "device": "cpu"}, strata.OutOfMemoryError),
         ({"device": "abacus"}, strata.BackendError),
     ],
 )
@@ -124,7 +124,7 @@ def test_bad_arguments_are_named(mini_path, arguments, error):
 
 
 def test_all_of_a_context_that_memory_limits_can_be_used(mini_path):
-    with strata.Model(mini_path, threads=1, ram="11MiB") as model:
+    with strata.Model(mini_path, device="cpu", threads=1, ram="11MiB") as model:
         assert model.context < 1024
         ids = list(range(model.context))
         for length in (model.context - 70, model.context - 1):

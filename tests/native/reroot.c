@@ -13,3 +13,6 @@ FILE* fopen64(const char* path, const char* mode) {
   snprintf(moved, sizeof moved, ".%s", path);
   return next(moved, mode);
 }
+
+/* Which of the two libstdc++ calls depends on how it was built. */
+FILE* fopen(const char* path, const char* mode) { return fopen64(path, mode); }
