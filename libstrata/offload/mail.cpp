@@ -66,12 +66,10 @@ bool Mail::serve(const strata_batch& batch) {
   const std::span routes(box().routes, size_t(ops_[box().op].in[1].width) * batch.decode_rows);
   const bool linked = std::ranges::count(routes, -2.0f);
   compute(box().op, batch);
-  // The share settles where the link is the later of the two a third of the time.
+  // The share settles where the link is the later of the two a fifth of the time.
   const bool awaited = std::atomic_ref(box().waiting).load(std::memory_order_relaxed) == posted;
-  link_share_ = std::clamp(link_share_ + kShareStep * (!awaited ? -2
-                                                       : linked ? 1
-                                                                : 0.1f),
-                           0.0f, kLargestShare);
+  const float growth = linked ? 1 : 0.1f;
+  link_share_ = std::clamp(link_share_ + kShareStep * (awaited ? growth : -4), 0.0f, kLargestShare);
   served.store(posted, std::memory_order_release);
   return true;
 }
