@@ -124,7 +124,7 @@ def test_mtp_names_a_head(command, mini_path, tmp_path):
         (["bench", "{model}", "--repeats", "0"], "at least 1"),
         (["bench", "{model}", "--long", "--context", "512"], "cannot hold 5,600"),
         (["bench", "{model}", "--plot", "{folder}/rates.svg"], "needs --long"),
-        (["plan", "{model}", "--ram", "1MiB", "--context", "100000"], "lower `context`"),
+        (["plan", "{model}", "--device", "cpu", "--ram", "1MiB", "--context", "100000"], "lower `context`"),
         (["convert", "{folder}", "{folder}/out.gguf"], "config.json"),
         (["convert", "{folder}", "{folder}/out.gguf", "--format", "Q9"], "Q9"),
     ],

@@ -196,7 +196,7 @@ def test_weights_are_mapped_and_not_copied(mini):
             mini.tensors[name] = Tensor(format, data.repeat(32, 0))
     path = mini.write()
     before = anonymous_bytes()
-    with strata.Model(path, threads=1) as model:
+    with strata.Model(path, device="cpu", threads=1) as model:
         model.logits(TEXT.ids, last=1)
         assert str(path) in Path("/proc/self/maps").read_text()
         assert anonymous_bytes() - before < path.stat().st_size / 3

@@ -116,7 +116,7 @@ def test_a_pin_outlasts_longer_requests(mini_path, how):
 
 
 def test_closed_sessions_give_their_memory_back(mini_path):
-    with strata.Model(mini_path, threads=1, ram="60MiB") as model:
+    with strata.Model(mini_path, device="cpu", threads=1, ram="60MiB") as model:
         sessions = [model.session(system=prose(model, 20, seed), **BRIEF) for seed in range(10)]
         for session in sessions:
             with session:

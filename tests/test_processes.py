@@ -62,7 +62,7 @@ def test_after_fork_every_use_raises_and_the_parent_goes_on(program):
                     except strata.ClosedError as error:
                         assert "os.fork" in str(error)
                 if turn == 0:
-                    with strata.Model(PATH, threads=2) as own:
+                    with strata.Model(PATH, device="cpu", threads=2) as own:
                         assert own.chat("Hi", temperature=0, max_tokens=4).tokens == expected
                 if turn % 2:
                     model.close()
