@@ -24,9 +24,24 @@ KL_LIMIT = 0.02  # for one reply; rounding gives a thousandth, and another conve
 OPTIONS = {"temperature": 0.8, "max_tokens": 8}
 
 
+class Oracle:
+    """Has one thread, since malloc would keep megabytes of its logits in each client's own arena."""
+
+    def __init__(self, model, thread):
+        self.model, self.thread = model, thread
+
+    def _rows(self, messages, tokens):
+        # Asking for every row's logits leaves no prefix to reuse.
+        return log_softmax(self.model.logits(self.model.render(messages) + tokens[:-1])[-len(tokens) :])
+
+    def divergence(self, messages, reply):
+        rows = self.thread.submit(self._rows, messages, reply.tokens).result()
+        return np.mean([kl(*pair) for pair in zip(rows, reply.logprobs, strict=True)])
+
+
 class Client:
-    def __init__(self, model, cold, port, seed):
-        self.model, self.cold, self.port, self.random = model, cold, port, random.Random(seed)
+    def __init__(self, model, oracle, port, seed):
+        self.model, self.oracle, self.port, self.random = model, oracle, port, random.Random(seed)
         self.counts, self.worst = Counter(), 0
         self.begin()
 
@@ -36,17 +51,12 @@ class Client:
     def begin(self):
         self.session = self.model.session(system=self.text(), logprobs=20, **OPTIONS)
 
-    def check(self, prompt, tokens, logprobs):
-        # Asking for every row's logits leaves no prefix to reuse.
-        rows = log_softmax(self.cold.logits(prompt + tokens[:-1])[-len(tokens) :])
-        self.worst = max(self.worst, np.mean([kl(*pair) for pair in zip(rows, logprobs, strict=True)]))
-        assert self.worst < KL_LIMIT
-
     def chat(self):
         messages = [*self.session.messages, {"role": "user", "content": self.text()}]
         reply = self.session.chat(messages[-1])
         assert self.session.messages == [*messages, reply.message]
-        self.check(self.cold.render(messages), reply.tokens, reply.logprobs)
+        self.worst = max(self.worst, self.oracle.divergence(messages, reply))
+        assert self.worst < KL_LIMIT
         if len(messages) > 5:
             self.begin()
 
@@ -86,11 +96,11 @@ class Client:
             self.counts[action.__name__] += 1
 
 
-def footprint():
-    """Megabytes that are not mapped weights, threads and descriptors."""
+def footprint(model):
+    """Megabytes beside mapped weights and cached state, which has a budget; threads; and descriptors."""
     gc.collect()
     _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
-    megabytes = (resident - shared) * os.sysconf("SC_PAGE_SIZE") >> 20
+    megabytes = ((resident - shared) * os.sysconf("SC_PAGE_SIZE") - model.stats.state_bytes) >> 20
     return megabytes, len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
 
 
@@ -99,13 +109,14 @@ def test_answers_stay_right_and_the_footprint_level(mini_path, slow):
         strata.Model(mini_path, threads=2, ram="80MiB") as model,
         strata.Model(mini_path, threads=1, ram="40MiB") as cold,
         serving(strata.openai.app(model)) as port,
+        ThreadPoolExecutor(1) as thread,
     ):
-        clients, footprints = [Client(model, cold, port, seed) for seed in range(CLIENTS)], []
+        clients, footprints = [Client(model, Oracle(cold, thread), port, seed) for seed in range(CLIENTS)], []
         for _ in range(ROUNDS if slow else 2):
             with ThreadPoolExecutor(CLIENTS) as pool:
                 list(pool.map(Client.run, clients, itertools.repeat(60 if slow else 2)))
             settle(model)
-            footprints.append(footprint())
+            footprints.append(footprint(model))
     counts, worst = sum((c.counts for c in clients), Counter()), max(c.worst for c in clients)
     print(f"{dict(counts)}; worst KL {worst:.1e}; MB, threads and descriptors: {footprints}")
     assert len(counts) == 5
