@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,12 @@ import synthetic_flash_next
 import synthetic_qwen35moe
 from common import HERE, Row, print_table, timed
 from gpu_profile import overlap, profile
-from gpu_rates import Watch, forced_rate, hits, prefill_rate, random_ids, sampled, window_ms
+from gpu_rates import Routes, Watch, forced_rate, prefill_rate, random_ids, sampled, window_ms
 
 import strata
 from strata._cli.bench import LONG_PROMPTS, LONG_REPLY, blank_figure, draw
+
+MOST_UNIFORM_HITS = 0.45  # with more, the cache has found favourites, and it is not the worst case
 
 
 class Bench:
@@ -58,15 +61,16 @@ class Bench:
     def row(
         self, name: str, measure: Callable[[], float], unit: str, *limits: float, warm: bool = True
     ) -> Row:
-        notes: list[str] = []
         if warm:
             measure()
+        before = self.model.stats
         # Once warm, the peaks are known, and the watch would only compete for the driver and a core.
-        with self.watch.paused if warm else nullcontext(), hits(self.model, notes):
+        with self.watch.paused if warm else nullcontext():
             samples = [measure() for _ in range(self.arguments.rounds if warm else 1)]
+        self.routes = Routes.between(before, self.model.stats)
         if warm and any(word in name for word in self.arguments.profile):
             profile(name, measure)
-        return Row(name, samples, unit, *limits, at_most=unit == " ms", note="".join(notes))
+        return Row(name, samples, unit, *limits, at_most=unit == " ms", note=str(self.routes))
 
     def decode(self, name: str, *limits: float, **options: Any) -> Row:
         return self.row(f"{name}: decode", lambda: forced_rate(self.model, **options), "", *limits)
@@ -96,7 +100,9 @@ def resident(b: Bench) -> Iterator[Row]:
 
 def uniform(b: Bench) -> Iterator[Row]:
     with b.open(b.file(), vram="24GiB"):
-        yield b.decode("24 GiB, uniform", 70, 110)
+        row = b.decode("24 GiB, uniform", 70, 110)
+        void = b.routes.hit_rate > MOST_UNIFORM_HITS
+        yield replace(row, must=None, aim=None, note=f"void, with {row.note}") if void else row
         yield b.prefill("24 GiB, uniform", 4096, 4300, 7000)
         yield b.prefill("24 GiB, uniform", 22000, 8000, 16000)
         if b.arguments.long:

@@ -2,9 +2,8 @@
 
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from common import timed
@@ -69,17 +68,28 @@ def window_ms(model: strata.Model) -> float:
     return 1000 * (len(reply.tokens) - 1) / reply.timings.decode_rate / decoder.stats.windows
 
 
-@contextmanager
-def hits(model: strata.Model, notes: list[str]) -> Iterator[None]:
-    """Adds to `notes` what became of the routes meanwhile."""
-    before = model.stats
-    yield
-    names = "routes", "missed_routes", "cpu_routes", "cpu_expert_seconds"
-    routes, missed, cpu, seconds = (getattr(model.stats, name) - getattr(before, name) for name in names)
-    if missed:
-        notes.append(f"{1 - missed / routes:.0%} hits")
-    if cpu:
-        notes.append(f"; the CPU took {cpu / missed:.0%} of misses, {1e6 * seconds / cpu:.0f} us each")
+class Routes(NamedTuple):
+    """What became of the routes between two readings of `Model.stats`."""
+
+    routes: int
+    missed_routes: int
+    cpu_routes: int
+    cpu_expert_seconds: float
+
+    @classmethod
+    def between(cls, before: strata.Stats, after: strata.Stats) -> "Routes":
+        return cls(*(getattr(after, name) - getattr(before, name) for name in cls._fields))
+
+    @property
+    def hit_rate(self) -> float:
+        return 1 - self.missed_routes / max(self.routes, 1)
+
+    def __str__(self) -> str:
+        _, missed, cpu, seconds = self
+        text = f"{self.hit_rate:.0%} hits" if missed else ""
+        if cpu:
+            text += f"; the CPU took {cpu / missed:.0%} of misses, {1e6 * seconds / cpu:.0f} us each"
+        return text
 
 
 def host_memory() -> float:
