@@ -1,4 +1,4 @@
-"""Mean KL from transformers. `pytest -rP tests/test_accuracy.py` shows the figures."""
+"""Mean KL from transformers. `pytest --slow -rP tests/test_accuracy.py` shows the figures."""
 
 import kl
 import numpy as np
@@ -31,7 +31,9 @@ def test_the_numpy_backend(mini_path, rows, longest):
 @pytest.mark.parametrize("rows", ["prompt", "decode"])
 @pytest.mark.parametrize(("kv", "allowance"), [("f16", 1), ("int8", 2)])
 @pytest.mark.parametrize("name", kl.CPU_LIMITS)
-def test_the_cpu_backend(request, name, kv, allowance, rows):
+def test_the_cpu_backend(request, name, kv, allowance, rows, slow):
+    if name == "granite" and (kv, rows) in {("f16", "decode"), ("int8", "prompt")} and not slow:
+        pytest.skip("the largest model tries every pairing of KV and rows only with --slow")
     path = request.getfixturevalue(f"{name}_path")
     assert measure(path, name, rows, kv, "cpu") < allowance * kl.CPU_LIMITS[name]
 

@@ -101,7 +101,9 @@ def aarch64(tmp_path_factory):
 
 
 @pytest.fixture(scope="module", params=CASES)
-def script(request, tmp_path_factory):
+def script(request, tmp_path_factory, slow):
+    if "576" in request.param and not slow:
+        pytest.skip("the widest heads take long to emulate, so they run only with --slow")
     case, folder = CASES[request.param], tmp_path_factory.mktemp("case")
     return case, folder, case.expected()[: serialise(case, folder)]
 
