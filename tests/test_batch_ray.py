@@ -32,27 +32,43 @@ def live_workers(ray):
     return [actor["Pid"] for actor in ray._private.state.actors().values() if actor["State"] == "ALIVE"]
 
 
-def test_the_rows_are_the_same_though_a_worker_is_killed(ray, mini_path, tmp_path, caplog):
+def kill_with_work_in_hand(worker):
+    os.kill(worker, signal.SIGSTOP)
+    threading.Timer(3, os.kill, (worker, signal.SIGKILL)).start()
+
+
+def test_the_rows_are_the_same_though_a_worker_is_killed(ray, mini_path, tmp_path):
     killed, seen = [], []
 
     def kill_one(row):
         seen.append(row)
         if not killed and len(seen) >= 6 and len(workers := live_workers(ray)) == 2:
             killed.append(workers[0])
-            os.kill(workers[0], signal.SIGSTOP)  # so that it has a document in hand when it dies
-            threading.Timer(3, os.kill, (workers[0], signal.SIGKILL)).start()
+            kill_with_work_in_hand(workers[0])
 
     some, here, there = documents(30), tmp_path / "here.jsonl", tmp_path / "there.jsonl"
     summary = run(Cluster(mini_path, workers=2), some, QUESTIONS, out=there, on_row=kill_one, think=False)
     assert killed
     assert (summary.answered, summary.failed, len(set(pairs(seen)))) == (60, 0, 60)
-    assert "worker was lost" in caplog.text
 
     with strata.Model(mini_path, threads=1) as model:
         run(model, some, QUESTIONS, out=here, think=False)
         assert run(model, some, QUESTIONS, out=there, think=False).kept == 60
     costs = {"usage": None, "timings": None}
     assert [row | costs for row in read_rows(there)] == [row | costs for row in read_rows(here)]
+
+
+def test_one_death_costs_a_document_one_attempt(ray, mini_path, tmp_path, caplog):
+    def last_document():
+        kill_with_work_in_hand(*live_workers(ray))
+        yield from documents(1)
+
+    cluster = Cluster(mini_path, workers=1)
+    summary = run(
+        cluster, last_document(), QUESTIONS, out=tmp_path / "rows.jsonl", concurrency=8, think=False
+    )
+    assert (summary.answered, summary.failed) == (2, 0)
+    assert caplog.text.count("worker was lost") == 1
 
 
 @pytest.mark.usefixtures("ray", "folder")

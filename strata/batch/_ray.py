@@ -150,12 +150,22 @@ class RayWorkers:
                 task = self._tasks.get(timeout=_POLL_SECONDS)
             except queue.Empty:
                 continue
+            if task.attempts:
+                self._confirm_alive(actor, task)
             try:
                 self._settle(task.result, self._wait(actor.answer.remote(task.text, task.names), alive=True))
             except RayError as error:
                 if not isinstance(error, RayTaskError):
                     self._retry(task, error)
                 raise
+
+    def _confirm_alive(self, actor: Any, task: _Task) -> None:
+        """A dead worker's idle threads do not know it yet, and each would cost the document an attempt."""
+        try:
+            self._greet(actor)
+        except RayError:
+            self._tasks.put(task)
+            raise
 
     def _retry(self, task: _Task, error: Exception) -> None:
         task.attempts += 1
