@@ -209,7 +209,8 @@ def test_stats_and_usage_count_the_drafts(model, plain):
 def test_a_draft_model_draws_with_the_requests_seed_and_keeps_little(model, opened):
     with opened() as twin:
         decoder = SpeculativeDecoder(twin, drafts=1)
-        model.generate(PROMPT, decoder=decoder, **SEEDED)
+        # The twin reads prompt rows, which round differently, so a share takes many draws to show.
+        model.generate(PROMPT, decoder=decoder, **SEEDED | {"max_tokens": 200})
         assert decoder.stats.accepted >= 0.9 * decoder.stats.drafted > 0
         assert len(twin._runtime.scheduler._prefixes) <= 3
 

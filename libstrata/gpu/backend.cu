@@ -2,6 +2,7 @@
 #include <chrono>
 #include <thread>
 
+#include "gpu/fork_gate.h"
 #include "gpu/queue.h"
 
 namespace strata::gpu {
@@ -24,6 +25,7 @@ class Current {
 
 strata_status with_queue(void* self, strata_error* error, auto body) {
   Queue& queue = *static_cast<Queue*>(self);
+  const std::lock_guard inside(ForkGate::instance());
   const Current current(queue.index);
   return guard(error, [&] { body(queue); });
 }
@@ -70,7 +72,7 @@ strata_status copy(void* self, uint32_t queue, uint32_t direction, void* to, con
       return q.fetch(to, from, bytes);
     if (queue == STRATA_COMPUTE_QUEUE)
       return check(GPU(MemcpyAsync)(to, from, bytes, GPU(MemcpyDefault), q.stream), "copying");
-    q.pending.bytes.push_back(bytes), q.pending.from.push_back(from), q.pending.to.push_back(to);
+    q.pending.push_back({to, from, bytes});
   });
 }
 
@@ -81,10 +83,11 @@ using OwnedEvent = std::unique_ptr<std::remove_pointer_t<GPU(Event_t)>, DestroyE
 
 strata_status record(void* self, uint32_t queue, uint64_t* event, strata_error* error) {
   return with_queue(self, error, [&](Queue& q) {
+    const auto copies = queue == STRATA_TRANSFER_QUEUE ? std::exchange(q.pending, {}) : std::vector<Copy>{};
     const Stream& stream = queue == STRATA_COMPUTE_QUEUE ? q.stream
                            : q.transfers                 ? *q.transfers
                                                          : q.transfers.emplace();
-    if (queue == STRATA_TRANSFER_QUEUE) std::exchange(q.pending, {}).queue_on(stream);
+    queue_copies(copies, stream);
     GPU(Event_t) made;
     check(GPU(EventCreateWithFlags)(&made, GPU(EventDisableTiming)), "marking its queue");
     OwnedEvent owned(made);
@@ -109,6 +112,7 @@ strata_status wait(void* self, uint64_t event, uint32_t timeout_us, int32_t* rea
 }
 
 void open(const strata_host& host, strata_backend& table) {
+  const std::lock_guard inside(ForkGate::instance());
   const int index = int(host.device_index);
   int count = 0;
   check(GPU(GetDeviceCount)(&count), "being looked for; is its driver installed and recent");

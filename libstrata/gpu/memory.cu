@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <bit>
+#include <unordered_map>
 
 #include "gpu/memory.h"
 
@@ -34,8 +35,13 @@ bool Heap::add_group(size_t bytes, size_t count) {
   taken_ += cost;
   const std::shared_ptr<uint8_t> group(
       static_cast<uint8_t*>(memory), [this, cost](uint8_t* done) { taken_ -= cost, (void)GPU(Free)(done); });
+  // They are listed apart first, so that a failure on the way leaves none that points into freed memory.
+  decltype(blocks_) blocks;
+  Spares spares;
   for (size_t i = 0; i < count; ++i)
-    blocks_[spare_.emplace(bytes, group.get() + i * each)->second] = {group, bytes}, ++counts_[bytes];
+    blocks[spares.emplace(bytes, group.get() + i * each)->second].group = group;
+  counts_[bytes] += count;
+  blocks_.merge(blocks), spare_.merge(spares);
   return true;
 }
 
@@ -59,12 +65,14 @@ void* Heap::allocate(size_t bytes) {
     if (!add_group(bytes, count) && !(trim() && add_group(bytes, count)) && !add_group(bytes, 1))
       return nullptr;
   }
-  return spare_.extract(spare_.find(bytes)).mapped();
+  const auto found = spare_.find(bytes);
+  Block& block = blocks_.at(found->second);
+  return (block.entry = spare_.extract(found)).mapped();
 }
 
 void Heap::release(void* memory) {
   const std::lock_guard lock(mutex_);
-  spare_.emplace(blocks_.at(memory).bytes, memory);
+  spare_.insert(std::move(blocks_.at(memory).entry));
 }
 
 std::shared_ptr<uint8_t> Heap::owned(size_t bytes) {
@@ -82,9 +90,9 @@ size_t Heap::available() {
 
 void* Mapped::allocate(size_t bytes) {
   const std::lock_guard lock(mutex_);
-  void* memory = allocate_mapped(bytes);
-  if (memory) sizes_[reinterpret_cast<uintptr_t>(memory)] = bytes;
-  return memory;
+  std::unique_ptr<void, GPU(Error_t) (*)(void*)> memory(allocate_mapped(bytes), free_mapped);
+  if (memory) sizes_[reinterpret_cast<uintptr_t>(memory.get())] = bytes;
+  return memory.release();
 }
 
 void Mapped::release(void* memory) {

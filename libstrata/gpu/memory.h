@@ -5,7 +5,6 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <unordered_map>
 
 #include "gpu/vendor/runtime.h"
 
@@ -25,9 +24,11 @@ class Heap {
  private:
   static constexpr size_t kForRuntime = size_t(768) << 20;  // the context, the kernels and the graphs
 
+  using Spares = std::multimap<size_t, void*>;  // by size
+
   struct Block {
     std::shared_ptr<uint8_t> group;
-    size_t bytes;
+    Spares::node_type entry;  // kept here while the block is in use, so that releasing it cannot fail
   };
 
   size_t room(std::chrono::seconds oldest);
@@ -38,8 +39,8 @@ class Heap {
   size_t taken_ = 0, ceiling_ = 0;
   std::chrono::steady_clock::time_point asked_at_;
   std::mutex mutex_;
-  std::unordered_map<void*, Block> blocks_;
-  std::multimap<size_t, void*> spare_;
+  std::map<void*, Block> blocks_;
+  Spares spare_;
   std::map<size_t, size_t> counts_;  // of blocks, by size
 };
 

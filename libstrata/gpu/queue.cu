@@ -1,6 +1,7 @@
 #include <cstring>
 #include <utility>
 
+#include "gpu/fork_gate.h"
 #include "gpu/queue.h"
 
 namespace strata::gpu {
@@ -71,7 +72,8 @@ void serve_until(const Event& event, const strata_batch& batch) {
   GPU(Error_t) result;
   while ((result = GPU(EventQuery)(event)) == GPU(ErrorNotReady)) {
     strata_error error;
-    if (const strata_status status = batch.serve_mailbox(&batch, &error))
+    auto serve = [&] { return batch.serve_mailbox(&batch, &error); };
+    if (const strata_status status = ForkGate::instance().outside(serve))
       throw Failure(status, error.message);
     if (std::chrono::steady_clock::now() > deadline)
       throw Failure(STRATA_BACKEND_FAILED, "the GPU did not finish a layer in time");

@@ -61,7 +61,7 @@ class Queue {
   const Card card;
   const Stream stream;
   std::optional<Stream> transfers;  // made when first used: a further hardware queue can keep a card awake
-  Copies pending;                   // for `transfers`, until an event is asked for
+  std::vector<Copy> pending;        // for `transfers`, until an event is asked for
   Heap heap;
   Mapped mapped;
 
