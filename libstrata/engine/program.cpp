@@ -80,6 +80,24 @@ void Program::append(const strata_op* ops, uint32_t count) {
     if (op.kind == STRATA_OP_EMBED) token_limit_ = std::min(token_limit_, op.weights[0].rows);
   }
   expect(gathered, "the program has no GATHER");
+  mark_fleeting(std::span(ops_).last(count));
+}
+
+// A backend cannot tell by itself, since it may be given a few ops at a time.
+void Program::mark_fleeting(std::span<strata_op> ops) const {
+  std::vector<bool> read_later(buffer_widths_.size());
+  if (ops.back().out.width) read_later[ops.back().out.buffer] = true;
+  for (size_t i = ops.size() - 1; i > 0; --i) {
+    const strata_op& op = ops[i];
+    if (strata_op& before = ops[i - 1]; before.out.width && !read_later[before.out.buffer])
+      before.flags |= STRATA_FLEETING;
+    if (op.out.width)
+      read_later[op.out.buffer] =
+          (op.flags & STRATA_ACCUMULATE) || op.out.width < buffer_widths_[op.out.buffer];
+    for (const strata_view& in : op.in) {
+      if (in.width) read_later[in.buffer] = true;
+    }
+  }
 }
 
 void Program::locate(strata_weight& weight) {

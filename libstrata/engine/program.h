@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <span>
 #include <vector>
 
 #include "engine/os.h"
@@ -24,6 +25,7 @@ class Program {
  private:
   void append(const strata_op* ops, uint32_t count);
   void check_shared_state() const;
+  void mark_fleeting(std::span<strata_op> ops) const;
   void locate(strata_weight& weight);
   void check_views(const strata_op& op, std::vector<int>& written) const;
 

@@ -14,7 +14,7 @@ Tokens parts_of(const strata_view& view, int parts) {
 bool can_mix(const strata_op& op, const Product& p, const strata_op& mix, const Loader& loader) {
   return op.heads == 1 && p.matrix_count == 1 && !p.accumulate && same_view(mix.in[1], op.out) &&
          mix.out.buffer != op.in[0].buffer && mix.in[0].buffer != op.out.buffer &&
-         loader.is_spent(op.out, 1) &&
+         (op.flags & STRATA_FLEETING) &&
          mixes_streams(loader.card, p.matrices[0], p.columns, op.out.width / mix.out.width);
 }
 

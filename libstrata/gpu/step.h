@@ -145,9 +145,7 @@ struct Group {
 template <class F>
 STRATA_INLINE Group unpack(const uint8_t* row, unsigned group) {
   constexpr unsigned kGroups = F::kWeights / 32;
-  constexpr int kAlignment = F::kBytes % 16 == 0 ? 16 : F::kBytes % 4 == 0 ? 4 : 1;
-  const auto block =
-      static_cast<quant::Block>(__builtin_assume_aligned(row + group / kGroups * F::kBytes, kAlignment));
+  const quant::Block block = row + group / kGroups * F::kBytes;
   const int g = group % kGroups;
   Group out;
   out.codes = F::codes(block, g);
@@ -200,17 +198,6 @@ struct Loader {
 
   const strata_op* next_if(uint32_t kind) const {
     return !following.empty() && following[0].kind == kind ? &following[0] : nullptr;
-  }
-  // Whether the ops after the next `skipped` overwrite this buffer before any of them reads it.
-  bool is_spent(const strata_view& view, size_t skipped) const {
-    for (const strata_op& op : following.subspan(skipped)) {
-      if (std::ranges::any_of(op.in,
-                              [&](const strata_view& in) { return in.width && in.buffer == view.buffer; }))
-        break;
-      if (op.out.width && op.out.buffer == view.buffer)
-        return op.out.width == op.out.stride && !(op.flags & STRATA_ACCUMULATE);
-    }
-    return false;
   }
   void absorb() { following = following.subspan(1); }
 };

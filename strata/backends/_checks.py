@@ -191,6 +191,13 @@ def _attend(m: Maker, heads: int, key_heads: int, width: int, sparse: bool) -> V
     return m.p.attend(q, k, v, heads=heads, key_heads=key_heads, scale=0.5 * width**-0.5, **extras)
 
 
+def _mix_and_keep_gates(m: Maker) -> Value:
+    """A backend that fuses the product with the mix must still write the gates."""
+    streams, x = m.input(128), m.input(64)
+    gates = m.p.project(x, m.matrix(FORMATS["Q8_0"], 128, 64))
+    return m.p.join(m.p.hyper_mix(streams, gates, count=4), gates, count=1)
+
+
 def _gated_delta(m: Maker, heads: int, key_heads: int, width: int, **flags: Any) -> Value:
     qkv, beta_alpha, gate = (
         m.input((heads + 2 * key_heads) * width),
@@ -265,6 +272,7 @@ def cases() -> dict[str, Case]:
         "join": Case(lambda m: m.p.join(m.input(11), m.input(21), count=3)),
         "project, in parts": Case(lambda m: m.p.project(m.input(192), m.matrix(FORMATS["Q8_0"], 19, 64))),
         "hyper_mix": Case(lambda m: m.p.hyper_mix(m.input(57), m.input(57), count=3)),
+        "hyper_mix, gates read again": Case(_mix_and_keep_gates),
         "hyper_write": Case(lambda m: m.p.hyper_write(m.input(19), m.input(3), into=m.input(57))),
         "match_gate": Case(lambda m: m.p.match_gate(m.input(57), m.input(57), m.input(19)), 1e-4),
         "gated_delta": Case(partial(_gated_delta, heads=4, key_heads=2, width=128, silu=False), 1e-4),

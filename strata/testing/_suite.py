@@ -46,7 +46,7 @@ class Check:
     def limit(self, program: Program, reduced_precision: bool) -> float:
         if self.exact:
             return 0
-        products = _PRODUCTS_IN_A_ROW.get(program.instructions[-2].kind, 0)
+        products = max(_PRODUCTS_IN_A_ROW.get(op.kind, 0) for op in program.instructions)
         return max(self.case.tolerance, reduced_precision * products * ROUNDED_PRODUCT)
 
 

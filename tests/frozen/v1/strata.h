@@ -119,8 +119,10 @@ enum {
   STRATA_ADJACENT = 4,   /* ROTATE: pair neighbours rather than halves */
   STRATA_SIGMOID = 8,    /* ROUTE: scores pass through a sigmoid rather than a softmax */
   STRATA_GROUPED = 16,   /* PROJECT: each part has its own rows of w0. GATED_DELTA: heads lie by key head */
-  STRATA_ON_OUTPUTS = 65536,    /* set by the engine, on GATHER and after: `out` has a row for each output */
-  STRATA_IN_DRAFT_HEAD = 131072 /* set by the engine */
+  STRATA_ON_OUTPUTS = 65536,     /* set by the engine, on GATHER and after: `out` has a row for each output */
+  STRATA_IN_DRAFT_HEAD = 131072, /* set by the engine */
+  STRATA_FLEETING =
+      262144 /* set by the engine: only the next op reads `out`, so fused they need not write it */
 };
 
 typedef struct strata_op {
