@@ -16,6 +16,15 @@ from strata.testing import check_backend
 pytestmark = pytest.mark.gpu
 
 
+@pytest.fixture(scope="module")
+def four_layers(tmp_path_factory):
+    """Of Flash-Next's shapes and formats, with its whole vocabulary."""
+    sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
+    from synthetic_flash_next import write_model
+
+    return write_model(tmp_path_factory.mktemp("synthetic") / "four", layers=4, ple_rows=1000)
+
+
 @pytest.mark.parametrize("group", ["op", "state", "model", "invariance", "flash-next"])
 def test_the_card_conforms(card, group):
     report = check_backend(card.label, checks=f"{group}/*")
@@ -45,23 +54,22 @@ def test_runs_on_the_card_repeat_with_drafts_or_without(mini_path, card, samplin
         assert run(drafts and strata.SpeculativeDecoder("mtp", drafts=drafts)) == expected
 
 
-def test_the_shortlist_changes_no_token_on_the_card(mini_path, card):
-    """Asking for log-probabilities makes the sampler read every logit."""
-    with strata.Model(mini_path, device=card.label) as model:
+@pytest.mark.parametrize("file", ["mini_path", "four_layers"])
+def test_the_shortlist_changes_no_token_on_the_card(request, file, card):
+    """A bias above zero, however small, makes the sampler read every logit."""
+    with strata.Model(request.getfixturevalue(file), device=card.label, context=256) as model:
         options = {"max_tokens": 100, "seed": 5, "top_k": 20, "presence_penalty": 1.5, "decoder": None}
-        assert model.generate([9], **options).tokens == model.generate([9], logprobs=1, **options).tokens
+        unlisted = model.generate([9], logit_bias={0: 1e-30}, **options)
+        assert model.generate([9], **options).tokens == unlisted.tokens
 
 
-def test_four_synthetic_layers_on_the_card_agree_with_the_cpu(card, tmp_path):
-    """Flash-Next's shapes and formats, past the 2,051 tokens at which blocks begin to be dropped."""
-    sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
-    from synthetic_flash_next import write_model
-
-    path = write_model(tmp_path / "four", layers=4, ple_rows=1000)
+def test_four_synthetic_layers_on_the_card_agree_with_the_cpu(card, four_layers):
+    """Past the 2,051 tokens at which blocks begin to be dropped."""
     ids = np.random.default_rng(0).integers(200_000, size=2600, dtype=np.int32)
 
     def logits(*devices):
-        with kl.open_engine(path, "int8", context=4096, max_rows=4096, max_outputs=64, devices=devices) as e:
+        sizes = {"context": 4096, "max_rows": 4096, "max_outputs": 64}
+        with kl.open_engine(four_layers, "int8", devices=devices, **sizes) as e:
             e.step([Work(sequence := e.sequence(), ids[:2300])])
             e.step([Work(sequence, ids[2300:2552], logits=(prompt := np.empty((64, e.vocabulary), "f4")))])
             return prompt, np.vstack(

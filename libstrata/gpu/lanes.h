@@ -59,21 +59,33 @@ struct Bytes {
   }
 };
 
-// Blocks are aligned to two bytes at best, so anything wider is pieced together from aligned words.
+// Most blocks are aligned to two bytes at best, so anything wider is pieced together from aligned words. For
+// the same work it can start at any bit.
 template <class T>
-STRATA_INLINE T load(const void* from) {
+STRATA_INLINE T load(const void* from, int bit = 0) {
   if constexpr (sizeof(T) < 4) {
     return *static_cast<const T*>(from);
   } else {
-    const uint32_t skew = uint32_t(reinterpret_cast<uintptr_t>(from)) & 3;
-    const auto* aligned = reinterpret_cast<const uint32_t*>(static_cast<const uint8_t*>(from) - skew);
+    const uint8_t* first = static_cast<const uint8_t*>(from) + (bit >> 3);
+    const uint32_t address = uint32_t(reinterpret_cast<uintptr_t>(first));
+    const auto* aligned = reinterpret_cast<const uint32_t*>(first - address % 4);
     struct {
       uint32_t at[sizeof(T) / 4];
     } words;
     STRATA_UNROLL for (int i = 0; i < int(sizeof(T) / 4); ++i) words.at[i] =
-        __funnelshift_r(aligned[i], aligned[i + 1], 8 * skew);
+        __funnelshift_r(aligned[i], aligned[i + 1], 8 * address + (bit & 7));
     return bits_as<T>(words);
   }
+}
+
+// On a card, a block whose size is a multiple of 16 bytes starts at one.
+template <class T>
+STRATA_INLINE T load_aligned(const void* from) {
+  struct {
+    Quad at[sizeof(T) / 16];
+  } quads;
+  STRATA_UNROLL for (int i = 0; i < int(sizeof(T) / 16); ++i) quads.at[i] = static_cast<const Quad*>(from)[i];
+  return bits_as<T>(quads);
 }
 
 template <class V>
@@ -103,8 +115,20 @@ STRATA_INLINE Floats gather_halves(auto address) {
   return Floats::of([&](int i) { return load_half(address(i)); });
 }
 
+// These formats wait for their loads, so indices are read as words.
 STRATA_INLINE Ints gather(const uint32_t* table, const uint8_t* index) {
-  return Ints::of([&](int i) { return table[index[i]]; });
+  const uint64_t all = load<uint64_t>(index);
+  return Ints::of([&](int i) { return table[pick_bytes(uint32_t(all >> i / 4 * 32), 0, 0x4440 + i % 4)]; });
+}
+
+// Here the table has all 512 entries.
+STRATA_INLINE Bytes gather_by_nine(const uint32_t* table, const uint8_t* index, const uint8_t* ninths) {
+  const uint64_t all = load<uint64_t>(index);
+  return Bytes::of([&](int i) {
+    const uint32_t high = (*ninths >> i / 4 * 4 & 15) * 0x204081 & kEachByte;
+    return table[uint16_t(pick_bytes(uint32_t(all >> i / 4 * 32), high, i & 2 ? 0x7362 : 0x5140) >>
+                          i % 2 * 16)];
+  });
 }
 
 STRATA_INLINE Bytes join(uint64_t a, uint64_t b, uint64_t c, uint64_t d) {
@@ -136,16 +160,30 @@ STRATA_INLINE Bytes lookup(uint64_t low, uint64_t high, const Nibbles& index) {
   });
 }
 
+// A product lays copies of a byte nine bits apart, which brings four of its bits to the tops of bytes.
 STRATA_INLINE Bytes bit_masks(const void* from) {
   const uint32_t bits = load<uint32_t>(from);
   return Bytes::of([&](int i) {
-    return (pick_bytes(bits >> i % 2 * 4 & 15 * kEachByte, 0, 0x4440 + i / 2) * 0x204081 & kEachByte) * 255;
+    return spread_tops(pick_bytes(bits, 0, 0x4440 + i / 2) * (i % 2 ? 0x08040201 : 0x80402010), true);
+  });
+}
+
+// As in formats.h, but without a table. Copies of a field fit seven bits apart.
+STRATA_INLINE Bytes even_signs(auto field) {
+  return Bytes::of([&](int i) {
+    const uint32_t seven = field(i / 2);
+    return spread_tops(i % 2 ? seven * 0x20408 + (uint32_t(__popc(seven)) << 31) : seven * 0x10204080, false);
   });
 }
 
 STRATA_INLINE Bytes bits(Bytes bytes, int from, int width, int to = 0) {
   return Bytes::of([&](int i) { return __funnelshift_r(bytes.word[i], bytes.word[i], from - to); }) &
          uint8_t(((1 << width) - 1) << to);
+}
+
+// It may read the byte before, if `to` is above `from`.
+STRATA_INLINE Bytes bits_at(const void* bytes, int from, int width, int to = 0) {
+  return load<Bytes>(bytes, from - to) & uint8_t(((1 << width) - 1) << to);
 }
 
 // No byte is zero, so adding one to its complement cannot carry. A mask is 255 times that one, and so a

@@ -9,14 +9,18 @@
 namespace strata::gpu {
 namespace {
 
-constexpr int kMostThreads = 256, kFewestThreads = 128, kRows = 2, kMostTokens = 4;
-constexpr int kMargin = 48;  // bytes around a stretch of weights, since copies and loads are aligned
+constexpr int kMostThreads = 256, kFewestThreads = 128, kRows = 2;
+constexpr int kMostTokens = 8,
+              kBatch = 4;             // for which weights are unpacked once, and that are skipped together
+constexpr int kSpareBytes = 5 << 10;  // of shared memory, for the partial sums
+constexpr int kMargin = 48;           // bytes around a stretch of weights, since copies and loads are aligned
 
 // What blocks read in place of `Product::in`.
 struct Inputs {
   uint8_t* quantized;  // null if each block quantizes its one token itself
   Tokens floats;       // aligned, and padded with zeros to a multiple of eight
   int count, each;     // of all tokens, and of one block's
+  int held;            // by a block at a time
   bool by_row;         // a row's routes share one of `quantized`
 };
 
@@ -25,6 +29,7 @@ struct Layout {
   // A shared expert's rows may be much longer than the routed ones'. Then 2^spread blocks take the place of
   // one, so that all blocks can be small.
   int spread;
+  int partials_at;  // after the inputs, each wave's sum for each token and row
 };
 
 __global__ void prepare_inputs(Product p, uint8_t* quantized, Tokens floats) {
@@ -36,16 +41,17 @@ __global__ void prepare_inputs(Product p, uint8_t* quantized, Tokens floats) {
 }
 
 template <int kTokens>
-using Totals = float[kRows][kTokens];
+using Totals = float[kTokens][kRows];
 using RowPair = const uint8_t* [kRows];
 
 template <class F, int kTokens>
-STRATA_INLINE void dot_groups(const RowPair& rows, int lane, int lanes, Input first,
+STRATA_INLINE void dot_groups(const RowPair& rows, int lane, int lanes, Input first, int count,
                               Totals<kTokens>& totals) {
   constexpr int kSpans = 32 / F::kSpan, kWords = 8 / kSpans;
   STRATA_UNROLL_BY(1) for (int g = lane; g < first.groups; g += lanes) {
     const Group w[kRows] = {unpack<F>(rows[0], g), unpack<F>(rows[1], g)};
     STRATA_UNROLL for (int t = 0; t < kTokens; ++t) {
+      if (t == kBatch && count <= kBatch) break;
       const Input input{first.memory + t * Input::bytes(first.groups), first.groups};
       const Quad x[2] = {input.codes(0)[g], input.codes(1)[g]};
       STRATA_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -56,10 +62,10 @@ STRATA_INLINE void dot_groups(const RowPair& rows, int lane, int lanes, Input fi
               dot4(w[r].codes.word[i], x[i / 4].word[i % 4], dot);
           sum = fmaf(bits_as<float>(dot) - 0x1.8p23f, w[r].scale[h], sum);
         }
-        totals[r][t] = fmaf(sum, input.scales()[g], totals[r][t]);
+        totals[t][r] = fmaf(sum, input.scales()[g], totals[t][r]);
         if constexpr (F::kHasMinimum || F::kZero) {
-          STRATA_UNROLL for (int h = 0; h < 2; ++h) totals[r][t] =
-              fmaf(-w[r].minimum[h], input.sums(h)[g], totals[r][t]);
+          STRATA_UNROLL for (int h = 0; h < 2; ++h) totals[t][r] =
+              fmaf(-w[r].minimum[h], input.sums(h)[g], totals[t][r]);
         }
       }
     }
@@ -68,7 +74,7 @@ STRATA_INLINE void dot_groups(const RowPair& rows, int lane, int lanes, Input fi
 
 template <class F, int kTokens>
 STRATA_INLINE void dot_floats(const RowPair& rows, int lane, int lanes, int columns,
-                              const float* (&tokens)[kTokens], Totals<kTokens>& totals) {
+                              const float* (&tokens)[kTokens], float (*totals)[kRows]) {
   constexpr int kAhead = kTokens == 1 ? 3 : 1;  // loads that are in flight together
   for (int first = 8 * lane; first < columns; first += 8 * lanes * kAhead) {
     Quad x[kAhead][kTokens][2];
@@ -84,18 +90,17 @@ STRATA_INLINE void dot_floats(const RowPair& rows, int lane, int lanes, int colu
       if (column + 8 > columns)
         w = Floats::of([&](int i) { return column + i < columns ? w.lane[i] : 0.0f; });
       STRATA_UNROLL for (int i = 0; i < 8 * kTokens; ++i) {
-        totals[r][i / 8] =
-            fmaf(w.lane[i % 8], bits_as<float>(x[n / kRows][i / 8][i / 4 % 2].word[i % 4]), totals[r][i / 8]);
+        totals[i / 8][r] =
+            fmaf(w.lane[i % 8], bits_as<float>(x[n / kRows][i / 8][i / 4 % 2].word[i % 4]), totals[i / 8][r]);
       }
     }
   }
 }
 
-// Block x takes rows of one matrix. Block y takes `each` tokens, kTokens at a time, or one route of row z.
+// Block x takes rows of one matrix. Block y takes `each` tokens, `held` at a time, or one route of row z.
 template <int kTokens>
 __global__ void __launch_bounds__(kMostThreads, kTokens == 1 ? 4 : 2)
     matvec(Product p, Inputs inputs, Layout layout) {
-  __shared__ float partials[kTokens][kMostThreads * kRows / 4];
   const bool routed = kTokens == 1 && p.routes;
   const int piece = routed && p.shared_route ? int(blockIdx.y) - (p.in.per_row - 1) : -1;
   const int begin =
@@ -126,7 +131,7 @@ __global__ void __launch_bounds__(kMostThreads, kTokens == 1 ? 4 : 2)
   auto skew = [&](int stream) { return int(reinterpret_cast<uintptr_t>(stretch(stream)) % 16); };
   const Intake intake(linked);
   STRATA_UNROLL_BY(1)
-  for (int s = 0; s < streams; ++s)
+  for (int s = 0; intake.takes_part() && s < streams; ++s)
     intake.request(shared_memory() + s * pitch, stretch(s) - skew(s), round_up(skew(s) + bytes, 16));
   intake.close();
   RowPair rows;
@@ -139,8 +144,12 @@ __global__ void __launch_bounds__(kMostThreads, kTokens == 1 ? 4 : 2)
 
   const Input input{shared_memory() + layout.weight_bytes, p.columns / 32};
   const int parts = divide_up(m.lanes, 32);
-  for (int first = begin; first < end; first += kTokens) {
-    const int count = smaller(kTokens, end - first), input_bytes = Input::bytes(input.groups);
+  const int held = kTokens == 1 ? 1 : inputs.held;
+  auto partials = [&](int t) {
+    return reinterpret_cast<float*>(shared_memory() + layout.partials_at) + t * pairs * kRows * parts;
+  };
+  for (int first = begin; first < end; first += held) {
+    const int count = smaller(held, end - first), input_bytes = Input::bytes(input.groups);
     if (quant::is_quantized(m.format) && inputs.quantized) {
       const uint8_t* from = inputs.quantized + size_t(inputs.by_row ? blockIdx.z : first) * input_bytes;
       for (int at = 16 * threadIdx.x; at < count * input_bytes; at += 16 * blockDim.x)
@@ -164,28 +173,32 @@ __global__ void __launch_bounds__(kMostThreads, kTokens == 1 ? 4 : 2)
     quant::with_format(m.format, [&]<class F>(F) {
       if (idle) return;
       if constexpr (quant::IsQuantized<F>) {
-        dot_groups<F>(rows, lane, m.lanes, input, totals);
+        dot_groups<F>(rows, lane, m.lanes, input, count, totals);
       } else {
-        const float* tokens[kTokens];
-        STRATA_UNROLL for (int t = 0; t < kTokens; ++t) tokens[t] =
-            inputs.floats[first + smaller(t, count - 1)];
-        dot_floats<F>(rows, lane, m.lanes, p.columns, tokens, totals);
+        constexpr int kSome = smaller(kTokens, kBatch);
+        STRATA_UNROLL for (int done = 0; done < kTokens; done += kSome) {
+          if (done && done >= count) break;
+          const float* tokens[kSome];
+          STRATA_UNROLL for (int t = 0; t < kSome; ++t) tokens[t] =
+              inputs.floats[first + smaller(done + t, count - 1)];
+          dot_floats<F>(rows, lane, m.lanes, p.columns, tokens, totals + done);
+        }
       }
     });
     STRATA_UNROLL for (int n = 0; n < kRows * kTokens; ++n) {
-      const float sum = wave_sum(totals[n % kRows][n / kRows], m.lanes);
-      if (lane % 32 == 0) partials[n / kRows][(pair * kRows + n % kRows) * parts + lane / 32] = sum;
+      if (n == kRows * kBatch && count <= kBatch) break;
+      const float sum = wave_sum(totals[n / kRows][n % kRows], m.lanes);
+      if (lane % 32 == 0) partials(n / kRows)[(pair * kRows + n % kRows) * parts + lane / 32] = sum;
     }
     __syncthreads();
 
     auto result = [&](int t, int row) {
-      float sum = partials[t][row * parts];
-      for (int part = 1; part < parts; ++part) sum += partials[t][row * parts + part];
+      float sum = partials(t)[row * parts];
+      for (int part = 1; part < parts; ++part) sum += partials(t)[row * parts + part];
       return sum;
     };
-    const int t = kTokens == 1 ? 0 : threadIdx.x / (blockDim.x / kTokens), token = first + t;
-    for (int row = threadIdx.x % (blockDim.x / kTokens) * streams; t < count && row < block_rows;
-         row += blockDim.x / kTokens * streams) {
+    const int team = blockDim.x / kTokens, t = kTokens == 1 ? 0 : threadIdx.x / team, token = first + t;
+    for (int row = (threadIdx.x - t * team) * streams; t < count && row < block_rows; row += team * streams) {
       p.finish(m, token, top + row, [&](int s) { return result(t, row + s); });
     }
   }
@@ -234,25 +247,36 @@ void multiply_decode(Step& step, Product p) {
     for (const Matrix& m : shared) weight_bytes = std::max(weight_bytes, bytes_of(m, rows_of(m) >> spread));
     return threads;
   };
-  const int input_bytes = quantized ? Input::bytes(groups) : 0, room = int(step.card.shared_bytes) - 4096;
+  const int input_bytes = quantized ? Input::bytes(groups) : 0,
+            room = int(step.card.shared_bytes) - kSpareBytes;
   int threads = lay_out(kMostThreads);
   bool together = tokens > 1 && !p.routes;
   // Smaller blocks fill more of the card, and leave more of them to hide each other's waits.
   const bool few = blocks * (together ? 1 : tokens) < step.card.processors;
-  const bool large =
-      (together && tokens > kMostTokens) || weight_bytes + input_bytes > room / (p.routes ? 4 : 2);
-  const int chosen = step.card.choices.decode_threads;
-  const bool halves = chosen && weight_bytes + input_bytes <= room ? chosen == kFewestThreads : few || large;
-  if (halves && std::ranges::max(own, {}, &Matrix::lanes).lanes <= kFewestThreads)
+  const bool large = weight_bytes + input_bytes > room / (p.routes ? 4 : 2);
+  const bool waiting = p.routes && !p.quantized_rows && step.decode_rows >= kBatch;  // each for its own input
+  const int chosen = step.card.choices.decode_threads,
+            widest = std::ranges::max(own, {}, &Matrix::lanes).lanes;
+  const bool halves =
+      chosen && weight_bytes + input_bytes <= room ? chosen == kFewestThreads : few || large || waiting;
+  if (halves && widest <= kFewestThreads) {
     threads = lay_out(kFewestThreads);
+  } else if (together && tokens > kBatch && !chosen && !p.streams.width &&
+             blocks < 2 * step.card.processors) {
+    // These blocks take long, so it pays to give every processor two.
+    const int even = divide_up(blocks * kMostThreads, 2 * step.card.processors);
+    threads = lay_out(round_up(std::max(even, kFewestThreads), std::max(widest, 32)));
+  }
   if (step.card.choices.plain_decode || (weight_bytes + input_bytes > room && !p.streams.width))
     return multiply_plainly(step, p, 0, tokens);
-  together = together && weight_bytes + kMostTokens * input_bytes <= room;
+  together = together && weight_bytes + kBatch * input_bytes <= room;
+  const bool roomy = tokens > kBatch && weight_bytes + kMostTokens * input_bytes <= room;
+  const int held = !together ? 1 : roomy ? kMostTokens : kBatch;
 
   // A block that takes all the tokens reads its weights once, but a small matrix needs more blocks.
-  const int each = !together ? 1 : blocks < 2 * step.card.processors ? kMostTokens : tokens;
+  const int each = !together || blocks < 2 * step.card.processors ? held : tokens;
   const int padded = round_up(p.columns, 8);
-  Inputs inputs{nullptr, p.in, tokens, each, false};
+  Inputs inputs{nullptr, p.in, tokens, each, held, false};
   if (p.quantized_rows) inputs.quantized = p.quantized_rows, inputs.by_row = true;
   const bool pads = floats && (p.swiglu || padded != p.columns || !p.in.is_aligned()),
              quantizes = quantized && together;
@@ -264,9 +288,11 @@ void multiply_decode(Step& step, Product p) {
   }
   const dim3 grid = p.routes ? dim3(blocks, p.in.per_row + (1 << spread) - 1, step.decode_rows)
                              : dim3(blocks, divide_up(tokens, each));
-  step.launch(together ? matvec<kMostTokens> : matvec<1>, grid, threads,
-              weight_bytes + (together ? kMostTokens : 1) * input_bytes, p, inputs,
-              Layout{weight_bytes, spread});
+  const int partials_at = weight_bytes + held * input_bytes;
+  const int partial_bytes =
+      held * threads / std::min(32, std::ranges::min(own, {}, &Matrix::lanes).lanes) * kRows * sizeof(float);
+  step.launch(together ? matvec<kMostTokens> : matvec<1>, grid, threads, partials_at + partial_bytes, p,
+              inputs, Layout{weight_bytes, spread, partials_at});
 }
 
 }  // namespace strata::gpu

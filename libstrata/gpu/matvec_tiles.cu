@@ -14,13 +14,16 @@ namespace {
 constexpr int kTeams = 8, kTokens = 8;
 constexpr size_t kMostWeights = 4 << 20;
 
+// Own group n of a piece that has `columns` left. Both operands come from here, so a group may be any 32
+// columns: it is eight of every 32, with which neighbouring lanes read neighbouring memory.
 template <class F>
-STRATA_INLINE void narrow_group(const uint8_t* from, bool real, bool once, uint32_t (&words)[16]) {
-  Quad raw[2 * F::kBytes] = {};
-  STRATA_UNROLL for (int i = 0; i < 2 * F::kBytes; ++i) {
-    if (real)
-      raw[i] =
-          once ? read_once(reinterpret_cast<const Quad*>(from) + i) : reinterpret_cast<const Quad*>(from)[i];
+STRATA_INLINE void narrow_group(const uint8_t* piece, int n, int columns, bool once, uint32_t (&words)[16]) {
+  constexpr int kQuads = F::kBytes / 2;  // of eight columns
+  const Quad* from = reinterpret_cast<const Quad*>(piece) + own_group(n) * kQuads;
+  Quad raw[4 * kQuads] = {};
+  STRATA_UNROLL for (int i = 0; i < 4 * kQuads; ++i) {
+    const Quad* at = from + i / kQuads * 4 * kQuads + i % kQuads;
+    if (32 * (i / kQuads) < columns) raw[i] = once ? read_once(at) : *at;
   }
   STRATA_UNROLL for (int i = 0; i < 4; ++i) {
     const Quad halves = to_halves(Floats::of([&](int n) {
@@ -46,10 +49,9 @@ __global__ void __launch_bounds__(kTeams* kTeamLanes, kTeamLanes == 32 ? 3 : 1)
   quant::with_format(m.format, [&]<class F>(F) {
     if constexpr (!quant::IsQuantized<F>) {
       STRATA_UNROLL for (int n = 0; n < kOwnGroups; ++n) {
-        const int row = smaller(top + team / deep * 16 + own_row(n), m.rows - 1),
-                  column = left + 32 * own_group(n);
+        const int row = smaller(top + team / deep * 16 + own_row(n), m.rows - 1);
         const int index = streams > 1 ? row % streams * p.out.part_stride + row / streams : row;
-        narrow_group<F>(m.data + size_t(index) * m.row_bytes + column * F::kBytes, column < p.columns, true,
+        narrow_group<F>(m.data + size_t(index) * m.row_bytes + left * F::kBytes, n, p.columns - left, true,
                         weights[n]);
       }
     }
@@ -70,11 +72,10 @@ __global__ void __launch_bounds__(kTeams* kTeamLanes, kTeamLanes == 32 ? 3 : 1)
     const int count = smaller(kTokens, tokens - first);
     OwnGroups inputs;
     STRATA_UNROLL for (int n = 0; n < kOwnGroups; ++n) {
-      const int column = left + 32 * own_group(n);
-      const bool real = own_row(n) < kTokens && own_row(n) < count && column < p.columns;
-      narrow_group<quant::F32>(
-          reinterpret_cast<const uint8_t*>(p.in.data + (first + own_row(n)) * p.in.row_stride + column), real,
-          false, inputs[n]);
+      const float* piece = p.in.data + (first + own_row(n)) * p.in.row_stride + left;
+      const bool real = own_row(n) < kTokens && own_row(n) < count;
+      narrow_group<quant::F32>(reinterpret_cast<const uint8_t*>(piece), n, real ? p.columns - left : 0, false,
+                               inputs[n]);
     }
     Tile tile = {};
     STRATA_UNROLL for (int k = 0; k < kDepth / 16; ++k)

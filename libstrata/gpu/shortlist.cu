@@ -5,6 +5,7 @@ namespace strata::gpu {
 namespace {
 
 constexpr int kStretch = STRATA_STRETCH_LOGITS, kKept = STRATA_SHORTLIST_STRETCHES, kWaves = 8;
+constexpr int kTeam = 8;  // threads for each kept stretch
 
 // A wave takes a stretch. Its peak is kept as an integer in the same order, above all if a logit is not
 // finite.
@@ -25,28 +26,52 @@ __global__ void find_peaks(View logits, int stretches, uint32_t* peaks) {
   if (threadIdx.x % 32 == 0) peaks[blockIdx.x * stretches + stretch] = peak;
 }
 
-// A wave counts the stretches that are ahead of its own, and most soon find too many.
-__global__ void keep_best(View logits, int stretches, const uint32_t* peaks, View out) {
+// A block takes a row. Each of kKept teams finds the best of its own stretches. None that is behind all of
+// those is kept, so only the few others are ranked. `rivals` has room for all.
+__global__ void __launch_bounds__(kKept* kTeam)
+    keep_best(View logits, int stretches, const uint32_t* peaks, uint64_t* rivals, View out) {
+  __shared__ uint64_t bests[kKept * kTeam];
+  __shared__ int kept[kKept];
+  __shared__ unsigned count;
   await_inputs();
-  const int stretch = blockIdx.y * kWaves + threadIdx.x / 32, lane = threadIdx.x % 32;
-  if (stretch >= stretches) return;
-  peaks += blockIdx.x * stretches;
-  const uint32_t own = peaks[stretch];
-  int rank = 0;
-  for (int first = 0; first < stretches && rank < kKept; first += 32 * 32) {
-    float ahead = 0;
-    STRATA_UNROLL for (int n = 0; n < 32; ++n) {
-      const int other = first + 32 * n + lane;
-      const uint32_t peak = peaks[smaller(other, stretches - 1)];
-      ahead += float(other < stretches && (peak > own || (peak == own && other < stretch)));
+  peaks += blockIdx.x * stretches, rivals += blockIdx.x * stretches;
+  // Of equal peaks, the earlier is ahead.
+  auto each_key = [&](auto visit) {
+    for (int first = threadIdx.x; first < stretches; first += 8 * blockDim.x) {
+      const Ints found =
+          Ints::of([&](int n) { return peaks[smaller(first + n * blockDim.x, stretches - 1)]; });
+      STRATA_UNROLL for (int n = 0; n < 8; ++n) {
+        const uint32_t stretch = first + n * blockDim.x;
+        if (int(stretch) < stretches) visit(uint64_t(found.lane[n]) << 32 | ~stretch);
+      }
     }
-    rank += int(wave_sum(ahead));
+  };
+  uint64_t best = 0, bar = ~best;
+  each_key([&](uint64_t key) { best = key > best ? key : best; });
+  bests[threadIdx.x] = best;
+  if (threadIdx.x == 0) count = 0;
+  __syncthreads();
+  if (threadIdx.x < kKept) {
+    for (int i = threadIdx.x; i < kKept * kTeam; i += kKept) best = bests[i] > best ? bests[i] : best;
+    bests[threadIdx.x] = best;
   }
-  if (rank >= kKept) return;
-  if (lane == 0) out[blockIdx.x][rank] = float(stretch);
-  for (int i = lane; i < kStretch; i += 32) {
-    out[blockIdx.x][kKept + rank * kStretch + i] =
-        logits[blockIdx.x][smaller(stretch * kStretch + i, logits.width - 1)];
+  __syncthreads();
+  for (int i = 0; i < kKept; ++i) bar = bests[i] < bar ? bests[i] : bar;
+  each_key([&](uint64_t key) {
+    if (key >= bar) rivals[atomicAdd(&count, 1u)] = key;
+  });
+  __syncthreads();
+  for (unsigned own = threadIdx.x; own < count; own += blockDim.x) {
+    const uint64_t key = rivals[own];
+    int rank = 0;
+    STRATA_UNROLL_BY(8) for (unsigned other = 0; other < count; ++other) rank += rivals[other] > key;
+    if (rank < kKept) kept[rank] = ~uint32_t(key), out[blockIdx.x][rank] = float(~uint32_t(key));
+  }
+  __syncthreads();
+  STRATA_UNROLL for (int n = 0; n < kStretch / kTeam; ++n) {
+    const int i = n * kKept * kTeam + threadIdx.x;
+    out[blockIdx.x][kKept + i] =
+        logits[blockIdx.x][smaller(kept[i / kStretch] * kStretch + i % kStretch, logits.width - 1)];
   }
 }
 
@@ -58,7 +83,8 @@ Runner prepare_shortlist(const strata_op& op, Loader&) {
     const dim3 grid(step.rows, divide_up(stretches, kWaves));
     uint32_t* peaks = step.allocate<uint32_t>(size_t(step.rows) * stretches);
     step.launch(find_peaks, grid, 32 * kWaves, 0, op.in[0], stretches, peaks);
-    step.launch(keep_best, grid, 32 * kWaves, 0, op.in[0], stretches, peaks, op.out);
+    uint64_t* rivals = step.allocate<uint64_t>(size_t(step.rows) * stretches);
+    step.launch(keep_best, step.rows, kKept * kTeam, 0, op.in[0], stretches, peaks, rivals, op.out);
   };
 }
 

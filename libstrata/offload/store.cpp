@@ -30,7 +30,10 @@ void ExpertStore::pin(const Device& device, const strata_host& host) {
     for (int i = 0; i < kMatrices; ++i) {
       const uint8_t* begin = layer.matrix(layer.first, i);
       // Constants lie in the heap, among memory that is not ours to pin.
-      if (layer.op.weights[i].file == kNoFile || reinterpret_cast<uintptr_t>(begin) % 16) return;
+      if (layer.op.weights[i].file == kNoFile) return;
+      // A card expects each matrix to be as aligned as one in a packed tensor.
+      if (reinterpret_cast<uintptr_t>(begin) % 16 || (layer.op.weights[i].stride - layer.bytes[i]) % 16)
+        return;
       tensors.push_back(
           os::whole_pages(begin, layer.matrix(layer.first + layer.count - 1, i) + layer.bytes[i]));
     }

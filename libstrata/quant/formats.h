@@ -52,6 +52,9 @@ STRATA_INLINE auto field_of(int32_t word, int width, auto g) {
   return (word >> (number(g) * width)) & ((1 << width) - 1);
 }
 
+STRATA_INLINE int nibble_at(Block b, int g) { return b[g / 2] >> g % 2 * 4 & 15; }
+STRATA_INLINE auto nibble_at(Block b, auto all) { return field_of(word_at(b, 0), 4, all); }
+
 constexpr uint64_t packed(const int8_t (&bytes)[8]) {
   uint64_t all = 0;
   for (int i = 0; i < 8; ++i) all |= uint64_t(uint8_t(bytes[i])) << 8 * i;
@@ -63,9 +66,13 @@ STRATA_INLINE Bytes entries(const uint64_t* table, auto index) {
   return join(table[index(0)], table[index(1)], table[index(2)], table[index(3)]);
 }
 
-// Signs in four fields of seven bits; the eighth makes their parity even.
-STRATA_INLINE Bytes even_signs(uint32_t word) {
-  return entries(kEvenSigns, [&](int i) { return word >> 7 * i & 127; });
+#if !defined(STRATA_GPU)
+// Signs in four fields of seven bits, of which field(i) is the i-th. An eighth bit makes their parity even.
+STRATA_INLINE Bytes even_signs(auto field) { return entries(kEvenSigns, field); }
+#endif
+
+STRATA_INLINE Bytes signs_in(uint32_t word) {
+  return even_signs([&](int i) { return word >> 7 * i & 127; });
 }
 
 // `kLowest` and `kHighest` bound code - kZero.
@@ -137,9 +144,7 @@ struct MXFP4 : Quantized<39, 32, 17, -12, 12> {
 
 struct Q2_K : Quantized<10, 256, 84, 0, 3, 0, 16> {
   static constexpr bool kHasMinimum = true;
-  STRATA_INLINE static Bytes codes(Block b, int g) {
-    return bits(load<Bytes>(b + 16 + g / 4 * 32), g % 4 * 2, 2);
-  }
+  STRATA_INLINE static Bytes codes(Block b, int g) { return bits_at(b + 16 + g / 4 * 32, g % 4 * 2, 2); }
   STRATA_INLINE static auto scale(Block b, auto g, int half) {
     return load_half(b + 80) * to_floats(short_at(b, g) >> 8 * half & 15);
   }
@@ -150,7 +155,7 @@ struct Q2_K : Quantized<10, 256, 84, 0, 3, 0, 16> {
 
 struct Q3_K : Quantized<11, 256, 110, -4, 3, 4, 16> {
   STRATA_INLINE static Bytes codes(Block b, int g) {
-    return bits(load<Bytes>(b + 32 + g / 4 * 32), g % 4 * 2, 2) | bits(load<Bytes>(b), g, 1, 2);
+    return bits_at(b + 32 + g / 4 * 32, g % 4 * 2, 2) | bits(load<Bytes>(b), g, 1, 2);
   }
   STRATA_INLINE static auto scale(Block b, auto g, int half) {
     // Scale i has its low bits in nibble i / 8 of byte i % 8, and its high ones in pair i / 4 of byte i % 4.
@@ -165,19 +170,25 @@ struct Q3_K : Quantized<11, 256, 110, -4, 3, 4, 16> {
 struct Q4_K : Quantized<12, 256, 144, 0, 15> {
   static constexpr bool kHasMinimum = true;
   STRATA_INLINE static Bytes codes(Block b, int g) {
-    return bits(load<Bytes>(b + 16 + g / 2 * 32), g % 2 * 4, 4);
+    return bits(load_aligned<Bytes>(b + 16 + g / 2 * 32), g % 2 * 4, 4);
   }
   STRATA_INLINE static auto scale(Block b, auto g, int) { return factor(b, g, 0); }
   STRATA_INLINE static auto minimum(Block b, auto g, int) { return factor(b, g, 1); }
 
  private:
+  struct Head {
+    uint16_t halves[2];
+    uint32_t firsts[2], last;
+  };
+
   // Six bits each: the first four fill a byte's low bits, and the rest are a nibble and those bytes' high
   // bits.
   template <class G>
   STRATA_INLINE static auto factor(Block b, G g, int which) -> decltype(to_floats(number(g))) {
-    const uint32_t first = load<uint32_t>(b + 4 + 4 * which), last = load<uint32_t>(b + 12) >> 4 * which;
+    const Head head = load_aligned<Head>(b);
+    const uint32_t first = head.firsts[which], last = head.last >> 4 * which;
     const uint64_t rest = (last & 0x0f0f0f0f) | (first >> 2 & 0x30303030);
-    return load_half(b + 2 * which) * to_floats(byte_of((first & 0x3f3f3f3f) | rest << 32, g));
+    return load_half(head.halves + which) * to_floats(byte_of((first & 0x3f3f3f3f) | rest << 32, g));
   }
 };
 
@@ -185,14 +196,14 @@ struct Q5_K : Q4_K {
   static constexpr uint32_t kId = 13;
   static constexpr int kBytes = 176, kHighest = 31;
   STRATA_INLINE static Bytes codes(Block b, int g) {
-    return Q4_K::codes(b + 32, g) | bits(load<Bytes>(b + 16), g, 1, 4);
+    return Q4_K::codes(b + 32, g) | bits(load_aligned<Bytes>(b + 16), g, 1, 4);
   }
 };
 
 struct Q6_K : Quantized<14, 256, 210, -32, 31, 32, 16> {
   STRATA_INLINE static Bytes codes(Block b, int g) {
-    return bits(load<Bytes>(b + g / 4 * 64 + g % 2 * 32), g / 2 % 2 * 4, 4) |
-           bits(load<Bytes>(b + 128 + g / 4 * 32), g % 4 * 2, 2, 4);
+    return bits_at(b + g / 4 * 64 + g % 2 * 32, g / 2 % 2 * 4, 4) |
+           bits_at(b + 128 + g / 4 * 32, g % 4 * 2, 2, 4);
   }
   STRATA_INLINE static auto scale(Block b, auto g, int half) {
     return load_half(b + 208) * to_floats(short_at(b + 192, g) << (24 - 8 * half) >> 24);
@@ -235,7 +246,7 @@ struct IQ2_XXS : Quantized<16, 256, 66, -43, 43> {
   STRATA_INLINE static Bytes codes(Block b, int g) {
     const Block group = b + 2 + 8 * g;
     return negate(entries(kGridIQ2_XXS, [&](int i) { return group[i]; }),
-                  even_signs(load<uint32_t>(group + 4)));
+                  signs_in(load<uint32_t>(group + 4)));
   }
   STRATA_INLINE static auto scale(Block b, auto g, int) {
     uint64_t tops = 0;
@@ -247,7 +258,7 @@ struct IQ2_XXS : Quantized<16, 256, 66, -43, 43> {
 struct IQ2_XS : Quantized<17, 256, 74, -43, 43, 0, 16> {
   STRATA_INLINE static Bytes codes(Block b, int g) {
     return negate(entries(kGridIQ2_XS, [&](int i) { return short_at(b + 2, 4 * g + i) & 511; }),
-                  entries(kEvenSigns, [&](int i) { return b[3 + 8 * g + 2 * i] >> 1; }));
+                  even_signs([&](int i) { return b[3 + 8 * g + 2 * i] >> 1; }));
   }
   STRATA_INLINE static auto scale(Block b, auto g, int half) {
     return load_half(b) * 0.125f * to_floats((byte_at(b + 66, g) >> 4 * half & 15) * 2 + 1);
@@ -267,7 +278,7 @@ struct IQ2_S : Quantized<22, 256, 82, -43, 43, 0, 16> {
 
 struct IQ3_XXS : Quantized<18, 256, 98, -62, 62> {
   STRATA_INLINE static Bytes codes(Block b, int g) {
-    return negate(bits_as<Bytes>(gather(kGridIQ3_XXS, b + 2 + 8 * g)), even_signs(word_at(b + 66, g)));
+    return negate(bits_as<Bytes>(gather(kGridIQ3_XXS, b + 2 + 8 * g)), signs_in(word_at(b + 66, g)));
   }
   STRATA_INLINE static auto scale(Block b, auto g, int) {
     return load_half(b) * 0.25f * to_floats((word_at(b + 66, g) >> 27 & 30) + 1);
@@ -276,13 +287,10 @@ struct IQ3_XXS : Quantized<18, 256, 98, -62, 62> {
 
 struct IQ3_S : Quantized<21, 256, 110, -15, 15> {
   STRATA_INLINE static Bytes codes(Block b, int g) {
-    // An index has nine bits. The low eight fetch two entries, a nibble each, and the ninth picks one.
-    const Ints shift = (splat<Ints>(word_at(b + 65 + g, 0)) >> (number(kAllGroups) + 6)) & 4;
-    const Bytes magnitudes = bits_as<Bytes>(gather(kGridIQ3_S, b + 2 + 8 * g) >> shift) & 15;
-    return negate(magnitudes, bit_masks(b + 74 + 4 * g));
+    return negate(gather_by_nine(kGridIQ3_S, b + 2 + 8 * g, b + 66 + g), bit_masks(b + 74 + 4 * g));
   }
   STRATA_INLINE static auto scale(Block b, auto g, int) {
-    return load_half(b) * to_floats(field_of(word_at(b + 106, 0), 4, g) * 2 + 1);
+    return load_half(b) * to_floats(nibble_at(b + 106, g) * 2 + 1);
   }
 };
 
@@ -291,8 +299,7 @@ struct IQ4_XS : Quantized<23, 256, 136, -127, 113> {
   STRATA_INLINE static Block indices(Block b, int g) { return b + 8 + 16 * g; }
   STRATA_INLINE static Bytes codes(Block b, int g) { return lookup(kLow, kHigh, nibbles(indices(b, g))); }
   STRATA_INLINE static auto scale(Block b, auto g, int) {
-    return load_half(b) *
-           to_floats((field_of(word_at(b, 1), 4, g) | field_of(short_at(b, 1), 2, g) << 4) - 32);
+    return load_half(b) * to_floats((nibble_at(b + 4, g) | field_of(short_at(b, 1), 2, g) << 4) - 32);
   }
 };
 

@@ -26,6 +26,12 @@ STRATA_INLINE T load(const void* from) {
   return value;
 }
 
+// For a multiple of 16 bytes at such an offset in a block of such a size. Only a GPU gains from knowing.
+template <class T>
+STRATA_INLINE T load_aligned(const void* from) {
+  return load<T>(from);
+}
+
 template <class T>
 STRATA_INLINE void store(void* to, T value) {
   std::memcpy(to, &value, sizeof value);
@@ -91,6 +97,17 @@ STRATA_INLINE Bytes bits(Bytes bytes, int from, int width, int to = 0) {
   const Ints moved = from >= to ? words >> (from - to) : words << (to - from);
   const uint8_t mask = uint8_t(((1 << width) - 1) << to);
   return std::bit_cast<Bytes>(moved) & mask;
+}
+
+STRATA_INLINE Bytes bits_at(const void* bytes, int from, int width, int to = 0) {
+  return bits(load<Bytes>(bytes), from, width, to);
+}
+
+// Eight of 512 entries of four small bytes. The low eight bits of an index fetch two entries, a nibble each,
+// and the ninth picks one. It reads the four bytes from the one before `ninths`.
+STRATA_INLINE Bytes gather_by_nine(const uint32_t* table, const uint8_t* index, const uint8_t* ninths) {
+  const Ints shift = (splat<Ints>(load<int32_t>(ninths - 1)) >> (widen_u8(0x0706050403020100) + 6)) & 4;
+  return bits_as<Bytes>(gather(table, index) >> shift) & 15;
 }
 
 STRATA_INLINE Bytes negate(Bytes bytes, Bytes masks) { return (bytes ^ masks) - masks; }

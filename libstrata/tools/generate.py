@@ -38,9 +38,14 @@ def codebooks() -> str:
             grid = grid * 8 - 1
         else:
             lines += ["#if defined(__AVX512VNNI__)", *packed_codebook(name, grid), "#endif"]
-        if name == "IQ3_S":  # entries 256 apart share their bytes
-            grid = (grid[:256] + 16 * grid[256:]).astype(np.uint8)
-        table(f"Grid{name}", grid)
+        if name == "IQ3_S":  # on a CPU, entries 256 apart share their bytes
+            lines.append("#if defined(STRATA_GPU)")
+            table(f"Grid{name}", grid)
+            lines.append("#else")
+            table(f"Grid{name}", (grid[:256] + 16 * grid[256:]).astype(np.uint8))
+            lines.append("#endif")
+        else:
+            table(f"Grid{name}", grid)
     signs = np.frombuffer(gguf.quants.IQ2_XXS.ksigns, np.uint8)[:, None]
     table("EvenSigns", -np.unpackbits(signs, axis=1, bitorder="little").astype(np.int8))
     return "\n".join([*lines, "}", ""])
