@@ -104,7 +104,8 @@ def footprint(model):
     return megabytes, len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
 
 
-def test_answers_stay_right_and_the_footprint_level(mini_path, slow):
+def soak(mini_path, rounds, seconds):
+    """The clients check their answers. Returns the footprint after each round."""
     with (
         strata.Model(mini_path, threads=2, ram="80MiB") as model,
         strata.Model(mini_path, threads=1, ram="40MiB") as cold,
@@ -112,14 +113,23 @@ def test_answers_stay_right_and_the_footprint_level(mini_path, slow):
         ThreadPoolExecutor(1) as thread,
     ):
         clients, footprints = [Client(model, Oracle(cold, thread), port, seed) for seed in range(CLIENTS)], []
-        for _ in range(ROUNDS if slow else 2):
+        for _ in range(rounds):
             with ThreadPoolExecutor(CLIENTS) as pool:
-                list(pool.map(Client.run, clients, itertools.repeat(60 if slow else 2)))
+                list(pool.map(Client.run, clients, itertools.repeat(seconds)))
             settle(model)
             footprints.append(footprint(model))
     counts, worst = sum((c.counts for c in clients), Counter()), max(c.worst for c in clients)
     print(f"{dict(counts)}; worst KL {worst:.1e}; MB, threads and descriptors: {footprints}")
     assert len(counts) == 5
+    return footprints
+
+
+def test_answers_stay_right_and_the_footprint_level(mini_path, slow):
+    footprints = soak(mini_path, *(ROUNDS, 60) if slow else (2, 2))
     early, late = footprints[: len(footprints) // 2], footprints[len(footprints) // 2 :]
     # The event loop keeps a thread for each client that waited at once, for ten seconds.
-    assert np.all(np.max(late, 0) - np.max(early, 0) <= [20 if slow else 100, CLIENTS, 2])
+    megabytes, threads, descriptors = np.max(late, 0) - np.max(early, 0)
+    assert threads <= CLIENTS
+    assert descriptors <= 2
+    if "libtsan" not in Path("/proc/self/maps").read_text():  # it keeps megabytes for each thread it has seen
+        assert megabytes <= (20 if slow else 100)
