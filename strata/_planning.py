@@ -139,7 +139,7 @@ class _Card:
         roomy = alone and self.spare(context, MOST_ROWS) >= 0
         rows = RESIDENT_ROWS if resident and not roomy else MOST_ROWS
         room = self.page_room(0)
-        fitting = max(room // 4, room - self.need.state(context)) // self.need.row
+        fitting = max(room // 2, room - self.need.state(context)) // self.need.row
         return max(FEWEST_ROWS, min(rows, fitting // FEWEST_ROWS * FEWEST_ROWS))
 
 
