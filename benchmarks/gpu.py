@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import synthetic_flash_next
@@ -123,24 +124,31 @@ def idle(b: Bench) -> Row:
 
 
 def long_prompts(b: Bench) -> Iterator[Row]:
-    """Each is read cold, once, and 256 tokens follow it. The last goes on to fill the context."""
-    model, rates = b.model, {}
+    """Each is read cold, and 256 tokens follow it. The last goes on, once, to fill the context."""
+    model, rates, name = b.model, {}, "24 GiB, uniform"
 
     def read(prompt: list[int]) -> float:
         return len(prompt) / timed(lambda: model.generate(prompt, max_tokens=1, decoder=None))
 
     def reply(prompt: list[int]) -> Row:
-        name = f"24 GiB, uniform: decode at {len(prompt):,}"
-        return b.row(name, lambda: forced_rate(model, LONG_REPLY, after=prompt), "", warm=False)
+        return b.row(
+            f"{name}: decode at {len(prompt):,}",
+            lambda: forced_rate(model, LONG_REPLY, after=prompt),
+            "",
+            warm=False,
+        )
 
     for length in LONG_PROMPTS:
-        rates[f"prefill {length}"] = read(prompt := random_ids(model, length))
-        yield Row(f"24 GiB, uniform: cold prompt of {length:,}", [rates[f"prefill {length}"]], "")
-        yield (row := reply(prompt))
-        rates[f"decode {length}"] = row.samples[0]
+        reads, replies = [], []
+        for _ in range(b.arguments.rounds):
+            reads.append(read(prompt := random_ids(model, length)))
+            replies += (row := reply(prompt)).samples
+        yield Row(f"{name}: cold prompt of {length:,}", reads, "")
+        yield replace(row, samples=replies)
+        rates |= {f"prefill {length}": median(reads), f"decode {length}": median(replies)}
     for stage in ("prefill", "decode"):
         ratio = rates[f"{stage} 239000"] / rates[f"{stage} 22000"]
-        yield Row(f"24 GiB, uniform: {stage} at 239K against 22K", [ratio], "x", 0.75, 0.95)
+        yield Row(f"{name}: {stage} at 239K against 22K", [ratio], "x", 0.75, 0.95)
     draw(
         figure := blank_figure(),
         f"Synthetic Flash-Next, uniform routing, in 24 GiB of an {b.watch.name}",
