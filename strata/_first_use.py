@@ -49,9 +49,7 @@ def _examine(card: Found, path: Path) -> tuple[list[str], list[str]]:
     return stand_ins, shapes
 
 
-def with_kernels_chosen(card: Found) -> Found:
-    if card.device.source not in VENDORS or PROVEN.match(card.info.name):
-        return card
+def _choices_for(card: Found) -> list[str]:
     path = _path_for(card)
     stand_ins, shapes = _recall(path) or _examine(card, path)
     if stand_ins:
@@ -61,4 +59,13 @@ def with_kernels_chosen(card: Found) -> Found:
             card.info.name,
             ", ".join(stand_ins),
         )
-    return card._replace(device=replace(card.device, options=" ".join([*stand_ins, *shapes])))
+    return [*stand_ins, *shapes]
+
+
+def with_kernels_chosen(card: Found, repeatable: bool) -> Found:
+    if card.device.source not in VENDORS:
+        return card
+    choices = [] if PROVEN.match(card.info.name) else _choices_for(card)
+    # The chunked kernel's rounding follows where a prompt is cut, and other requests can move the cuts.
+    choices += ["plain-delta"] * repeatable
+    return card._replace(device=replace(card.device, options=" ".join(choices)))

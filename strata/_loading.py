@@ -100,7 +100,7 @@ class Loader:
 
     def _choose_kernels(self) -> None:
         try:
-            self._devices = [with_kernels_chosen(found) for found in self._devices]
+            self._devices = [with_kernels_chosen(found, self._repeatable) for found in self._devices]
         except BackendError as error:
             if not self._card_is_optional:
                 raise

@@ -45,7 +45,7 @@ class Model:
         vram: the most to take of each card, such as "16GiB", or "-2GiB" to leave that much. None: all.
         ram: the same for the host's memory.
         threads: None: one for each core that affinity and cgroups allow.
-        repeatable: the card computes every expert, so that timing never changes a bit. It can be slower.
+        repeatable: on a card, neither timing nor other requests change a bit of a run. It is slower.
         mtp: the MTP head that drafts: "auto" (one inside or beside the file), a path, a hub name, or None.
         cache_dir: a folder for prefixes (within `cache_size`) and expert scores that outlive the process.
         progress: is told how far a download or a conversion has come.

@@ -54,6 +54,18 @@ def test_runs_on_the_card_repeat_with_drafts_or_without(mini_path, card, samplin
         assert run(drafts and strata.SpeculativeDecoder("mtp", drafts=drafts)) == expected
 
 
+def test_a_repeatable_run_on_the_card_does_not_depend_on_where_its_prompt_is_cut(mini_path, card):
+    def run(cut):
+        with strata.Model(mini_path, device=card.label, repeatable=True) as model:
+            prompt = kl.texts("mini")["medium"].ids[:300]
+            model.generate(prompt[:cut], max_tokens=1)
+            reply = model.generate(prompt, max_tokens=8, temperature=0, logprobs=2)
+            assert reply.usage.cached_tokens >= cut - 1
+            return reply.logprobs
+
+    assert run(77) == run(150) == run(203)
+
+
 @pytest.mark.parametrize("file", ["mini_path", "four_layers"])
 def test_the_shortlist_changes_no_token_on_the_card(request, file, card):
     """A bias above zero, however small, makes the sampler read every logit."""

@@ -195,9 +195,9 @@ def test_eight_threads_get_the_answers_they_would_get_alone(mini_path):
         session = model.session(max_tokens=16, seed=i, temperature=1)
         return [session.chat(prose(model, 10, seed=10 * i + turn)).tokens for turn in range(2)]
 
-    with strata.Model(mini_path, threads=1) as model:
+    with strata.Model(mini_path, threads=1, repeatable=True) as model:
         alone = [talk(model, i) for i in range(8)]
-    with strata.Model(mini_path, threads=1) as model, ThreadPoolExecutor(8) as pool:
+    with strata.Model(mini_path, threads=1, repeatable=True) as model, ThreadPoolExecutor(8) as pool:
         assert list(pool.map(talk, [model] * 8, range(8))) == alone
 
 
