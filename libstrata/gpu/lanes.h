@@ -26,11 +26,8 @@ struct Eight {
   STRATA_INLINE friend Eight operator op(Eight a, T b) {      \
     return of([&](int i) { return a.lane[i] op b; });         \
   }
-  STRATA_OPERATOR(+)
-  STRATA_OPERATOR(&)
   STRATA_OPERATOR(|)
   STRATA_OPERATOR(<<)
-  STRATA_OPERATOR(>>)
 #undef STRATA_OPERATOR
 };
 
@@ -86,11 +83,6 @@ STRATA_INLINE T load_aligned(const void* from) {
   } quads;
   STRATA_UNROLL for (int i = 0; i < int(sizeof(T) / 16); ++i) quads.at[i] = static_cast<const Quad*>(from)[i];
   return bits_as<T>(quads);
-}
-
-template <class V>
-STRATA_INLINE V splat(auto value) {
-  return V::of([&](int) { return value; });
 }
 
 STRATA_INLINE float to_floats(int value) { return float(value); }

@@ -10,8 +10,8 @@ namespace strata::gpu {
 namespace {
 
 constexpr int kMostThreads = 256, kFewestThreads = 128, kRows = 2;
-constexpr int kMostTokens = 8,
-              kBatch = 4;             // for which weights are unpacked once, and that are skipped together
+constexpr int kMostTokens = 8;        // that share one unpacking of the weights
+constexpr int kBatch = 4;             // tokens that are computed, or skipped, together
 constexpr int kSpareBytes = 5 << 10;  // of shared memory, for the partial sums
 constexpr int kMargin = 48;           // bytes around a stretch of weights, since copies and loads are aligned
 
@@ -254,7 +254,8 @@ void multiply_decode(Step& step, Product p) {
   // Smaller blocks fill more of the card, and leave more of them to hide each other's waits.
   const bool few = blocks * (together ? 1 : tokens) < step.card.processors;
   const bool large = weight_bytes + input_bytes > room / (p.routes ? 4 : 2);
-  const bool waiting = p.routes && !p.quantized_rows && step.decode_rows >= kBatch;  // each for its own input
+  // A block that quantizes its own input keeps most of its threads waiting meanwhile.
+  const bool waiting = p.routes && !p.quantized_rows && step.decode_rows >= kBatch;
   const int chosen = step.card.choices.decode_threads,
             widest = std::ranges::max(own, {}, &Matrix::lanes).lanes;
   const bool halves =
