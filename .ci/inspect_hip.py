@@ -58,7 +58,7 @@ def main(library: str) -> None:
             targets.setdefault(path.name.rpartition("-")[2], []).append(path)
         found = [f"{target} {each}" for target, paths in targets.items() for each in problems(target, paths)]
     if found or not targets:
-        sys.exit("\n".join(found) or "the library has no code for any card")
+        sys.exit("\n".join(found) or "the library has no code for any GPU")
 
 
 if __name__ == "__main__":

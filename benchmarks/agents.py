@@ -16,9 +16,9 @@ from typing import Any
 from common import Row, alternate, compare, compile_c, print_table, timed
 
 import strata
+from strata._binding.engine import Device
+from strata._binding.native import DIRECTORY
 from strata._cli.bench import endless, random_prompt
-from strata._engine import Device
-from strata._native import DIRECTORY
 
 Opener = Callable[[], strata.Model]
 QUESTION = "List many cities with their populations, as JSON."
@@ -144,9 +144,9 @@ def overheads(open_model: Opener, rounds: int) -> Iterator[Row]:
         options["max_tokens"] = max(64, int(plain()))  # about a second's worth
         runs = (lambda: asyncio.run(streamed()), plain, partial(plain, schema=CITIES))
         alternate(1, *runs)  # the first schema also indexes the vocabulary
-        through_async, base, guided = alternate(rounds, *runs)
+        through_async, base, masked = alternate(rounds, *runs)
     yield compare("AsyncSession stream, against plain", through_async, base, 0.9, 0.98)
-    yield compare("under a schema, against plain", guided, base, 0.9, 0.98)
+    yield compare("under a schema, against plain", masked, base, 0.9, 0.98)
 
 
 def busy_thread(open_model: Opener, rounds: int) -> Iterator[Row]:

@@ -5,7 +5,7 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import strata
-from strata._source import resolve
+from strata._loading.lookup import resolve
 from strata.batch import Question
 from strata.batch._prompts import Prompts, whole
 from strata.batch._questions import Survey

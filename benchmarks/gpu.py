@@ -1,4 +1,4 @@
-"""Check an NVIDIA card, then time synthetic models on it, and print one table.
+"""Check an NVIDIA GPU, then time synthetic models on it, and print one table.
 
 The models are written to --folder one at a time; in /dev/shm that takes 56 GB of RAM. It needs nvidia-ml-py.
 """
@@ -21,7 +21,7 @@ import synthetic_flash_next
 import synthetic_qwen35moe
 from common import HERE, Row, print_table, timed
 from gpu_profile import overlap, profile
-from gpu_rates import Routes, Watch, forced_rate, prefill_rate, random_ids, sampled, window_ms
+from gpu_rates import Routes, Watch, forced_rate, prefill_rate, random_ids, sampled, verification_ms
 
 import strata
 from strata._cli.bench import LONG_PROMPTS, LONG_REPLY, blank_figure, draw
@@ -80,10 +80,12 @@ class Bench:
         return self.row(f"{name}: prefill {length:,}", lambda: prefill_rate(self.model, length), "", *limits)
 
     def window(self, name: str, *limits: float) -> Row:
-        return self.row(f"{name}: window of 4 with its drafts", lambda: window_ms(self.model), " ms", *limits)
+        return self.row(
+            f"{name}: window of 4 with its drafts", lambda: verification_ms(self.model), " ms", *limits
+        )
 
-    def memory(self, name: str, card: float, host: float | None) -> Iterator[Row]:
-        yield Row(f"{name}: peak on the card", [self.watch.card], " GiB", card, at_most=True)
+    def memory(self, name: str, gpu: float, host: float | None) -> Iterator[Row]:
+        yield Row(f"{name}: peak on the GPU", [self.watch.gpu], " GiB", gpu, at_most=True)
         yield Row(f"{name}: peak on the host", [self.watch.host], " GiB", host, at_most=True)
 
 
@@ -220,8 +222,8 @@ def full_table(b: Bench) -> Iterator[Row]:
         yield from brief(b, "24 GiB, 29 GB table on disk, skew 0.5", path, vram="24GiB")
 
 
-def two_cards(b: Bench) -> Iterator[Row]:
-    """Two logical devices on one card. They share its cores and its link, so this shows only their cost."""
+def two_gpus(b: Bench) -> Iterator[Row]:
+    """Two logical devices on one GPU. They share its cores and its link, so this shows only their cost."""
     rates = []
     for name, device, vram in (
         ("one device of 48 GiB", "cuda:0", "48GiB"),
@@ -246,7 +248,7 @@ def qwen(b: Bench) -> Iterator[Row]:
     yield from brief(b, "Qwen3.6-35B-A3B, 12 GiB, skew 0.5", path, vram="12GiB")
 
 
-PARTS = [resident, uniform, skewed, small, two_cards, qwen, little_ram, full_table]
+PARTS = [resident, uniform, skewed, small, two_gpus, qwen, little_ram, full_table]
 
 
 def main() -> None:
@@ -264,8 +266,8 @@ def main() -> None:
     add("--profile", nargs="*", default=[], metavar="WORDS", help="profile the rows whose names hold these")
     arguments = parser.parse_args()
     if "check" in arguments.parts:
-        tests = [HERE.parent / "tests" / name for name in ("test_card.py", "test_offload.py")]
-        subprocess.run([sys.executable, "-m", "pytest", "-q", "-k", "card", *tests], check=True)
+        tests = [HERE.parent / "tests" / name for name in ("test_gpu.py", "test_offload.py")]
+        subprocess.run([sys.executable, "-m", "pytest", "-q", "-k", "gpu", *tests], check=True)
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         bench = Bench(Path(folder), arguments)
         print_table(row for name in arguments.parts if name != "check" for row in parts[name](bench))

@@ -1,4 +1,4 @@
-"""How a Model's speed on a card is measured, for models with random weights."""
+"""How a Model's speed on a GPU is measured, for models with random weights."""
 
 import threading
 import time
@@ -9,7 +9,7 @@ import numpy as np
 from common import timed
 
 import strata
-from strata._engine import Work
+from strata._binding.engine import Work
 
 RNG = np.random.default_rng(0)
 SAMPLING = {"temperature": 1.0, "top_k": 40, "top_p": 0.95}
@@ -60,7 +60,7 @@ def sampled(model: strata.Model, tokens: int, decoder: strata.SpeculativeDecoder
     )
 
 
-def window_ms(model: strata.Model) -> float:
+def verification_ms(model: strata.Model) -> float:
     """Three drafts from the MTP head, and the step of four rows that checks them."""
     decoder = strata.SpeculativeDecoder("mtp", drafts=3)
     reply = sampled(model, 65, decoder)
@@ -99,28 +99,28 @@ def host_memory() -> float:
 
 
 class Watch(threading.Thread):
-    """The peaks of the card's memory, as NVML sees it, and of the process's, in GiB."""
+    """The peaks of the GPU's memory, as NVML sees it, and of the process's, in GiB."""
 
     def __init__(self) -> None:
         import pynvml
 
         super().__init__(daemon=True)
         pynvml.nvmlInit()
-        self._nvml, self._card = pynvml, pynvml.nvmlDeviceGetHandleByIndex(0)
-        self.name = pynvml.nvmlDeviceGetName(self._card)
+        self._nvml, self._gpu = pynvml, pynvml.nvmlDeviceGetHandleByIndex(0)
+        self.name = pynvml.nvmlDeviceGetName(self._gpu)
         self.paused = threading.Lock()
         self.reset()
         self.start()
 
     def reset(self) -> None:
-        self.card = self.host = 0.0
+        self.gpu = self.host = 0.0
 
     def run(self) -> None:
         while not time.sleep(0.05):
             with self.paused:
-                used = self._nvml.nvmlDeviceGetMemoryInfo(self._card, self._nvml.nvmlMemory_v2).used
-            self.card, self.host = max(self.card, used / 2**30), max(self.host, host_memory())
+                used = self._nvml.nvmlDeviceGetMemoryInfo(self._gpu, self._nvml.nvmlMemory_v2).used
+            self.gpu, self.host = max(self.gpu, used / 2**30), max(self.host, host_memory())
 
     def busy(self) -> int:
         """The percentage of the last moment in which a kernel ran."""
-        return int(self._nvml.nvmlDeviceGetUtilizationRates(self._card).gpu)
+        return int(self._nvml.nvmlDeviceGetUtilizationRates(self._gpu).gpu)

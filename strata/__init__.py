@@ -5,6 +5,7 @@ import logging as _logging
 from types import ModuleType as _ModuleType
 
 from strata import backends, quant, speculative
+from strata._binding.native import get_include
 from strata._conversation.session import AsyncSession, Session
 from strata._conversation.stream import Stream
 from strata._errors import (
@@ -20,10 +21,9 @@ from strata._errors import (
     TemplateError,
 )
 from strata._events import Done, Event, Logprob, Progress, Reasoning, Reply, Text, Timings, ToolCall, Usage
-from strata._loading import plan
+from strata._loading.loader import plan
+from strata._loading.planning import Plan
 from strata._model import Model
-from strata._native import get_include
-from strata._planning import Plan
 from strata._scheduling import Stats
 from strata.speculative import Drafter, DraftStats, SpeculativeDecoder
 

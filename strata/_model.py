@@ -12,22 +12,23 @@ from numpy.typing import NDArray
 
 from strata._chat import as_tools
 from strata._conversation.history import History, as_messages
+from strata._conversation.options import ChatOptions, Options, check_options
 from strata._conversation.session import AsyncSession, Session
 from strata._conversation.stream import Stream, finish
 from strata._conversation.threads import in_thread
 from strata._conversation.turn import Request
-from strata._devices import DeviceChoice
+from strata._devices.discovery import DeviceChoice
 from strata._events import Progress, Reply
-from strata._expert_scores import ExpertScores
 from strata._gguf import open_pack
-from strata._heads import parse_mtp, with_head
-from strata._loading import Loader
-from strata._options import ChatOptions, Options, check_number, check_options
-from strata._planning import Plan
+from strata._loading.expert_scores import ExpertScores
+from strata._loading.heads import parse_mtp, with_head
+from strata._loading.loader import Loader
+from strata._loading.lookup import resolve
+from strata._loading.planning import Plan
 from strata._runtime import Runtime
 from strata._scheduling import Job, Stats
-from strata._sizes import parse_bytes
-from strata._source import resolve
+from strata._support.arguments import check_number
+from strata._support.sizes import parse_bytes
 from strata._text import Tokenizer
 
 TokenIds = Sequence[int] | NDArray[np.integer[Any]]
@@ -38,14 +39,14 @@ class Model:
 
     Args:
         source: a GGUF (any shard), a folder, "org/repo" or "org/repo:Q4_K_M". Safetensors are converted once.
-        device: "auto" (a GPU if there is one), "cuda:0", "hip:0", a list of two cards, "cpu", one build of it
+        device: "auto" (a GPU if there is one), "cuda:0", "hip:0", a list of two GPUs, "cpu", one build of it
             such as "cpu:avx2", "numpy", or a plug-in: its name, a `Backend` or a `NativeBackend`.
         context: the most tokens in one sequence. None: the model's own, as far as memory allows.
         kv: how attention's keys and values are stored.
-        vram: the most to take of each card, such as "16GiB", or "-2GiB" to leave that much. None: all.
+        vram: the most to take of each GPU, such as "16GiB", or "-2GiB" to leave that much. None: all.
         ram: the same for the host's memory.
         threads: None: one for each core that affinity and cgroups allow.
-        repeatable: on a card, neither timing nor other requests change a bit of a run. It is slower.
+        repeatable: on a GPU, neither timing nor other requests change a bit of a run. It is slower.
         mtp: the MTP head that drafts: "auto" (one inside or beside the file), a path, a hub name, or None.
         cache_dir: a folder for prefixes (within `cache_size`) and expert scores that outlive the process.
         progress: is told how far a download or a conversion has come.

@@ -13,15 +13,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from strata._chat import Dialect, Guides, Tool
-from strata._engine import Engine, Tokens
+from strata._binding.engine import Engine, Tokens
+from strata._chat import Dialect, MaskerFactory, Tool
 from strata._errors import ContextOverflowError, ModelFileError
-from strata._expert_scores import ExpertScores
 from strata._gguf import Pack
 from strata._gguf.fingerprint import fingerprint
-from strata._options import ChatOptions, sampling_defaults
+from strata._loading.expert_scores import ExpertScores
+from strata._options import sampling_defaults
 from strata._scheduling import Job, PrefixCache, Scheduler
-from strata._storage import DiskArchive
+from strata._scheduling.archive import DiskArchive
 from strata._text import ChatTemplate, Tokenizer
 
 T = TypeVar("T")
@@ -64,7 +64,7 @@ class Runtime:
                 )
             self.template = ChatTemplate(pack.metadata, self.tokenizer)
             self.dialect = Dialect(pack.metadata, self.tokenizer)
-            self.guides = Guides(self.tokenizer, self.dialect, engine.vocabulary)
+            self.maskers = MaskerFactory(self.tokenizer, self.dialect, engine.vocabulary)
             self.sampling = sampling_defaults(pack.metadata)
             archive = None
             if cache_dir:
@@ -90,7 +90,12 @@ class Runtime:
         return fingerprint(self._head)
 
     def render(
-        self, messages: Sequence[Any], tools: Sequence[Tool], options: ChatOptions, *, for_reply: bool = True
+        self,
+        messages: Sequence[Any],
+        tools: Sequence[Tool],
+        options: Mapping[str, Any],
+        *,
+        for_reply: bool = True,
     ) -> list[int]:
         variables: Mapping[str, Any] = options.get("template_options") or {}
         if (think := options.get("think")) is not None:
@@ -137,9 +142,9 @@ class Runtime:
                     raise ModelFileError(f"{path}: it was overwritten while in use: open the Model again")
         self.scheduler.submit(job)
 
-    def call(self, errand: Callable[[PrefixCache], T], timeout: float | None) -> T:
-        """Run `errand` on the worker, and wait for it."""
-        future, deadline = self.scheduler.call(errand), deadline_for(timeout)
+    def call(self, task: Callable[[PrefixCache], T], timeout: float | None) -> T:
+        """Run `task` on the worker, and wait for it."""
+        future, deadline = self.scheduler.call(task), deadline_for(timeout)
         while not wait([future], POLL_SECONDS).done:
             self.scheduler.check_alive()
             if time.monotonic() > deadline:

@@ -2,19 +2,17 @@ import os
 import threading
 from functools import partial
 from http.server import ThreadingHTTPServer
-from pathlib import Path
 
 import pytest
-import shim
+from helpers import DATA, shim
+from helpers.docs import prepare_folder
+from helpers.mock_hub import Hub
 from huggingface_hub import constants
-from mock_hub import Hub
 
 import strata
-from strata._devices import cards
-from strata._engine import machine
-from strata._source import resolve
-
-DATA = Path(__file__).parent / "data"
+from strata._binding.engine import machine
+from strata._devices.discovery import gpus
+from strata._loading.lookup import resolve
 
 
 def pytest_addoption(parser):
@@ -24,23 +22,23 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: runs on a card; where there is one, every test does")
+    config.addinivalue_line("markers", "gpu: runs on a GPU; where there is one, every test does")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A Model takes a card by itself, so with one `-m gpu` is the whole suite."""
-    has_card = any(cards())
+    """A Model takes a GPU by itself, so with one `-m gpu` is the whole suite."""
+    has_gpu = any(gpus())
     for item in items:
-        if has_card:
+        if has_gpu:
             item.add_marker("gpu")
         elif item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="there is no GPU"))
 
 
 @pytest.fixture(scope="session")
-def card():
-    return next(cards())
+def gpu():
+    return next(gpus())
 
 
 @pytest.fixture(scope="session")
@@ -82,6 +80,11 @@ def granite_path():
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return tmp_path / "cache" / "strata"
+
+
+@pytest.fixture
+def docs_folder(tmp_path, mini_path, monkeypatch):
+    prepare_folder(tmp_path, mini_path, monkeypatch)
 
 
 @pytest.fixture

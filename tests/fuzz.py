@@ -1,4 +1,4 @@
-"""Coverage-guided fuzzing: python tests/fuzz.py TARGET [libFuzzer's flags], with a target of test_fuzz.py."""
+"""Coverage-guided fuzzing: python tests/fuzz.py TARGET [libFuzzer's flags], with a name of Targets."""
 
 import logging
 import sys
@@ -9,7 +9,7 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["strata"]):
-    from test_fuzz import Targets
+    from helpers.fuzzing import Targets
 
 if __name__ == "__main__":
     logging.disable()

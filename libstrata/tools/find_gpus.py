@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 SOURCE = Path(__file__).resolve().parents[1]
-CARDS = runpy.run_path(str(SOURCE.parent / "strata" / "_cards.py"))
+GPUS = runpy.run_path(str(SOURCE.parent / "strata" / "_support" / "gpus.py"))
 CUDA_TARGETS = ["75", "80", "90", "100", "120"]  # a target's code also serves its later minor versions
 PROBE = ["-std=c++20", f"-I{SOURCE}", f"-I{SOURCE / 'include'}", "-c", str(SOURCE / "gpu/vendor/runtime.h")]
 
@@ -73,14 +73,14 @@ def find_cuda(choice: str, given: str, folder: Path) -> Settings:
     if not (nvcc := first_file([shutil.which(given)] if given else usual)):
         raise UnbuildableError(f"{given or 'nvcc'} was not found")
     listing = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader") or ""
-    cards = [major + minor for major, minor in re.findall(r"^(\d+)\.(\d)$", listing, re.MULTILINE)]
+    gpus = [major + minor for major, minor in re.findall(r"^(\d+)\.(\d)$", listing, re.MULTILINE)]
     known = {number for number in re.findall(r"sm_(\d+)", run(nvcc, "--list-gpu-code")) if int(number) >= 75}
     named = [target.removeprefix("sm_").removesuffix("a") for target in named_targets(choice)]
-    targets = settle(named, cards or CUDA_TARGETS, known.__contains__, nvcc)
+    targets = settle(named, gpus or CUDA_TARGETS, known.__contains__, nvcc)
     run(nvcc, "-x", "cu", f"-arch=sm_{targets[0]}", *PROBE, "-o", folder / "probe.o")
     architectures = [f"{target}{'a' * (target == '90')}-real" for target in targets]  # wgmma needs the "a"
-    if not named and not cards and "100" in targets:
-        architectures.append("100-virtual")  # which the driver compiles for later cards
+    if not named and not gpus and "100" in targets:
+        architectures.append("100-virtual")  # which the driver compiles for later GPUs
     return {"compiler": nvcc, "targets": [f"sm_{x}" for x in targets], "architectures": architectures}
 
 
@@ -114,16 +114,16 @@ def find_hip(choice: str, given: str, folder: Path) -> Settings:
     if bitcode := first_file(root / place / "amdgcn/bitcode/ocml.bc" for place in ("lib/llvm", ".", "lib")):
         flags.append(f"--rocm-device-lib-path={bitcode.parent}")
 
-    # WSL has no list in /sys. A processor's own graphics are included, since ROCm wants code for every card.
-    cards = CARDS["amd_cards"]() or (output_of(clang.with_name("amdgpu-arch")) or "").split()
-    cards = [card for card in cards if re.fullmatch(r"gfx(103.|11..|120.|942|950)", card)]
-    if choice.upper() == "AUTO" and not cards:
-        raise UnbuildableError("no supported AMD card was found")
+    # WSL has no list in /sys. A processor's own graphics are included, since ROCm wants code for every GPU.
+    gpus = GPUS["amd_gpus"]() or (output_of(clang.with_name("amdgpu-arch")) or "").split()
+    gpus = [gpu for gpu in gpus if re.fullmatch(r"gfx(103.|11..|120.|942|950)", gpu)]
+    if choice.upper() == "AUTO" and not gpus:
+        raise UnbuildableError("no supported AMD GPU was found")
 
     def is_known(target: str) -> bool:
         return output_of(clang, "-###", *flags, f"--offload-arch={target}", *PROBE) is not None
 
-    targets = settle(named_targets(choice), cards or CARDS["AMD_TARGETS"], is_known, clang)
+    targets = settle(named_targets(choice), gpus or GPUS["AMD_TARGETS"], is_known, clang)
     run(clang, *flags, f"--offload-arch={targets[0]}", *PROBE, "-o", folder / "probe.o")
     return {"compiler": clang, "targets": targets, "flags": flags, "runtime": hip_runtime(root)}
 

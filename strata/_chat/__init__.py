@@ -1,10 +1,10 @@
 """What a reply means and what it may be: tools, reasoning, schemas, and the masks that enforce them."""
 
 from strata._chat.dialect import Dialect
-from strata._chat.guide import Guide
-from strata._chat.guides import Guides
+from strata._chat.masker import LogitMasker
+from strata._chat.maskers import MaskerFactory
 from strata._chat.parser import ReplyParser
 from strata._chat.schema import Schema
 from strata._chat.tools import Tool, as_tools
 
-__all__ = ["Dialect", "Guide", "Guides", "ReplyParser", "Schema", "Tool", "as_tools"]
+__all__ = ["Dialect", "LogitMasker", "MaskerFactory", "ReplyParser", "Schema", "Tool", "as_tools"]

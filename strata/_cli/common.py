@@ -21,11 +21,11 @@ def add_model_arguments(parser: ArgumentParser, *, running: bool = True) -> None
         "--device",
         default="auto",
         type=lambda text: text.split(",") if "," in text else text,
-        help="auto (default), cpu, cuda:0, hip:0, two cards as hip:0,hip:1, or a plug-in's name",
+        help="auto (default), cpu, cuda:0, hip:0, two GPUs as hip:0,hip:1, or a plug-in's name",
     )
     add("--context", type=int, help="the most tokens in a sequence (default: the model's own)")
     add("--kv", choices=["int8", "f16"], default="int8")
-    add("--vram", help="the most to take of each card, such as 16GiB; --vram=-2GiB leaves that much free")
+    add("--vram", help="the most to take of each GPU, such as 16GiB; --vram=-2GiB leaves that much free")
     add("--ram", help="the same for the host's memory")
     add("--threads", type=int)
     add_mtp_argument(add)

@@ -1,4 +1,4 @@
-"""Describe this machine, and check its CPU, cards and plug-ins against NumPy: a report for a bug tracker."""
+"""Describe this machine, and check its CPU, GPUs and plug-ins against NumPy: a report for a bug tracker."""
 
 import platform
 import re
@@ -13,16 +13,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from strata import StrataError
+from strata._binding.engine import Device, machine
+from strata._binding.native import DIRECTORY, lib
 from strata._cli.common import add_mtp_argument
 from strata._cli.head_report import head_report
-from strata._devices import VENDORS, DeviceChoice, cards, open_card
-from strata._engine import Device, machine
-from strata._native import DIRECTORY, lib
-from strata._sizes import show_bytes
+from strata._devices.discovery import VENDORS, DeviceChoice, gpus, open_gpu
+from strata._support.sizes import show_bytes
 from strata.backends._registry import BUILT_IN, installed
 
 if TYPE_CHECKING:
-    from strata.testing._suite import Check
+    from strata._devices.conformance.suite import Check
 
 CHECKS = ("op/*", "model/*")
 PACKAGES = ("numpy", "cffi", "tokenizers", "minijinja", "llguidance", "huggingface_hub")
@@ -60,7 +60,7 @@ def describe_machine() -> Iterator[str]:
 
 
 def examine(label: str, device: DeviceChoice | Device, checks: Mapping[str, "Check"]) -> Finding:
-    from strata.testing._conformance import run_checks
+    from strata._devices.conformance.runner import run_checks
 
     try:
         report = run_checks(device, checks)
@@ -77,19 +77,19 @@ def _failed(label: str, cause: str, *details: str) -> Finding:
     return Finding("\n    ".join([f"{label}: FAILED: {cause}", *details]), healthy=False)
 
 
-def examine_cards(checks: Mapping[str, "Check"]) -> Iterator[Finding]:
-    found = list(cards())
-    for card in found:
+def examine_gpus(checks: Mapping[str, "Check"]) -> Iterator[Finding]:
+    found = list(gpus())
+    for gpu in found:
         about = (
-            f"{card.info.name}, {show_bytes(card.info.available)} free{', integrated' * card.info.integrated}"
+            f"{gpu.info.name}, {show_bytes(gpu.info.available)} free{', integrated' * gpu.info.integrated}"
         )
-        yield examine(f"{card.label} ({about})", card.device, checks)
+        yield examine(f"{gpu.label} ({about})", gpu.device, checks)
     for vendor in VENDORS:
-        if not any(card.label.startswith(vendor) for card in found):
+        if not any(gpu.label.startswith(vendor) for gpu in found):
             try:
-                open_card(vendor, 0)
+                open_gpu(vendor, 0)
             except StrataError as error:
-                yield Finding(f"{vendor}: no card is used: {error}")
+                yield Finding(f"{vendor}: no GPU is used: {error}")
 
 
 def examine_plug_in(name: str) -> Finding:
@@ -110,7 +110,7 @@ def examine_plug_in(name: str) -> Finding:
 
 
 def findings(only: str | None) -> Iterator[Finding]:
-    from strata.testing._conformance import choose  # no other command needs it
+    from strata._devices.conformance.runner import choose  # no other command needs it
 
     checks = choose(CHECKS)
     if only:
@@ -118,7 +118,7 @@ def findings(only: str | None) -> Iterator[Finding]:
         return
     for index, build in enumerate(machine().cpu_builds):
         yield examine(f"cpu:{build}{' (default)' * (index == 0)}", f"cpu:{build}", checks)
-    yield from examine_cards(checks)
+    yield from examine_gpus(checks)
     for entry in installed():
         package = f"{entry.dist.name} {entry.dist.version}" if entry.dist else "a package"
         yield Finding(f"{package} installs the backend {entry.name} = {entry.value}")

@@ -2,9 +2,9 @@
 
 from strata._cli.common import progress_bars
 from strata._gguf import open_pack
-from strata._heads import parse_mtp, with_head
-from strata._source import resolve
-from strata._source.heads import head_advice
+from strata._loading.head_lookup import head_advice
+from strata._loading.heads import parse_mtp, with_head
+from strata._loading.lookup import resolve
 from strata.architectures import _describe
 
 

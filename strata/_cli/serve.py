@@ -9,8 +9,8 @@ from pathlib import Path
 
 import strata
 from strata._cli import common
-from strata._options import check_number
-from strata._sizes import parse_bytes
+from strata._support.arguments import check_number
+from strata._support.sizes import parse_bytes
 from strata.openai import app
 
 

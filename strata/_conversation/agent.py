@@ -10,8 +10,8 @@ from strata._chat import Tool, as_tools
 from strata._conversation.history import History, Input, as_messages
 from strata._conversation.stream import Stream
 from strata._events import Message
-from strata._options import check_number
 from strata._runtime import deadline_for, logger
+from strata._support.arguments import check_number
 
 
 @dataclasses.dataclass

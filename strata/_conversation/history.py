@@ -10,10 +10,12 @@ from typing import Any, Self, TypeAlias, cast
 
 import numpy as np
 
+from strata._binding.engine import Tokens
 from strata._chat import Schema, as_tools
+from strata._conversation.options import ChatOptions, check_options, override
+from strata._conversation.session_file import SavedSession
 from strata._conversation.stream import Stream
 from strata._conversation.turn import Request
-from strata._engine import Tokens
 from strata._errors import (
     BusyError,
     ClosedError,
@@ -23,10 +25,9 @@ from strata._errors import (
     TemplateError,
 )
 from strata._events import Message, Reply
-from strata._options import ChatOptions, check_number, check_options, override
 from strata._runtime import Runtime, deadline_for, logger
 from strata._scheduling import Job, Pin, PrefixCache, shared_length
-from strata._storage import SavedSession
+from strata._support.arguments import check_number
 from strata._text import normalize_messages
 from strata.speculative import SpeculativeDecoder
 from strata.speculative._drafting import Drafting

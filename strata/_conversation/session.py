@@ -12,10 +12,10 @@ from typing import Self, Unpack
 from strata._conversation.agent import Invocation, run_steps
 from strata._conversation.choice import Choice
 from strata._conversation.history import History, Input
+from strata._conversation.options import ChatOptions
 from strata._conversation.stream import Stream, finish, finish_async
 from strata._conversation.threads import in_thread
 from strata._events import Message, Reply
-from strata._options import ChatOptions
 from strata._scheduling import Job
 
 

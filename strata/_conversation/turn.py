@@ -6,7 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from strata._binding.native import lib
+from strata._binding.sampler import Token
 from strata._chat import ReplyParser, Schema, as_tools
+from strata._conversation.options import ChatOptions
 from strata._errors import SchemaError
 from strata._events import (
     Done,
@@ -22,10 +25,8 @@ from strata._events import (
     ToolCall,
     Usage,
 )
-from strata._native import lib
-from strata._options import ChatOptions, sampler_fields
+from strata._options import sampler_fields
 from strata._runtime import POLL_SECONDS, Runtime
-from strata._sampler import Token
 from strata._scheduling import Job, Pin
 from strata.speculative._drafting import Drafting
 
@@ -63,7 +64,7 @@ class Turn:
             options.get(name) for name in ("think", "schema", "regex", "grammar")
         )
         self._schema = None if schema is None else Schema(schema)
-        guide = runtime.guides.make(
+        masker = runtime.maskers.make(
             ids,
             schema=self._schema,
             regex=options.get("regex"),
@@ -89,7 +90,7 @@ class Turn:
         self._sampler = runtime.engine.sampler(
             stop_tokens=sorted(tokenizer.stop_ids),
             bias=bias,
-            guide=guide,
+            masker=masker,
             max_tokens=max_tokens,
             **fields,
             **self._drafting.sampler_arguments(fields),
@@ -114,7 +115,7 @@ class Turn:
     def cancel(self) -> None:
         """Stop the compute. From any thread; polling then ends with what was generated so far."""
         self._runtime.scheduler.cancel(self._job)
-        self._job.changed.ring()
+        self._job.changed.notify()
 
     def poll(self) -> list[Event]:
         """Wait a little, and return what has happened since the last call. `Done` comes last."""

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from strata._engine import Sequence, Tokens
-from strata._sampler import Sampler
-from strata._scheduling.bell import Bell
+from strata._binding.engine import Sequence, Tokens
+from strata._binding.sampler import Sampler
 from strata._scheduling.prefixes import Pin
+from strata._support.wakeup import Wakeup
 
 
 @dataclass(eq=False, kw_only=True)
@@ -28,7 +28,7 @@ class Job:
     read: int = 0
     error: BaseException | None = None
     finished: bool = False
-    changed: Bell = field(default_factory=Bell)
+    changed: Wakeup = field(default_factory=Wakeup)
     submitted_at: float = field(default_factory=time.monotonic)
     started_at: float | None = None
     first_token_at: float | None = None

@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from strata._engine import Sequence, Tokens
+from strata._binding.engine import Sequence, Tokens
 
 MOST_ENTRIES = 512
 

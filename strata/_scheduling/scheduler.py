@@ -11,18 +11,18 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from strata._engine import Engine, Sequence, Tokens, Work
+from strata._binding.engine import Engine, Sequence, Tokens, Work
+from strata._binding.native import AbortedError
 from strata._errors import BackendError, BusyError, ClosedError, OutOfMemoryError
-from strata._native import AbortedError
-from strata._scheduling.bell import Bell
 from strata._scheduling.job import Job
 from strata._scheduling.prefixes import PrefixCache, shared_length
 from strata._scheduling.stats import Stats
+from strata._support.wakeup import Wakeup
 
 T = TypeVar("T")
 logger = logging.getLogger("strata")
 
-Errand = tuple[Callable[[PrefixCache], Any], Future[Any]]
+Task = tuple[Callable[[PrefixCache], Any], Future[Any]]
 
 MOST_WAITING = 256
 ROOM_TO_GROW = 256  # tokens; a request is admitted only if its reply can get at least this far
@@ -40,11 +40,11 @@ class Scheduler:
         self._engine = engine
         self._before_closing = before_closing
         self._prefixes = prefixes
-        self._bell = Bell()
+        self._wakeup = Wakeup()
         self._door = threading.Lock()  # keeps new work from arriving after the worker's last look
         self._waiting: list[Job] = []
         self._running: list[Job] = []
-        self._errands: list[Errand] = []
+        self._tasks: list[Task] = []
         self._closed = self._leaving = self._stalled = False
         self._crowded = False  # a job was put back for want of memory, and none has finished since
         self._prompt_tokens = self._cached_tokens = 0
@@ -68,10 +68,10 @@ class Scheduler:
     def submit(self, job: Job) -> None:
         self._enqueue(self._waiting, job, MOST_WAITING)
 
-    def call(self, errand: Callable[[PrefixCache], T]) -> Future[T]:
-        """Run `errand` on the worker, between steps, once the jobs that have ended are in the cache."""
+    def call(self, task: Callable[[PrefixCache], T]) -> Future[T]:
+        """Run `task` on the worker, between steps, once the jobs that have ended are in the cache."""
         future: Future[T] = Future()
-        self._enqueue(self._errands, (errand, future))
+        self._enqueue(self._tasks, (task, future))
         return future
 
     def _enqueue(self, queue: list[T], item: T, limit: float = float("inf")) -> None:
@@ -99,7 +99,7 @@ class Scheduler:
     def wake(self) -> None:
         """Make the worker look at its jobs again, as when a reader has taken tokens from a paused one."""
         self._engine.yield_now()
-        self._bell.ring()
+        self._wakeup.notify()
 
     def wants_logits(self, tokens: Tokens) -> bool:
         """Whether a running request uses the logits after `tokens`. Others are computed only as a check."""
@@ -143,14 +143,14 @@ class Scheduler:
 
     def _sleep(self) -> None:
         deadline = min((job.deadline for job in self._running + self._waiting), default=float("inf"))
-        self._bell.wait(deadline - time.monotonic())
+        self._wakeup.wait(deadline - time.monotonic())
 
     def _shut_down(self) -> None:
         with self._door:
             self._closed = self._leaving = True
         cause = "the Model was closed during the request"
         try:
-            for _, future in self._errands:
+            for _, future in self._tasks:
                 future.set_exception(ClosedError(cause))
             for job in self._running + self._waiting:
                 self._finish(job, None if self._is_over(job) else ClosedError(cause))
@@ -168,16 +168,16 @@ class Scheduler:
 
     def _take_in(self) -> None:
         # Noted first, so that whatever follows the end of a job finds that job's state in the cache.
-        arrived, errands = self._waiting.copy(), len(self._errands)
+        arrived, tasks = self._waiting.copy(), len(self._tasks)
         for job in self._running + arrived:
             if self._is_over(job):
                 self._finish(job)
             elif time.monotonic() > job.deadline:
                 self._finish(job, TimeoutError("the request did not finish within its timeout"))
-        for _ in range(errands):
-            errand, future = self._errands.pop(0)
+        for _ in range(tasks):
+            task, future = self._tasks.pop(0)
             try:
-                future.set_result(errand(self._prefixes))
+                future.set_result(task(self._prefixes))
             except Exception as error:
                 future.set_exception(error)
         self._admit([job for job in arrived if not job.finished and not job.paused])
@@ -191,7 +191,7 @@ class Scheduler:
         job.error, job.finished_at, job.finished = error, time.monotonic(), True
         if job.sampler:
             job.sampler.cancel()
-        job.changed.ring()
+        job.changed.notify()
         with suppress(MemoryError):  # the cache can do without
             if isinstance(error, BackendError):  # the cause, such as a NaN, may lie in the state
                 self._prefixes.distrust(job.prompt[: job.cached])
@@ -320,7 +320,7 @@ class Scheduler:
                 if work.sampler and job.first_token_at is None:
                     job.first_token_at = now  # before `read`, which lets the reader go on to the tokens
                 job.read = max(job.read, min(len(job.prompt), len(work.sequence)))
-                job.changed.ring()
+                job.changed.notify()
 
     def _next_chunk(self, job: Job, most_rows: int, most_outputs: int) -> Work:
         assert job.sequence is not None

@@ -11,13 +11,13 @@ class Stats:
     cached_tokens: int  # of those, the ones that were not read again
     state_bytes: int  # KV and recurrent state, of live requests and of the prefix cache
 
-    # These stay 0 unless a card runs routed experts. A route is one token's use of one expert.
+    # These stay 0 unless a GPU runs routed experts. A route is one token's use of one expert.
     experts: int
     resident_experts: int
     routes: int
     missed_routes: int  # to experts that were not resident
     cpu_routes: int  # the misses that the CPU computed; the others crossed the link
-    bytes_to_device: int  # of experts copied to a card
+    bytes_to_device: int  # of experts copied to a GPU
     cpu_expert_seconds: float
     link_seconds: float  # for which prompts waited for experts to arrive
 

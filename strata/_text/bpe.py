@@ -14,9 +14,9 @@ from strata._text.vocabulary import BYTE, NORMAL, UNKNOWN, Vocabulary
 
 SPACE = "▁"  # as SentencePiece writes it
 
-# Text goes to the library a window at a time. Given 16 KiB or more it starts a pool of threads that
+# Text goes to the library a piece at a time. Given 16 KiB or more it starts a pool of threads that
 # never end, and a very long word overflows its regex stack.
-_WINDOW = 4000  # characters, of up to four bytes
+_PIECE = 4000  # characters, of up to four bytes
 _OVERLAP = 256
 
 
@@ -45,24 +45,24 @@ class Bpe:
     def encode(self, text: str) -> list[int]:
         ids: list[int] = []
         start = 0
-        while len(text) - start > _WINDOW:
-            settled, length = self._settle(text[start : start + _WINDOW])
+        while len(text) - start > _PIECE:
+            settled, length = self._settle(text[start : start + _PIECE])
             ids += settled
             start += length
-        return ids + self._encode_window(text[start:])
+        return ids + self._encode_piece(text[start:])
 
-    def _settle(self, window: str) -> tuple[list[int], int]:
-        """The ids of a window's start, which later text will not change, and the characters they cover."""
-        ids = self._encode_window(window)
-        for cut in range(_WINDOW - _OVERLAP, _WINDOW - 3 * _OVERLAP, -1):
-            tail = self._encode_window(window[cut:])
+    def _settle(self, piece: str) -> tuple[list[int], int]:
+        """The ids of a piece's start, which later text will not change, and the characters they cover."""
+        ids = self._encode_piece(piece)
+        for cut in range(_PIECE - _OVERLAP, _PIECE - 3 * _OVERLAP, -1):
+            tail = self._encode_piece(piece[cut:])
             kept = len(ids) - len(tail)
             if ids[kept:] == tail:  # starting afresh here gives the same tokens
                 return ids[:kept], cut
-        return ids, _WINDOW
+        return ids, _PIECE
 
-    def _encode_window(self, window: str) -> list[int]:
-        ids: list[int] = self._library.encode(window, add_special_tokens=False).ids
+    def _encode_piece(self, piece: str) -> list[int]:
+        ids: list[int] = self._library.encode(piece, add_special_tokens=False).ids
         return ids
 
 

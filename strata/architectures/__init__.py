@@ -6,9 +6,9 @@ A module has one function, `build(file, program)`, which appends the ops from to
 import importlib
 import pkgutil
 
+from strata._binding.program import KvFormat, Program
 from strata._errors import ModelFileError
 from strata._gguf import Pack
-from strata._program import KvFormat, Program
 from strata.architectures._file import ModelFile
 
 __all__: list[str] = []

@@ -1,6 +1,6 @@
 """Pieces that several architectures share."""
 
-from strata._program import Program, Value, Weight
+from strata._binding.program import Program, Value, Weight
 from strata.architectures._file import ModelFile
 
 

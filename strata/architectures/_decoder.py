@@ -3,7 +3,7 @@
 from functools import cached_property
 from typing import ClassVar
 
-from strata._program import Program, Value, Weight
+from strata._binding.program import Program, Value, Weight
 from strata.architectures._blocks import logits, swiglu
 from strata.architectures._file import ModelFile
 from strata.architectures._rope import read_rope

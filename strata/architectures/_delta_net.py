@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from strata._program import Program, Value
+from strata._binding.program import Program, Value
 from strata.architectures._file import ModelFile
 
 

@@ -7,10 +7,10 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from strata._binding.blocks import dequantize
+from strata._binding.program import Weight
 from strata._errors import ModelFileError
 from strata._gguf import Pack
-from strata._program import Weight
-from strata.quant import dequantize
 
 LARGEST_SIZE = 1 << 24
 MOST_LAYERS = 1024

@@ -1,6 +1,6 @@
 """GLM-4.5 to 4.7: dense layers first, and then experts chosen by sigmoids, beside a shared one."""
 
-from strata._program import Program, Value
+from strata._binding.program import Program, Value
 from strata.architectures._decoder import Decoder
 from strata.architectures._file import ModelFile
 

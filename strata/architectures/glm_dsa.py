@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from strata._program import Program, Value, Weight
+from strata._binding.program import Program, Value, Weight
 from strata.architectures._file import ModelFile
 from strata.architectures.glm4moe import Glm4Moe
 

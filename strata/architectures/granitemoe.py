@@ -1,6 +1,6 @@
 """IBM's Granite MoE: Mixtral with constant factors on the embedding, each block and the logits."""
 
-from strata._program import Program
+from strata._binding.program import Program
 from strata.architectures._file import ModelFile
 from strata.architectures.llama import Llama
 

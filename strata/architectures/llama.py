@@ -1,6 +1,6 @@
 """Llama, Mistral and Mixtral: pre-norm blocks of grouped-query attention and SwiGLU, dense or routed."""
 
-from strata._program import Program, Value
+from strata._binding.program import Program, Value
 from strata.architectures._decoder import Decoder
 from strata.architectures._file import ModelFile
 

@@ -1,6 +1,6 @@
 """Qwen3: the plain decoder, with a norm on each head's query and key."""
 
-from strata._program import Program
+from strata._binding.program import Program
 from strata.architectures._decoder import Decoder
 from strata.architectures._file import ModelFile
 

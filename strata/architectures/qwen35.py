@@ -1,6 +1,6 @@
 """Qwen3.5 and Qwen3.6, dense: three layers of Gated DeltaNet to each of gated attention."""
 
-from strata._program import Program, Value
+from strata._binding.program import Program, Value
 from strata.architectures._delta_net import DeltaNet, recurrent_layers
 from strata.architectures._file import ModelFile
 from strata.architectures.qwen3 import Qwen3

@@ -1,6 +1,6 @@
 """Qwen3's mixtures of experts, Qwen3-Coder among them: routed experts, and no shared one."""
 
-from strata._program import Program, Value
+from strata._binding.program import Program, Value
 from strata.architectures._file import ModelFile
 from strata.architectures.qwen3 import Qwen3
 

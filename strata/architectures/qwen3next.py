@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from strata._program import Program, Value
+from strata._binding.program import Program, Value
 from strata.architectures._delta_net import DeltaNet
 from strata.architectures._file import ModelFile
 from strata.architectures.qwen35moe import Qwen35Moe

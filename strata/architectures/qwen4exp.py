@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from strata._program import Program, Value, Weight
+from strata._binding.program import Program, Value, Weight
 from strata.architectures._blocks import gated_mixture, logits
 from strata.architectures._delta_net import DeltaNet, recurrent_layers
 from strata.architectures._file import ModelFile

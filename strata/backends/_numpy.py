@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 
+from strata._binding.blocks import dequantize, quantize
 from strata.backends._interface import Backend, Bytes, Floats, Kernel, Op, Span, Step, Weight
-from strata.quant import dequantize, quantize
 
 PAGE_TOKENS = 64
 WIDENED_BYTES = 256 << 20
@@ -138,7 +138,7 @@ class NumpyBackend(Backend):
         return x
 
     def _convolve(self, op: Op, step: Step) -> Floats:
-        """The state is the last inputs, and then those of a tentative window."""
+        """The state is the last inputs, and then those of a tentative verification batch."""
         taps = self._floats(op.weights[0]).T
         history = (len(taps) - 1) * op.step
         out = np.zeros_like(step.inputs[0])
@@ -197,7 +197,7 @@ class NumpyBackend(Backend):
         return heads * sigmoid(by_head(gate, op.heads)[..., -value_width:]) if gate.size else heads
 
     def _gated_delta(self, op: Op, step: Step) -> Floats:
-        """The state is [heads, key, value], and then the first two inputs of a tentative window's rows."""
+        """The state is [heads, key, value], and then the first two inputs of each tentative row."""
         rates, biases, norm = (self._floats(weight).ravel() for weight in op.weights[:3])
         width, head, sharing = len(norm), np.arange(op.heads), op.heads // op.key_heads
         key_head = head // sharing if op.grouped else head % op.key_heads

@@ -9,19 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from strata._binding.compiling import FLAGS
+from strata._binding.native import failure, ffi, lib, new
+from strata._binding.program import INT64
 from strata._errors import BackendError
 from strata._gguf.formats import FORMATS_BY_ID
-from strata._native import failure, ffi, lib, new
-from strata._program import INT64
 from strata.backends._interface import Backend, Floats, Kernel, Op, Span, Step, Weight
 
 KINDS = {getattr(lib, name): name.removeprefix("STRATA_OP_").lower() for name in dir(lib) if "_OP_" in name}
 del KINDS[lib.STRATA_OP_SHORTLIST]  # only for a device with its own memory
 SHAPES_KEPT = 16
-FLAGS = {
-    name: getattr(lib, f"STRATA_{name.upper()}")
-    for name in ("accumulate", "silu", "adjacent", "sigmoid", "grouped")
-}
 
 
 def array(

@@ -4,10 +4,11 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from strata._binding.engine import Tokens
 from strata._conversation.choice import Choice
 from strata._conversation.history import History
+from strata._conversation.options import ChatOptions
 from strata._conversation.stream import Stream
-from strata._engine import Tokens
 from strata._errors import (
     BusyError,
     ClosedError,
@@ -18,7 +19,6 @@ from strata._errors import (
 )
 from strata._events import Message, Reply, Usage
 from strata._model import Model
-from strata._options import ChatOptions
 from strata._scheduling import Job, Pin
 from strata.batch._questions import Question
 from strata.batch._rows import Cost, Outcome

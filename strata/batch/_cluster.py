@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from strata._model import Model
-from strata._options import check_number
+from strata._support.arguments import check_number
 
 
 class Cluster:

@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from strata._source.atomic import claim
+from strata._support.atomic import claim
 from strata.batch._rows import Row
 
 _FIELDS = ("document", "question", "answer", "error", "finish_reason", "probabilities", "parts")

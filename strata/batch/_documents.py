@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from strata._options import check_number
-from strata._sizes import parse_bytes
+from strata._support.arguments import check_number
+from strata._support.sizes import parse_bytes
 
 
 @dataclass(frozen=True, slots=True, repr=False)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Unpack
 
 from strata._model import Model
-from strata._options import check_number
+from strata._support.arguments import check_number
 from strata.batch._cluster import Cluster
 from strata.batch._corpus import Corpus
 from strata.batch._csv import check_replaceable, write_csv

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import BinaryIO, cast
 
 from strata._errors import BusyError
-from strata._source.atomic import claim
+from strata._support.atomic import claim
 from strata.batch._fingerprints import VERSION
 from strata.batch._rows import Row
 from strata.batch._scratch import scratch_table

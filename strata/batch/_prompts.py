@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from strata._binding.engine import Tokens
 from strata._chat import Schema
-from strata._engine import Tokens
 from strata._events import Message
 from strata._runtime import Runtime
 from strata._scheduling import shared_length
@@ -55,7 +55,7 @@ class Prompts:
                     f"the question {name!r} leaves no room for a document in a context of {runtime.context}"
                 )
             if question.schema is not None:  # what cannot be enforced is refused before any work
-                runtime.guides.make([], schema=Schema(question.schema), max_tokens=1, chat=False)
+                runtime.maskers.make([], schema=Schema(question.schema), max_tokens=1, chat=False)
 
     def _messages(self, material: str, question: str) -> list[Message]:
         system = [] if self._survey.system is None else [{"role": "system", "content": self._survey.system}]

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, Self, TypeAlias, TypedDict, get_args
 
 from strata._chat import Schema
-from strata._options import ChatOptions, check_options
+from strata._conversation.options import ChatOptions, check_options
 from strata._text.tokenizer import check_text
 from strata.speculative._decoder import DrafterName, SpeculativeDecoder
 

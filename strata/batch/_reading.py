@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from strata._engine import Tokens
+from strata._binding.engine import Tokens
 from strata._errors import ClosedError
 from strata._runtime import Runtime
 from strata._scheduling import Pin, PrefixCache

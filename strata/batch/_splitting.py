@@ -19,13 +19,13 @@ def split(text: str, size: int, count: Callable[[str], int]) -> Iterator[tuple[i
 
 def _first_part(text: str, start: int, size: int, count: Callable[[str], int]) -> int:
     reach = 4 * size
-    while count(window := text[start : start + reach]) <= size:
+    while count(piece := text[start : start + reach]) <= size:
         if start + reach >= len(text):
-            return len(window)
+            return len(piece)
         reach *= 2
-    indent = len(window) - len(window.lstrip())
+    indent = len(piece) - len(piece.lstrip())
     for pattern in _ENDS:
-        ends = [found.end() for found in pattern.finditer(window, indent * (pattern is not _ENDS[-1]))]
-        if fitting := bisect.bisect_right(ends, size, key=lambda end: count(window[:end])):
+        ends = [found.end() for found in pattern.finditer(piece, indent * (pattern is not _ENDS[-1]))]
+        if fitting := bisect.bisect_right(ends, size, key=lambda end: count(piece[:end])):
             return ends[fitting - 1]
     return 1

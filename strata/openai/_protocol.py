@@ -98,7 +98,7 @@ def _open(model: Model, request: Request) -> tuple[Exchange, Stream]:
 
 def _look_up(model: Model, request: Request) -> Json:
     model.session().close()  # raises if the model is closed
-    card = {
+    gpu = {
         "id": model.name,
         "object": "model",
         "created": 0,
@@ -112,9 +112,9 @@ def _look_up(model: Model, request: Request) -> Json:
             status = {"status": "ok", "model": model.name, "loaded": True, "max_context": model.context}
             return status | dataclasses.asdict(model.stats)
         case "GET", ["v1", "models"]:
-            return {"object": "list", "data": [card]}
+            return {"object": "list", "data": [gpu]}
         case "GET", ["v1", "models", model.name]:
-            return card
+            return gpu
     raise _not_found(request)
 
 

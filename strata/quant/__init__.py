@@ -1,6 +1,6 @@
 """Block formats, and conversion from Hugging Face safetensors to GGUF."""
 
-from strata.quant._blocks import dequantize, quantize
-from strata.quant._convert import convert
+from strata._binding.blocks import dequantize, quantize
+from strata._convert.model import convert
 
 __all__ = ["convert", "dequantize", "quantize"]

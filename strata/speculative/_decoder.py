@@ -4,12 +4,11 @@ import operator
 import threading
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
-from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias, get_args, runtime_checkable
+from typing import Literal, Protocol, TypeAlias, get_args, runtime_checkable
 
-from strata._native import lib
-
-if TYPE_CHECKING:
-    from strata._model import Model
+from strata._binding.native import lib
+from strata._runtime import Runtime
+from strata._support.arguments import check_number
 
 DrafterName: TypeAlias = Literal["auto", "mtp", "lookup"]
 MOST_DRAFTS: int = lib.STRATA_WINDOW_ROWS - 1
@@ -23,9 +22,19 @@ class Drafter(Protocol):
         """Up to `limit` ids that may follow `tokens`, which are the prompt and the reply so far."""
 
 
+@runtime_checkable
+class OpenModel(Protocol):
+    """A `strata.Model`, as far as drafting needs one."""
+
+    _runtime: Runtime
+
+
 @dataclass(frozen=True, slots=True)
 class DraftStats:
-    """A window is one step after a prompt. It yields the drafts that it accepts, and one more token."""
+    """`windows` counts verification batches, which are the steps after a prompt.
+
+    Each yields the drafts that it accepts, and one more token.
+    """
 
     windows: int = 0
     drafted: int = 0
@@ -43,19 +52,16 @@ class SpeculativeDecoder:
     Args:
         drafter: "mtp" (the model's own head), "lookup" (what followed the same tokens earlier), "auto" (both,
             as far as they exist and pay), a smaller Model with the same vocabulary, or a `Drafter`.
-        drafts: how many each window checks, from 1 to 7. None: as many as pay, which may be none.
+        drafts: how many each verification batch checks, from 1 to 7. None: as many as pay, which may be none.
     """
 
     def __init__(
-        self, drafter: "DrafterName | Model | Drafter" = "auto", *, drafts: int | None = None
+        self, drafter: DrafterName | OpenModel | Drafter = "auto", *, drafts: int | None = None
     ) -> None:
-        from strata._model import Model  # both import this module
-        from strata._options import check_number
-
         if isinstance(drafter, str):
             if drafter not in get_args(DrafterName):
                 raise ValueError(f'a drafter\'s name must be "auto", "mtp" or "lookup", not {drafter!r}')
-        elif not isinstance(drafter, Model | Drafter):
+        elif not isinstance(drafter, OpenModel | Drafter):
             raise TypeError(f"drafter must be a name, a Model or a Drafter, not {type(drafter).__name__}")
         self._drafter = drafter
         self._drafts: int | None = (

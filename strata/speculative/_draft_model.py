@@ -28,6 +28,6 @@ class DraftModel:
         runtime.run(
             Job(prompt=prompt, sampler=sampler, marks=[len(prompt)], pin=self._pin, deadline=deadline)
         )
-        # Or every window would leave its rejected drafts in the cache.
+        # Or every verification batch would leave its rejected drafts in the cache.
         runtime.scheduler.call(partial(PrefixCache.forget, keys=earlier)).result(PATIENCE)
         return [token.id for token in sampler.read(0)[0]]

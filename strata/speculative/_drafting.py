@@ -4,23 +4,22 @@ import itertools
 import operator
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
-from strata._engine import Tokens
-from strata._options import ChatOptions
+from strata._binding.engine import Tokens
+from strata._binding.sampler import Token
+from strata._loading.head_lookup import head_advice
 from strata._runtime import Runtime, logger
-from strata._sampler import Token
-from strata._source.heads import head_advice
-from strata.speculative._decoder import Drafter, DraftStats, SpeculativeDecoder
+from strata.speculative._decoder import Drafter, DrafterName, DraftStats, SpeculativeDecoder
 from strata.speculative._draft_model import DraftModel
 
 
 class Drafting:
     """Making one refuses a decoder that cannot serve this Model."""
 
-    def __init__(self, runtime: Runtime, options: ChatOptions) -> None:
+    def __init__(self, runtime: Runtime, options: Mapping[str, Any]) -> None:
         given = options.get("decoder", "auto")
-        self._decoder = SpeculativeDecoder(given) if isinstance(given, str) else given
+        self._decoder = SpeculativeDecoder(cast(DrafterName, given)) if isinstance(given, str) else given
         self._vocabulary = runtime.engine.vocabulary
         drafter = self._decoder._drafter if self._decoder else None
         if isinstance(drafter, str):
@@ -32,7 +31,9 @@ class Drafting:
             if drafter._runtime is runtime:
                 raise ValueError("a Model cannot draft for itself")
             if drafter._runtime.vocabulary_hash != runtime.vocabulary_hash:
-                raise ValueError(f"{drafter.name} cannot draft for {runtime.name}: it has another vocabulary")
+                raise ValueError(
+                    f"{drafter._runtime.name} cannot draft for {runtime.name}: it has another vocabulary"
+                )
 
     def sampler_arguments(self, sampling: Mapping[str, float]) -> dict[str, Any]:
         if self._decoder is None:
@@ -52,7 +53,7 @@ class Drafting:
             unfinished = unfinished + 1 if token.accepted and not token.drafted else 0
             windows += not unfinished
             drafted += token.drafted
-        # A stop string can end the reply in the middle of a window.
+        # A stop string can end the reply in the middle of a verification batch.
         stats = DraftStats(windows + bool(unfinished), drafted + unfinished, accepted, len(tokens[1:]))
         if self._decoder:
             self._decoder._record(stats)

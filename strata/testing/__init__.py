@@ -1,7 +1,7 @@
 """For testing code that uses strata, and backends that plug into it."""
 
-from strata.testing._conformance import check_backend
-from strata.testing._report import BackendReport, CheckResult
+from strata._devices.conformance.report import BackendReport, CheckResult
+from strata._devices.conformance.runner import check_backend
 from strata.testing._scripted import ScriptedModel, ScriptedReply, SeenRequest, scripted_model
 
 __all__ = [

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from strata._native import lib
+from strata._binding.native import lib
 from strata.backends import Backend, Kernel, Op, Step
 from strata.testing._blank import END, VOCABULARY, spell
 
@@ -21,7 +21,7 @@ class _Play:
     served: int
 
     def continues(self, tokens: NDArray[np.int32]) -> bool:
-        """The last window may be asked for twice, since a step that is aborted runs again."""
+        """The last verification batch may be asked for twice, since a step that is aborted runs again."""
         length = len(tokens)
         in_reach = self.served - lib.STRATA_WINDOW_ROWS <= length <= self.served and length < len(self.tokens)
         return in_reach and np.array_equal(self.tokens[:length], tokens)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from strata import Model
-from strata._options import check_number
+from strata._support.arguments import check_number
 from strata.testing._blank import CALL, END, END_CALL, END_THINK, THINK, read_chat, spell, write_blank_model
 from strata.testing._player import Player
 

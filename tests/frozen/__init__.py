@@ -15,8 +15,8 @@ from pathlib import Path
 import cffi
 
 import strata
-from strata._engine import machine
-from strata._native import DIRECTORY
+from strata._binding.engine import machine
+from strata._binding.native import DIRECTORY
 
 HERE = Path(__file__).parent
 

@@ -15,7 +15,7 @@ import numpy as np
 from data.convert.peer import write_json
 from data.families import seeded
 
-from strata._engine import Device, Engine, Work
+from strata._binding.engine import Device, Engine, Work
 from strata._gguf import open_pack
 from strata.architectures import _describe
 from strata.backends import NumpyBackend

@@ -1,0 +1,1 @@
+"""Conversion from Hugging Face safetensors to GGUF."""

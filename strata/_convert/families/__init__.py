@@ -1,0 +1,45 @@
+"""What `convert` knows of each architecture. To add one, write a `Family` and list it here."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+
+from strata._convert.families.base import Family
+from strata._convert.families.glm import Glm4Moe, GlmDsa
+from strata._convert.families.granitemoe import GraniteMoe
+from strata._convert.families.llama import Llama, Mixtral
+from strata._convert.families.qwen import Qwen2, Qwen3, Qwen3Moe
+from strata._convert.families.qwen4exp import Qwen4Exp
+from strata._convert.families.qwen35 import Qwen3Next, Qwen35, Qwen35Moe
+from strata._convert.settings import Settings
+
+# By the class that config.json names.
+_FAMILIES: Mapping[str, type[Family]] = MappingProxyType(
+    {
+        "LlamaForCausalLM": Llama,
+        "MistralForCausalLM": Llama,
+        "MixtralForCausalLM": Mixtral,
+        "GraniteMoeForCausalLM": GraniteMoe,
+        "Qwen2ForCausalLM": Qwen2,
+        "Qwen3ForCausalLM": Qwen3,
+        "Qwen3MoeForCausalLM": Qwen3Moe,
+        "Qwen3NextForCausalLM": Qwen3Next,
+        "Qwen3_5ForCausalLM": Qwen35,
+        "Qwen3_5ForConditionalGeneration": Qwen35,
+        "Qwen3_5MoeForCausalLM": Qwen35Moe,
+        "Qwen3_5MoeForConditionalGeneration": Qwen35Moe,
+        "Glm4MoeForCausalLM": Glm4Moe,
+        "GlmMoeDsaForCausalLM": GlmDsa,
+        "Qwen4ExpForCausalLM": Qwen4Exp,
+        "Qwen4ExpForConditionalGeneration": Qwen4Exp,
+    }
+)
+
+
+def find_family(config: Settings) -> type[Family]:
+    if config.get("quantization_config"):
+        raise config.error("the weights are already quantized; convert the F32, F16 or BF16 checkpoint")
+    match config.get("architectures"):
+        case [str(name), *_] if name in _FAMILIES:
+            return _FAMILIES[name]
+        case other:
+            raise config.error(f"the architecture {other} cannot be converted; {', '.join(_FAMILIES)} can")

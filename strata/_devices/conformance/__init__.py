@@ -1,0 +1,1 @@
+"""The checks that compare a backend's ops with their NumPy definitions."""

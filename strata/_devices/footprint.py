@@ -1,0 +1,87 @@
+"""The memory that a stretch of a program takes."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+from strata._binding.compiling import CompiledProgram
+from strata._binding.engine import PAGE_TOKENS
+from strata._binding.program import Instruction, Program, Weight
+
+
+@dataclass(frozen=True, slots=True)
+class Footprint:
+    """In bytes."""
+
+    dense: int
+    experts: int
+    widest_layer: int  # of the experts that prompts use
+    table: int  # the n-gram table, which stays in its file
+    page: int
+    recurrent: int
+    row: int  # buffers and scratch for one row of a step
+    output: int  # the logits of one row
+
+    def state(self, tokens: int) -> int:
+        """Of one sequence while it takes a step."""
+        return -(-tokens // PAGE_TOKENS) * self.page + 2 * self.recurrent
+
+
+def _is_routed(op: Instruction) -> bool:
+    return op.kind == "experts" and len(op.inputs) > 1 and op.inputs[1] is not None
+
+
+def _bytes(weight: Weight | None) -> int:
+    return weight.count * weight.rows * weight.format.nbytes(weight.columns) if weight else 0
+
+
+def _scratch(op: Instruction) -> int:
+    """For one row: what a GPU holds between the products of EXPERTS, the op that takes most."""
+    if op.kind != "experts" or not (up := op.weights[0]):
+        return 0
+    routes = op.inputs[1].width // 2 if _is_routed(op) and op.inputs[1] else 1
+    return routes * (11 * up.rows + 5 * up.columns)
+
+
+class MemoryEstimator:
+    """It refuses a program that the engine could not run."""
+
+    def __init__(self, program: Program) -> None:
+        compiled = CompiledProgram(program)
+        self.ops, self._trunk = program.instructions, program.instructions[: program.draft_begin]
+        self._paged, self._recurrent = compiled.state_sizes()
+        self._output = 4 * self.ops[-1].out.width if self.ops[-1].out else 0
+        self._row = 4 * sum(compiled.widths) - self._output + max(map(_scratch, self.ops))
+
+    def measure(self, begin: int = 0, end: int | None = None) -> Footprint:
+        ops = self.ops[begin:end]
+        layers = [sum(map(_bytes, op.weights)) for op in ops if _is_routed(op)]
+        tables = {op.weights[0] for op in ops if op.kind == "ngram_embed"}
+        dense = {weight for op in ops if not _is_routed(op) for weight in op.weights} - tables
+        return Footprint(
+            sum(map(_bytes, dense)),
+            sum(layers),
+            max((sum(map(_bytes, op.weights)) for op in self._trunk[begin:end] if _is_routed(op)), default=0),
+            sum(map(_bytes, tables)),
+            sum(self._paged[begin:end]),
+            sum(self._recurrent[begin:end]),
+            self._row,
+            self._output,
+        )
+
+    def cut(self, share: float) -> int:
+        """The op before which lies this share of the weights, as nearly as layers allow.
+
+        It reads the residual, so that little else has to cross, and parts no ops that share state.
+        """
+        sizes = (sum(map(_bytes, op.weights)) * (op.kind != "ngram_embed") for op in self.ops)
+        before = [0, *accumulate(sizes)]
+        last_users = {op.parameters.get("state"): i for i, op in enumerate(self.ops)}
+        end = next((i for i, op in enumerate(self.ops) if op.kind == "gather"), 0)
+        residual = next((op.inputs[0] for op in self.ops if op.kind == "norm"), None)
+        cuts, shared_until = {}, -1
+        for i, op in enumerate(self.ops[:end]):
+            if op.kind == "norm" and op.inputs[0] == residual and i > shared_until:
+                cuts[i] = abs(before[i] - share * before[-1])
+            if state := op.parameters.get("state"):
+                shared_until = max(shared_until, last_users[state])
+        return min(cuts, key=cuts.__getitem__, default=0)

@@ -1,0 +1,1 @@
+"""Names of models on the Hugging Face hub, and their files."""

@@ -1,0 +1,89 @@
+"""strata's own cache: conversions, and lists of what was downloaded."""
+
+import errno
+import hashlib
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from strata._errors import ModelFileError
+from strata._events import Progress
+from strata._hub.repository import Repository
+from strata._support.atomic import claim, remove_abandoned_drafts
+from strata._support.folders import cache_home
+
+_VERSION = 1  # raise it when `convert` starts to write something else for the same checkpoint
+_CANNOT_WRITE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR)
+
+Callback = Callable[[Progress], object]
+
+
+def root() -> Path:
+    folder = cache_home() / f"models-v{_VERSION}"
+    remove_abandoned_drafts(folder)
+    return folder
+
+
+def hub_folder(repository: str) -> Path:
+    return root() / repository.replace("/", "--")
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
+def made_once(target: Path, write: Callable[[Path], object]) -> Path:
+    if not target.exists():
+        with _writing(target.parent), claim(target) as draft:
+            if not target.exists():
+                write(draft.path)
+                draft.publish()
+    return target
+
+
+def converted(name: str, origin: object, sources: Iterable[Path], write: Callable[[Path], object]) -> Path:
+    """The one conversion kept for `origin`. It is named for its sources' state, so a change is a miss."""
+    try:
+        files = {path: path.stat() for path in sources}
+    except OSError as error:
+        raise ModelFileError(f"{error.filename}: cannot be read: {error.strerror}") from error
+    states = [(path.name, file.st_size, file.st_mtime_ns, file.st_ino) for path, file in files.items()]
+    folder = root() / f"{name[:64]}-{digest(origin)}"
+
+    def replace(path: Path) -> None:
+        write(path)
+        for stale in folder.glob("*.gguf"):
+            stale.unlink(missing_ok=True)
+
+    return made_once(folder / f"{digest(states)}.gguf", replace)
+
+
+def download(repository: Repository, names: Sequence[str], record: Path, progress: Callback) -> Path:
+    """Returns the first. They stay in the hub's cache, and `record` lists them so that it is asked once."""
+    snapshot = repository.download(names, progress).absolute()
+    with _writing(record.parent), claim(record) as draft:
+        draft.path.write_bytes(b"\n".join(os.fsencode(snapshot / name) for name in names))
+        draft.publish()
+    return snapshot / names[0]
+
+
+def recall(record: Path) -> Path | None:
+    try:
+        paths = [Path(os.fsdecode(line)) for line in record.read_bytes().splitlines()]
+    except OSError:
+        return None
+    return paths[0] if paths and all(path.exists() for path in paths) else None
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        if error.errno not in _CANNOT_WRITE:
+            raise  # such as a TimeoutError from the callback
+        raise ModelFileError(
+            f"{folder}: cannot write to the cache ({error}); XDG_CACHE_HOME moves it"
+        ) from error

@@ -1,0 +1,221 @@
+"""Where a model's weights, state and buffers go, within the memory of the GPUs and of the host."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from textwrap import wrap
+from typing import Any, NoReturn
+
+from strata._binding.engine import PAGE_TOKENS
+from strata._devices.discovery import Found, distinct_labels
+from strata._devices.footprint import Footprint, MemoryEstimator
+from strata._errors import OutOfMemoryError
+from strata._support.sizes import show_bytes
+
+PARTS = {
+    "dense": "dense weights",
+    "experts": "experts",
+    "state": "KV and state",
+    "buffers": "buffers",
+    "ngrams": "n-gram table",
+}
+OUTPUTS = 64  # rows of logits in a step
+HOST_ROWS, RESIDENT_ROWS, MOST_ROWS = 512, 6144, 16384  # each step streams the missing experts once
+FEWEST_ROWS = 256
+SLICES = 4  # in a step on two GPUs: both work during all but the first and the last
+SNAPSHOTS = 8  # of recurrent state, that are planned for beside a sequence of the whole context
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """Bytes with the context full. Until then, experts use the part of a GPU that is planned for state.
+
+    `memory` maps each place (a GPU's name, "RAM" or "disk") to the bytes there of "dense", "experts",
+    "state", "buffers" and "ngrams". `budgets` has what each GPU and "RAM" may hold. `ops` maps each device,
+    and "cpu", to how many ops of each kind it runs. Devices choose at load, so only a Model's plan has that.
+    """
+
+    context: int
+    threads: int
+    memory: Mapping[str, Mapping[str, int]]
+    budgets: Mapping[str, int]
+    notes: Sequence[str] = ()
+    ops: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        rows = {label: [parts[part] for parts in self.memory.values()] for part, label in PARTS.items()}
+        rows["total"] = [sum(parts.values()) for parts in self.memory.values()]
+        rows["budget"] = [self.budgets.get(place, 0) for place in self.memory]
+        width = max(12, *(len(place) + 2 for place in self.memory))
+        lines = [f"{self.context:,} tokens of context, {self.threads} threads", ""]
+        lines.append(" " * 14 + "".join(place.rjust(width) for place in self.memory))
+        for label, sizes in rows.items():
+            if any(sizes):
+                cells = (show_bytes(size) if size else "-" for size in sizes)
+                lines.append(f"{label:<14}" + "".join(cell.rjust(width) for cell in cells))
+        if set(self.ops) - {"cpu"}:
+            lines.append("")
+            for device, kinds in self.ops.items():
+                counts = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
+                lines += wrap(f"Ops on {device}: {counts or 'none'}.", 100, subsequent_indent="  ")
+        return "\n".join([*lines, *([""] if self.notes else []), *self.notes])
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    context: int
+    context_is_firm: bool  # else it shrinks to fit
+    threads: int
+    ram: int
+    free_ram: int  # what other processes leave of it
+
+
+def _parts(**sizes: int) -> dict[str, int]:
+    return {part: sizes.get(part, 0) for part in PARTS}
+
+
+def _longest(limits: Limits, need: Footprint, room: int, option: str) -> int:
+    """The context, given the bytes that state may take."""
+    left = room - need.state(0)
+    fits = max(0, left // need.page * PAGE_TOKENS if need.page else limits.context * (left >= 0))
+    least = limits.context if limits.context_is_firm else 1
+    if fits < least:
+        raise OutOfMemoryError(
+            f"a context of {least:,} tokens needs {need.state(least):,} bytes of state, and memory leaves "
+            f"room for {room:,}, or {fits:,} tokens: lower `context`, or raise {option}"
+        )
+    return min(limits.context, fits)
+
+
+def plan_host(estimator: MemoryEstimator, limits: Limits) -> tuple[Plan, dict[str, Any]]:
+    """The plan, and the arguments of `Engine` that carry it out."""
+    need = estimator.measure()
+    # Weights are mapped, so the system can page them; state gets a quarter even if they do not all fit.
+    state_limit = max(int(0.9 * limits.ram) - need.dense - need.experts, limits.ram // 4, 1)
+    context = _longest(limits, need, state_limit, "`ram`")
+    state, buffers = need.state(context), HOST_ROWS * need.row + OUTPUTS * need.output
+    dense = min(need.dense, max(0, limits.ram - state - buffers))
+    experts = min(need.experts, max(0, limits.ram - state - buffers - dense))
+    memory = {
+        "RAM": _parts(dense=dense, experts=experts, state=state, buffers=buffers),
+        "disk": _parts(dense=need.dense - dense, experts=need.experts - experts, ngrams=need.table),
+    }
+    paging = ["Weights that do not fit in RAM are read from disk as they are needed, which is slow."]
+    notes = paging if dense + experts < need.dense + need.experts else []
+    plan = Plan(context, limits.threads, memory, {"RAM": limits.ram}, notes)
+    return plan, {"state_limit": state_limit, "max_rows": HOST_ROWS}
+
+
+class _Gpu:
+    def __init__(self, found: Found, label: str, need: Footprint, first_op: int) -> None:
+        self.found, self.label, self.need, self.first_op = found, label, need, first_op
+        self.budget = found.info.available
+        self.room = self.budget - need.dense - OUTPUTS * need.output
+        if self.page_room() < need.page:
+            self._refuse()
+
+    def _refuse(self) -> NoReturn:
+        lacking = self.need.page - self.page_room()
+        raise OutOfMemoryError(
+            f"{self.label} has {show_bytes(self.budget)} to use, and needs {show_bytes(lacking)} more: "
+            f"the dense weights alone take {show_bytes(self.need.dense)}. Raise `vram`, close other programs "
+            'on the GPU, take a smaller quantization, or pass device="cpu"'
+        )
+
+    def buffers(self, rows: int, streaming: bool) -> int:
+        """A prompt's missing experts arrive a layer ahead."""
+        return rows * self.need.row + streaming * int(2.2 * self.need.widest_layer)
+
+    def page_room(self, rows: int = FEWEST_ROWS) -> int:
+        return self.room - self.buffers(rows, True) - 4 * self.need.recurrent
+
+    def spare(self, context: int, rows: int) -> int:
+        """What is left with every expert resident."""
+        state = self.need.state(context) + SNAPSHOTS * self.need.recurrent
+        return self.room - self.buffers(rows, False) - state - self.need.experts
+
+    def rows(self, context: int, alone: bool) -> int:
+        """Larger steps are faster, until their buffers crowd out state or experts, or idle the other GPU."""
+        resident = self.spare(context, 0) >= 0 or not self.need.experts
+        roomy = alone and self.spare(context, MOST_ROWS) >= 0
+        rows = RESIDENT_ROWS if resident and not roomy else MOST_ROWS
+        room = self.page_room(0)
+        fitting = max(room // 2, room - self.need.state(context)) // self.need.row
+        return max(FEWEST_ROWS, min(rows, fitting // FEWEST_ROWS * FEWEST_ROWS))
+
+
+def _share_out(estimator: MemoryEstimator, devices: Sequence[Found]) -> list[_Gpu]:
+    if len(devices) == 1:
+        return [_Gpu(devices[0], devices[0].label, estimator.measure(), 0)]
+    first, second = devices
+    cut = estimator.cut(first.info.available / (first.info.available + second.info.available))
+    return [
+        _Gpu(first, first.label, estimator.measure(0, cut), 0),
+        _Gpu(second, distinct_labels(devices)[1], estimator.measure(cut), cut),
+    ]
+
+
+def plan_gpus(
+    estimator: MemoryEstimator, limits: Limits, devices: Sequence[Found]
+) -> tuple[Plan, dict[str, Any]]:
+    """The plan, and the arguments of `Engine` that carry it out."""
+    need, gpus = estimator.measure(), _share_out(estimator, devices)
+    shared_with_gpus = sum(gpu.budget for gpu in gpus if gpu.found.info.integrated)
+    ram = max(0, min(int(0.9 * limits.ram), limits.free_ram) - shared_with_gpus)
+    # Rows cross to the host and back for misses, and between GPUs.
+    host_row = need.row // 8
+    rows = min(limits.context, *(gpu.rows(limits.context, len(gpus) == 1) for gpu in gpus))
+    rows = max(FEWEST_ROWS, min(rows, ram // 4 // host_row // FEWEST_ROWS * FEWEST_ROWS))
+    host_buffers = rows * host_row + OUTPUTS * need.output
+    page_rooms = [max(gpu.page_room(rows), gpu.need.page) for gpu in gpus]
+    pages_on_gpus = min(room // max(gpu.need.page, 1) for gpu, room in zip(gpus, page_rooms, strict=True))
+    state_room = need.state(pages_on_gpus * PAGE_TOKENS) + max(0, ram - host_buffers) // 2
+    context = _longest(limits, need, state_room, "`vram` or `ram`")
+
+    memory, spilled = {}, 0
+    for gpu, page_room in zip(gpus, page_rooms, strict=True):
+        outside = max(0, gpu.need.state(context) - gpu.need.state(0) - page_room)
+        state = gpu.need.state(context) - outside
+        buffers = gpu.buffers(rows, gpu.spare(context, rows) < 0)
+        experts = min(gpu.need.experts, max(0, gpu.room - state - buffers))
+        buffers += OUTPUTS * need.output
+        memory[gpu.label] = _parts(dense=gpu.need.dense, experts=experts, state=state, buffers=buffers)
+        spilled += outside
+    missing = need.experts - sum(parts["experts"] for parts in memory.values())
+    expert_ram = max(1, ram - host_buffers - spilled)
+    # With room for all, the host keeps a copy of those on the GPUs too, so that evicting one is free.
+    in_ram = need.experts if missing and need.experts <= expert_ram else min(missing, expert_ram)
+    on_disk = max(0, missing - in_ram)
+    memory["RAM"] = _parts(experts=in_ram, state=spilled, buffers=host_buffers)
+    memory["disk"] = _parts(experts=on_disk, ngrams=need.table)
+
+    notes = [f"{gpu.label} is {gpu.found.info.name}." for gpu in gpus]
+    if missing:
+        notes.append(
+            f"With the context full, {1 - missing / need.experts:.0%} of the experts are resident. "
+            "The others take the room of unused KV, and of the buffers between prompts."
+        )
+    if on_disk:
+        notes.append("Some experts are read from disk as they are needed, which is slow: more RAM helps.")
+    if spilled:
+        notes.append(f"KV past {pages_on_gpus * PAGE_TOKENS:,} tokens lies in RAM, which is slower.")
+    budgets = {gpu.label: gpu.budget for gpu in gpus} | {"RAM": limits.ram}
+    # Cached prefixes may have the room that no expert wants, and else compete for a part of the rest.
+    wanted = need.state(context) + SNAPSHOTS * need.recurrent
+    spare = sum(
+        max(gpu.spare(context, rows), (page_room - wanted) // 4, 0)
+        for gpu, page_room in zip(gpus, page_rooms, strict=True)
+    )
+    return Plan(context, limits.threads, memory, budgets, notes), {
+        "state_limit": wanted + spare,
+        "max_rows": rows if len(gpus) == 1 else SLICES * rows,
+        "slice_rows": rows,
+        "expert_ram": expert_ram,
+        "devices": [
+            replace(
+                gpu.found.device,
+                first_op=gpu.first_op,
+                page_limit=gpu.found.device.page_limit or page_room,
+            )
+            for gpu, page_room in zip(gpus, page_rooms, strict=True)
+        ],
+    }

@@ -1,0 +1,16 @@
+import pytest
+from helpers.chats import open_chat
+
+
+@pytest.fixture(scope="module")
+def chat(request):
+    model, template = {
+        "xml": ("mini", None),
+        "hermes": ("mini", "hermes"),
+        "glm": ("mini", "glm"),
+        "glm-lines": ("mini", "glm-lines"),
+        "llama3": ("mini", "llama3"),
+        "granite": ("granite", None),
+        "toolless": ("smollm", None),
+    }[getattr(request, "param", "xml")]
+    return open_chat(request.getfixturevalue(f"{model}_path"), template)

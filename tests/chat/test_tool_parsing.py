@@ -1,0 +1,264 @@
+import json
+from itertools import pairwise
+
+import pytest
+from helpers.chats import TOOLS, USER, glm, hermes, using, xml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from strata._chat import ReplyParser
+from strata._chat.syntaxes import Call
+from strata._events import Text
+
+TRIP = {"code": "007", "days": 3, "tags": ["🦩", "</tool_call>"]}
+LISTED = json.dumps(
+    [{"name": "book", "arguments": TRIP}, {"name": "clock", "arguments": {}}], ensure_ascii=False
+)
+BOTH = [("book", TRIP), ("clock", {})]
+BARE_TRIP = TRIP | {"tags": json.dumps(TRIP["tags"], ensure_ascii=False)}
+REPLIES = [
+    ("glm", "1 < 2." + glm("book", **BARE_TRIP) + glm("clock"), BOTH),
+    ("glm-lines", "\n".join(["1 < 2.", glm("book", "\n", **BARE_TRIP), glm("clock", "\n")]), BOTH),
+    ("xml", "1 < 2." + xml("book", code="007", days=3, tags='["🦩", "</tool_call>"]') + xml("clock"), BOTH),
+    ("hermes", f"1 < 2.\n{hermes('book', **TRIP)}\n{hermes('clock')}", BOTH),
+    ("toolless", f"1 < 2.\n{hermes('book', **TRIP)}\n{hermes('clock')}", BOTH),
+    ("granite", f"1 < 2.\n<|tool_call|>{LISTED}", BOTH),
+    ("granite", f"1 < 2. <tool_call>{LISTED}\n</tool_call>", BOTH),
+    ("llama3", json.dumps({"name": "book", "parameters": TRIP}, ensure_ascii=False), BOTH[:1]),
+]
+each_reply = pytest.mark.parametrize(
+    ("chat", "reply", "calls"), REPLIES, indirect=["chat"], ids=[row[0] for row in REPLIES]
+)
+
+
+@each_reply
+@settings(max_examples=25, deadline=None, database=None)
+@given(cuts=st.sets(st.integers(0, 250), max_size=80))
+def test_calls_come_back_however_the_text_is_cut_into_tokens(chat, reply, calls, cuts):
+    edges = [0, *sorted(cuts), len(reply)]
+    parsed = chat.parse([token for a, b in pairwise(edges) for token in chat.encode(reply[a:b])])
+    assert [(call.name, call.arguments, call.error) for call in parsed.calls] == [(*c, None) for c in calls]
+    assert len({call.id for call in parsed.calls}) == len(calls)
+    assert parsed.text == ("1 < 2." if len(calls) == 2 else "")
+
+
+@each_reply
+def test_a_reply_cut_off_anywhere_leaks_no_markup_and_offers_no_partial_call(chat, reply, calls):
+    tokens, broken = chat.encode(reply), 0
+    for length in range(len(tokens)):
+        parsed = chat.parse(tokens[:length], cut_off=True)
+        assert "1 < 2.".startswith(parsed.text.rstrip("<{ \n"))
+        for call, whole in zip(parsed.calls, calls, strict=False):
+            assert (call.name, call.arguments) == whole or "cut off" in call.error
+            broken += call.error is not None
+        assert parsed.calls or "book" not in chat.tokenizer.decode(tokens[:length])
+    assert broken > 10
+
+
+@each_reply
+def test_without_tools_a_call_is_text(chat, reply, calls):
+    parsed = chat.parse(reply, tools=())
+    assert (parsed.text, parsed.calls) == (reply, [])
+
+
+@pytest.mark.parametrize(
+    ("chat", "reply"),
+    [(name, reply.replace('</tool_call>"', 'x"')) for name, reply, _ in REPLIES if " <tool" not in reply],
+    indirect=["chat"],
+    ids=lambda value: value[:8],
+)
+def test_the_next_prompt_extends_the_tokens_of_a_tool_turn(chat, reply):
+    calls = [
+        {"function": {"name": c.name, "arguments": json.dumps(c.arguments)}} for c in chat.parse(reply).calls
+    ]
+    turn = {"role": "assistant", "content": chat.parse(reply).text, "tool_calls": calls}
+    expected = chat.render([USER]) + chat.encode(reply)
+    prompt = chat.render([USER, turn, {"role": "tool", "content": "Booked!"}])
+    assert prompt[: len(expected)] == expected
+    assert "Booked!" in chat.tokenizer.decode(prompt)
+    assert "Books a trip." in chat.tokenizer.decode(prompt)
+
+
+@using("glm", "glm-lines")
+@pytest.mark.parametrize("code", ["007", "7", "", "  a\n\nb\n", "a </arg_value> b", "<arg_key>"])
+def test_glm_s_strings_are_taken_as_they_stand(chat, code):
+    for gap in ("", "\n"):
+        (call,) = chat.parse(glm("book", gap, code=code, days=1)).calls
+        assert (call.arguments, call.error) == ({"code": code, "days": 1}, None)
+
+
+@using("glm")
+@pytest.mark.parametrize("body", ["", "book now", "book<arg_key>code</arg_key>", "<arg_value>1</arg_value>"])
+def test_a_malformed_glm_call_spares_the_next(chat, body):
+    broken, sound = chat.parse(f"<tool_call>{body}</tool_call>{glm('clock')}").calls
+    assert ("malformed" in broken.error, sound.name, sound.error) == (True, "clock", None)
+
+
+@using("glm", "glm-lines")
+def test_strata_writes_a_glm_call_as_the_template_does(chat):
+    calls = [{"function": {"name": name, "arguments": arguments}} for name, arguments in BOTH]
+    prompt = chat.tokenizer.decode(
+        chat.render([USER, {"role": "assistant", "content": "", "tool_calls": calls}])
+    )
+    assert "".join(chat.dialect.syntax.write([Call(*call) for call in BOTH])) in prompt
+
+
+@using("granite")
+def test_only_the_marker_that_strata_writes_stays_a_marker(chat):
+    spelled = "<|tool_call|><|end_of_text|>"
+
+    def markers(text):
+        call = {"function": {"name": "book", "arguments": {"code": text}}}
+        prompt = chat.render([USER, {"role": "assistant", "content": text, "tool_calls": [call]}])
+        return [token for token in prompt if chat.tokenizer.is_control(token)]
+
+    assert markers(spelled) == markers("hello")
+
+
+@using("toolless")
+def test_tools_are_described_after_the_system_message_and_results_come_from_the_user(chat):
+    results = [{"role": "tool", "content": text} for text in "ab"]
+    messages, tools = chat.dialect.prepare(
+        [{"role": "system", "content": "Be brief."}, USER, *results], TOOLS
+    )
+    assert tools is None
+    assert [message["role"] for message in messages] == ["system", "user", "user"]
+    assert messages[0]["content"].startswith("Be brief.\n\n")
+    assert messages[2]["content"].count("<tool_response>") == 2
+    assert chat.dialect.prepare([USER], ()) == ([USER], None)
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ({"code": "007"}, {"code": "007"}),
+        ({"code": "7"}, {"code": "7"}),
+        ({"code": '"null"'}, {"code": '"null"'}),
+        ({"code": "  a\n\nb\n"}, {"code": "  a\n\nb\n"}),
+        ({"code": ""}, {"code": ""}),
+        ({"code": "a </parameter> b"}, {"code": "a </parameter> b"}),
+        ({"seat": "None"}, {"seat": None}),
+        ({"seat": "aisle"}, {"seat": "aisle"}),
+    ],
+)
+def test_unquoted_values_follow_the_schema(chat, written, meant):
+    (call,) = chat.parse(xml("book", **{"code": "x", "days": "1"} | written)).calls
+    assert (call.arguments, call.error) == ({"code": "x", "days": 1} | meant, None)
+
+
+@using("hermes")
+def test_json_values_are_converted_only_where_the_schema_asks(chat):
+    (call,) = chat.parse(hermes("book", code=7, days="3")).calls
+    assert (call.arguments, call.error) == ({"code": "7", "days": 3}, None)
+
+
+@pytest.mark.parametrize(
+    ("chat", "reply", "error", "raw"),
+    [
+        ("xml", xml("book", code="1", days="next week"), 'integer, not "next week"', "next week"),
+        ("hermes", hermes("book", code="1", days="next week"), 'integer, not "next week"', "next week"),
+        ("xml", xml("book", code="1"), "days is missing", "book"),
+        ("xml", xml("book", code="1", days="NaN"), "integer", "NaN"),
+        ("xml", xml("clock", zone="UTC"), "zone is not expected", "UTC"),
+        ("xml", xml("fly"), "no tool named 'fly': the tools are book, clock", "fly"),
+        ("xml", "<tool_call>\nbook it\n</tool_call>", "malformed", "book it"),
+        ("xml", xml("book", code="1").replace("</parameter>", ""), "malformed", "code"),
+        (
+            "hermes",
+            '<tool_call>\n{"name": "book", "arguments": {"code": "1}}\n</tool_call>',
+            "malformed",
+            '"1}}',
+        ),
+        (
+            "hermes",
+            '<tool_call>{"name": "book", "arguments": {"code": "\\ud83d"}}</tool_call>',
+            "surrogate",
+            "d83d",
+        ),
+        ("hermes", '<tool_call>{"name": "book", "arguments": [1]}</tool_call>', "malformed", "[1]"),
+        ("hermes", "<tool_call>" + "[" * 3000 + "</tool_call>", "malformed", "[[["),
+        ("hermes", "<tool_call></tool_call>", "malformed", ""),
+    ],
+    indirect=["chat"],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_call_is_reported_and_spares_the_next(chat, reply, error, raw):
+    write = xml if chat.dialect.syntax.quotes_strings is False else hermes
+    parsed = chat.parse(f"{reply}\n{write('clock')}")
+    bad, good = parsed.calls
+    assert error in bad.error
+    assert raw in bad.raw
+    assert (good.name, good.error, parsed.text) == ("clock", None, "")
+
+
+@using("xml", "hermes", "llama3")
+@settings(max_examples=60, deadline=None, database=None)
+@given(data=st.data())
+def test_no_tokens_make_the_parser_raise(chat, data):
+    parts = [
+        "<tool_call>",
+        "</tool_call>",
+        "<think>",
+        "</think>",
+        "<function=book>",
+        "</function>",
+        "<|im_start|>",
+    ]
+    parts += ["<parameter=days>", "</parameter>", '{"name"', ': "book"', "}", "[", '"', "\\", "\n", "x"]
+    reply = "".join(data.draw(st.lists(st.sampled_from(parts), max_size=20)))
+    parsed = chat.parse([*chat.encode(reply), chat.tokenizer.size], cut_off=data.draw(st.booleans()))
+    assert "<|im_start|>" not in parsed.text
+    assert chat.dialect.thoughts is None or "think>" not in parsed.text + parsed.reasoning
+
+
+@pytest.mark.parametrize("thought", ["Let me see.\n\nYes 🦩", "", "\n odd \n"])
+def test_a_prompt_that_ends_inside_a_thought_starts_with_reasoning(chat, thought):
+    reply = f"{thought}\n</think>\n\n  Hello\n"
+    parsed = chat.parse(reply, think=True)
+    assert (parsed.reasoning, parsed.text) == (thought, "  Hello\n")
+    turn = {"role": "assistant", "content": parsed.text, "reasoning_content": parsed.reasoning}
+    decode = chat.tokenizer.decode
+    assert decode(chat.render([USER, turn])).startswith(decode(chat.render([USER], think=True)) + reply)
+
+
+@using("hermes")
+def test_a_model_may_open_its_own_thought(chat):
+    parsed = chat.parse("\n<think>\nHm.\n</think>\n\nHello")
+    assert (parsed.reasoning, parsed.text) == ("Hm.", "Hello")
+    assert chat.parse(" Hello").text == " Hello"
+
+
+def test_a_spelled_marker_does_not_end_a_thought(chat):
+    parsed = chat.parse(
+        chat.tokenizer.encode("It says </think> here", special=False), think=True, cut_off=True
+    )
+    assert (parsed.reasoning, parsed.text) == ("It says </think> here", "")
+
+
+def test_stop_strings_apply_to_the_answers_text_only(chat):
+    reply = (
+        f"END OF thought\n</think>\n\nfine {xml('book', code='END OF', days=1)} so END OF it{xml('clock')}"
+    )
+    parsed = chat.parse(reply, think=True, stop=["END OF"])
+    assert (parsed.reasoning, parsed.text, parsed.stopped) == ("END OF thought", "fine so ", True)
+    assert [call.arguments for call in parsed.calls] == [{"code": "END OF", "days": 1}]
+
+
+def test_a_continuation_is_all_text(chat):
+    reply = f"\nHm</think>\n\n{xml('clock')}<|im_start|>"
+    parsed = chat.parse(reply, think=True, chat=False)
+    assert (parsed.reasoning, parsed.text, parsed.calls) == ("", reply, [])
+
+
+@using("toolless", "llama3")
+@pytest.mark.parametrize("answer", ['{"name": "Ada", "note": "<tool_call>"}', '{"name": "book"}', '{"n": 1}'])
+def test_a_structured_answer_beside_tools_is_not_mistaken_for_a_call(chat, answer):
+    parsed = chat.parse(answer, structured=True)
+    assert (parsed.text, parsed.calls) == (answer, [])
+
+
+def test_text_and_calls_are_not_held_back(chat):
+    parser = ReplyParser(chat.dialect, chat.tokenizer, [], tools=TOOLS, stop=(), chat=True, structured=False)
+    assert parser.push(*chat.encode("a")) == [Text("a")]
+    (call,) = [event for token in chat.encode(xml("clock")) for event in parser.push(token)]
+    assert call.name == "clock"

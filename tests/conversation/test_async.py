@@ -1,0 +1,146 @@
+"""AsyncSession under asyncio and trio. Compute is held and counted by a backend, never timed."""
+
+import asyncio
+import threading
+
+import anyio
+import numpy as np
+import pytest
+from helpers.scripted import PATIENCE, Probe, ScriptedModel, call, prose, settle
+
+import strata
+
+pytestmark = pytest.mark.anyio
+
+BRIEF = {"temperature": 0, "max_tokens": 8, "think": False}
+ENDLESS = {"max_tokens": None, "logit_bias": {4080: -np.inf, 4082: -np.inf}}
+
+
+@pytest.fixture(params=["asyncio", "trio"])
+def anyio_backend(request):
+    pytest.importorskip(request.param)
+    return request.param
+
+
+@pytest.fixture
+def probe():
+    return Probe()
+
+
+@pytest.fixture
+def model(mini_path, probe):
+    with strata.Model(mini_path, device=probe, threads=1) as model:
+        yield model
+
+
+async def until(event):
+    """It polls, so it ends only if the loop is free to run it."""
+    with anyio.fail_after(PATIENCE):
+        while not event.is_set():
+            await anyio.sleep(0.002)
+
+
+async def test_it_mirrors_session(model, tmp_path):
+    def names(kind):
+        return {name for name in dir(kind) if not name.startswith("_")}
+
+    assert names(strata.AsyncSession) == names(strata.Session)
+    twin = model.session(system="Be brief.", **BRIEF)
+    async with model.async_session(system="Be brief.", **BRIEF) as session:
+        await session.prefill()
+        assert (await session.chat("Hi")).tokens == twin.chat("Hi").tokens
+        async with session.stream("More") as stream:
+            pieces = [event.text async for event in stream if isinstance(event, strata.Text)]
+        assert "".join(pieces) == twin.chat("More").text
+        assert await session.choose("So?", ["a", "b"]) == pytest.approx(
+            twin.choose("So?", ["a", "b"]), abs=0.02
+        )
+        await session.save(tmp_path / "a.strata")
+    assert (await model.load_async_session(tmp_path / "a.strata")).messages == twin.messages
+
+
+@pytest.mark.parametrize("method", ["chat", "run", "prefill", "choose"])
+async def test_a_cancel_scope_stops_a_long_prompt(model, probe, method):
+    session = model.async_session(system=prose(model, 20_000))
+    arguments = {"prefill": (), "choose": ("So?", ["a", "b"])}.get(method, ("Hi",))
+    with probe.holding(step=2):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(getattr(session, method), *arguments)
+            await until(probe.held)
+            tasks.cancel_scope.cancel()
+    settle(model)
+    assert len(probe.steps) == 2
+    assert len(session.messages) == 1
+    session.rewind(0)  # a Session still in its turn would refuse
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_cancelling_a_task_stops_a_reply(model, probe, anyio_backend):
+    session = model.async_session(**ENDLESS)
+    with probe.holding(step=5):
+        task = asyncio.create_task(session.chat("Hi"))
+        await until(probe.held)
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+    settle(model)
+    assert (len(probe.steps), session.messages) == (5, [])
+
+
+async def test_a_timeout_undoes_the_turn(model, probe):
+    session = model.async_session(**ENDLESS)
+    with probe.holding(), pytest.raises(TimeoutError):
+        await session.chat("Hi", timeout=0.05)
+    settle(model)
+    assert len(probe.steps) <= 1
+    assert session.messages == []
+
+
+async def test_an_abandoned_stream_stops_and_releases_its_session(model, probe):
+    session = model.async_session(**ENDLESS)
+    with probe.holding(step=3):
+        async for _ in session.stream("Hi"):
+            await until(probe.held)
+            break
+    settle(model)
+    assert len(probe.steps) == 3
+    await session.chat("Hi", max_tokens=1)
+    assert len(session.messages) == 2
+
+
+async def test_more_streams_than_the_loop_has_threads(model):
+    replies = []
+
+    async def ask():
+        replies.append(await model.async_session(**BRIEF).chat("Hi"))
+
+    anyio.to_thread.current_default_thread_limiter().total_tokens = 1
+    async with anyio.to_thread.current_default_thread_limiter(), anyio.create_task_group() as tasks:
+        for _ in range(8):
+            tasks.start_soon(ask)
+    assert len(replies) == 8
+    assert len({reply.text for reply in replies}) == 1
+
+
+async def test_a_cancelled_run_records_the_tool_that_was_running(mini_path):
+    started, may_end, calls = threading.Event(), threading.Event(), []
+
+    def pay():
+        started.set()
+        may_end.wait(PATIENCE)
+        calls.append("pay")
+
+    async def notify():
+        calls.append("notify")
+
+    with ScriptedModel(mini_path) as model:
+        model.will_say(call("pay"), call("notify"), "Paid.")
+        session = model.async_session(tools=[pay, notify], think=False)
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(session.run, "Pay")
+            await until(started)
+            tasks.cancel_scope.cancel()
+            may_end.set()
+        assert session.messages[-1]["role"] == "tool"
+        assert (await session.run("Pay")).text == "Paid."
+    assert calls == ["pay", "notify"]

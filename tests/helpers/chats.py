@@ -1,0 +1,87 @@
+"""Real vocabularies with each tool syntax, and replies written in those."""
+
+import json
+from functools import cache
+from types import SimpleNamespace
+from typing import Literal
+
+import numpy as np
+import pytest
+
+from helpers import DATA
+from strata._chat import Dialect, ReplyParser, as_tools
+from strata._events import Reasoning, Text, ToolCall
+from strata._gguf import read_header
+from strata._text import ChatTemplate, Tokenizer
+
+TEMPLATES = DATA / "chat"
+USER = {"role": "user", "content": "Hi"}
+
+
+def book(code: str, days: int, seat: Literal["aisle", "window"] | None = None, tags: tuple[str, ...] = ()):
+    """Books a trip."""
+
+
+def clock():
+    """Tells the time."""
+
+
+TOOLS = as_tools([book, clock])
+
+
+class Chat:
+    """A real vocabulary, with its own template or one of ours."""
+
+    def __init__(self, path, template):
+        metadata = dict(read_header(path).metadata)
+        if template:
+            metadata["tokenizer.chat_template"] = (TEMPLATES / f"{template}.jinja").read_text()
+        if template == "glm":  # its tags are tokens here, and spelled for "glm-lines"
+            tags = ["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
+            metadata["tokenizer.ggml.tokens"] = [*metadata["tokenizer.ggml.tokens"], *tags]
+            metadata["tokenizer.ggml.token_type"] = np.int32(
+                [*metadata["tokenizer.ggml.token_type"], 4, 4, 3, 3]
+            )
+        self.tokenizer = Tokenizer(metadata)
+        self.template = ChatTemplate(metadata, self.tokenizer)
+        self.dialect = Dialect(metadata, self.tokenizer)
+
+    def render(self, messages, tools=TOOLS, think=False):
+        messages, definitions = self.dialect.prepare(messages, tools)
+        return self.template.render(messages, tools=definitions, options={"enable_thinking": think})
+
+    def encode(self, text):
+        return self.tokenizer.encode(text, special=True)
+
+    def parse(self, reply, *, think=False, cut_off=False, **options):
+        options = {"tools": TOOLS, "stop": (), "chat": True, "structured": False} | options
+        parser = ReplyParser(self.dialect, self.tokenizer, self.render([USER], (), think), **options)
+        tokens = self.encode(reply) if isinstance(reply, str) else reply
+        events = [event for token in tokens for event in parser.push(token)] + parser.finish(cut_off)
+        return SimpleNamespace(
+            reasoning="".join(event.text for event in events if isinstance(event, Reasoning)),
+            text="".join(event.text for event in events if isinstance(event, Text)),
+            calls=[event for event in events if isinstance(event, ToolCall)],
+            stopped=parser.stopped,
+        )
+
+
+open_chat = cache(Chat)
+
+
+def using(*names):
+    return pytest.mark.parametrize("chat", names, indirect=True)
+
+
+def xml(name, **values):
+    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+    return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+
+
+def glm(name, gap="", **values):
+    pairs = "".join(f"<arg_key>{k}</arg_key>{gap}<arg_value>{v}</arg_value>{gap}" for k, v in values.items())
+    return f"<tool_call>{name}{gap}{pairs}</tool_call>"
+
+
+def hermes(name, **values):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': values}, ensure_ascii=False)}\n</tool_call>"

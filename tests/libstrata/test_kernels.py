@@ -1,0 +1,81 @@
+"""Every CPU build against NumPy, and the results that must not change by a single bit."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+from helpers import kl
+from numpy.testing import assert_array_equal
+
+from strata._binding.engine import Engine, machine
+from strata._devices.conformance.cases import TOKENS, cases
+from strata.backends._table import KINDS
+
+CASES = cases()
+BUILDS = machine().cpu_builds
+
+
+def test_the_cases_reach_every_op():
+    assert {op.kind for case in CASES.values() for op in case.program().instructions} == set(KINDS.values())
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_build_agrees_with_numpy_whatever_the_threads(name):
+    case = CASES[name]
+    expected = case.expected()
+    for build in BUILDS:
+        found = case.run(cpu=build, threads=1)
+        assert case.error(found, expected) <= case.tolerance, build
+        for threads in (2, 5):
+            assert_array_equal(case.run(cpu=build, threads=threads), found, f"{build}, {threads} threads")
+
+
+def check_decode_rows_ignore_their_company(engine, tokens):
+    start = engine.sequence()
+    kl.feed(engine, start, tokens[:-8])
+    window = tokens[-8:]
+
+    sequence = start.fork()
+    alone = np.vstack([kl.feed(engine, sequence, token, decode=True) for token in window[:, None]])
+    for count in range(2, 9):
+        found = kl.feed(engine, start.fork(), window[:count], decode=True, tentative=count % 2 == 0)
+        assert_array_equal(found, alone[:count], f"in a window of {count}")
+
+    ours = kl.rows_of(engine, start.fork(), window, decode=True)
+    prompt = kl.rows_of(engine, engine.sequence(), tokens[:45])
+    others = [kl.rows_of(engine, start.fork(), tokens[i : 2 * i], decode=True) for i in range(1, 9)]
+    engine.step([prompt, *others[:3], ours, *others[3:]])
+    assert_array_equal(ours.logits, alone, "beside other sequences and prompt rows")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_an_ops_decode_rows_ignore_their_company(name):
+    program = CASES[name].program()
+    tokens = np.random.default_rng(2).integers(TOKENS, size=69, dtype=np.int32)
+    for build in BUILDS:
+        with closing(Engine(program, context=128, max_rows=128, max_outputs=128, cpu=build)) as engine:
+            check_decode_rows_ignore_their_company(engine, tokens)
+
+
+@pytest.mark.parametrize("kv", ["f16", "int8"])
+@pytest.mark.parametrize("build", BUILDS)
+def test_a_models_decode_rows_ignore_their_company(mini_path, build, kv):
+    # The window crosses a page's end, at a length where the indexer drops blocks.
+    with kl.open_engine(mini_path, kv, cpu=build) as engine:
+        check_decode_rows_ignore_their_company(engine, kl.texts("mini")["medium"].ids[:197])
+
+
+@pytest.mark.parametrize("build", BUILDS)
+def test_a_models_logits_are_right_and_the_same_whatever_the_threads(mini_path, build):
+    text = kl.texts("mini")["medium"].first(300)
+
+    def run(threads):
+        with kl.open_engine(mini_path, cpu=build, threads=threads) as engine:
+            sequence = engine.sequence()
+            prompt = kl.feed(engine, sequence, text.ids[:-3])
+            return np.vstack([prompt, kl.feed(engine, sequence, text.ids[-3:], decode=True)])
+
+    found = run(1)
+    assert text.kl(found).mean() < kl.CPU_LIMITS["mini"]
+    for threads in (2, 3, 7):
+        assert_array_equal(run(threads), found)

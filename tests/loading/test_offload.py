@@ -1,0 +1,239 @@
+"""A Model whose experts do not all fit, on one device and on two: the fake device, and any GPU."""
+
+import threading
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from helpers import kl
+from helpers.fake_device import DeviceError, FakeDevice, holding
+from numpy.testing import assert_array_equal
+
+import strata
+from strata._binding.engine import Device
+from strata._devices.footprint import MemoryEstimator
+from strata._gguf import open_pack
+from strata.architectures import _describe
+
+TEXT = kl.texts("mini")["medium"].first(330)
+IDS = TEXT.ids.tolist()
+LIMIT = kl.CPU_LIMITS["mini"]
+
+
+@pytest.fixture(params=["fake", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request):
+    """Makes a device."""
+    made = []
+
+    def make(resident=1, **limits):
+        if request.param == "gpu":
+            return replace(holding(request.getfixturevalue("gpu").device, resident), **limits)
+        made.append(FakeDevice())
+        return replace(holding(Device(made[-1]), resident), **limits)
+
+    yield make
+    assert [each.violations for each in made] == [[]] * len(made)
+
+
+@pytest.fixture
+def open_model(mini_path):
+    return lambda device, **options: strata.Model(
+        mini_path, device=device, **{"context": 1024, "kv": "f16", "mtp": None, "threads": 2} | options
+    )
+
+
+def mean_kl(model):
+    """Over long chunks (copied in bulk), short ones (split with the CPU), a few rows, and decode rows."""
+    engine, ends = model._runtime.engine, [260, 280, 295, 300]
+
+    def feed(_):
+        sequence = engine.sequence()
+        engine.step([kl.Work(sequence, TEXT.ids[:200])])
+        logits = [kl.feed(engine, sequence, TEXT.ids[len(sequence) : end]) for end in ends]
+        return logits + [kl.feed(engine, sequence, token, decode=True) for token in TEXT.ids[300:, None]]
+
+    return TEXT.kl(np.vstack(model._runtime.call(feed, None)), 200).mean()
+
+
+@pytest.mark.parametrize("resident", [0, 0.35, 1])
+def test_the_kl_limit_holds_whatever_is_resident(device, open_model, resident):
+    with open_model(device(resident)) as model:
+        assert mean_kl(model) < LIMIT
+        stats = model.stats
+    assert stats.resident_experts <= round(resident * 80)
+    assert stats.routes == len(IDS) * 4 * 4
+    assert (stats.hit_rate > 0, stats.hit_rate < 1) == (resident > 0, resident < 1)
+    assert (stats.cpu_routes > 0, stats.cpu_expert_seconds > 0) == (resident < 1,) * 2
+    assert min(stats.prompt_seconds, stats.decode_seconds, stats.bytes_to_device) > 0
+
+
+def test_kv_past_its_limit_lies_in_ram(device, open_model):
+    with open_model(device(0.35, page_limit=300_000)) as model:
+        assert model._runtime.engine.page_bytes > 100_000
+        assert mean_kl(model) < LIMIT
+
+
+def test_too_little_ram_leaves_experts_in_the_file(device, open_model, monkeypatch):
+    plan_gpus = strata._loading.loader.plan_gpus
+
+    def cramped(*arguments):
+        plan, options = plan_gpus(*arguments)
+        return plan, options | {"expert_ram": 400_000}
+
+    monkeypatch.setattr(strata._loading.loader, "plan_gpus", cramped)
+    with open_model(device(0.35)) as model:
+        assert mean_kl(model) < LIMIT
+
+
+def test_a_cancelled_prefill_leaves_no_trace(device, open_model):
+    with open_model(device(0.35), context=8192) as model:
+        with pytest.raises(TimeoutError):
+            model.generate(IDS[::-1] * 24, max_tokens=1, timeout=0.01)
+        assert mean_kl(model) < LIMIT
+
+
+def test_repeatable_runs_are_the_same_whatever_is_resident_and_drafted(request, device, open_model):
+    def run(resident, decoder):
+        with open_model(device(resident), mtp="auto", repeatable=True) as model:
+            reply = model.generate(IDS[:90], max_tokens=10, seed=1, logprobs=3, decoder=decoder)
+            assert model.stats.cpu_routes == 0
+            assert (reply.usage.drafted_tokens > 0) == (decoder is not None)
+            # NumPy rounds a row differently in company.
+            return reply.logprobs if "gpu" in request.node.name else reply.tokens
+
+    assert run(0.35, None) == run(0.35, strata.SpeculativeDecoder("mtp", drafts=3)) == run(0, None)
+
+
+def test_the_cache_follows_the_text_and_is_remembered(device, open_model, tmp_path):
+    def hit_rate(model):
+        before = model.stats
+        model.generate(IDS[:1], max_tokens=24, logit_bias={IDS[5]: 100}, temperature=0)
+        return 1 - (model.stats.missed_routes - before.missed_routes) / (model.stats.routes - before.routes)
+
+    with open_model(device(0.35), cache_dir=tmp_path) as model:
+        cold, warm = hit_rate(model), hit_rate(model)
+    with open_model(device(0.35), cache_dir=tmp_path) as model:
+        remembered = hit_rate(model)
+    assert min(warm, remembered) > cold + 0.1
+
+
+def test_damaged_expert_scores_are_dropped(open_model, tmp_path, caplog):
+    for _ in range(2):
+        with open_model(holding(Device(FakeDevice()), 0.35), cache_dir=tmp_path) as model:
+            model.generate(IDS[:3], max_tokens=1)
+        (saved,) = tmp_path.glob("experts/*")
+        saved.write_bytes(saved.read_bytes()[:-1])
+    assert caplog.text.count("expert scores are dropped") == 1
+
+
+def test_state_takes_the_experts_room_and_gives_it_back(mini_path):
+    with kl.open_engine(mini_path, devices=[Device(roomy := FakeDevice())], max_outputs=8) as engine:
+        enough = roomy.used + 8 * engine.page_bytes + 5 * engine.recurrent_bytes
+    with kl.open_engine(mini_path, devices=[Device(FakeDevice(enough))], max_outputs=8) as engine:
+        held = [engine.sequence()]
+        while engine.describe().resident_experts == 80:
+            held.append(engine.sequence())
+            engine.step([kl.Work(held[-1], TEXT.ids[:3])])
+        del held[1:]
+        for token in TEXT.ids[:20, None]:
+            kl.feed(engine, held[0], token, decode=True)
+        assert engine.describe().resident_experts == 80
+
+
+def test_a_stalled_worker_fails_one_request(open_model):
+    """The host is held up in a wait, so the device's patience runs out."""
+    fake_device = FakeDevice()
+    with open_model(holding(Device(fake_device), 0)) as model:
+        expected = model.generate(IDS[:4], max_tokens=3, temperature=0).tokens
+        fake_device.mailbox.patience_ms = 20
+        stalled = threading.Event()
+
+        def stall(event):
+            if event == "wait" and not stalled.is_set():
+                stalled.set()
+                time.sleep(1.5)
+
+        fake_device.hook = stall
+        with pytest.raises(strata.BackendError, match="gave up waiting"):
+            model.generate(IDS[4:8], max_tokens=3)
+        fake_device.mailbox.patience_ms = 20_000
+        assert model.generate(IDS[:4], max_tokens=3, temperature=0).tokens == expected
+
+
+@pytest.mark.parametrize("after", [0, 9])
+def test_a_failed_copy_of_an_expert_fails_one_request(open_model, after):
+    fake_device = FakeDevice()
+    with open_model(holding(Device(fake_device), 0.35)) as model:
+        copies = iter(range(10**9))
+
+        def fail(event):
+            if event == "to device" and next(copies) == after:
+                raise DeviceError("the link is down")
+
+        fake_device.hook = fail
+        with pytest.raises(strata.BackendError, match="the link is down"):
+            model.logits(IDS[:200], last=1)
+        assert mean_kl(model) < LIMIT
+
+
+@pytest.mark.parametrize("what", ["blk.2.ffn_up_exps.weight", "per_layer_token_embd.weight"])
+def test_a_file_that_can_no_longer_be_read_is_an_error(mini_path, tmp_path, what):
+    copy = tmp_path / mini_path.name
+    copy.write_bytes(mini_path.read_bytes())
+    end = open_pack(copy).tensors[what].offset
+    with kl.open_engine(copy, devices=[holding(Device(FakeDevice()), 0)]) as engine:
+        with copy.open("r+b") as file:
+            file.truncate(end)
+        with pytest.raises(strata.ModelFileError, match="cannot be read"):
+            kl.feed(engine, engine.sequence(), TEXT.ids[:3])
+
+
+@pytest.mark.parametrize("resident", [0.2, 1])
+def test_two_devices_share_the_layers(device, open_model, resident):
+    with open_model([device(resident), device(resident)]) as model:
+        first, second = list(model.plan.memory.values())[:2]
+        assert 0.5 < first["experts"] / second["experts"] < 2
+        assert mean_kl(model) < LIMIT
+
+
+def test_drafts_forks_and_files_work_on_two_devices(device, open_model, tmp_path):
+    options = {"max_tokens": 6, "temperature": 0, "think": False}
+    with open_model([device(0.2), device(0.2)], mtp="auto", repeatable=True) as model:
+        session = model.session(system="Answer briefly.", **options)
+        session.chat("Hello")
+        session.save(tmp_path / "saved")
+        plain = session.fork().chat("Go on", decoder=None)
+        drafted = session.fork().chat("Go on", decoder=strata.SpeculativeDecoder("mtp", drafts=2))
+        assert (drafted.tokens, drafted.usage.drafted_tokens > 0) == (plain.tokens, True)
+    with open_model(device(), mtp="auto") as model:
+        loaded = model.load_session(tmp_path / "saved").chat("Go on")
+        assert (loaded.tokens, loaded.usage.cached_tokens > 10) == (plain.tokens, True)
+
+
+def test_two_devices_work_on_different_slices_at_once(mini_path):
+    cut = MemoryEstimator(_describe(open_pack(mini_path), "f16")[1]).cut(0.5)
+    pair, met = (FakeDevice(), FakeDevice()), threading.Barrier(2, timeout=30)
+    devices = [holding(Device(pair[0]), 0.2), holding(Device(pair[1], first_op=cut), 0.2)]
+    with kl.open_engine(mini_path, devices=devices, slice_rows=100) as engine:
+        # The first cannot begin its second slice unless the second device is in the first slice.
+        pair[0].hook = lambda event: event == "embed" and pair[0].counts[event] == 2 and met.wait()
+        pair[1].hook = lambda event: event == "experts" and pair[1].counts[event] == 1 and met.wait()
+        sequence = engine.sequence()
+        engine.step([work := kl.rows_of(engine, sequence, TEXT.ids, snapshot_rows=[150])])
+        assert TEXT.kl(work.logits).mean() < LIMIT
+        assert TEXT.kl(kl.feed(engine, work.snapshots[0], TEXT.ids[150:200]), 150).mean() < LIMIT
+        assert pair[0].counts["embed"] >= 4
+    assert pair[0].violations == pair[1].violations == []
+
+
+def test_an_idle_model_leaves_its_device_alone(open_model):
+    fake_device = FakeDevice()
+    with open_model(holding(Device(fake_device), 0.35)) as model:
+        model.generate(IDS[:20], max_tokens=8)
+        model._runtime.call(lambda _: None, None)
+        before = fake_device.counts.copy()
+        time.sleep(0.3)
+        assert_array_equal(
+            [fake_device.counts[call] - before[call] for call in ("launch", "wait", "copy")], 0
+        )

@@ -1,0 +1,323 @@
+"""Chat and text completions, through the official client."""
+
+import itertools
+import json
+import sys
+import threading
+import time
+from contextlib import ExitStack
+
+import anyio
+import pytest
+
+import strata
+from strata.testing import ScriptedReply, scripted_model
+
+openai = pytest.importorskip("openai")
+pydantic = pytest.importorskip("pydantic")
+
+HI = [{"role": "user", "content": "Hi"}]
+PARAMETERS = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"]}
+SQUARE = {
+    "type": "function",
+    "function": {"name": "square", "description": "Square a number.", "parameters": PARAMETERS},
+}
+TWO_CALLS = ScriptedReply(reasoning="Twice.", tool_calls=[("square", {"x": 12}), ("square", {"x": 3})])
+ENDLESS = "la" * 400_000
+
+
+@pytest.fixture
+def script():
+    """Gives a scripted model and its client, which checks every response against the official types."""
+    with ExitStack() as models:
+
+        def start(*replies, **options):
+            model = models.enter_context(scripted_model(replies, **options))
+            client = strata.openai.client(model)
+            client._strict_response_validation = True
+            return model, client
+
+        yield start
+
+
+@pytest.fixture(scope="module")
+def mini(mini_path):
+    with strata.Model(mini_path, threads=1) as model:
+        yield model
+
+
+def chat(client, messages=HI, **parameters):
+    return client.chat.completions.create(model="any", messages=messages, **parameters)
+
+
+def becomes_idle(model):
+    for _ in range(1000):
+        if not model.stats.running and not model.stats.queued:
+            return True
+        time.sleep(0.01)
+    return False
+
+
+def test_a_reply_has_text_reasoning_usage_and_timings(script):
+    _, client = script(*[ScriptedReply("Hello", reasoning="Hmm")] * 2)
+    first, second = chat(client), chat(client)
+    choice = first.choices[0]
+    assert (choice.message.content, choice.message.reasoning_content) == ("Hello", "Hmm")
+    assert (first.model, choice.finish_reason) == ("scripted", "stop")
+    assert (first.usage.completion_tokens, first.usage.completion_tokens_details.reasoning_tokens) == (11, 5)
+    assert first.usage.total_tokens == first.usage.prompt_tokens + 11
+    assert first.usage.prompt_tokens_details.cached_tokens == 0
+    cached = second.usage.prompt_tokens_details.cached_tokens
+    assert cached == second.timings["cache_n"] == second.usage.prompt_tokens - 1
+    assert {"prompt_per_second", "predicted_per_second", "draft_n_accepted"} < second.timings.keys()
+
+
+def test_a_stream_joins_to_the_same_reply(script):
+    _, client = script(ScriptedReply("Hé 🦩", reasoning="Hmm", tool_calls=TWO_CALLS.tool_calls))
+    *chunks, last = chat(client, tools=[SQUARE], stream=True, stream_options={"include_usage": True})
+    deltas = [chunk.choices[0].delta for chunk in chunks]
+    assert deltas[0].role == "assistant"
+    assert [delta.content for delta in deltas if delta.content] == ["H", "é", " 🦩"]
+    assert "".join(getattr(delta, "reasoning_content", "") for delta in deltas) == "Hmm"
+    calls = [call for delta in deltas for call in delta.tool_calls or ()]
+    assert [(call.index, call.function.arguments) for call in calls] == [(0, '{"x": 12}'), (1, '{"x": 3}')]
+    assert [chunk.choices[0].finish_reason for chunk in chunks][-2:] == [None, "tool_calls"]
+    assert not last.choices
+    assert last.usage.completion_tokens == last.timings["predicted_n"]
+
+
+def test_a_reply_can_be_sent_back_with_its_tool_results(script):
+    model, client = script(TWO_CALLS, "Done")
+    message = chat(client, tools=[SQUARE]).choices[0].message
+    assert message.content is None
+    results = [{"role": "tool", "tool_call_id": call.id, "content": "ok"} for call in message.tool_calls]
+    assert chat(client, [*HI, message, *results], tools=[SQUARE]).choices[0].message.content == "Done"
+    assert model.requests[1].tools == [SQUARE]
+    assert model.requests[1].messages[1]["reasoning_content"] == "Twice."
+    assert model.requests[1].messages[2:] == results
+
+
+def test_parallel_calls_can_be_turned_off(script):
+    _, client = script(TWO_CALLS)
+    (call,) = chat(client, tools=[SQUARE], parallel_tool_calls=False).choices[0].message.tool_calls
+    assert call.function.arguments == '{"x": 12}'
+
+
+def test_a_call_that_is_cut_off_is_text(script):
+    _, client = script(*[ScriptedReply(tool_calls=[("square", {"x": 123456})])] * 2)
+    choice = chat(client, tools=[SQUARE], max_tokens=43).choices[0]
+    assert (choice.finish_reason, choice.message.tool_calls) == ("length", None)
+    assert choice.message.content.endswith('{"x": 123')
+    chunks = chat(client, tools=[SQUARE], max_completion_tokens=43, stream=True)
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == choice.message.content
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [{"reasoning_effort": "none"}, {"extra_body": {"chat_template_kwargs": {"enable_thinking": False}}}],
+)
+def test_thinking_can_be_turned_off(script, parameters):
+    _, client = script(ScriptedReply("Hello", reasoning="Hmm"))
+    assert chat(client, **parameters).choices[0].message.to_dict() == {
+        "role": "assistant",
+        "content": "Hello",
+    }
+
+
+def test_logprobs_cover_the_answer_and_keep_partial_characters(script):
+    _, client = script(*[ScriptedReply("aé", reasoning="Hmm")] * 2)
+    entries = chat(client, logprobs=True, top_logprobs=2).choices[0].logprobs.content
+    assert bytes(byte for entry in entries for byte in entry.bytes).decode() == "aé"
+    assert [top.logprob for top in entries[0].top_logprobs] == [0, -9999]
+    choices = [chunk.choices[0] for chunk in chat(client, logprobs=True, top_logprobs=2, stream=True)]
+    scored = [(choice.delta.content, choice.logprobs.content) for choice in choices if choice.logprobs]
+    assert scored == [("a", entries[:1]), ("é", entries[1:]), (None, [])]
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of /v1/completions
+def test_text_completions_match_the_model(mini):
+    expected = mini.generate("def main(", max_tokens=8, temperature=0, logprobs=2)
+    create = strata.openai.client(mini).completions.create
+    parameters = {"model": "any", "max_tokens": 8, "temperature": 0}
+    choice = create(prompt="def main(", logprobs=2, **parameters).choices[0]
+    assert (choice.text, choice.finish_reason) == (expected.text, "length")
+    scores = choice.logprobs
+    assert scores.token_logprobs == pytest.approx([entry.logprob for entry in expected.logprobs], abs=0.1)
+    assert all(map(choice.text.startswith, scores.tokens, scores.text_offset))
+    chunks = create(prompt=[mini.tokenize("def main(")], stream=True, **parameters)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == expected.text
+    scored = [chunk.choices[0] for chunk in create(prompt="def main(", logprobs=0, stream=True, **parameters)]
+    assert all("".join(piece.logprobs.tokens) == piece.text for piece in scored)
+    assert [offset for piece in scored for offset in piece.logprobs.text_offset] == scores.text_offset
+    forced = create(prompt="x", logit_bias={str(mini.tokenize("z")[0]): 100}, **parameters)
+    assert forced.choices[0].text == "z" * 8
+    with pytest.raises(openai.BadRequestError, match="one string"):
+        create(prompt=["a", "b"], **parameters)
+
+
+def test_response_format_and_tool_choice_bind_a_real_model(mini):
+    class Verdict(pydantic.BaseModel):
+        good: bool
+
+    client = strata.openai.client(mini)
+    parameters = {"temperature": 0, "reasoning_effort": "none", "max_tokens": 64}
+    parsed = client.chat.completions.parse(model="any", messages=HI, response_format=Verdict, **parameters)
+    assert isinstance(parsed.choices[0].message.parsed, Verdict)
+    any_object = chat(client, response_format={"type": "json_object"}, **parameters)
+    assert any_object.choices[0].message.content.startswith("{")
+    ping = {"type": "function", "function": {"name": "ping"}}
+    named = chat(client, tools=[SQUARE, ping], tool_choice=ping, **parameters)
+    assert [call.function.name for call in named.choices[0].message.tool_calls] == ["ping"]
+
+
+def test_a_turn_sent_back_without_its_reasoning_reuses_all_before_it(mini):
+    client = strata.openai.client(mini)
+    messages = [{"role": "user", "content": "Call square with 12"}]
+    first = chat(client, messages, tools=[SQUARE], temperature=0, max_tokens=200)
+    turn = first.choices[0].message.to_dict()
+    assert turn.pop("reasoning_content")
+    assert json.loads(turn["tool_calls"][0]["function"]["arguments"]) == {"x": 12}
+
+    result = {"role": "tool", "tool_call_id": turn["tool_calls"][0]["id"], "content": "144"}
+    second = chat(client, [*messages, turn, result], tools=[SQUARE], max_tokens=1)
+    header = mini.tokenize("\n<|im_start|>assistant\n<think>\n", special=True)
+    assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.prompt_tokens - len(header)
+
+
+IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}]}]
+UNIQUE = {"name": "set", "schema": {"type": "array", "uniqueItems": True}}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_bad_request_is_a_400_that_says_why_and_reads_nothing(script, stream):
+    model, client = script(context=500)
+    for body, reason in [
+        ({"messages": IMAGE}, "reads only text"),
+        ({"messages": []}, "messages should hold"),
+        ({"messages": [1, 2]}, "messages should hold"),
+        ({"messages": [{"role": "user", "content": "a\ud83d"}]}, "lone surrogate"),
+        ({"n": 2}, "n can only be 1"),
+        ({"audio": {"voice": "ash"}}, "audio is not supported"),
+        ({"temprature": 0}, "temprature is not supported"),
+        ({"temperature": "hot"}, "temperature must be a number"),
+        ({"temperature": 10**400}, "too large"),
+        ({"logit_bias": {"a": 1}}, "token ids as its keys"),
+        ({"logit_bias": {"99999": 1}}, "vocabulary"),
+        ({"top_logprobs": 2}, "needs logprobs"),
+        ({"reasoning_effort": "some"}, "should be one of none"),
+        ({"tools": [{"type": "custom"}]}, r"tools\[0\].type is .*custom"),
+        ({"tool_choice": "required"}, "there are no tools"),
+        ({"response_format": "json"}, "response_format should be an object"),
+        ({"response_format": {"type": "json_schema", "json_schema": UNIQUE}}, "uniqueItems"),
+        ({"messages": [{"role": "user", "content": "x" * 500}]}, "holds 500"),
+    ]:
+        content = json.dumps({"messages": HI, "stream": stream} | body).encode()
+        with pytest.raises(openai.BadRequestError, match=reason) as caught:
+            client.post("/chat/completions", content=content, cast_to=object)
+        assert caught.value.type == "invalid_request_error"
+    assert caught.value.code == "context_length_exceeded"  # the last case, which agents act on
+    assert not model.requests
+
+
+def test_parameters_that_change_nothing_are_accepted(script):
+    _, client = script("Hello")
+    reply = chat(client, n=1, user="me", store=False, stop=None, tools=[], metadata={"a": "b"})
+    assert reply.choices[0].message.content == "Hello"
+
+
+def test_models_and_status(script):
+    model, client = script(context=500)
+    assert [gpu.id for gpu in client.models.list()] == [client.models.retrieve("scripted").id]
+    status = client.get("/status", cast_to=object)
+    assert status.items() >= {"status": "ok", "model": "scripted", "loaded": True, "max_context": 500}.items()
+    with pytest.raises(openai.NotFoundError, match="/v1/embeddings"):
+        client.embeddings.create(model="any", input="Hi")
+    model.close()
+    for call in (client.models.list, lambda: chat(client), lambda: chat(client, stream=True)):
+        with pytest.raises(openai.APIStatusError) as caught:
+            call()
+        assert caught.value.status_code == 503
+
+
+def test_a_full_queue_is_a_429():
+    entered, release = threading.Event(), threading.Event()
+
+    def stalling():
+        entered.set()
+        release.wait()
+        yield from itertools.repeat("Hello")
+
+    with scripted_model(stalling()) as model, ExitStack() as streams:
+        streams.callback(release.set)
+        client = strata.openai.client(model)
+        streams.enter_context(chat(client, stream=True))
+        entered.wait()
+        with pytest.raises(openai.RateLimitError, match="queued already"):
+            _ = [streams.enter_context(chat(client, stream=True)) for _ in range(1000)]
+
+
+def test_a_failure_after_the_start_is_a_500_or_an_error_event(script):
+    model, client = script()
+    with pytest.raises(openai.InternalServerError, match="no reply"):
+        chat(client)
+    model, client = script(ENDLESS)
+    stream = chat(client, stream=True)
+    next(stream)
+    model.close()
+    with pytest.raises(openai.APIError, match="closed during the request"):
+        list(stream)
+
+
+def test_closing_or_dropping_a_stream_stops_the_compute(script):
+    model, client = script(ENDLESS, ENDLESS)
+    with chat(client, stream=True) as stream:
+        assert [chunk.choices[0].delta.content for chunk in itertools.islice(stream, 3)] == ["", "l", "a"]
+        assert model.stats.running == 1
+    assert becomes_idle(model)
+    next(chat(client, stream=True))
+    assert becomes_idle(model)
+
+
+def test_the_clients_timeout_stops_the_compute(script):
+    model, client = script(ENDLESS, ENDLESS)
+    with pytest.raises(openai.APITimeoutError):
+        chat(client, timeout=0.05)
+    with pytest.raises(openai.APITimeoutError):
+        list(chat(client, timeout=0.05, stream=True))
+    assert becomes_idle(model)
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_the_async_client_replies_streams_and_cancels(script, backend):
+    pytest.importorskip(backend)
+    model, _ = script("One", "Two", ENDLESS, ENDLESS)
+    client = strata.openai.async_client(model)
+
+    async def main():
+        assert (await chat(client)).choices[0].message.content == "One"
+        pieces = [chunk.choices[0].delta.content async for chunk in await chat(client, stream=True)]
+        assert pieces == ["", "T", "w", "o", None]
+        with pytest.raises(openai.BadRequestError):
+            await chat(client, IMAGE, stream=True)
+
+        async with await chat(client, stream=True):
+            while len(model.requests) < 3:
+                await anyio.sleep(0.01)
+        assert becomes_idle(model)
+
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(chat, client)
+            while len(model.requests) < 4:
+                await anyio.sleep(0.01)
+            tasks.cancel_scope.cancel()
+        assert becomes_idle(model)
+
+    anyio.run(main, backend=backend)
+
+
+def test_a_missing_extra_gives_the_install_command(script, monkeypatch):
+    model, _ = script()
+    monkeypatch.delitem(sys.modules, "strata.openai._clients")
+    monkeypatch.setitem(sys.modules, "openai", None)
+    with pytest.raises(ModuleNotFoundError, match=r"pip install 'strata-llm\[openai\]'"):
+        strata.openai.client(model)

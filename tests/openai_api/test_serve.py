@@ -1,0 +1,143 @@
+"""The server, over loopback."""
+
+import http.client
+import json
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import closing
+
+import pytest
+from helpers.serving import CHAT, serving
+
+import strata
+from strata._cli import main
+from strata.testing import scripted_model
+
+openai = pytest.importorskip("openai")
+starlette = pytest.importorskip("starlette.applications")
+uvicorn = pytest.importorskip("uvicorn")
+
+HI = {"model": "any", "messages": [{"role": "user", "content": "Hi"}]}
+
+
+def connect(port):
+    return closing(http.client.HTTPConnection("127.0.0.1", port, timeout=30))
+
+
+def ask(port, method, path, body=None, **headers):
+    with connect(port) as connection:
+        connection.request(method, path, body, headers)
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+
+
+def client_for(url, key="none"):
+    direct = openai.DefaultHttpxClient(trust_env=False)  # past any proxy
+    return openai.OpenAI(base_url=url, api_key=key, max_retries=0, http_client=direct)
+
+
+def eventually(condition):
+    for _ in range(1000):
+        if condition():
+            return True
+        time.sleep(0.01)
+    return False
+
+
+def test_a_stream_on_the_wire():
+    with scripted_model(["ok", "ok"]) as model, serving(strata.openai.app(model)) as port:
+        status, body = ask(port, "POST", CHAT, json.dumps(HI | {"stream": True}))
+        _, named = ask(port, "POST", "/v1/responses", json.dumps({"input": "Hi", "stream": True}))
+    *events, done, rest = body.split("\n\n")
+    assert (status, done, rest) == (200, "data: [DONE]", "")
+    deltas = [json.loads(event.removeprefix("data: "))["choices"][0]["delta"] for event in events]
+    assert deltas == [{"role": "assistant", "content": ""}, {"content": "o"}, {"content": "k"}, {}]
+    assert named.startswith("event: response.created\ndata: {")
+
+
+def test_the_key_guards_all_but_health():
+    with scripted_model(["Hello"]) as model, serving(strata.openai.app(model, api_key="sesame")) as port:
+        assert ask(port, "GET", "/health") == (200, '{"status": "ok"}')
+        assert ask(port, "GET", "/v1/status")[0] == 401
+        for wrong in ("Bearer sesam", "Bearer sésame", "Basic sesame", "sesame"):
+            assert ask(port, "POST", CHAT, json.dumps(HI), Authorization=wrong)[0] == 401
+        with client_for(f"http://127.0.0.1:{port}/v1", "sesame") as client:
+            assert client.chat.completions.create(**HI).choices[0].message.content == "Hello"
+        with pytest.raises(ValueError, match="empty"):
+            strata.openai.app(model, api_key="")
+
+
+def test_bad_http_requests_get_errors_in_the_protocols_shape():
+    with scripted_model([]) as model, serving(strata.openai.app(model, max_body=5000)) as port:
+        for method, path, body, expected in [
+            ("POST", CHAT, b" " * 5001, 413),
+            ("POST", CHAT, iter([b" " * 3000] * 2), 413),
+            ("POST", CHAT, b"{", 400),
+            ("POST", CHAT, b"\xff\xfe\xfd", 400),
+            ("POST", CHAT, b"[]", 400),
+            ("POST", CHAT, b"[" * 5000, 400),
+            ("GET", CHAT, None, 404),
+            ("DELETE", "/v1/models/scripted", None, 404),
+            ("GET", "/", None, 404),
+        ]:
+            status, text = ask(port, method, path, body)
+            assert status == expected
+            assert json.loads(text)["error"].keys() == {"message", "type", "param", "code"}
+        model.close()
+        assert ask(port, "GET", "/health")[0] == 503
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_dropped_connection_cancels_its_request(stream, caplog):
+    with scripted_model(["la" * 400_000]) as model, serving(strata.openai.app(model)) as port:
+        with connect(port) as connection:
+            connection.request("POST", CHAT, json.dumps(HI | {"stream": stream}))
+            assert eventually(lambda: model.requests and model.stats.running)
+        assert eventually(lambda: not model.stats.running)
+    assert not [record for record in caplog.records if record.levelname == "ERROR"]
+
+
+def test_the_app_can_be_mounted():
+    with scripted_model([]) as model:
+        host = starlette.Starlette()
+        host.mount("/llm", strata.openai.app(model))
+        with serving(host) as port:
+            assert json.loads(ask(port, "GET", "/llm/v1/status")[1])["model"] == "scripted"
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of /v1/completions
+def test_the_command_serves_on_loopback_and_ends_live_requests_when_interrupted(mini_path, tmp_path):
+    (tmp_path / "key").write_text("sesame\n")
+    options = ["--port", "0", "--threads", "1", "--context", "65536", "--api-key-file", tmp_path / "key"]
+    # A shell's background job ignores SIGINT, and so would its children.
+    command = ["env", "--default-signal=INT", sys.executable, "-m", "strata", "serve", mini_path, *options]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            url = next(line for line in process.stderr if "serving" in line).split()[-1]
+            assert url.startswith("http://127.0.0.1:")
+            with client_for(url) as stranger, pytest.raises(openai.AuthenticationError):
+                stranger.models.list()
+            with client_for(url, "sesame") as client:
+                stream = client.completions.create(
+                    model="any", prompt="x", logit_bias={"90": 100}, stream=True
+                )
+                assert next(stream).choices[0].text
+                process.send_signal(signal.SIGINT)
+                with pytest.raises(openai.APIError, match="closed during the request"):
+                    list(stream)
+            assert process.wait(30) == 130
+            assert process.stderr.read() == ""
+        finally:
+            process.kill()
+
+
+def test_the_command_fails_before_loading_the_model(capsys, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert main(["serve", "absent.gguf", "--port", str(taken.getsockname()[1])]) == 1
+    assert "already in use" in capsys.readouterr().err
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    assert main(["serve", "absent.gguf"]) == 1
+    assert "pip install 'strata-llm[serve]'" in capsys.readouterr().err

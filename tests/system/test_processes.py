@@ -1,0 +1,118 @@
+"""Forks, spawned workers and exits. Each case is a program of its own, which must end soon and in silence."""
+
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from helpers.scripted import PATIENCE
+
+PREAMBLE = """
+import os, signal, sys, threading, time, warnings
+import strata
+
+PATH = sys.argv[1]
+ENDLESS = {"logit_bias": {4080: -1e9, 4082: -1e9}}
+
+def keep_busy(model):
+    def work():
+        try:
+            while True:
+                model.session().chat("Hi", max_tokens=50, regex="[a-z ]+").text, model.stats
+        except strata.ClosedError:
+            pass
+
+    for _ in range(3):
+        threading.Thread(target=work, daemon=True).start()
+    while not model.stats.running:
+        time.sleep(0.001)
+"""
+
+
+@pytest.fixture
+def program(mini_path, tmp_path):
+    def run(source):
+        (tmp_path / "program.py").write_text(PREAMBLE + textwrap.dedent(source))
+        command = [sys.executable, tmp_path / "program.py", mini_path]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, check=False)
+        return done.returncode, done.stdout, done.stderr
+
+    return run
+
+
+def test_after_fork_every_use_raises_and_the_parent_goes_on(program):
+    source = """
+        warnings.simplefilter("ignore", DeprecationWarning)  # Python's own, about threads and fork
+        model = strata.Model(PATH, threads=2)
+        on_a_card = len(model.plan.ops) > 1  # whose driver holds a lock at one fork in eight, unless we wait
+        session = model.session(temperature=0, max_tokens=4)
+        expected = session.fork().chat("Hi").tokens
+        keep_busy(model)
+        for turn in range(40 if on_a_card else 8):
+            stream = model.stream("def", **ENDLESS).__enter__()
+            if not (child := os.fork()):
+                signal.alarm(30)
+                for use in (
+                    lambda: model.chat("Hi"), lambda: model.logits([1]), lambda: model.stats,
+                    lambda: list(stream), lambda: session.chat("Hi"), session.fork, session.prefill,
+                    lambda: session.save(__file__ + ".strata"),
+                ):
+                    try:
+                        use()
+                        os._exit(1)
+                    except strata.ClosedError as error:
+                        assert "os.fork" in str(error)
+                if turn == 0:
+                    with strata.Model(PATH, device="cpu", threads=2) as own:
+                        assert own.chat("Hi", temperature=0, max_tokens=4).tokens == expected
+                if turn % 2:
+                    model.close()
+                sys.exit()
+            assert os.waitpid(child, 0)[1] == 0
+            stream.cancel()
+        assert session.chat("Hi").tokens == expected
+    """
+    assert program(source) == (0, "", "")
+
+
+def test_spawned_workers_each_open_their_own_model(program):
+    source = """
+        import multiprocessing
+
+        def answer(tokens):
+            global model  # left open, and busy, when the worker ends
+            model = strata.Model(PATH, threads=1)
+            reply = model.chat("Hi", temperature=0, max_tokens=4)
+            keep_busy(model)
+            try:
+                model.logits([1] * (model.context + 1))
+            except strata.ContextOverflowError as error:
+                return reply, error
+
+        if __name__ == "__main__":
+            from concurrent.futures import ProcessPoolExecutor
+
+            with ProcessPoolExecutor(2, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+                results = list(pool.map(answer, range(2)))
+            for reply, error in results:
+                assert reply.tokens == results[0][0].tokens and error.needed == error.limit + 1
+    """
+    assert program(source) == (0, "", "")
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        "keep_busy(model)",
+        "stream = model.stream([5] * 30_000).__enter__(); next(stream)",
+        "stream = model.stream('def', **ENDLESS).__enter__(); time.sleep(0.2)",
+        "keep_busy(strata.Model(PATH, device='numpy'))",
+    ],
+    ids=["threads", "a long prompt", "a paused stream", "a Python backend"],
+)
+def test_the_interpreter_may_exit_with_work_in_flight(program, work):
+    assert program(f"model = strata.Model(PATH, threads=2, context=40_000)\n{work}\nsys.exit(3)") == (
+        3,
+        "",
+        "",
+    )
