@@ -4,20 +4,16 @@ minijinja lets a template call the methods of any Python object, free of fuel, a
 methods for keys. So no container crosses over: the variables are written as Jinja literals, into a
 preamble that then includes the template.
 
-`sandbox.py` runs this file as a script, so it imports nothing of strata.
+This file runs in a child process, which starts quickly because it imports nothing of strata.
 """
 
 import json
 import re
-import resource
-import signal
-import socket
-import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
-_SPARE_BYTES, _BYTES_PER_BYTE = 256 << 20, 200  # the memory for any request, and for each byte of it
+_WIDEST_INDENT = 64  # far beyond any template's; the spaces are written by Python, where they cost no fuel
 _REWRITES = (
     # A generation block only marks text for training.
     (r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2"),
@@ -32,11 +28,18 @@ class _RefusedError(Exception):
     """The template called `raise_exception`."""
 
 
-def answer(request: Mapping[str, Any]) -> dict[str, str]:
+def handle(request: bytes | bytearray) -> Iterator[bytes]:
+    answer = _answer(json.loads(request))
+    yield json.dumps(answer, ensure_ascii=False).encode(errors="surrogatepass")
+
+
+def _answer(request: Mapping[str, Any]) -> dict[str, str]:
     """The rendered `text`, or an `error`."""
     import minijinja
 
-    source, variables, guard = request["source"], request["variables"], request["guard"]
+    source = request["source"]
+    variables = request["variables"]
+    guard = request["guard"]
     for pattern, replacement in _REWRITES:
         source = re.sub(pattern, replacement, source)
     preamble = "".join(f"{{% set {name} = {_literal(value)} %}}" for name, value in variables.items())
@@ -91,7 +94,8 @@ def _restyle_json(
     separators: Any = None,
     sort_keys: bool = False,
 ) -> str:
-    if isinstance(indent, int | str) and (indent if isinstance(indent, int) else len(indent)) > 64:
+    width = len(indent) if isinstance(indent, str) else indent
+    if isinstance(width, int) and width > _WIDEST_INDENT:
         raise ValueError("the indent of tojson is too wide")
     text = json.dumps(
         json.loads(text), ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
@@ -101,49 +105,3 @@ def _restyle_json(
 
 def _raise_exception(message: Any) -> NoReturn:
     raise _RefusedError(message)
-
-
-def send(channel: socket.socket, data: bytes) -> None:
-    channel.sendall(len(data).to_bytes(8) + data, socket.MSG_NOSIGNAL)
-
-
-def receive(channel: socket.socket) -> bytearray:
-    def exactly(size: int) -> bytearray:
-        data = bytearray(size)
-        rest = memoryview(data)
-        while rest:
-            if not (count := channel.recv_into(rest)):
-                raise ConnectionError("the other process has ended")
-            rest = rest[count:]
-        return data
-
-    return exactly(int.from_bytes(exactly(8)))
-
-
-def _serve(channel: socket.socket) -> None:
-    """Ends when the parent does, or when a template passes a limit."""
-    import minijinja  # noqa: F401
-
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    with open("/proc/self/statm") as sizes:
-        base = int(sizes.read().split()[0]) * resource.getpagesize() + _SPARE_BYTES
-    inherited = resource.getrlimit(resource.RLIMIT_AS)
-    send(channel, b"")
-    while True:
-        encoded = receive(channel)
-        request = json.loads(encoded)
-        limit = base + _BYTES_PER_BYTE * len(encoded)
-        if inherited[0] == resource.RLIM_INFINITY or limit < inherited[0]:
-            resource.setrlimit(resource.RLIMIT_AS, (limit, inherited[1]))
-        signal.setitimer(signal.ITIMER_PROF, cpu_seconds(len(request["variables"]["messages"]), len(encoded)))
-        result = json.dumps(answer(request), ensure_ascii=False).encode(errors="surrogatepass")
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        resource.setrlimit(resource.RLIMIT_AS, inherited)
-        send(channel, result)
-
-
-if __name__ == "__main__":
-    sys.path.append(sys.argv[1])
-    _serve(socket.socket(fileno=0))

@@ -1,4 +1,4 @@
-"""From a file's bytes to text. This code runs in the extraction subprocess, within its limits."""
+"""From a file's bytes to text. This code runs in the extraction's child process, within its limits."""
 
 from pathlib import Path
 
