@@ -54,7 +54,7 @@ def convert(
     if out.is_dir():
         raise ValueError(f"out must name a file, and {out} is a folder")
     out.parent.mkdir(parents=True, exist_ok=True)
-    with claim(out) as draft:
+    with claim(out, private=False) as draft:
         if isinstance(origin, HubName):
             folder = download_checkpoint(Repository(origin.repository), report)
         else:

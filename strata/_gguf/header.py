@@ -1,7 +1,6 @@
 """One GGUF file: its metadata, and where its tensors lie. The file is untrusted, so every size is checked."""
 
 import math
-import mmap
 import re
 import stat
 import struct
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 
 from strata._errors import ModelFileError
 from strata._gguf.formats import FORMATS_BY_ID, UNSUPPORTED, Format
+from strata._support.mapping import Mapped, map_file
 
 DEFAULT_ALIGNMENT = 32
 
@@ -86,7 +86,7 @@ def read_header(path: str | PathLike[str]) -> Header:
         if status.st_size == 0:
             raise ModelFileError(f"{path}: the file is empty")
         mapped = min(status.st_size, _MAX_HEADER_BYTES)
-        with path.open("rb") as file, mmap.mmap(file.fileno(), mapped, access=mmap.ACCESS_READ) as data:
+        with path.open("rb") as file, map_file(file, mapped) as data:
             return _Parser(path, data, status.st_size).header()
     except FileNotFoundError:
         raise ModelFileError(f"{path}: file not found") from None
@@ -97,7 +97,7 @@ def read_header(path: str | PathLike[str]) -> Header:
 
 
 class _Parser:
-    def __init__(self, path: Path, data: mmap.mmap, file_size: int) -> None:
+    def __init__(self, path: Path, data: Mapped, file_size: int) -> None:
         self.path = path
         self.data = data
         self.file_size = file_size

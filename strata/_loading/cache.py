@@ -35,7 +35,7 @@ def digest(value: object) -> str:
 
 def made_once(target: Path, write: Callable[[Path], object]) -> Path:
     if not target.exists():
-        with _writing(target.parent), claim(target) as draft:
+        with _writing(target.parent), claim(target, private=False) as draft:
             if not target.exists():
                 write(draft.path)
                 draft.publish()
@@ -62,7 +62,7 @@ def converted(name: str, origin: object, sources: Iterable[Path], write: Callabl
 def download(repository: Repository, names: Sequence[str], record: Path, progress: Callback) -> Path:
     """Returns the first. They stay in the hub's cache, and `record` lists them so that it is asked once."""
     snapshot = repository.download(names, progress).absolute()
-    with _writing(record.parent), claim(record) as draft:
+    with _writing(record.parent), claim(record, private=False) as draft:
         draft.path.write_bytes(b"\n".join(os.fsencode(snapshot / name) for name in names))
         draft.publish()
     return snapshot / names[0]

@@ -1,45 +1,63 @@
 """Files that appear whole or not at all, written by one process at a time."""
 
-import fcntl
+import errno
 import os
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
+
+from strata._support.locks import is_named, lock
+from strata._support.permissions import copy_permissions, private_opener
 
 _SUFFIX = ".partial"
 
 
 @dataclass(frozen=True, slots=True)
 class Draft:
-    """Write to `path`, then publish."""
+    """Write to `path`, then publish. `file` holds the lock."""
 
     path: Path
     target: Path
-    descriptor: int
+    file: BinaryIO
 
     def publish(self) -> None:
-        os.fsync(self.descriptor)
+        os.fsync(self.file.fileno())
+        copy_permissions(self.target, self.path)
         self.path.replace(self.target)
 
 
+def draft_path(target: Path) -> Path:
+    """Beside the file that `target` leads to, since a rename cannot cross file systems."""
+    return Path(os.path.realpath(target) + _SUFFIX)
+
+
 @contextmanager
-def claim(target: Path) -> Iterator[Draft]:
+def claim(target: Path, *, private: bool) -> Iterator[Draft]:
     """Waits for any other writer of `target`, and removes the draft unless it is published.
 
-    The draft is its own lock. The kernel frees that when a process dies, and the next writer reuses the file.
+    A symbolic link is written through, and a file that exists keeps its permissions. A new one is its owner's
+    alone if it is `private`, and otherwise follows the umask.
     """
-    path = target.with_name(target.name + _SUFFIX)
+    replaces = _is_file_to_replace(target)
+    path = draft_path(target)
     while True:
-        with path.open("ab") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            if not _names(path, file.fileno()):
-                continue  # the writer that we waited for published or removed it
+        try:
+            # Never an old draft, which others may own or have open.
+            file = open(path, "xb", opener=private_opener if private or replaces else None)  # noqa: SIM115
+        except FileExistsError:
+            _remove_once_unlocked(path, wait=True)
+            continue
+        with file:
+            lock(file, wait=True)
+            if not is_named(file, path):
+                continue  # before we had locked it, another writer took it for abandoned
             try:
-                file.truncate(0)
-                yield Draft(path, target, file.fileno())
+                yield Draft(path, path.with_suffix(""), file)
             finally:
-                if _names(path, file.fileno()):
+                if is_named(file, path):
                     path.unlink()
             return
 
@@ -47,14 +65,25 @@ def claim(target: Path) -> Iterator[Draft]:
 def remove_abandoned_drafts(folder: Path) -> None:
     """Clears what killed writers left in the subfolders of `folder`."""
     for path in folder.glob(f"*/*{_SUFFIX}"):
-        with suppress(OSError), path.open("r+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if _names(path, file.fileno()):
-                path.unlink()
+        with suppress(OSError):
+            _remove_once_unlocked(path, wait=False)
 
 
-def _names(path: Path, descriptor: int) -> bool:
+def _is_file_to_replace(target: Path) -> bool:
     try:
-        return os.path.samestat(path.stat(), os.fstat(descriptor))
+        mode = target.stat().st_mode
     except FileNotFoundError:
         return False
+    if not stat.S_ISREG(mode):  # the rename would destroy a device or a pipe
+        raise OSError(errno.EISDIR if stat.S_ISDIR(mode) else errno.EINVAL, "Not a regular file", str(target))
+    return True
+
+
+def _remove_once_unlocked(path: Path, *, wait: bool) -> None:
+    """A live writer keeps its draft locked until that is published or removed."""
+    with suppress(FileNotFoundError):
+        if not stat.S_ISREG(path.lstat().st_mode):
+            raise FileExistsError(errno.EEXIST, "Something that is not a draft is in the way", str(path))
+        with path.open("r+b") as file:
+            if lock(file, wait=wait) and is_named(file, path):
+                path.unlink()

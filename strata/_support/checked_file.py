@@ -1,8 +1,6 @@
 """The container of strata's own files: a header, JSON and bytes, with checksums. See docs/sessions.md."""
 
-import errno
 import json
-import mmap
 import os
 import stat
 import struct
@@ -15,35 +13,26 @@ from numpy.typing import NDArray
 
 from strata._errors import SessionFileError
 from strata._support.atomic import claim
+from strata._support.mapping import map_and_read
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
 VERSION = 1
 # Magic, version, the JSON part's checksum and length, and the state's checksum and length.
 _HEADER = struct.Struct("<8sIIQIQ")
-_LONGEST_DESCRIPTION = 1 << 30
-_POPULATE_READ = 22  # MADV_POPULATE_READ, which Python does not name
+_LONGEST_DESCRIPTION = 1 << 30  # it is read into memory, so a damaged length must not be believed
 
 
 def write_file(path: Path, magic: bytes, description: Any, state: Bytes | None) -> None:
-    text, data = json.dumps(description).encode(), memoryview(b"") if state is None else state.data
-    with claim(path) as draft:
+    """A new file is its owner's alone, since most hold prompts."""
+    text = json.dumps(description).encode()
+    data = memoryview(b"") if state is None else state.data
+    with claim(path, private=True) as draft:
         with draft.path.open("r+b") as file:
             file.write(_HEADER.pack(magic, VERSION, zlib.crc32(text), len(text), zlib.crc32(data), len(data)))
             file.write(text)
             file.write(data)
         draft.publish()
-
-
-def _map(descriptor: int) -> Bytes:
-    """Read in at once: that is faster, and a failing disk is then an error rather than a SIGBUS."""
-    mapped = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
-    try:
-        mapped.madvise(_POPULATE_READ)
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # as before Linux 5.14
-            raise OSError(errno.EIO, os.strerror(errno.EIO)) from error
-    return np.frombuffer(mapped, np.uint8)
 
 
 def read_file(path: Path, magic: bytes, *, with_state: bool = True) -> tuple[Any, Bytes | None]:
@@ -60,13 +49,16 @@ def read_file(path: Path, magic: bytes, *, with_state: bool = True) -> tuple[Any
             _, version, text_sum, text_size, state_sum, state_size = _HEADER.unpack(header)
             if version != VERSION:
                 refuse(f"it has format version {version}, and this release reads version {VERSION}")
-            size, expected = os.fstat(file.fileno()).st_size, _HEADER.size + text_size + state_size
+            size = os.fstat(file.fileno()).st_size
+            expected = _HEADER.size + text_size + state_size
             if size != expected:
                 refuse(f"damaged: it has {size} bytes, and should have {expected}")
             if text_size > _LONGEST_DESCRIPTION:
                 refuse(f"damaged: its description claims {text_size} bytes")
             text = file.read(text_size)
-            state = _map(file.fileno())[size - state_size :] if with_state else np.empty(0, np.uint8)
+            state = np.empty(0, np.uint8)
+            if with_state:
+                state = np.frombuffer(map_and_read(file, size), np.uint8)[size - state_size :]
     except OSError as error:
         raise SessionFileError(f"{path}: cannot be read: {error.strerror}") from error
     if zlib.crc32(text) != text_sum or (with_state and zlib.crc32(state.data) != state_sum):

@@ -1,9 +1,9 @@
 """Where strata keeps its files."""
 
-import os
 from pathlib import Path
+
+from platformdirs import user_cache_path
 
 
 def cache_home() -> Path:
-    named = os.environ.get("XDG_CACHE_HOME", "")
-    return (Path(named) if os.path.isabs(named) else Path.home() / ".cache") / "strata"
+    return user_cache_path("strata", appauthor=False)

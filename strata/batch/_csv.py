@@ -3,7 +3,6 @@
 import csv
 import json
 import re
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -20,6 +19,8 @@ _FORMULA = re.compile(r"""(?:^|(?<=[;\t\r\n]))(?=[\s"\0]*+[-+=@\uff0b\uff0d\uff1
 def check_replaceable(path: Path) -> None:
     if not path.exists():
         return
+    if not path.is_file():  # opening a pipe would wait for its writer
+        raise ValueError(f"{path} cannot hold a job's rows, since it is not a regular file")
     with path.open(encoding="utf-8-sig", errors="replace") as file:
         names = re.findall(r"\w+", file.readline(1000))
     if names and tuple(names[:5]) != _FIELDS[:5]:
@@ -27,8 +28,7 @@ def check_replaceable(path: Path) -> None:
 
 
 def write_csv(rows: Iterable[Row], path: Path) -> None:
-    path = path.resolve()
-    with claim(path) as draft:
+    with claim(path, private=True) as draft:
         # Without the BOM, Excel does not take it for UTF-8.
         with draft.path.open("w", encoding="utf-8-sig", errors="backslashreplace", newline="") as file:
             writer = csv.writer(file)
@@ -36,8 +36,6 @@ def write_csv(rows: Iterable[Row], path: Path) -> None:
             for row in rows:
                 figures = (*map(row["usage"].get, _COUNTS), *map(row["timings"].get, _SECONDS))
                 writer.writerow(map(_cell, (*map(row.get, _FIELDS), *figures)))
-        if path.exists():
-            shutil.copymode(path, draft.path)
         draft.publish()
 
 

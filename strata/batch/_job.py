@@ -8,6 +8,7 @@ from typing import Unpack
 
 from strata._model import Model
 from strata._support.arguments import check_number
+from strata._support.atomic import draft_path
 from strata.batch._cluster import Cluster
 from strata.batch._corpus import Corpus
 from strata.batch._csv import check_replaceable, write_csv
@@ -76,7 +77,7 @@ def own_files(out: str | os.PathLike[str] | None) -> list[Path]:
         return []
     path = Path(out).expanduser()
     files = {path, _journal_path(path)}
-    return [*files, *(Path(f"{file}.partial") for file in files)]
+    return [*files, *map(draft_path, files)]
 
 
 @contextmanager

@@ -4,19 +4,18 @@ Rows are only ever appended, so a crash can do no more than tear the last line. 
 and question the later counts. `tidy` drops the earlier ones, by writing a new file and renaming it.
 """
 
-import fcntl
+import codecs
 import hashlib
 import json
 import os
-import shutil
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import cast
 
 from strata._errors import BusyError
-from strata._support.atomic import claim
+from strata._support.append_only import AppendOnlyFile
 from strata.batch._fingerprints import VERSION
 from strata.batch._rows import Row
 from strata.batch._scratch import scratch_table
@@ -39,45 +38,37 @@ def open_journal(path: Path) -> Iterator["Journal"]:
 
 class Journal:
     def __init__(self, path: Path, index: sqlite3.Connection) -> None:
-        self._path, self._index = Path(os.path.realpath(path)), index
+        self._path = Path(os.path.realpath(path))
+        if self._path.exists() and not self._path.is_file():
+            raise ValueError(f"{self._path} cannot hold a job's rows, since it is not a regular file")
+        self._index = index
         index.execute("CREATE INDEX failures ON rows (fingerprint) WHERE failed")
-        self._locks = ExitStack()
-        self._file = self._lock(self._path)
+        try:
+            self._file = AppendOnlyFile(self._path)
+        except BlockingIOError:
+            raise BusyError(f"another job is writing to {self._path}") from None
         self._changed = False
 
     def close(self) -> None:
-        self._locks.close()
-
-    def _lock(self, path: Path) -> BinaryIO:
-        """The kernel frees the lock when its process dies, however that happens."""
-        if path.exists() and not path.is_file():
-            raise ValueError(f"{path} cannot hold a job's rows, since it is not a regular file")
-        while True:
-            with ExitStack() as stack:
-                file = stack.enter_context(path.open("a+b", buffering=0))
-                try:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    raise BusyError(f"another job is writing to {path}") from None
-                if os.path.samestat(path.stat(), os.fstat(file.fileno())):  # or it has just been tidied
-                    self._locks.push(stack.pop_all())
-                    return file
+        self._file.close()
 
     def load(self) -> None:
         """Changes nothing unless the whole file is a job's."""
-        start, line, row = 0, b"\n", None
-        with self._path.open("rb") as file:
-            for number, line in enumerate(file, 1):
-                if (row := self._parse(line, number)) is None:
-                    self._changed = True
-                else:
-                    self._note(row, start, len(line), None)
-                start += len(line)
+        start = 0
+        line = b"\n"
+        row = None
+        for number, line in enumerate(self._file.lines(), 1):
+            row = self._parse(line, number)
+            if row is None:
+                self._changed = True
+            else:
+                self._note(row, start, len(line), None)
+            start += len(line)
         if not line.endswith(b"\n"):
             if row is None:
                 self._file.truncate(start - len(line))
             else:
-                self._write(b"\n")
+                self._file.append(b"\n")
 
     def _parse(self, line: bytes, number: int) -> Row | None:
         """None for a blank or a torn line. After a power cut, one may be filled up with zeros."""
@@ -99,7 +90,8 @@ class Journal:
         )
 
     def _note(self, row: Row, start: int, size: int, rank: int | None) -> None:
-        key, failed = _key(row["document"], row["question"]), row["error"] is not None
+        key = _key(row["document"], row["question"])
+        failed = row["error"] is not None
         if self._index.execute("DELETE FROM rows WHERE key = ?", (key,)).rowcount:
             self._changed = True
         values = key, row["fingerprint"], failed, start, size, rank
@@ -115,26 +107,12 @@ class Journal:
         delete = "DELETE FROM rows WHERE failed AND fingerprint = ? AND rank IS NULL"
         self._changed |= bool(self._index.execute(delete, (fingerprint,)).rowcount)
 
-    def _write(self, data: bytes) -> int:
-        """All of `data` is on the disk, at the offset returned, or none of it is."""
-        start = self._file.seek(0, os.SEEK_END)
-        try:
-            written = 0
-            while written < len(data):
-                written += self._file.write(data[written:])
-            os.fsync(self._file.fileno())
-        except OSError as error:
-            with suppress(OSError):
-                self._file.truncate(start)
-            raise OSError(error.errno, error.strerror, str(self._path)) from None
-        return start
-
     def append(self, rows: Sequence[tuple[int, Row]]) -> None:
         # A file name that is not UTF-8 has lone surrogates, which come out as JSON's own escapes.
         lines = [
             (json.dumps(row, ensure_ascii=False) + "\n").encode(errors="backslashreplace") for _, row in rows
         ]
-        start = self._write(b"".join(lines))
+        start = self._file.append(b"".join(lines))
         self._changed = True
         for (rank, row), line in zip(rows, lines, strict=True):
             self._note(row, start, len(line), rank)
@@ -144,16 +122,11 @@ class Journal:
         """The last step. Leaves each row once: other jobs' rows first, then this one's in order."""
         if not self._changed:
             return
-        with claim(self._path) as draft:
-            with draft.path.open("wb") as file:
-                for start, size in self._index.execute("SELECT start, size FROM rows ORDER BY rank, start"):
-                    line = os.pread(self._file.fileno(), size, start)
-                    file.write(line.removeprefix(b"\xef\xbb\xbf").rstrip(b"\r\n") + b"\n")
-            shutil.copymode(self._path, draft.path)
-            self._locks.callback(os.close, os.dup(draft.descriptor))  # the draft's lock becomes the file's
-            draft.publish()
+        places = self._index.execute("SELECT start, size FROM rows ORDER BY rank, start")
+        lines = (self._file.read(start, size) for start, size in places)
+        # An editor may have added a BOM or carriage returns.
+        self._file.replace(line.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n") + b"\n" for line in lines)
 
     def rows(self) -> Iterator[Row]:
         """Once it is tidy."""
-        with self._path.open("rb") as file:
-            yield from map(json.loads, file)
+        return map(json.loads, self._file.lines())
