@@ -32,6 +32,12 @@ class Thoughts:
     before_closer: str
     after_closer: str
 
+    def closing(self, tokenizer: Tokenizer) -> list[int]:
+        """The tokens that end a thought as the template would."""
+        before = tokenizer.encode_continuation(self.before_closer)
+        after = tokenizer.encode_continuation(self.after_closer)
+        return [*before, self.closer, *after]
+
 
 class Dialect:
     """Immutable. A template whose tool syntax is unknown, or that has none, gets Hermes's."""

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 Mask: TypeAlias = NDArray[np.uint32]
+WORD_BITS = 32
 
 
 class _State(NamedTuple):
@@ -28,48 +29,63 @@ class LogitMasker:
         self,
         tokenizer: Tokenizer,
         thoughts: Thoughts | None,
-        thought_mask: Mask,
+        text_mask: Mask,
         phase: Phase,
         matcher: "LLMatcher | None",
         budget: int | None,
+        must_speak: bool,
     ) -> None:
+        """`must_speak` holds the answer to `text_mask` until it has a token that is not whitespace."""
         self._tokenizer = tokenizer
-        self._thought_mask = thought_mask
+        self._text_mask = text_mask
         self._matcher = matcher
         self._budget = budget
         self._opener = self._closer = -1
         self._gap: tuple[int, ...] = ()
         self._closing: tuple[int, ...] = ()
+        # Without a grammar a thought may end the reply, as it may without a masker: the turn then goes on.
+        self._thought_mask: Mask | None = None
         if thoughts:
-            self._opener, self._closer = thoughts.opener, thoughts.closer
+            self._opener = thoughts.opener
+            self._closer = thoughts.closer
             self._gap = tuple(tokenizer.encode_continuation(thoughts.after_closer))
-            self._closing = (*tokenizer.encode_continuation(thoughts.before_closer), self._closer, *self._gap)
+            self._closing = tuple(thoughts.closing(tokenizer))
+            if matcher is not None:
+                self._thought_mask = _allow(text_mask.copy(), thoughts.closer)
+        self._first_word_mask = text_mask.copy() if must_speak else None
         self._state = self._thinking(0) if phase is Phase.THOUGHT else _State(phase)
 
     @property
     def finished(self) -> bool:
         """Whether every later mask is None, so that the engine need not ask again."""
-        state = self._state
-        return self._matcher is None and state.phase is Phase.ANSWER and not state.forced
+        is_free = self._matcher is None and self._first_word_mask is None
+        return is_free and self._state.phase is Phase.ANSWER and not self._state.forced
 
     def mask(self) -> Mask | None:
         """Bit `i % 32` of word `i // 32` allows token `i`; None allows all. Do not write to it."""
         state = self._state
         if state.forced:
-            return _allow(np.zeros_like(self._thought_mask), state.forced[0])
+            return _allow(np.zeros_like(self._text_mask), state.forced[0])
         if state.phase is Phase.THOUGHT:
             return self._thought_mask
         if self._matcher is None:
-            return None
-        mask = np.empty_like(self._thought_mask)
+            return self._first_word_mask
+        mask = np.empty_like(self._text_mask)
         self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
-        if self._matcher.is_error():
-            raise SchemaError(f"the answer cannot be constrained any further: {self._matcher.get_error()}")
+        self._check(self._matcher)
+        if self._first_word_mask is not None:
+            mask &= self._first_word_mask
         return _allow(mask, self._opener) if state.phase is Phase.UNDECIDED else mask
 
     def advance(self, token_id: int) -> None:
         """A token that cannot come next is a `ValueError`, and changes nothing."""
         self._state = self._after(self._state, token_id)
+        if self._first_word_mask is None:
+            return
+        if self._is_blank(token_id):  # each only once, or a model that wants to stop would repeat it for ever
+            self._first_word_mask[token_id // WORD_BITS] &= ~_bit(token_id)
+        else:
+            self._first_word_mask = None
 
     def _after(self, state: _State, token: int) -> _State:
         if state.forced:
@@ -78,28 +94,39 @@ class LogitMasker:
         elif state.phase is Phase.THOUGHT:
             if token == self._closer:
                 return _State(Phase.ANSWER, forced=self._gap if self._matcher else ())
-            if token not in self._tokenizer.stop_ids:
+            if self._matcher is None or token not in self._tokenizer.stop_ids:
                 return self._thinking(state.thought + 1)
         elif state.phase is Phase.UNDECIDED and token == self._opener:
             return self._thinking(0)
         elif self._matcher is None:
-            blank = token < self._tokenizer.size and self._tokenizer.piece(token).isspace()
-            return state if blank else _State(Phase.ANSWER)  # a thought may open after whitespace
+            return state if self._is_blank(token) else _State(Phase.ANSWER)  # a thought may open after it
         elif token in self._tokenizer.stop_ids:
             if self._matcher.is_accepting():
                 return state
         elif self._matcher.try_consume_tokens([token]):
             return _State(Phase.ANSWER)
+        else:
+            self._check(self._matcher)
         raise ValueError(f"token {token} is not allowed here")
 
     def _thinking(self, spent: int) -> _State:
-        return (
-            _State(Phase.ANSWER, forced=self._closing)
-            if spent == self._budget
-            else _State(Phase.THOUGHT, spent)
-        )
+        if spent == self._budget:
+            return _State(Phase.ANSWER, forced=self._closing)
+        return _State(Phase.THOUGHT, spent)
+
+    def _is_blank(self, token: int) -> bool:
+        return token < self._tokenizer.size and not self._tokenizer.piece(token).strip()
+
+    @staticmethod
+    def _check(matcher: "LLMatcher") -> None:
+        if matcher.is_error():
+            raise SchemaError(f"the answer cannot be constrained any further: {matcher.get_error()}")
+
+
+def _bit(token: int) -> np.uint32:
+    return np.uint32(1 << token % WORD_BITS)
 
 
 def _allow(mask: Mask, token: int) -> Mask:
-    mask[token // 32] |= np.uint32(1 << token % 32)
+    mask[token // WORD_BITS] |= _bit(token)
     return mask

@@ -11,7 +11,7 @@ import numpy as np
 
 from strata._chat import lark
 from strata._chat.dialect import Dialect, Phase
-from strata._chat.masker import LogitMasker, Mask
+from strata._chat.masker import WORD_BITS, LogitMasker, Mask
 from strata._chat.schema import Schema
 from strata._chat.tools import Tool
 from strata._errors import SchemaError
@@ -44,19 +44,23 @@ class MaskerFactory:
         think_budget: int | None = None,
         max_tokens: int,
         chat: bool,
+        resumed: bool = False,
     ) -> LogitMasker | None:
-        """None if nothing needs constraining. Whatever cannot be enforced is a `SchemaError` now."""
+        """None if nothing needs constraining. Whatever cannot be enforced is a `SchemaError` now.
+
+        `resumed` is for a reply that goes on after a thought, and must say something before it ends.
+        """
         if think_budget is not None and think_budget < 0:
             raise ValueError(f"a thinking budget cannot be negative, and is {think_budget}")
-        phase = self._dialect.phase_after(prompt_ids) if chat else Phase.ANSWER
+        phase = self._dialect.phase_after(prompt_ids) if chat and not resumed else Phase.ANSWER
         answer = self._answer_grammar(schema, regex, grammar)
         grammars = self._with_calls(answer, tools if chat else (), tool_choice)
         budget_binds = think_budget is not None and think_budget < max_tokens and phase is not Phase.ANSWER
-        if not grammars and not budget_binds:
+        if not grammars and not budget_binds and not resumed:
             return None
         matcher = self._compile(grammars) if grammars else None
         return LogitMasker(
-            self._tokenizer, self._dialect.thoughts, self._thought_mask, phase, matcher, think_budget
+            self._tokenizer, self._dialect.thoughts, self._text_mask, phase, matcher, think_budget, resumed
         )
 
     def _answer_grammar(self, schema: Schema | None, regex: str | None, grammar: str | None) -> str | None:
@@ -123,14 +127,16 @@ class MaskerFactory:
             return self._index
 
     @cached_property
-    def _thought_mask(self) -> Mask:
-        """Any text, but nothing that would end the reply before it has an answer."""
-        tokenizer, thoughts = self._tokenizer, self._dialect.thoughts
-        allowed = np.arange(-(-self._size // 32) * 32) < min(tokenizer.size, self._size)
+    def _text_mask(self) -> Mask:
+        """Any text, but no reasoning marker and nothing that would end the reply."""
+        tokenizer = self._tokenizer
+        words = -(-self._size // WORD_BITS)
+        allowed = np.arange(words * WORD_BITS) < min(tokenizer.size, self._size)
         banned = {*tokenizer.stop_ids, *filter(tokenizer.is_control, tokenizer.markers.values())}
+        banned -= {tokenizer.markers.get(tag) for tag in self._dialect.syntax.tags}
+        if thoughts := self._dialect.thoughts:
+            banned |= {thoughts.opener, thoughts.closer}
         allowed[[token for token in banned if token < self._size]] = False
-        if thoughts:
-            allowed[[thoughts.opener, thoughts.closer]] = False, True
         mask = np.packbits(allowed, bitorder="little").view("<u4")
         mask.flags.writeable = False
         return mask

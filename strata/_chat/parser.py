@@ -35,7 +35,10 @@ class ReplyParser:
         stop: Sequence[str],
         chat: bool,
         structured: bool,
+        tool_choice: object = None,
     ) -> None:
+        if tool_choice == "none":
+            tools = ()
         self._tokenizer = tokenizer
         self._chat = chat
         self._thoughts = dialect.thoughts if chat else None
@@ -74,6 +77,12 @@ class ReplyParser:
         if self._chat and self._tokenizer.is_control(token_id) and token_id not in self._tags:
             return []
         return self._route(self._decoder.push(token_id))
+
+    def resumption(self) -> list[int] | None:
+        """At the end token: the tokens to go on with if the reply has only thought so far, or else None."""
+        if self._thoughts is None or self._phase is not Phase.THOUGHT:
+            return None
+        return self._thoughts.closing(self._tokenizer)
 
     def finish(self, cut_off: bool) -> list[Parsed]:
         """Whatever was held back. `cut_off` says that the model did not end the reply itself."""

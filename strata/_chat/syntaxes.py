@@ -32,6 +32,10 @@ class Syntax(ABC):
     leading = False  # whether an opener counts only at the start of the answer
     quotes_strings = True  # if not, every value is read as text, and only a schema can tell its type
 
+    @property
+    def tags(self) -> tuple[str, ...]:
+        return (*self.openers, *self.inner_tags, self.closer)
+
     @abstractmethod
     def is_used_by(self, template: str) -> bool: ...
 

@@ -5,7 +5,7 @@ its interface that version 1.0 left alone.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from strata._errors import ModelFileError
@@ -17,7 +17,7 @@ SPACE = "▁"  # as SentencePiece writes it
 # Text goes to the library a piece at a time. Given 16 KiB or more it starts a pool of threads that
 # never end, and a very long word overflows its regex stack.
 _PIECE = 4000  # characters, of up to four bytes
-_OVERLAP = 256
+_OVERLAP = 256  # characters encoded twice to check a cut: twice the longest token of common vocabularies
 
 
 class Bpe:
@@ -42,14 +42,14 @@ class Bpe:
         except Exception as error:  # before 1.0 it raises Exception itself
             raise ModelFileError(f"the vocabulary and its merges are inconsistent: {error}") from error
 
-    def encode(self, text: str) -> list[int]:
-        ids: list[int] = []
+    def encode(self, text: str) -> Iterator[list[int]]:
+        """The ids, a piece of the text at a time, so that a caller can stop early."""
         start = 0
         while len(text) - start > _PIECE:
             settled, length = self._settle(text[start : start + _PIECE])
-            ids += settled
+            yield settled
             start += length
-        return ids + self._encode_piece(text[start:])
+        yield self._encode_piece(text[start:])
 
     def _settle(self, piece: str) -> tuple[list[int], int]:
         """The ids of a piece's start, which later text will not change, and the characters they cover."""

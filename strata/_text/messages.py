@@ -2,50 +2,64 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from strata._text.tokenizer import check_text
 
 Message = dict[str, Any]
+# Renders a small chat with these template options. None means that the template refused it.
+Probe = Callable[[list[Message], Mapping[str, Any]], str | None]
 
 # A closed set, because templates build markers from roles: `'<|' + role + '|>'`.
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
-_DEEPEST = 64
+_DEEPEST = 64  # levels of nesting: far more than real data has, and within what the template engine parses
+_ARGUMENTS_DEPTH = 4  # of a call's arguments in its message: tool_calls, the call, function, arguments
+_WIDEST_INTEGER = 127  # bits, as the template engine has them
 
 
 def normalize_messages(messages: Sequence[Any]) -> list[Message]:
     """A copy that shares nothing with `messages`. Content is one string, and no field is None."""
     if isinstance(messages, str | bytes) or not isinstance(messages, Sequence):
         raise TypeError(f"messages should be a list of dicts, not {type(messages).__name__}")
-    return [_normalize(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    # The caller can correct what is new. A fault in the history would fail every later turn, so it is mended.
+    replies = [index for index, message in enumerate(messages) if _role(message) in ("assistant", "tool")]
+    last_reply = max(replies, default=-1)
+    return [
+        _normalize(message, f"messages[{index}]", mend=index <= last_reply)
+        for index, message in enumerate(messages)
+    ]
 
 
 def template_messages(messages: Sequence[Any]) -> list[Message]:
     """Normalized, then changed where templates expect something other than what OpenAI's clients send."""
     adapted = normalize_messages(messages)
-    for index, message in enumerate(adapted):
+    for message in adapted:
         if message["role"] == "developer":
             message["role"] = "system"
         if fields := [field for field in _REASONING_FIELDS if field in message]:
             message["reasoning_content"] = message[fields[0]]
             message.setdefault("thinking", message[fields[0]])
-        for number, call in enumerate(message.get("tool_calls", ())):
-            where = f"messages[{index}].tool_calls[{number}].function.arguments"
-            call["function"]["arguments"] = _parse_arguments(call["function"].get("arguments"), where)
+        for call in message.get("tool_calls", ()):
+            for fields_of_call in (call, call["function"]):  # what strata notes of a faulty call
+                fields_of_call.pop("error", None)
+                fields_of_call.pop("raw", None)
+            call["function"]["arguments"] = _parse_arguments(call["function"].get("arguments"))
     return adapted
 
 
-def plain(value: Any, where: str, depth: int = 0) -> Any:
-    """A deep copy made of exact JSON types. `where` names the value in errors."""
+def plain(value: Any, where: str, depth: int = 0, *, mend: bool = False) -> Any:
+    """A deep copy made of exact JSON types. `where` names the value in errors.
+
+    A lone surrogate is an error, or with `mend` becomes U+FFFD.
+    """
     if depth > _DEEPEST:
         raise ValueError(f"{where} is nested more than {_DEEPEST} deep")
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, str):
-        check_text(value, where)
-        return str.__str__(value)  # `str` would give an enum member's name
+        return _text(value, where, mend)
     if isinstance(value, int):
         return int(value)
     if isinstance(value, float):
@@ -53,18 +67,30 @@ def plain(value: Any, where: str, depth: int = 0) -> Any:
             raise ValueError(f"{where} is {value}, which JSON cannot hold")
         return float(value)
     if isinstance(value, list | tuple):
-        return [plain(item, f"{where}[{index}]", depth + 1) for index, item in enumerate(value)]
+        return [plain(item, f"{where}[{index}]", depth + 1, mend=mend) for index, item in enumerate(value)]
     if isinstance(value, Mapping):
-        for key in value:
-            check_text(key, f"a key of {where}")
-        return {str.__str__(key): plain(item, f"{where}.{key}", depth + 1) for key, item in value.items()}
+        return {
+            _text(key, f"a key of {where}", mend): plain(item, f"{where}.{key}", depth + 1, mend=mend)
+            for key, item in value.items()
+        }
     if hasattr(value, "model_dump"):  # pydantic, as in the OpenAI client's replies
-        return plain(value.model_dump(), where, depth + 1)
+        return plain(value.model_dump(), where, depth + 1, mend=mend)
     raise TypeError(f"{where} should be JSON data, not {type(value).__name__}")
 
 
-def _normalize(original: Any, where: str) -> Message:
-    fields = plain(original, where)
+def _text(text: str, where: str, mend: bool) -> str:
+    if mend and isinstance(text, str):
+        return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+    check_text(text, where)
+    return str.__str__(text)  # `str` would give an enum member's name
+
+
+def _role(message: Any) -> Any:
+    return message.get("role") if isinstance(message, Mapping) else getattr(message, "role", None)
+
+
+def _normalize(original: Any, where: str, mend: bool) -> Message:
+    fields = plain(original, where, mend=mend)
     if not isinstance(fields, dict):
         raise TypeError(f"{where} should be a dict, not {type(original).__name__}")
     message = {key: value for key, value in fields.items() if value is not None}
@@ -110,13 +136,19 @@ def _check_calls(calls: Any, where: str) -> None:
                 )
 
 
-def _parse_arguments(arguments: str | dict[str, Any] | None, where: str) -> Any:
-    if not isinstance(arguments, str):
-        return arguments or {}
+def _parse_arguments(arguments: str | dict[str, Any] | None) -> dict[str, Any]:
+    """Templates need an object. Text that is none is shown as it stands, so the model sees its mistake."""
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments)
     try:
-        parsed = json.loads(arguments.strip() or "{}")
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{where} is not valid JSON: {error}") from None
-    if not isinstance(parsed, dict):
-        raise ValueError(f"{where} should be a JSON object, not {type(parsed).__name__}")
-    return plain(parsed, where)
+        parsed = json.loads(text.strip() or "null", strict=False, parse_int=_integer)
+        parsed = plain(parsed, "the arguments", _ARGUMENTS_DEPTH, mend=True)
+    except (ValueError, RecursionError):
+        parsed = text
+    if parsed is None:
+        return {}
+    return parsed if isinstance(parsed, dict) else {"invalid_arguments": text}
+
+
+def _integer(digits: str) -> int | str:
+    number = int(digits)
+    return number if number.bit_length() <= _WIDEST_INTEGER else digits

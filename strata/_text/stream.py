@@ -28,7 +28,8 @@ class TextStream:
         """The text that is now safe to show; nothing once a stop string has matched."""
         piece = self._tokenizer.piece(token)
         if self._drop_space and piece:
-            piece, self._drop_space = piece.removeprefix(b" "), False
+            piece = piece.removeprefix(b" ")
+            self._drop_space = False
         return self.release(self._decoder.decode(piece))
 
     def flush(self) -> str:
@@ -45,7 +46,8 @@ class TextStream:
         # The match that ends first wins, so the result does not depend on how the text was cut into tokens.
         matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if matches:
-            self.stopped, self._held = True, ""
+            self.stopped = True
+            self._held = ""
             return text[: min(matches)[1]]
         safe = len(text)
         for stop in self._stops:

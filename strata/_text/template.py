@@ -1,12 +1,16 @@
 """Messages to a prompt's token ids, through the model's own chat template."""
 
+import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from strata._errors import TemplateError
+from strata._text.efforts import EFFORTS, nearest_effort, taken_efforts
 from strata._text.guard import GUARD, Guard, MarkedText
-from strata._text.messages import plain, template_messages
+from strata._text.messages import Message, plain, template_messages
 from strata._text.sandbox import Sandbox
+from strata._text.system_messages import place_system_messages
 from strata._text.tokenizer import Tokenizer
 
 _KEY = "tokenizer.chat_template"
@@ -20,6 +24,7 @@ class ChatTemplate:
         self._source = metadata.get(_KEY, metadata.get(f"{_KEY}.default"))
         self._tool_source = metadata.get(f"{_KEY}.tool_use", self._source)
         self._guards: dict[str, Guard] = {}
+        self._probed: dict[tuple[str, str], str | None] = {}
         self._sandbox = Sandbox()
 
     def close(self) -> None:
@@ -35,6 +40,11 @@ class ChatTemplate:
         """The Jinja text that renders a chat with tools; empty if there is none."""
         return self._tool_source if isinstance(self._tool_source, str) else ""
 
+    @property
+    def reads_effort(self) -> bool:
+        """Whether the `effort` of `render` has any effect."""
+        return bool(self._efforts_of(self.source))
+
     def render(
         self,
         messages: Sequence[Any],
@@ -42,15 +52,25 @@ class ChatTemplate:
         tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = True,
         options: Mapping[str, Any] | None = None,
+        effort: str | None = None,
+        limit: int | None = None,
+        deadline: float = math.inf,
     ) -> list[int]:
-        """`options` are further variables of the template. Only a `MarkedText` can bring in a marker."""
-        turns, tools, options = template_messages(messages), plain(tools, "tools"), plain(options, "options")
+        """`options` are further variables of the template. Only a `MarkedText` can bring in a marker.
+
+        `effort` is one of `EFFORTS`. `limit` and `deadline` are those of `Tokenizer.encode_prompt`.
+        """
+        turns = template_messages(messages)
+        tools = plain(tools, "tools")
+        options = plain(options, "options")
         if not turns:
             raise ValueError("messages is empty")
         if not isinstance(tools, list | None) or not all(isinstance(tool, dict) for tool in tools or ()):
             raise TypeError("tools should be a list of dicts")
         if not isinstance(options, dict | None):
             raise TypeError(f"template options should be a dict, not {type(options).__name__}")
+        if effort is not None and effort not in EFFORTS:
+            raise ValueError(f"a reasoning effort should be one of {', '.join(EFFORTS)}, not {effort!r}")
         for turn, message in zip(turns, messages, strict=True):
             if isinstance(message, dict) and isinstance(message.get("content"), MarkedText):
                 turn["content"] = message["content"]
@@ -58,10 +78,37 @@ class ChatTemplate:
         source = self._source if tools is None else self._tool_source
         if not isinstance(source, str) or not source:
             raise TemplateError("the model file has no chat template: pass a raw prompt instead of messages")
+        options = options or {}
+        if effort is not None and (taken := self._efforts_of(source)):
+            options.setdefault("reasoning_effort", nearest_effort(effort, taken))
+        turns = place_system_messages(turns, partial(self._probe, source))
+        text = self._run(source, turns, tools, add_generation_prompt, options)
+        return self._tokenizer.encode_prompt(text, GUARD, limit=limit, deadline=deadline)
+
+    def _efforts_of(self, source: str) -> list[str]:
+        return taken_efforts(source, partial(self._probe, source))
+
+    def _probe(self, source: str, turns: list[Message], options: Mapping[str, Any]) -> str | None:
+        """The text of a small chat that shows what the template takes, or None if the template refuses it."""
+        key = (source, repr((turns, options)))
+        if key not in self._probed:
+            try:
+                self._probed[key] = self._run(source, turns, None, True, options)
+            except TemplateError:
+                self._probed[key] = None
+        return self._probed[key]
+
+    def _run(
+        self,
+        source: str,
+        turns: list[Message],
+        tools: Sequence[Mapping[str, Any]] | None,
+        add_generation_prompt: bool,
+        options: Mapping[str, Any],
+    ) -> str:
         if source not in self._guards:
             self._guards[source] = Guard(self._tokenizer.markers, source)
         guard = self._guards[source]
-
         variables = {
             "messages": [guard(turn) | {"role": turn["role"]} for turn in turns],
             "tools": guard(tools),
@@ -69,9 +116,8 @@ class ChatTemplate:
         }
         for name, token in (("bos_token", self._tokenizer.bos_id), ("eos_token", self._tokenizer.eos_id)):
             variables[name] = "" if token is None else self._tokenizer.piece(token).decode(errors="replace")
-        for name, value in (options or {}).items():
+        for name, value in options.items():
             if name in variables or not name.isidentifier():
                 raise ValueError(f"{name!r} cannot be the name of a template option")
             variables[name] = guard(value)
-        text = self._sandbox.render(source, {"documents": None} | variables)
-        return self._tokenizer.encode_prompt(text, GUARD)
+        return self._sandbox.render(source, {"documents": None} | variables)

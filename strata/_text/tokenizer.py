@@ -5,13 +5,15 @@ Tokens come in three sorts. *Markers* structure a prompt: control tokens, and ad
 Everything else is reached by merging.
 """
 
+import math
 import operator
 import re
-from collections.abc import Iterable, Mapping
-from itertools import dropwhile
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain, dropwhile
 from typing import Any
 
-from strata._errors import ModelFileError
+from strata._errors import ContextOverflowError, ModelFileError
 from strata._text.bpe import SPACE, byte_level_bpe, sentencepiece_bpe
 from strata._text.families import FAMILIES
 from strata._text.vocabulary import BYTE, CONTROL, UNKNOWN, UNUSED, USER_DEFINED, Vocabulary
@@ -29,6 +31,8 @@ _END_MARKERS = (
     "</s>",
 )
 _WORD = re.compile(rf"[\w\s{SPACE}]+")
+# A prompt is counted this far past its limit, which is quick, so that a near miss learns its exact length.
+_COUNTED_EXCESS = 32_768
 
 # Byte-level tokens spell each byte that is not a visible Latin-1 character with one from U+0100 on.
 _INVISIBLE_BYTES = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
@@ -85,22 +89,31 @@ class Tokenizer:
     def encode(self, text: str, special: bool) -> list[int]:
         """Never adds BOS. Markers in the text become their own tokens only if `special`."""
         check_text(text, "the text")
-        return self._encode_marked(text, "") if special else self._encode_plain(text, first=True)
+        batches = self._encode_marked(text, "") if special else self._encode_plain(text, first=True)
+        return list(chain.from_iterable(batches))
 
-    def encode_prompt(self, text: str, guard: str = "") -> list[int]:
-        """With markers, and one BOS if the model uses one. `guard` is dropped once markers are found."""
+    def encode_prompt(
+        self, text: str, guard: str = "", *, limit: int | None = None, deadline: float = math.inf
+    ) -> list[int]:
+        """With markers, and one BOS if the model uses one. `guard` is dropped once markers are found.
+
+        It gives up on a prompt that is far over `limit` tokens, or when `time.monotonic` passes `deadline`.
+        """
         check_text(text, "the prompt")
-        ids = self._encode_marked(text, guard)
+        ids: list[int] = []
+        for batch in self._encode_marked(text, guard):
+            ids += batch
+            if limit is not None and len(ids) > limit + _COUNTED_EXCESS:
+                raise ContextOverflowError(len(ids), limit)
+            if time.monotonic() > deadline:
+                raise TimeoutError("the request did not finish within its timeout")
         if self.add_bos and self.bos_id is not None:
             return [self.bos_id, *dropwhile(self.bos_id.__eq__, ids)]
         return ids
 
     def encode_continuation(self, text: str) -> list[int]:
         """Plain text that follows other text, so SentencePiece puts no space before it."""
-        ids: list[int] = []
-        for index, part in enumerate(self._word_pattern.split(text) if self._words else [text]):
-            ids += [self._words[part]] if index % 2 else self._merge(part)
-        return ids
+        return list(chain.from_iterable(self._encode_words(text)))
 
     def decode(self, ids: Iterable[int]) -> str:
         """Markers are spelled out, and bytes that are not UTF-8 become U+FFFD."""
@@ -138,17 +151,24 @@ class Tokenizer:
     def _spell(self, token: int) -> str:
         return self._tokens[token].replace(SPACE, " ") if self._sentencepiece else self._tokens[token]
 
-    def _encode_marked(self, text: str, guard: str) -> list[int]:
-        ids: list[int] = []
-        for index, part in enumerate(self._marker_pattern.split(text)):
-            if index % 2:
-                ids.append(self.markers[part])
-            else:
-                ids += self._encode_plain(part.replace(guard, ""), first=index == 0)
-        return ids
+    def _encode_marked(self, text: str, guard: str) -> Iterator[list[int]]:
+        start = 0
+        for marker in self._marker_pattern.finditer(text):
+            yield from self._encode_plain(text[start : marker.start()].replace(guard, ""), first=start == 0)
+            yield [self.markers[marker[0]]]
+            start = marker.end()
+        yield from self._encode_plain(text[start:].replace(guard, ""), first=start == 0)
 
-    def _encode_plain(self, text: str, first: bool) -> list[int]:
-        return self.encode_continuation(" " + text if self._needs_space(text, first) else text)
+    def _encode_plain(self, text: str, first: bool) -> Iterator[list[int]]:
+        return self._encode_words(" " + text if self._needs_space(text, first) else text)
+
+    def _encode_words(self, text: str) -> Iterator[list[int]]:
+        start = 0
+        for word in self._word_pattern.finditer(text) if self._words else ():
+            yield from self._merge(text[start : word.start()])
+            yield [self._words[word[0]]]
+            start = word.end()
+        yield from self._merge(text[start:])
 
     def _needs_space(self, text: str, first: bool) -> bool:
         """SentencePiece puts a space before every text; Hugging Face's schemes make exceptions."""
@@ -156,18 +176,18 @@ class Tokenizer:
             return False
         return self.add_space_prefix and text != "" and (first or self._prefix_scheme != "first")
 
-    def _merge(self, text: str) -> list[int]:
-        ids = self._bpe.encode(text.replace(" ", SPACE) if self._sentencepiece else text)
-        if self._forbidden.isdisjoint(ids):
-            return ids
-        # Merges lead to a marker in this vocabulary: write it a character at a time instead.
-        spelled: list[int] = []
+    def _merge(self, text: str) -> Iterator[list[int]]:
+        for ids in self._bpe.encode(text.replace(" ", SPACE) if self._sentencepiece else text):
+            yield ids if self._forbidden.isdisjoint(ids) else list(self._spell_markers(ids))
+
+    def _spell_markers(self, ids: list[int]) -> Iterator[int]:
+        """Where merges lead to a marker, it is written a character at a time instead."""
         for token in ids:
             if token in self._forbidden:
-                spelled += [part for letter in self._tokens[token] for part in self._bpe.encode(letter)]
+                for letter in self._tokens[token]:
+                    yield from chain.from_iterable(self._bpe.encode(letter))
             else:
-                spelled.append(token)
-        return spelled
+                yield token
 
 
 def check_text(text: str, where: str) -> None:
@@ -182,5 +202,5 @@ def check_text(text: str, where: str) -> None:
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """Captures the longest of `texts`, so that `split` puts the matches at odd positions."""
-    return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=len, reverse=True))) or '(?!)'})")
+    """Matches the longest of `texts`."""
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
