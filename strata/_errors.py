@@ -22,16 +22,21 @@ class ModelFileError(StrataError):
 
 
 class ContextOverflowError(StrataError):
-    """A sequence needs `needed` tokens and the context holds `limit`."""
+    """A sequence needs `needed` tokens and the context holds `limit`.
 
-    def __init__(self, needed: int, limit: int) -> None:
-        super().__init__(needed, limit)
+    With `at_least`, the prompt was so long that counting stopped at `needed`.
+    """
+
+    def __init__(self, needed: int, limit: int, at_least: bool = False) -> None:
+        super().__init__(needed, limit, at_least)
         self.needed = needed
         self.limit = limit
+        self.at_least = at_least
 
     def __str__(self) -> str:
+        count = f"at least {self.needed}" if self.at_least else self.needed
         return (
-            f"the request needs {self.needed} tokens and the context holds {self.limit}: "
+            f"the request needs {count} tokens and the context holds {self.limit}: "
             "shorten it, or open the Model with a larger `context`"
         )
 
