@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from strata._convert.checkpoint import INDEX, Checkpoint, indexed_files
-from strata._convert.families.base import Tensors, prefixed
+from strata._convert.families.base import Tensors
 from strata._convert.families.qwen4exp import COUNTS, Qwen4Exp
 from strata._convert.model import format_for
 from strata._convert.settings import Settings
@@ -49,7 +49,7 @@ def write_head(
     checkpoint = Checkpoint.of_files(sources, "mtp.")
     family_type = _WithoutExperts if sources[0].suffix == ".gguf" else Qwen4Exp
     family = family_type(head_settings(model), checkpoint)
-    weights = dict(prefixed(f"blk.{family.layers}.", family.mtp_head()))
+    weights = dict(family.mtp_head())
     checkpoint.check_all_taken()
     outputs = [
         Output(n, weight, format_for(n, weight, FORMATS["Q8_0"], False)) for n, weight in weights.items()

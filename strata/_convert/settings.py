@@ -9,6 +9,8 @@ from typing import Any
 
 from strata._errors import ModelFileError
 
+LARGEST_COUNT = (1 << 32) - 1  # counts are written in 32 bits
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -35,7 +37,7 @@ class Settings:
 
     def count(self, key: str, default: int | None = None) -> int:
         value = self.get(key, default)
-        if type(value) is not int or not 0 < value < 1 << 32:
+        if type(value) is not int or not 0 < value <= LARGEST_COUNT:
             raise self.error(f"{key} should be a positive integer, not {value!r}")
         return value
 

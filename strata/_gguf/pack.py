@@ -25,6 +25,10 @@ class Pack:
     head: dict[str, Tensor] = field(default_factory=dict)
 
     @property
+    def architecture(self) -> str | None:
+        return self.metadata.get("general.architecture")
+
+    @property
     def is_sidecar(self) -> bool:
         """Whether it holds an MTP head and no trunk."""
         has_head = bool(self.head) or "mtp.fc_hidden.weight" in self.tensors
@@ -95,7 +99,8 @@ def _read_shards(path: Path) -> list[Header]:
         if place != (number + 1, count):
             raise ModelFileError(f"{sibling}: by its header this is part {place[0]} of {place[1]}")
         headers.append(header)
-    total, held = _split_key(headers[0], "tensors.count"), sum(len(header.tensors) for header in headers)
+    total = _split_key(headers[0], "tensors.count")
+    held = sum(len(header.tensors) for header in headers)
     for header in headers[1:]:
         # One n-gram table serves packs of several sizes, so its own count may be another pack's.
         if _split_key(header, "tensors.count") != total and list(header.tensors) != [_NGRAM_TABLE]:

@@ -35,11 +35,11 @@ def head_advice(architecture: str) -> str:
 
 
 def _advice_for(model: Pack) -> str:
-    return head_advice(str(model.metadata.get("general.architecture")))
+    return head_advice(str(model.architecture))
 
 
 def _check_convertible(origin: object, model: Pack) -> None:
-    if model.metadata.get("general.architecture") != FLASH_NEXT:
+    if model.architecture != FLASH_NEXT:
         raise ModelFileError(
             f"{origin}: this model's head cannot be converted by itself; {_advice_for(model)}"
         )
@@ -101,7 +101,7 @@ def _from_hub(name: HubName, model: Pack, progress: Callback) -> Path:
 
     folder = cache.hub_folder(name.repository)
     record = folder / f"{name.label}.mtp"
-    is_flash_next = model.metadata.get("general.architecture") == FLASH_NEXT
+    is_flash_next = model.architecture == FLASH_NEXT
     converted = folder / f"mtp-{cache.digest(head_settings(model).values if is_flash_next else {})}.gguf"
     if found := cache.recall(record):
         return found

@@ -28,16 +28,23 @@ logger = logging.getLogger("strata")
 
 HeadSource: TypeAlias = Path | HubName | Literal["auto"] | None
 
+_ROWS_COMPARED = 64  # of the embeddings: enough that unrelated ones cannot agree by chance
+# Quantization and fine-tuning leave the cosine near 1, and another training run leaves it near 0.
+_LEAST_COSINE = 0.5
+
 
 def parse_mtp(mtp: str | os.PathLike[str] | None) -> HeadSource:
     if not isinstance(mtp, str | os.PathLike | None):
         raise TypeError(f'mtp must be "auto", a path, a hub name or None, not {mtp!r}')
-    return None if mtp is None else "auto" if mtp == "auto" else parse_source(mtp)
+    if mtp is None:
+        return None
+    return "auto" if mtp == "auto" else parse_source(mtp)
 
 
 def with_head(model: Pack, source: HeadSource, progress: Callback | None = None) -> Pack:
-    bare, report = replace(model, head={}), progress or (lambda _: None)
-    architecture = model.metadata.get("general.architecture")
+    bare = replace(model, head={})
+    report = progress or (lambda _: None)
+    architecture = model.architecture
     if source is None or (source == "auto" and architecture not in WITH_HEADS):
         return bare
     if source == "auto" and model.head:
@@ -59,7 +66,7 @@ def with_head(model: Pack, source: HeadSource, progress: Callback | None = None)
 
 def _joined(model: Pack, path: Path, progress: Callback) -> Pack:
     sidecar = open_pack(path)
-    if sidecar.metadata.get("general.architecture") == f"{FLASH_NEXT}-mtp":
+    if sidecar.architecture == f"{FLASH_NEXT}-mtp":
         sidecar = _from_checkpoint_names(sidecar, model, progress)
     # Older sidecars give the head's mixer the name that a model gives its own.
     mixer = {
@@ -94,10 +101,8 @@ def _mismatch(sidecar: Pack, model: Pack) -> str | None:
     """What shows that a head was made for another model, besides its shapes."""
     if not sidecar.head:
         return "it holds none"
-    if (architecture := sidecar.metadata.get("general.architecture")) != model.metadata[
-        "general.architecture"
-    ]:
-        return f"its architecture is {architecture!r}"
+    if sidecar.architecture != model.architecture:
+        return f"its architecture is {sidecar.architecture!r}"
     layers = _describe(model, "f16")[0].layers
     if f"blk.{layers}.nextn.eh_proj.weight" not in sidecar.tensors:
         return f"it does not follow a trunk of {layers} layers"
@@ -112,10 +117,9 @@ def _mismatch(sidecar: Pack, model: Pack) -> str | None:
 
 
 def _first_rows(matrix: Tensor) -> NDArray[np.float32]:
-    rows = replace(matrix, shape=(min(64, matrix.shape[0]), matrix.shape[-1]))
+    rows = replace(matrix, shape=(min(_ROWS_COMPARED, matrix.shape[0]), matrix.shape[-1]))
     return dequantize(rows.read(), matrix.format.name).ravel()
 
 
 def _alike(a: NDArray[np.float32], b: NDArray[np.float32]) -> bool:
-    """Quantization and fine-tuning leave the cosine near 1, and another training run leaves it near 0."""
-    return bool(a @ b >= 0.5 * np.linalg.norm(a) * np.linalg.norm(b))
+    return bool(a @ b >= _LEAST_COSINE * np.linalg.norm(a) * np.linalg.norm(b))

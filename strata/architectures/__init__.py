@@ -24,8 +24,8 @@ def _describe(pack: Pack, kv: KvFormat) -> tuple[ModelFile, Program]:
         raise ModelFileError(
             f"{pack.paths[0]}: an MTP head, not a model: open the model, and name this with mtp= or --mtp"
         )
-    name = pack.metadata.get("general.architecture")
-    if not isinstance(name, str) or name not in _names():
+    name = pack.architecture
+    if name is None or name not in _names():
         raise ModelFileError(
             f"{pack.paths[0]}: unknown architecture {name!r}; strata runs {', '.join(_names())}"
         )

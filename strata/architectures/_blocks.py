@@ -10,10 +10,10 @@ def swiglu(
     """The gate, up and down weights of one feed-forward block, or of `count` experts."""
     down = file.weight(f"{prefix}ffn_down{suffix}", *count, file.width, hidden)
     if f"{prefix}ffn_gate_up{suffix}" in file:
-        return *file.weight(f"{prefix}ffn_gate_up{suffix}", *count, 2 * hidden, file.width).halves(), down
-    gate, up = (
-        file.weight(f"{prefix}ffn_{name}{suffix}", *count, hidden, file.width) for name in ("gate", "up")
-    )
+        gate, up = file.weight(f"{prefix}ffn_gate_up{suffix}", *count, 2 * hidden, file.width).halves()
+    else:
+        gate = file.weight(f"{prefix}ffn_gate{suffix}", *count, hidden, file.width)
+        up = file.weight(f"{prefix}ffn_up{suffix}", *count, hidden, file.width)
     return gate, up, down
 
 
@@ -32,6 +32,5 @@ def gated_mixture(file: ModelFile, p: Program, layer: str, x: Value, into: Value
 
 
 def logits(file: ModelFile, p: Program, x: Value, embedding: Weight, scale: float = 1.0) -> None:
-    p.project(
-        x, file.weight("output", embedding.rows, file.width) if "output" in file else embedding, scale=scale
-    )
+    output = file.weight("output", embedding.rows, file.width) if "output" in file else embedding
+    p.project(x, output, scale=scale)

@@ -6,10 +6,11 @@ from typing import ClassVar
 from strata._binding.program import Program, Value, Weight
 from strata.architectures._blocks import logits, swiglu
 from strata.architectures._file import ModelFile
+from strata.architectures._mtp import Trunk
 from strata.architectures._rope import read_rope
 
 
-class Decoder:
+class Decoder(Trunk):
     """Grouped-query attention and dense SwiGLU. A `layer` is the prefix of its tensors' names."""
 
     feed_forward_norm: ClassVar[str] = "ffn_norm"
@@ -19,7 +20,7 @@ class Decoder:
     embedding_scale = residual_scale = logit_scale = 1.0
 
     def __init__(self, file: ModelFile, p: Program) -> None:
-        self.file, self.p = file, p
+        super().__init__(file, p)
         self.heads = file.size("attention.head_count")
         self.head_width = file.size("attention.key_length", file.width // self.heads)
 
@@ -39,11 +40,17 @@ class Decoder:
 
     def attention(self, layer: str, x: Value, residual: Value | None) -> None:
         """Without a `residual` to add to, this only stores the keys and values."""
-        file, p, state = self.file, self.p, self.p.state(layer + "cache")
+        file = self.file
+        p = self.p
+        state = self.p.state(layer + "cache")
         key_heads = file.size("attention.head_count_kv", self.heads)
-        keys, queries = key_heads * self.head_width, self.heads * self.head_width * (1 + self.gated_queries)
+        keys = key_heads * self.head_width
+        queries = self.heads * self.head_width * (2 if self.gated_queries else 1)
         parts = {"attn_q": queries, "attn_k": keys, "attn_v": keys}
-        projected = p.project(x, *file.stack(layer, "attn_qkv", file.width, **parts)[0 if residual else -2 :])
+        weights = file.stack(layer, "attn_qkv", file.width, **parts)
+        if not residual:
+            weights = weights[-2:]  # no queries, unless they are in one matrix with the rest
+        projected = p.project(x, *weights)
         if (bias := file.biases(layer, "attn_qkv", **parts)) is not None:
             p.add(Weight.constant(bias[-projected.width :]), into=projected)
         q, k, v = projected.split(projected.width - 2 * keys, keys, keys)
@@ -82,7 +89,8 @@ class Decoder:
         self.dense(layer, "", self.file.size("feed_forward_length"), x, residual)
 
     def build(self) -> None:
-        file, p = self.file, self.p
+        file = self.file
+        p = self.p
         embedding = file.weight("token_embd", None, file.width)
         residual = p.embed(embedding, scale=self.embedding_scale)
         for i in range(file.layers):
@@ -92,30 +100,21 @@ class Decoder:
                 residual = p.gather(residual)
             self.feed_forward(layer, self.norm(layer + self.feed_forward_norm, residual), residual)
         hidden = self.norm("output_norm", residual)
-        if not file.head:
-            return logits(file, p, hidden, embedding, self.logit_scale)
+        if file.head:
+            self.finish_with_head(hidden, embedding)
+        else:
+            logits(file, p, hidden, embedding, self.logit_scale)
 
-        # The trunk keeps the head's state up to date, so that the head only ever runs on drafts.
-        slots = self.head_input(p.embed(embedding), p.delay(hidden, state=p.state("hidden")))
-        self.attention(file.head, self.norm(file.head + "attn_norm", slots), None)
-        logits(file, p, p.gather(hidden), embedding, self.logit_scale)
-        p.begin_draft_head()
-        type(self)(file, p).draft_head(file.head, embedding)
+    def logits(self, hidden: Value, embedding: Weight, *, of_head: bool = False) -> None:
+        logits(self.file, self.p, self.p.gather(hidden), embedding, self.logit_scale)
 
-    def head_input(self, token: Value, before: Value) -> Value:
-        """Slot t of the MTP head joins token t with the normed hidden state at t - 1."""
-        file, stem = self.file, self.file.head + "nextn."
-        joined = self.p.join(self.norm(stem + "enorm", token), self.norm(stem + "hnorm", before), count=1)
-        return self.p.project(joined, file.weight(stem + "eh_proj", file.width, 2 * file.width))
+    def store_head_state(self, slots: Value) -> None:
+        layer = self.file.head
+        self.attention(layer, self.norm(layer + "attn_norm", slots), None)
 
-    def draft_head(self, layer: str, embedding: Weight) -> None:
-        file, p = self.file, self.p
-        token = p.embed(embedding)
-        # This delay only recalls, since one row's input is never its output.
-        residual = self.head_input(token, p.delay(token, state=p.state("hidden")))
-        self.attention(layer, self.norm(layer + "attn_norm", residual), residual)
-        self.feed_forward(layer, self.norm(layer + self.feed_forward_norm, residual), residual)
+    def head_layer(self, slots: Value) -> Value:
+        layer = self.file.head
+        self.attention(layer, self.norm(layer + "attn_norm", slots), slots)
+        self.feed_forward(layer, self.norm(layer + self.feed_forward_norm, slots), slots)
         own = layer + "nextn.shared_head_norm"
-        hidden = self.norm(own if own in file else "output_norm", residual)
-        p.delay(hidden, state=p.state("hidden"))  # and this one only records, for the next draft
-        logits(file, p, p.gather(hidden), embedding, self.logit_scale)
+        return self.norm(own if own in self.file else "output_norm", slots)

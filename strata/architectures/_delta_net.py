@@ -17,17 +17,21 @@ class DeltaNet:
     grouped: ClassVar[bool] = False  # whether the heads that share a key head are neighbours
 
     def __init__(self, file: ModelFile, p: Program, layer: str) -> None:
-        self.file, self.p, self.layer = file, p, layer
-        self.heads, self.key_heads, self.width = (
-            file.size(f"ssm.{key}") for key in ("time_step_rank", "group_count", "state_size")
-        )
+        self.file = file
+        self.p = p
+        self.layer = layer
+        self.heads = file.size("ssm.time_step_rank")
+        self.key_heads = file.size("ssm.group_count")
+        self.width = file.size("ssm.state_size")
         if self.heads % self.key_heads:
             file.refuse(f"the delta net's {self.heads} heads cannot share {self.key_heads} key heads")
-        self.values, self.mixed = self.heads * self.width, (self.heads + 2 * self.key_heads) * self.width
+        self.values = self.heads * self.width
+        self.mixed = (self.heads + 2 * self.key_heads) * self.width
 
     def inputs(self, x: Value) -> list[Value]:
         """Queries, keys and values; the output's gates; and betas and alphas."""
-        file, layer = self.file, self.layer
+        file = self.file
+        layer = self.layer
         return self.p.project(
             x,
             *file.stack(layer, "attn_qkv_gate", file.width, attn_qkv=self.mixed, attn_gate=self.values),
@@ -35,7 +39,9 @@ class DeltaNet:
         ).split(self.mixed, self.values, 2 * self.heads)
 
     def apply(self, x: Value, *, silu: bool, into: Value | None = None) -> Value:
-        file, p, layer = self.file, self.p, self.layer
+        file = self.file
+        p = self.p
+        layer = self.layer
         qkv, gate, beta_alpha = self.inputs(x)
         taps = file.weight(layer + "ssm_conv1d", self.mixed, file.size("ssm.conv_kernel"))
         y = p.gated_delta(

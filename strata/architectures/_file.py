@@ -11,7 +11,9 @@ from strata._binding.blocks import dequantize
 from strata._binding.program import Weight
 from strata._errors import ModelFileError
 from strata._gguf import Pack
+from strata._support.arguments import LARGE
 
+# Far above any real model's, and low enough that a damaged key costs little time or memory.
 LARGEST_SIZE = 1 << 24
 MOST_LAYERS = 1024
 
@@ -54,7 +56,8 @@ class ModelFile:
         value = self.value(key, default)
         if isinstance(value, list) and value and value.count(value[0]) == len(value):
             value = value[0]
-        if type(value) is not int or not (default != 0) <= value <= LARGEST_SIZE:
+        least = 0 if default == 0 else 1
+        if type(value) is not int or not least <= value <= LARGEST_SIZE:
             self._refuse_value(key, f"one whole number from 1 to {LARGEST_SIZE}")
         return value
 
@@ -62,7 +65,7 @@ class ModelFile:
         """A positive number. Files also write zero for "not set"."""
         value = self.value(key, default)
         value = default if value == 0 and default is not None else value
-        if type(value) not in (int, float) or not 0 < value < 1e30:
+        if type(value) not in (int, float) or not 0 < value < LARGE:
             self._refuse_value(key, "a positive number")
         return float(value)
 
@@ -95,7 +98,7 @@ class ModelFile:
                 f"the tensor {tensor.name} has shape {tensor.shape}, and the metadata implies {shape}"
             )
         count, rows, columns = (1, 1, *found)[-3:]
-        if max(found) >= 1 << 32:
+        if max(found) >= 1 << 32:  # the engine's sizes have 32 bits
             self.refuse(f"the tensor {tensor.name} is too large")
         return Weight(tensor.format, count, rows, columns, tensor.nbytes // count, tensor.path, tensor.offset)
 

@@ -8,6 +8,12 @@ from numpy.typing import NDArray
 
 from strata.architectures._file import ModelFile
 
+_DEFAULT_BASE = 10000.0  # RoPE's original
+# YaRN's defaults. Pairs with more turns than the first are left alone, and with fewer than the second slowed.
+_FAST_TURNS = 32.0
+_SLOW_TURNS = 1.0
+_NARROWEST_RAMP = 1e-3  # a ramp of no width would divide by zero
+
 
 class Rope(NamedTuple):
     rates: NDArray[np.float32]  # radians per position, for each pair that turns
@@ -15,7 +21,8 @@ class Rope(NamedTuple):
 
 
 def read_rope(file: ModelFile, head_width: int) -> Rope:
-    width, base = file.size("rope.dimension_count", head_width), file.number("rope.freq_base", 10000.0)
+    width = file.size("rope.dimension_count", head_width)
+    base = file.number("rope.freq_base", _DEFAULT_BASE)
     if width % 2 or width > head_width:
         file.refuse(f"RoPE cannot turn {width} of a head's {head_width} values")
     scaling = file.value("rope.scaling.type", "linear")
@@ -29,7 +36,8 @@ def read_rope(file: ModelFile, head_width: int) -> Rope:
     elif scaling == "yarn":
         slowed = _yarn_ramp(file, width, base)
         rates *= slowed / factor + 1 - slowed
-        scale *= file.number("rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(factor, 1)))
+        usual_scale = 1 + 0.1 * math.log(max(factor, 1))  # the fit that YaRN recommends
+        scale *= file.number("rope.scaling.yarn_attn_factor", usual_scale)
     if "rope_freqs" in file:  # Llama 3's factors
         with np.errstate(all="ignore"):
             rates /= file.floats("rope_freqs", width // 2)
@@ -44,12 +52,16 @@ def _yarn_ramp(file: ModelFile, width: int, base: float) -> NDArray[np.float32]:
     if base <= 1:
         file.refuse(f"YaRN needs a rope.freq_base above 1, not {base}")
     trained = file.size("rope.scaling.original_context_length", file.size("context_length"))
-    first, last = (
-        width / 2 * math.log(trained / (2 * math.pi * file.number(f"rope.scaling.yarn_{key}", turns)), base)
-        for key, turns in (("beta_fast", 32.0), ("beta_slow", 1.0))
-    )
+
+    def pair_with(turns: float) -> float:
+        return width / 2 * math.log(trained / (2 * math.pi * turns), base)
+
+    first = pair_with(file.number("rope.scaling.yarn_beta_fast", _FAST_TURNS))
+    last = pair_with(file.number("rope.scaling.yarn_beta_slow", _SLOW_TURNS))
     if file.value("rope.scaling.yarn_truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, width - 1)
-    ramp = (np.arange(width // 2) - first) / max(last - first, 1e-3)
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, width - 1)
+    ramp = (np.arange(width // 2) - first) / max(last - first, _NARROWEST_RAMP)
     return np.asarray(ramp.clip(0, 1), np.float32)

@@ -13,9 +13,8 @@ class Glm4Moe(Decoder):
     def __init__(self, file: ModelFile, p: Program) -> None:
         super().__init__(file, p)
         self.norms_heads = "blk.0.attn_q_norm" in file
-        if file.size("expert_gating_func", 0) not in (0, SIGMOID) or not file.value(
-            "expert_weights_norm", False
-        ):
+        has_sigmoids = file.size("expert_gating_func", 0) in (0, SIGMOID)
+        if not has_sigmoids or not file.value("expert_weights_norm", False):
             file.refuse(
                 "its experts' shares are not sigmoids that add up to 1, which is how strata routes GLM"
             )
@@ -23,10 +22,12 @@ class Glm4Moe(Decoder):
             file.refuse("routing within groups of experts is not supported")
 
     def feed_forward(self, layer: str, x: Value, residual: Value) -> None:
-        file, hidden = self.file, self.file.size("expert_feed_forward_length")
+        file = self.file
+        hidden = self.file.size("expert_feed_forward_length")
         if layer != file.head and int(layer.split(".")[1]) < file.size("leading_dense_block_count", 0):
             return super().feed_forward(layer, x, residual)
-        scores, bias = self.router(layer, x), layer + "exp_probs_b.bias"
+        scores = self.router(layer, x)
+        bias = layer + "exp_probs_b.bias"
         routes = self.p.route(
             scores,
             used=file.size("expert_used_count"),

@@ -6,16 +6,22 @@ from strata._binding.program import Program, Value, Weight
 from strata.architectures._file import ModelFile
 from strata.architectures.glm4moe import Glm4Moe
 
+_GLM_5_2_CONTEXT = 1 << 20
+_INDEXER_EPSILON = 1e-6  # fixed in the model's code, so no file has a key for it
+
 
 class GlmDsa(Glm4Moe):
     feed_forward_norm = "ffn_norm"
 
     def __init__(self, file: ModelFile, p: Program) -> None:
         super().__init__(file, p)
-        self.latent, self.turned = file.size("attention.kv_lora_rank"), file.size("rope.dimension_count")
+        self.latent = file.size("attention.kv_lora_rank")
+        self.turned = file.size("rope.dimension_count")
         self.selection: Value | None = None
         # Early files do not say which layers have an indexer, and GLM-5.2 is known by its longer context.
-        usual = [file.size("context_length") < 1 << 20 or i < 2 or i % 4 == 2 for i in range(file.layers)]
+        # It has one in its first two layers and then in every fourth. Earlier models have one in each.
+        in_each = file.size("context_length") < _GLM_5_2_CONTEXT
+        usual = [in_each or i < 2 or i % 4 == 2 for i in range(file.layers)]
         self.indexes = file.integers("attention.indexer.types", list(usual), least=file.layers)
         if not self.indexes[0]:
             file.refuse("its first layer has no indexer, and no earlier one to take a selection from")
@@ -26,7 +32,8 @@ class GlmDsa(Glm4Moe):
     def index_weights(self, stem: str) -> list[Weight]:
         """The matrices that give the indexer its key, and each of its heads a share."""
         file = self.file
-        heads, width = (file.size(f"attention.indexer.{key}") for key in ("head_count", "key_length"))
+        heads = file.size("attention.indexer.head_count")
+        width = file.size("attention.indexer.key_length")
         return [
             file.weight(stem + "attn_k", width, file.width),
             file.weight(stem + "proj", heads, file.width),
@@ -34,10 +41,12 @@ class GlmDsa(Glm4Moe):
 
     def index(self, stem: str, low: Value | None, key: Value, shares: Value) -> Value | None:
         """The tokens to attend to. Without queries, this only stores the key."""
-        file, p, state = self.file, self.p, self.p.state(stem + "keys")
+        file = self.file
+        p = self.p
+        state = self.p.state(stem + "keys")
         # A LayerNorm is an RMS norm of what is left without the mean.
         centred = p.project(key, Weight.constant(np.eye(key.width) - 1 / key.width))
-        key = p.norm(centred, file.weight(stem + "k_norm", key.width), epsilon=1e-6)
+        key = p.norm(centred, file.weight(stem + "k_norm", key.width), epsilon=_INDEXER_EPSILON)
         key = self.turn(p.add(file.weight(stem + "k_norm.bias", key.width), into=key))
         if not low:
             p.store_blocks(key, block=1, state=state)
@@ -50,7 +59,9 @@ class GlmDsa(Glm4Moe):
 
     def queries(self, layer: str, low: Value) -> Value:
         """Each head's key matrix is applied to its query instead, so that all heads can read one latent."""
-        file, p, heads = self.file, self.p, self.heads
+        file = self.file
+        p = self.p
+        heads = self.heads
         width = file.size("attention.key_length_mla")
         plain = width - self.turned
         to_latent = file.weight(layer + "attn_k_b", heads, self.latent, plain)
@@ -64,12 +75,16 @@ class GlmDsa(Glm4Moe):
         )
 
     def attention(self, layer: str, x: Value, residual: Value | None) -> None:
-        file, p, state, stem = self.file, self.p, self.p.state(layer + "cache"), layer + "indexer."
+        file = self.file
+        p = self.p
+        state = self.p.state(layer + "cache")
+        stem = layer + "indexer."
         indexes = stem + "proj" in file if layer == file.head else self.indexes[int(layer.split(".")[1])]
         if not indexes:
             file.ignore(stem)
         weights = [file.weight(layer + "attn_kv_a_mqa", self.latent + self.turned, file.width)]
-        weights += self.index_weights(stem) if indexes else []
+        if indexes:
+            weights += self.index_weights(stem)
         if residual:
             weights.append(file.weight(layer + "attn_q_a", file.size("attention.q_lora_rank"), file.width))
         compressed, *others = p.project(x, *weights).split(*(weight.rows for weight in weights))

@@ -12,7 +12,11 @@ class GroupedDeltaNet(DeltaNet):
     grouped = True
 
     def inputs(self, x: Value) -> list[Value]:
-        file, p, layer, mixed, values = self.file, self.p, self.layer, self.mixed, self.values
+        file = self.file
+        p = self.p
+        layer = self.layer
+        mixed = self.mixed
+        values = self.values
         gates = file.weight(layer + "ssm_ba", 2 * self.heads, file.width)
         if layer + "ssm_in" not in file:
             weights = file.stack(layer, "attn_qkv_gate", file.width, attn_qkv=mixed, attn_gate=values)

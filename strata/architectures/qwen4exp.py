@@ -8,12 +8,15 @@ from strata._binding.program import Program, Value, Weight
 from strata.architectures._blocks import gated_mixture, logits
 from strata.architectures._delta_net import DeltaNet, recurrent_layers
 from strata.architectures._file import ModelFile
+from strata.architectures._mtp import Trunk
 from strata.architectures._rope import read_rope
 
+_LARGEST_BLOCK = 64  # tokens, since a block must lie within one page of the KV cache
 
-class FlashNext:
+
+class FlashNext(Trunk):
     def __init__(self, file: ModelFile, p: Program) -> None:
-        self.file, self.p = file, p
+        super().__init__(file, p)
         self.streams = file.size("hyper_connection.count")
         self.wide = self.streams * file.width
         rates, scale = read_rope(file, file.size("attention.key_length"))
@@ -24,7 +27,9 @@ class FlashNext:
 
     def read(self, stem: str, residual: Value, *, writes: bool = True) -> tuple[Value, Value]:
         """A hyper-connection: the streams mixed into a block's input, and each one's share of its output."""
-        file, p, rank = self.file, self.p, self.file.size("hyper_connection.low_rank")
+        file = self.file
+        p = self.p
+        rank = self.file.size("hyper_connection.low_rank")
         normed = self.stream_norm(stem + "norm", residual)
         parts = {"down": rank, "inject": self.streams} if writes else {"down": rank}
         both = p.project(normed, *file.stack(stem, "down_inject", self.wide, **parts), scale=1 / self.streams)
@@ -34,8 +39,10 @@ class FlashNext:
 
     def indexer(self, stem: str, x: Value, block: int, state: int) -> tuple[Value, Value]:
         """Queries and keys. A block's key is the mean of its raw keys, normed, at its first position."""
-        file, p = self.file, self.p
-        heads, width = (file.size(f"attention.indexer.{key}") for key in ("head_count", "key_length"))
+        file = self.file
+        p = self.p
+        heads = file.size("attention.indexer.head_count")
+        width = file.size("attention.indexer.key_length")
         weights = (
             file.weight(stem + "q_proj", heads * width, file.width),
             file.weight(stem + "k_proj", width, file.width),
@@ -48,15 +55,20 @@ class FlashNext:
         )
 
     def attention(self, layer: str, x: Value, block: int, *, stores_only: bool = False) -> Value:
-        file, p = self.file, self.p
-        heads, key_heads, width = (
-            file.size(f"attention.{key}") for key in ("head_count", "head_count_kv", "key_length")
-        )
-        gated, keys, budget = 2 * heads * width, key_heads * width, file.size("attention.indexer.top_k")
-        if block > 64 or budget % block:
+        file = self.file
+        p = self.p
+        heads = file.size("attention.head_count")
+        key_heads = file.size("attention.head_count_kv")
+        width = file.size("attention.key_length")
+        gated = 2 * heads * width
+        keys = key_heads * width
+        budget = file.size("attention.indexer.top_k")
+        if block > _LARGEST_BLOCK or budget % block:
             file.refuse(f"the indexer cannot keep {budget} tokens in blocks of {block}")
         weights = file.stack(layer, "attn_qkv", file.width, attn_q=gated, attn_k=keys, attn_v=keys)
-        projected = p.project(x, *weights[-2 if stores_only else 0 :])
+        if stores_only:
+            weights = weights[-2:]  # no queries, unless they are in one matrix with the rest
+        projected = p.project(x, *weights)
         query_and_gate, k, v = projected.split(projected.width - 2 * keys, keys, keys)
         k = p.rotate(
             k, self.angles(), heads=key_heads, width=width, norm=file.weight(layer + "attn_k_norm", width)
@@ -87,7 +99,9 @@ class FlashNext:
         return p.project(y, file.weight(layer + "attn_output", file.width, heads * width))
 
     def ngram_features(self) -> Value:
-        file, p, order = self.file, self.p, self.file.size("ple.ngram_size")
+        file = self.file
+        p = self.p
+        order = self.file.size("ple.ngram_size")
         if "ple_ngram_embd.0" in file or file.size("ple.row_count", 0):
             file.refuse(
                 "its n-gram table is in another engine's dialect; use a pack with per_layer_token_embd"
@@ -102,13 +116,16 @@ class FlashNext:
         )
 
     def ngrams(self, stem: str, features: Value, residual: Value) -> None:
-        file, p, order = self.file, self.p, self.file.size("ple.ngram_size")
+        file = self.file
+        p = self.p
+        order = self.file.size("ple.ngram_size")
         weights = (
             file.weight(stem + "key", self.wide, features.width),
             file.weight(stem + "value", file.width, features.width),
         )
         key, value = p.project(features, *weights).split(self.wide, file.width)
-        key, query = self.stream_norm(stem + "norm_key", key), self.stream_norm(stem + "norm_query", residual)
+        key = self.stream_norm(stem + "norm_key", key)
+        query = self.stream_norm(stem + "norm_query", residual)
         gated = p.match_gate(key, query, value)
         p.add(gated, into=residual)
         taps = file.weight(stem + "conv1d", self.wide, file.size("ple.conv_kernel"))
@@ -119,19 +136,19 @@ class FlashNext:
     def layer(self, layer: str, residual: Value, block: int) -> None:
         """`block` is the indexer's block size, or 0 for Gated DeltaNet."""
         x, shares = self.read(layer + "hc_attn_", residual)
-        y = (
-            self.attention(layer, x, block)
-            if block
-            else DeltaNet(self.file, self.p, layer).apply(x, silu=False)
-        )
+        if block:
+            y = self.attention(layer, x, block)
+        else:
+            y = DeltaNet(self.file, self.p, layer).apply(x, silu=False)
         self.p.hyper_write(y, shares, into=residual)
         x, shares = self.read(layer + "hc_ffn_", residual)
         self.p.hyper_write(gated_mixture(self.file, self.p, layer, x), shares, into=residual)
 
     def build(self) -> None:
-        file, p = self.file, self.p
+        file = self.file
+        p = self.p
         recurrent = recurrent_layers(file)
-        blocks = file.integers("attention.compress_ratios", least=file.layers)
+        blocks = self.blocks()
         embedding = file.weight("token_embd", None, file.width)
         ngram_layers = [i for i in file.integers("ple.layers", []) if i < file.layers]
         # The host looks these up. Coming first, they leave a device one unbroken run.
@@ -143,39 +160,31 @@ class FlashNext:
             if features and i in ngram_layers:
                 self.ngrams(f"blk.{i}.ple_", features, residual)
             self.layer(f"blk.{i}.", residual, 0 if recurrent[i] else blocks[i])
-        if not file.head:
-            return self.logits("output_hc_", residual, embedding)
+        if file.head:
+            self.finish_with_head(residual, embedding)
+        else:
+            self.logits(residual, embedding)
 
-        # The trunk keeps the head's state up to date, so that the head only ever runs on drafts.
-        block = max(*blocks, 1)  # sidecars give the head none, so it takes the trunk's
-        slots = self.head_input(file.head, p.embed(embedding), p.delay(residual, state=p.state("residual")))
-        self.attention(file.head, self.read(file.head + "hc_attn_", slots)[0], block, stores_only=True)
-        self.logits("output_hc_", residual, embedding)
-        p.begin_draft_head()
-        FlashNext(file, p).draft_head(file.head, embedding, block)
+    def blocks(self) -> list[int]:
+        """The indexer's block size in each layer."""
+        return self.file.integers("attention.compress_ratios", least=self.file.layers)
 
-    def logits(self, mixer: str, residual: Value, embedding: Weight) -> None:
-        logits(self.file, self.p, self.read(mixer, self.p.gather(residual), writes=False)[0], embedding)
+    def head_block(self) -> int:
+        """Sidecars give the head no block size, so it takes the trunk's."""
+        return max(*self.blocks(), 1)
 
-    def head_input(self, layer: str, token: Value, before: Value) -> Value:
-        """Slot t of the MTP head joins token t with the residual at t - 1, which is normed as one whole."""
-        file, p = self.file, self.p
-        token = p.norm(token, file.weight(layer + "nextn.enorm", file.width))
-        joined = p.join(
-            token, p.norm(before, file.weight(layer + "nextn.hnorm", self.wide)), count=self.streams
-        )
-        return p.project(joined, file.weight(layer + "nextn.eh_proj", file.width, 2 * file.width))
+    def logits(self, hidden: Value, embedding: Weight, *, of_head: bool = False) -> None:
+        mixer = self.file.head + "nextn.hc_head_" if of_head else "output_hc_"
+        x, _ = self.read(mixer, self.p.gather(hidden), writes=False)
+        logits(self.file, self.p, x, embedding)
 
-    def draft_head(self, layer: str, embedding: Weight, block: int) -> None:
-        p = self.p
-        tokens = p.embed(embedding, streams=self.streams)
-        before = p.delay(
-            tokens, state=p.state("residual")
-        )  # only recalls: one row's input is never its output
-        residual = self.head_input(layer, tokens.split(self.file.width)[0], before)
-        self.layer(layer, residual, block)
-        p.delay(residual, state=p.state("residual"))  # only records: the next draft reads the head's residual
-        self.logits(layer + "nextn.hc_head_", residual, embedding)
+    def store_head_state(self, slots: Value) -> None:
+        x, _ = self.read(self.file.head + "hc_attn_", slots)
+        self.attention(self.file.head, x, self.head_block(), stores_only=True)
+
+    def head_layer(self, slots: Value) -> Value:
+        self.layer(self.file.head, slots, self.head_block())
+        return slots
 
 
 def build(file: ModelFile, program: Program) -> None:

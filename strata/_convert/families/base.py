@@ -12,7 +12,10 @@ Tensors = Iterator[tuple[str, Weight]]
 
 
 class Family(ABC):
-    """Says how a checkpoint's settings and tensors are named and laid out in GGUF."""
+    """Says how a checkpoint's settings and tensors are named and laid out in GGUF.
+
+    Where config.json may leave a setting out, its default here is that of the family in transformers.
+    """
 
     architecture: ClassVar[str]
     rope_types: ClassVar[tuple[str, ...]] = ("default", "yarn")
@@ -20,7 +23,9 @@ class Family(ABC):
 
     def __init__(self, config: Settings, checkpoint: Checkpoint) -> None:
         config.require(hidden_act="silu")
-        self.config, self.checkpoint, self.take = config, checkpoint, checkpoint.take
+        self.config = config
+        self.checkpoint = checkpoint
+        self.take = checkpoint.take
         self.vocabulary = config.count("vocab_size")
         self.layers = config.count("num_hidden_layers")
         self.width = config.count("hidden_size")
@@ -84,7 +89,8 @@ class Family(ABC):
 
     def experts(self, source: str, count: int) -> Tensors:
         """A router and its experts, fused or not."""
-        experts, inner = f"{source}.experts", self.config.count("moe_intermediate_size")
+        experts = f"{source}.experts"
+        inner = self.config.count("moe_intermediate_size")
         yield "ffn_gate_inp.weight", self.take(f"{source}.gate.weight", count, self.width)
         if f"{experts}.gate_up_proj" in self.checkpoint:
             yield from self.fused_experts(f"{experts}.gate_up_proj", f"{experts}.down_proj", count, inner)

@@ -6,10 +6,10 @@ import numpy as np
 
 from strata._convert.checkpoint import Checkpoint
 from strata._convert.families.base import Tensors
-from strata._convert.families.decoder import Decoder
+from strata._convert.families.decoder import Decoder, MtpNames
 from strata._convert.settings import Settings
 
-_SIGMOID = 2
+_SIGMOID = 2  # as `expert_gating_func` names it
 _EXPERT_COUNTS = {
     "expert_count": "n_routed_experts",
     "expert_used_count": "num_experts_per_tok",
@@ -35,12 +35,16 @@ class Glm4Moe(Decoder):
     def __init__(self, config: Settings, checkpoint: Checkpoint) -> None:
         super().__init__(config, checkpoint)
         config.require(n_group=1, topk_group=1, scoring_func="sigmoid")
-        self.has_biases, self.norms_heads = (
-            bool(config.get("attention_bias")),
-            bool(config.get("use_qk_norm")),
-        )
+        self.has_biases = bool(config.get("attention_bias"))
+        self.norms_heads = bool(config.get("use_qk_norm"))
         self.head = f"{self.trunk}.layers.{self.layers}"
-        self.has_mtp = f"{self.head}.eh_proj.weight" in checkpoint
+        self.mtp = MtpNames(
+            token_norm=f"{self.head}.enorm",
+            hidden_norm=f"{self.head}.hnorm",
+            projection=f"{self.head}.eh_proj",
+            layer=self.head,
+            output=f"{self.head}.shared_head.norm",
+        )
         self.dense_layers = self.count("first_k_dense_replace") if config.get("first_k_dense_replace") else 0
 
     def metadata(self) -> dict[str, Any]:
@@ -60,7 +64,8 @@ class Glm4Moe(Decoder):
         if index < self.dense_layers:
             yield from super().feed_forward(source, index)
             return
-        experts, shared = self.count("n_routed_experts"), self.count("n_shared_experts")
+        experts = self.count("n_routed_experts")
+        shared = self.count("n_shared_experts")
         yield from self.experts(source, experts)
         yield "exp_probs_b.bias", self.take(f"{source}.gate.e_score_correction_bias", experts)
         yield from self.swiglu(
@@ -70,11 +75,7 @@ class Glm4Moe(Decoder):
     def mtp_head(self) -> Tensors:
         for copy in ("embed_tokens", "shared_head.head"):  # of the trunk's
             self.checkpoint.discard(f"{self.head}.{copy}.")
-        for norm in ("enorm", "hnorm"):
-            yield f"nextn.{norm}.weight", self.norm(f"{self.head}.{norm}", self.width)
-        yield "nextn.eh_proj.weight", self.take(f"{self.head}.eh_proj.weight", self.width, 2 * self.width)
-        yield from self.layer(self.head, self.layers)
-        yield "nextn.shared_head_norm.weight", self.norm(f"{self.head}.shared_head.norm", self.width)
+        return super().mtp_head()
 
 
 class GlmDsa(Glm4Moe):
@@ -84,7 +85,8 @@ class GlmDsa(Glm4Moe):
     def __init__(self, config: Settings, checkpoint: Checkpoint) -> None:
         super().__init__(config, checkpoint)
         config.require(rope_interleave=True, indexer_rope_interleave=True)
-        self.latent, self.turned = self.count("kv_lora_rank"), self.count("qk_rope_head_dim")
+        self.latent = self.count("kv_lora_rank")
+        self.turned = self.count("qk_rope_head_dim")
         self.plain = self.count("qk_nope_head_dim")
         self.indexes = self.indexed_layers()
 
@@ -92,7 +94,8 @@ class GlmDsa(Glm4Moe):
         """Which layers have an indexer. transformers reads any of three spellings."""
         match self.config.get("indexer_types", self.config.get("index_topk_pattern")):
             case None:
-                period, offset = self.count("index_topk_freq", 1), self.count("index_skip_topk_offset", 2)
+                period = self.count("index_topk_freq", 1)
+                offset = self.count("index_skip_topk_offset", 2)
                 return [max(i - offset + 1, 0) % period == 0 for i in range(self.layers)]
             case (str() | list()) as kinds if len(kinds) == self.layers and all(
                 kind in ("full", "shared", "F", "S") for kind in kinds
@@ -114,13 +117,19 @@ class GlmDsa(Glm4Moe):
     def token_mixer(self, source: str, index: int) -> Tensors:
         yield from self.attention(f"{source}.self_attn")
         indexer = f"{source}.self_attn.indexer"
-        if self.indexes[index] if index < self.layers else f"{indexer}.wk.weight" in self.checkpoint:
+        is_head = index == self.layers
+        has_indexer = f"{indexer}.wk.weight" in self.checkpoint if is_head else self.indexes[index]
+        if has_indexer:
             yield from self.indexer(indexer)
         self.checkpoint.discard(f"{indexer}.")
 
     def attention(self, source: str) -> Tensors:
-        heads, width, latent, plain = self.heads, self.width, self.latent, self.plain
-        rank, values = self.count("q_lora_rank"), self.count("v_head_dim")
+        heads = self.heads
+        width = self.width
+        latent = self.latent
+        plain = self.plain
+        rank = self.count("q_lora_rank")
+        values = self.count("v_head_dim")
         yield "attn_q_a.weight", self.take(f"{source}.q_a_proj.weight", rank, width)
         yield "attn_q_a_norm.weight", self.norm(f"{source}.q_a_layernorm", rank)
         yield "attn_q_b.weight", self.take(f"{source}.q_b_proj.weight", heads * (plain + self.turned), rank)
@@ -136,7 +145,8 @@ class GlmDsa(Glm4Moe):
         yield "attn_output.weight", self.take(f"{source}.o_proj.weight", width, heads * values)
 
     def indexer(self, source: str) -> Tensors:
-        heads, head = self.count("index_n_heads"), self.count("index_head_dim")
+        heads = self.count("index_n_heads")
+        head = self.count("index_head_dim")
         yield (
             "indexer.attn_q_b.weight",
             self.take(f"{source}.wq_b.weight", heads * head, self.count("q_lora_rank")),

@@ -20,7 +20,8 @@ class GraniteMoe(Mixtral):
         }
 
     def feed_forward(self, source: str, inner: int) -> Tensors:
-        moe, experts = f"{source}.block_sparse_moe", self.config.count("num_local_experts")
+        moe = f"{source}.block_sparse_moe"
+        experts = self.config.count("num_local_experts")
         yield "ffn_gate_inp.weight", self.take(f"{moe}.router.layer.weight", experts, self.width)
         yield from self.fused_experts(
             f"{moe}.input_linear.weight", f"{moe}.output_linear.weight", experts, inner

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from strata._convert.families.base import Family, Tensors, prefixed
+from strata._convert.settings import LARGEST_COUNT
 from strata._convert.weight import Floats, Weight, transposed_order
 
 
@@ -17,7 +18,7 @@ class Llama(Family):
         keys = super().metadata()
         return keys | {
             # This architecture has no sliding window in GGUF. Within one window, none is needed.
-            "context_length": min(keys["context_length"], self.config.count("sliding_window", (1 << 32) - 1)),
+            "context_length": min(keys["context_length"], self.config.count("sliding_window", LARGEST_COUNT)),
             "vocab_size": self.vocabulary,
             "feed_forward_length": self.config.count("intermediate_size"),
             "rope.dimension_count": self.head_width,
@@ -33,7 +34,9 @@ class Llama(Family):
         yield "output_norm.weight", self.take("model.norm.weight", self.width)
 
     def layer(self, source: str) -> Tensors:
-        attention, width, head = f"{source}.self_attn", self.width, self.head_width
+        attention = f"{source}.self_attn"
+        width = self.width
+        head = self.head_width
         yield "attn_norm.weight", self.take(f"{source}.input_layernorm.weight", width)
         yield "attn_q.weight", self.rotary_projection(f"{attention}.q_proj.weight", self.heads)
         yield "attn_k.weight", self.rotary_projection(f"{attention}.k_proj.weight", self.kv_heads)
@@ -74,6 +77,7 @@ class Mixtral(Llama):
         }
 
     def feed_forward(self, source: str, inner: int) -> Tensors:
-        moe, experts = f"{source}.block_sparse_moe", self.config.count("num_local_experts")
+        moe = f"{source}.block_sparse_moe"
+        experts = self.config.count("num_local_experts")
         yield "ffn_gate_inp.weight", self.take(f"{moe}.gate.weight", experts, self.width)
         yield from self.separate_experts(f"{moe}.experts", ("w1", "w3", "w2"), experts, inner)

@@ -6,6 +6,7 @@ import numpy as np
 
 from strata._convert.checkpoint import Checkpoint
 from strata._convert.families.base import Tensors
+from strata._convert.families.decoder import MtpNames
 from strata._convert.families.qwen import Qwen3
 from strata._convert.settings import Settings
 from strata._convert.weight import Indices, Weight, join_rows, transposed_order
@@ -29,6 +30,7 @@ class Qwen35(Qwen3):
     architecture = "qwen35"
     feed_forward_norm = "post_attention_norm"
     gated_queries = True
+    mtp = MtpNames()
     stacks_projections: ClassVar[bool] = True  # for the families in which llama.cpp does
     default_rotary_share: ClassVar[float] = 0.25
     output_gates: ClassVar[tuple[str | None, ...]] = ("silu", "swish", None)
@@ -36,17 +38,15 @@ class Qwen35(Qwen3):
     def __init__(self, config: Settings, checkpoint: Checkpoint) -> None:
         super().__init__(config, checkpoint)
         self.delta_width = self.count("linear_key_head_dim")
-        self.delta_heads, self.key_heads = (
-            self.count("linear_num_value_heads"),
-            self.count("linear_num_key_heads"),
-        )
-        self.qk, self.v = 2 * self.key_heads * self.delta_width, self.delta_heads * self.delta_width
+        self.delta_heads = self.count("linear_num_value_heads")
+        self.key_heads = self.count("linear_num_key_heads")
+        self.qk = 2 * self.key_heads * self.delta_width
+        self.v = self.delta_heads * self.delta_width
         config.require(linear_value_head_dim=self.delta_width)
         if self.delta_heads % self.key_heads:
             raise config.error(f"{self.delta_heads} value heads cannot share {self.key_heads} key heads")
         if config.get("output_gate_type") not in self.output_gates:
             raise config.error(f"only the output_gate_type {self.output_gates[0]!r} can be converted")
-        self.has_mtp = "mtp.fc.weight" in checkpoint
         self.interval = self.count("full_attention_interval", 4)
         match config.get("layer_types"):
             case None:
@@ -58,12 +58,13 @@ class Qwen35(Qwen3):
 
     def metadata(self) -> dict[str, Any]:
         share = self.rope.number("partial_rotary_factor", self.default_rotary_share)
+        recurrent = [*self.recurrent, False] if self.has_mtp else self.recurrent
         return {
             **super().metadata(),
             **self.copied(DELTA_COUNTS),
             **self.rope_sections(),
             "full_attention_interval": self.interval,
-            "attention.recurrent_layers": np.array(self.recurrent + [False] * self.has_mtp),
+            "attention.recurrent_layers": np.array(recurrent),
             "rope.dimension_count": int(self.head_width * share),
             "ssm.inner_size": self.v,
         }
@@ -94,13 +95,12 @@ class Qwen35(Qwen3):
         return np.concatenate([np.arange(self.qk), self.qk + self.value_order(self.delta_width)])
 
     def delta_inputs(self, source: str) -> Tensors:
-        by_head, by_value = self.value_order(1), self.value_order(self.delta_width)
+        by_head = self.value_order(1)
+        by_value = self.value_order(self.delta_width)
         qkv = self.take(f"{source}.in_proj_qkv.weight", self.qk + self.v, self.width)
         gate = self.take(f"{source}.in_proj_z.weight", self.v, self.width).reorder_rows(by_value)
-        beta, alpha = (
-            self.take(f"{source}.in_proj_{part}.weight", self.delta_heads, self.width).reorder_rows(by_head)
-            for part in "ba"
-        )
+        beta = self.take(f"{source}.in_proj_b.weight", self.delta_heads, self.width).reorder_rows(by_head)
+        alpha = self.take(f"{source}.in_proj_a.weight", self.delta_heads, self.width).reorder_rows(by_head)
         yield from self.stacked(
             "attn_qkv_gate", attn_qkv=qkv.reorder_rows(self.channel_order()), attn_gate=gate
         )
@@ -112,7 +112,9 @@ class Qwen35(Qwen3):
         return ((f"{name}.weight", weight) for name, weight in weights.items())
 
     def gated_delta(self, source: str) -> Tensors:
-        heads, by_head, by_value = self.delta_heads, self.value_order(1), self.value_order(self.delta_width)
+        heads = self.delta_heads
+        by_head = self.value_order(1)
+        by_value = self.value_order(self.delta_width)
         yield from self.delta_inputs(source)
         convolution = self.convolution(source, self.qk + self.v, self.count("linear_conv_kernel_dim"))
         yield "ssm_conv1d.weight", convolution.reorder_rows(self.channel_order())
@@ -124,13 +126,6 @@ class Qwen35(Qwen3):
             "ssm_out.weight",
             self.take(f"{source}.out_proj.weight", self.width, self.v).reorder_columns(by_value),
         )
-
-    def mtp_head(self) -> Tensors:
-        yield "nextn.enorm.weight", self.norm("mtp.pre_fc_norm_embedding", self.width)
-        yield "nextn.hnorm.weight", self.norm("mtp.pre_fc_norm_hidden", self.width)
-        yield "nextn.eh_proj.weight", self.take("mtp.fc.weight", self.width, 2 * self.width)
-        yield from self.layer("mtp.layers.0", self.layers)
-        yield "nextn.shared_head_norm.weight", self.norm("mtp.norm", self.width)
 
 
 class Qwen35Moe(Qwen35):

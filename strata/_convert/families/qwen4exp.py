@@ -6,6 +6,7 @@ import numpy as np
 
 from strata._convert.checkpoint import Checkpoint
 from strata._convert.families.base import Tensors, prefixed
+from strata._convert.families.decoder import MtpNames
 from strata._convert.families.qwen35 import DELTA_COUNTS, EXPERT_COUNTS, Qwen35Moe
 from strata._convert.settings import Settings
 from strata._convert.weight import Weight, join_columns, join_rows
@@ -27,11 +28,12 @@ class Qwen4Exp(Qwen35Moe):
     stacks_projections = True
     default_rotary_share = 1.0
     output_gates = ("sigmoid",)
+    mtp = MtpNames(projection="mtp.fc_hidden", output="mtp.hyper_connection_mixer")
 
     def __init__(self, config: Settings, checkpoint: Checkpoint) -> None:
         super().__init__(config, checkpoint)
-        self.has_mtp = "mtp.fc_hidden.weight" in checkpoint
-        self.streams_width = self.count("hc_count") * self.width
+        self.streams = self.count("hc_count")
+        self.streams_width = self.streams * self.width
         match config.get("ple_layer_ids", []):
             case []:
                 self.ple_layer = None
@@ -64,9 +66,8 @@ class Qwen4Exp(Qwen35Moe):
             "ple.head_vocab_sizes": constants("ngram_heads_vocab_sizes", heads),
         }
         match self.config.get("eos_token_id"):
-            case int(eos) | [int(eos), *_] if (
-                0 <= eos < self.vocabulary
-            ):  # of several, transformers takes the first
+            # Of several, transformers takes the first.
+            case int(eos) | [int(eos), *_] if 0 <= eos < self.vocabulary:
                 keys["ple.eos_token_id"] = eos
             case _:
                 raise self.config.error("eos_token_id should be a token, on which the n-gram hash restarts")
@@ -91,7 +92,7 @@ class Qwen4Exp(Qwen35Moe):
             yield from prefixed(f"blk.{layer}.", self.layer(source, layer))
         yield from prefixed("output_hc_", self.mixer(f"{self.trunk}.hyper_connection_mixer"))
         if self.has_mtp:
-            yield from prefixed(f"blk.{self.layers}.", self.mtp_head())
+            yield from self.mtp_head()
         if self.ple_layer is not None:
             yield "per_layer_token_embd.weight", self.ngram_table()
 
@@ -102,11 +103,12 @@ class Qwen4Exp(Qwen35Moe):
         yield from self.feed_forward(f"{source}.mlp", index)
 
     def mixer(self, source: str, *, writes: bool = False) -> Tensors:
-        rank, wide = self.count("hc_lowrank"), self.streams_width
+        rank = self.count("hc_lowrank")
+        wide = self.streams_width
         yield "norm.weight", self.norm(f"{source}.hc_norm", wide)
         down = self.take(f"{source}.input_mix_weight_down.weight", rank, wide)
         if writes:
-            inject = self.take(f"{source}.block_inject_weight.weight", self.count("hc_count"), wide)
+            inject = self.take(f"{source}.block_inject_weight.weight", self.streams, wide)
             yield "down_inject.weight", join_rows(down, inject)
         else:
             yield "down.weight", down
@@ -114,14 +116,16 @@ class Qwen4Exp(Qwen35Moe):
 
     def attention(self, source: str) -> Tensors:
         yield from super().attention(source)
-        heads, head = self.count("indexer_n_heads"), self.count("indexer_head_dim")
+        heads = self.count("indexer_n_heads")
+        head = self.count("indexer_head_dim")
         both = self.take(f"{source}.indexer.index_qk_proj.weight", (heads + 1) * head, self.width)
         for part, projection in zip("qk", both.split(heads * head), strict=True):
             yield f"indexer.{part}_proj.weight", projection
             yield f"indexer.{part}_norm.weight", self.norm(f"{source}.indexer.{part}_layernorm", head)
 
     def ple(self, source: str) -> Tensors:
-        embedding, wide = self.count("ple_embed_dim", self.width), self.streams_width
+        embedding = self.count("ple_embed_dim", self.width)
+        wide = self.streams_width
         yield "key.weight", self.take(f"{source}.key_proj.weight", wide, embedding)
         yield "value.weight", self.take(f"{source}.value_proj.weight", self.width, embedding)
         for norm in ("norm_key", "norm_query", "norm_conv"):
@@ -136,12 +140,10 @@ class Qwen4Exp(Qwen35Moe):
         parts = range(self.count("split_ngram_parts"))
         return join_rows(*(self.take(f"{source}.shard_{part}.weight", None, row) for part in parts))
 
-    def mtp_head(self) -> Tensors:
-        token, hidden = (
-            self.take(f"mtp.fc_{part}.weight", self.width, self.width) for part in ("embedding", "hidden")
-        )
-        yield "nextn.enorm.weight", self.norm("mtp.pre_fc_norm_embedding", self.width)
-        yield "nextn.hnorm.weight", self.norm("mtp.pre_fc_norm_hidden", self.streams_width)
-        yield "nextn.eh_proj.weight", join_columns(token, hidden)
-        yield from self.layer("mtp.layers.0", self.layers)
-        yield from prefixed("nextn.hc_head_", self.mixer("mtp.hyper_connection_mixer"))
+    def mtp_projection(self, source: str) -> Weight:
+        token = self.take("mtp.fc_embedding.weight", self.width, self.width)
+        hidden = self.take(f"{source}.weight", self.width, self.width)
+        return join_columns(token, hidden)
+
+    def mtp_output(self, source: str) -> Tensors:
+        return prefixed("hc_head_", self.mixer(source))
