@@ -32,7 +32,8 @@ class _Stored:
 
     def span(self, start: int, stop: int) -> NDArray[Any]:
         """Rows `start` to `stop`, as they are stored."""
-        dtype, width = np.dtype(_DTYPES[self.dtype]), self.shape[-1]
+        dtype = np.dtype(_DTYPES[self.dtype])
+        width = self.shape[-1]
         values = np.empty((stop - start, width), dtype)
         try:
             with self.path.open("rb") as file:
@@ -48,7 +49,7 @@ class _Stored:
         start = int(rows.min())
         values = self.span(start, int(rows.max()) + 1)[rows - start]
         if self.dtype == "BF16":
-            values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)
+            values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)  # BF16 is F32's top half
         return values.astype(np.float32, copy=False)
 
 
@@ -137,7 +138,8 @@ def _read_header(path: Path) -> Iterator[tuple[str, _Stored]]:
     try:
         with path.open("rb") as file:
             refuse_lfs_pointer(path, file.peek())
-            file_size, header_size = path.stat().st_size, int.from_bytes(file.read(8), "little")
+            file_size = path.stat().st_size
+            header_size = int.from_bytes(file.read(8), "little")
             if header_size > _MAX_HEADER_BYTES:
                 raise ModelFileError(f"{path}: not a safetensors file")
             if 8 + header_size > file_size:
@@ -146,7 +148,9 @@ def _read_header(path: Path) -> Iterator[tuple[str, _Stored]]:
         header.pop("__metadata__", None)
         position = 0
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-            (start, stop), dtype, shape = entry["data_offsets"], entry["dtype"], tuple(entry["shape"])
+            (start, stop) = entry["data_offsets"]
+            dtype = entry["dtype"]
+            shape = tuple(entry["shape"])
             if len(shape) > _MAX_AXES or not all(type(n) is int and n >= 0 for n in (start, stop, *shape)):
                 raise ValueError(name)
             size = math.prod(shape) * np.dtype(_DTYPES[dtype]).itemsize if dtype in _DTYPES else stop - start

@@ -22,6 +22,7 @@ from strata._hub.names import HubName, parse_source
 from strata._hub.repository import Repository
 from strata._support.atomic import claim
 
+# The values of `general.file_type`, which numbers the formats otherwise than tensors do.
 _FILE_TYPES = {"F32": 0, "F16": 1, "Q8_0": 7, "Q4_K": 14, "Q6_K": 18, "IQ4_NL": 25, "BF16": 32, "Q2_0": 41}
 
 # For rows that do not hold whole blocks: a format with smaller blocks that is at least as precise.
@@ -42,7 +43,8 @@ def convert(
     `format` is Q8_0, Q6_K, Q4_K, IQ4_NL, Q2_0, F32, F16 or BF16. `out` appears only when it is complete.
     A model that GGUF could not hold faithfully raises `ModelFileError`.
     """
-    layout, out = find_format(format, WRITABLE), Path(out)
+    layout = find_format(format, WRITABLE)
+    out = Path(out)
     report = progress or (lambda _: None)
     origin = parse_source(source)
     if isinstance(origin, HubName) and origin.variant:
@@ -133,7 +135,7 @@ def _sampling_defaults(generation: Settings) -> dict[str, Any]:
     for setting, key in (names | {"top_k": "top_k"}).items():
         if (value := generation.get(setting)) is None:
             continue
-        if type(value) not in (int, float) or not abs(value) < 1 << 31:
+        if type(value) not in (int, float) or not abs(value) < 1 << 31:  # it must fit GGUF's 32 bits
             raise generation.error(f"{setting} should be a number, not {value!r}")
         keys[f"general.sampling.{key}"] = np.int32(value) if setting == "top_k" else float(value)
     return keys

@@ -9,12 +9,22 @@ from strata._convert.settings import read_bytes
 from strata._errors import ModelFileError
 
 # Field numbers in sentencepiece_model.proto, one message a line.
-_PIECE, _TRAINER, _NORMALIZER = 1, 2, 3
-_TEXT, _SCORE, _TYPE = 1, 2, 3
+_PIECE = 1
+_TRAINER = 2
+_NORMALIZER = 3
+_TEXT = 1
+_SCORE = 2
+_TYPE = 3
 _ALGORITHM = 3
-_CHARACTER_MAP, _DUMMY_PREFIX = 2, 3
+_CHARACTER_MAP = 2
+_DUMMY_PREFIX = 3
 
 _BPE = 2
+
+# Protocol buffers' wire types: a varint, bytes after their length, and the sizes of the fixed-width ones.
+_VARINT = 0
+_WITH_LENGTH = 2
+_FIXED_BYTES = {1: 8, 5: 4}
 
 # SentencePiece and GGUF number the kinds of token alike.
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
@@ -31,7 +41,9 @@ def read_sentencepiece(path: Path) -> tuple[list[Token], bool]:
     try:
         fields = list(_fields(read_bytes(path)))
         tokens = [_token(dict(_fields(value))) for number, value in fields if number == _PIECE]
-        trainer, normalizer = (dict(_fields(dict(fields).get(n, b""))) for n in (_TRAINER, _NORMALIZER))
+        messages = dict(fields)
+        trainer = dict(_fields(messages.get(_TRAINER, b"")))
+        normalizer = dict(_fields(messages.get(_NORMALIZER, b"")))
     except (ValueError, LookupError, TypeError, AttributeError, struct.error):
         raise ModelFileError(f"{path}: damaged, or not a SentencePiece model") from None
     if trainer.get(_ALGORITHM) != _BPE or normalizer.get(_CHARACTER_MAP):
@@ -51,7 +63,7 @@ def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
     def varint() -> int:
         nonlocal position
         value = 0
-        for shift in range(0, 70, 7):
+        for shift in range(0, 70, 7):  # 64 bits take up to ten bytes of seven
             byte = message[position]
             position += 1
             value |= (byte & 0x7F) << shift
@@ -61,10 +73,10 @@ def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
 
     while position < len(message):
         number, wire_type = divmod(varint(), 8)
-        if wire_type == 0:
+        if wire_type == _VARINT:
             yield number, varint()
             continue
-        size = varint() if wire_type == 2 else {1: 8, 5: 4}[wire_type]
+        size = varint() if wire_type == _WITH_LENGTH else _FIXED_BYTES[wire_type]
         position += size
         if position > len(message):
             raise ValueError("truncated field")

@@ -19,6 +19,7 @@ from strata._convert.settings import Settings, read_bytes
 from strata._errors import ModelFileError
 from strata._text.families import FAMILIES
 
+_NEVER_MERGED = -10000.0  # the score of a padding token, as in llama.cpp's files
 # GGUF stores only a name for how text is split into words. Where several mean the same, these are written.
 _PRE_TOKENIZERS = {
     (FAMILIES[name].patterns, FAMILIES[name].ignore_merges): name
@@ -54,7 +55,7 @@ def _metadata(folder: Path, size: int) -> Metadata:
             f"{folder}: the tokenizer's ids reach {last}, but the model embeds {size} tokens"
         )
 
-    padded = [tokens.get(id) or Token(f"[PAD{id}]", UNUSED, -10000.0) for id in range(size)]
+    padded = [tokens.get(id) or Token(f"[PAD{id}]", UNUSED, _NEVER_MERGED) for id in range(size)]
     keys["tokens"] = [token.text for token in padded]
     if wrong := [text for text in keys["tokens"] if not isinstance(text, str)]:
         raise ModelFileError(f"{folder}: the tokenizer has the token {wrong[0]!r:.60}, which is not text")
@@ -118,7 +119,8 @@ def _sentencepiece(spec: Settings, config: Settings) -> tuple[dict[int, Token], 
         pieces, prefix = read_sentencepiece(proto)
         tokens = dict(enumerate(pieces))
     elif spec.values:
-        tokens, prefix = _scored_by_merges(spec), False
+        tokens = _scored_by_merges(spec)
+        prefix = False
     else:
         raise ModelFileError(f"{proto.parent}: there is neither tokenizer.json nor tokenizer.model")
 
@@ -139,7 +141,8 @@ def _sentencepiece(spec: Settings, config: Settings) -> tuple[dict[int, Token], 
 
 def _scored_by_merges(spec: Settings) -> dict[int, Token]:
     """SentencePiece joins the pair that makes the best-scoring token, so an early merge is a high score."""
-    merges, model = _merges(spec), spec.values["model"]
+    merges = _merges(spec)
+    model = spec.values["model"]
     if not model.get("byte_fallback"):
         raise spec.error("neither byte-level BPE nor SentencePiece BPE with byte fallback")
     ranks: dict[str, int] = {}

@@ -44,7 +44,8 @@ class Weight:
         count, height, width = self.shape
 
         def read(rows: Indices) -> Floats:
-            first, last = int(rows.min()) // width, int(rows.max()) // width
+            first = int(rows.min()) // width
+            last = int(rows.max()) // width
             matrices = self.read(np.arange(first * height, (last + 1) * height)).reshape(-1, height, width)
             return matrices[rows // width - first, :, rows % width]
 

@@ -18,8 +18,8 @@ from strata._events import Progress
 from strata._gguf import Format
 from strata._gguf.header import DEFAULT_ALIGNMENT, round_up
 
-_SLAB_WEIGHTS = 1 << 20
-_MAX_THREADS = 8
+_SLAB_WEIGHTS = 1 << 20  # encoded at a time, so that memory does not grow with a tensor's size
+_MAX_THREADS = 8  # each has slabs in hand, so this bounds the memory too
 
 # GGUF's value types, by NumPy's name or else Python's.
 _VALUE_TYPES = {"int": 4, "int32": 5, "float": 6, "float32": 6, "bool": 7, "str": 8, "uint64": 10}
@@ -38,7 +38,8 @@ class Output:
         return self.weight.rows * self.format.nbytes(self.weight.shape[-1])
 
     def slabs(self) -> Iterator[range]:
-        rows, step = self.weight.rows, max(1, _SLAB_WEIGHTS // self.weight.shape[-1])
+        rows = self.weight.rows
+        step = max(1, _SLAB_WEIGHTS // self.weight.shape[-1])
         return (range(start, min(start + step, rows)) for start in range(0, rows, step))
 
     def encode(self, rows: range) -> NDArray[np.uint8]:
@@ -54,7 +55,8 @@ def write_gguf(
     path: Path, metadata: Mapping[str, Any], outputs: Sequence[Output], progress: Callable[[Progress], object]
 ) -> None:
     _write_header(path, metadata, outputs)
-    done, total = 0, sum(output.nbytes for output in outputs)
+    done = 0
+    total = sum(output.nbytes for output in outputs)
     progress(Progress("convert", done, total))
     threads = min(os.cpu_count() or 1, _MAX_THREADS)
     with path.open("ab") as file, ThreadPoolExecutor(threads, "strata-convert") as pool:

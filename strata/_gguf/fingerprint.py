@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from strata._errors import ModelFileError
 from strata._gguf.header import Tensor
 
+_SAMPLE_BYTES = 1024  # of each tensor. Stored files hold fingerprints, so this may not change.
+
 
 def fingerprint(tensors: Mapping[str, Tensor]) -> str:
     """Tells models apart, and fine-tunes of one model too, without reading all of their weights."""
@@ -15,7 +17,7 @@ def fingerprint(tensors: Mapping[str, Tensor]) -> str:
         try:
             with tensor.path.open("rb") as file:
                 file.seek(tensor.offset + tensor.nbytes // 2)
-                digest.update(file.read(min(tensor.nbytes // 2, 1024)))
+                digest.update(file.read(min(tensor.nbytes // 2, _SAMPLE_BYTES)))
         except OSError as error:
             raise ModelFileError(f"{tensor.path}: cannot be read: {error.strerror}") from error
     return digest.hexdigest()

@@ -18,7 +18,7 @@ from strata._errors import ModelFileError
 from strata._gguf.formats import FORMATS_BY_ID, UNSUPPORTED, Format
 from strata._support.mapping import Mapped, map_file
 
-DEFAULT_ALIGNMENT = 32
+DEFAULT_ALIGNMENT = 32  # GGUF's, for a file without `general.alignment`
 
 # Far above any real model's, and low enough that a damaged count costs little time or memory.
 _MAX_HEADER_BYTES = 128 << 20
@@ -27,8 +27,10 @@ _MAX_STRINGS = 1 << 22
 _MAX_NESTING = 4
 _MAX_AXES = 4
 
+# GGUF's value types, with `struct`'s code for each number.
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_STRING, _ARRAY = 8, 9
+_STRING = 8
+_ARRAY = 9
 
 _LOOKALIKES = (
     (rb"version https://git-lfs", "a Git LFS pointer: fetch the real file with `git lfs pull`"),
@@ -129,7 +131,7 @@ class _Parser:
         return Header(self.path, metadata, tensors)
 
     def signature(self) -> None:
-        opening = self.data[:64]
+        opening = self.data[:64]  # enough to tell what else it may be
         if not b"GGUF".startswith(opening[:4]):
             guess = next((what for pattern, what in _LOOKALIKES if re.match(pattern, opening)), None)
             raise self.error(
@@ -137,7 +139,7 @@ class _Parser:
             )
         self.take(4)
         version = self.number("I")
-        if version in (1 << 24, 2 << 24, 3 << 24):
+        if version in (1 << 24, 2 << 24, 3 << 24):  # 1, 2 or 3 with its bytes swapped
             raise self.error("a big-endian GGUF file; strata reads little-endian ones")
         if version not in (2, 3):
             raise self.error(f"GGUF version {version}; strata reads versions 2 and 3")
@@ -147,7 +149,8 @@ class _Parser:
         axes = self.number("I")
         if not 1 <= axes <= _MAX_AXES:
             raise self.error(f"tensor {name!r} has {axes} axes, not 1 to {_MAX_AXES}")
-        *sizes, type_id, offset = struct.unpack(f"<{axes}QIQ", self.take(8 * axes + 12))
+        layout = f"<{axes}QIQ"
+        *sizes, type_id, offset = struct.unpack(layout, self.take(struct.calcsize(layout)))
         shape = tuple(reversed(sizes))
         if 0 in shape:
             raise self.error(f"tensor {name!r} has the empty shape {shape}")
@@ -171,7 +174,7 @@ class _Parser:
             if room == round_up(tensor.nbytes, alignment):
                 continue
             cause = f"it overlaps {following.name!r}" if room < tensor.nbytes else "the file is inconsistent"
-            bonsai_bytes = round_up(math.prod(tensor.shape) // 128 * 34, alignment)
+            bonsai_bytes = round_up(math.prod(tensor.shape) // 128 * 34, alignment)  # 34 bytes a block
             if tensor.format.name == "Q2_0" and room == bonsai_bytes:
                 cause = "this is an old Bonsai file, whose type 42 has blocks of 128 weights"
             raise self.error(
@@ -199,7 +202,9 @@ class _Parser:
 
     def strings(self, count: int) -> list[str]:
         """`string` inlined and checked once at the end: a vocabulary makes this loop most of the work."""
-        data, end, length_at = self.data, self.position, struct.Struct("<Q").unpack_from
+        data = self.data
+        end = self.position
+        length_at = struct.Struct("<Q").unpack_from
         strings = []
         try:
             for _ in range(count):
@@ -236,7 +241,8 @@ class _Parser:
         return struct.unpack("<" + code, self.take(struct.calcsize("<" + code)))[0]
 
     def take(self, size: int) -> bytes:
-        start, self.position = self.position, self.position + size
+        start = self.position
+        self.position = self.position + size
         if self.position > len(self.data):
             raise self.overrun(self.position)
         return self.data[start : self.position]

@@ -78,7 +78,8 @@ def matching(models: list[str], variant: str) -> list[str]:
 
 def files_of(model: str, files: Collection[str]) -> list[str]:
     """The model's shards, and the n-gram table beside a model that is named as lacking one."""
-    path, names = PurePosixPath(model), shard_names(model)
+    path = PurePosixPath(model)
+    names = shard_names(model)
     if path.name.startswith("no-ple-"):
         neighbours = [other.name for other in map(PurePosixPath, files) if other.parent == path.parent]
         if table := ngram_table_name(path.name, neighbours):

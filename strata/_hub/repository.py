@@ -13,7 +13,7 @@ from strata._events import Progress
 
 _log = logging.getLogger(__name__)
 
-_TIMEOUT_SECONDS = 30
+_TIMEOUT_SECONDS = 30  # so that a network which drops packets gives an error, and not a hang
 
 
 class Repository:
@@ -132,7 +132,8 @@ class _Meter:
     """Adds up the files of a download."""
 
     def __init__(self, total: int, progress: Callable[[Progress], object]) -> None:
-        self.total, self.progress = total, progress
+        self.total = total
+        self.progress = progress
         self.finished = self.current = 0
         self.callback_error: Exception | None = None
 
@@ -145,7 +146,8 @@ class _Meter:
             raise
 
     def finish_file(self, size: int) -> None:
-        self.finished, self.current = self.finished + size, 0
+        self.finished = self.finished + size
+        self.current = 0
         self.advance(0)
 
     def raise_callback_error(self) -> None:
@@ -159,7 +161,8 @@ class _Meter:
 
         class Bar:
             def __init__(self, total: int | None = None, initial: int = 0, **_: object) -> None:
-                self.total, self.n = total, 0
+                self.total = total
+                self.n = 0
                 self.update(initial)
 
             def update(self, size: int = 1) -> None:

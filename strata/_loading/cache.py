@@ -14,6 +14,8 @@ from strata._support.atomic import claim, remove_abandoned_drafts
 from strata._support.folders import cache_home
 
 _VERSION = 1  # raise it when `convert` starts to write something else for the same checkpoint
+_DIGEST_LENGTH = 16  # hex digits, which are 64 bits: ample for the files of one cache
+_LONGEST_NAME = 64  # characters, so that a folder's name stays within what file systems allow
 _CANNOT_WRITE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR)
 
 Callback = Callable[[Progress], object]
@@ -30,7 +32,7 @@ def hub_folder(repository: str) -> Path:
 
 
 def digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:_DIGEST_LENGTH]
 
 
 def made_once(target: Path, write: Callable[[Path], object]) -> Path:
@@ -49,7 +51,7 @@ def converted(name: str, origin: object, sources: Iterable[Path], write: Callabl
     except OSError as error:
         raise ModelFileError(f"{error.filename}: cannot be read: {error.strerror}") from error
     states = [(path.name, file.st_size, file.st_mtime_ns, file.st_ino) for path, file in files.items()]
-    folder = root() / f"{name[:64]}-{digest(origin)}"
+    folder = root() / f"{name[:_LONGEST_NAME]}-{digest(origin)}"
 
     def replace(path: Path) -> None:
         write(path)

@@ -11,7 +11,10 @@ AMD_TARGETS = (
     *("gfx1030", "gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1151"),
     *("gfx1200", "gfx1201", "gfx942", "gfx950"),
 )
-_NVIDIA, _DISPLAY, _FIRST_TURING = 0x10DE, 0x03, 0x1E00  # in PCI's numbering
+# In PCI's numbering.
+_NVIDIA = 0x10DE
+_DISPLAY = 0x03  # the top byte of a device's class
+_FIRST_TURING = 0x1E00  # the oldest generation that the kernels are built for
 
 
 def amd_gpus() -> list[str]:
@@ -20,8 +23,11 @@ def amd_gpus() -> list[str]:
     for path in sorted(SYSTEM.glob("class/kfd/kfd/topology/nodes/*/properties")):
         with suppress(OSError, ValueError):  # a container cannot read those that it was not given
             words = path.read_text().split()
-            if version := int(words[words.index("gfx_target_version") + 1]):  # a CPU has 0
-                found.append(f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}")
+            version = int(words[words.index("gfx_target_version") + 1])
+            if version:  # a CPU has 0
+                major, rest = divmod(version, 10000)  # two decimal digits each
+                minor, stepping = divmod(rest, 100)
+                found.append(f"gfx{major}{minor:x}{stepping:x}")
     return found
 
 
@@ -30,9 +36,9 @@ def nvidia_gpus() -> list[str]:
     found = []
     for folder in sorted(SYSTEM.glob("bus/pci/devices/*")):
         with suppress(OSError, ValueError):
-            vendor, kind, model = (
-                int((folder / name).read_text(), 16) for name in ("vendor", "class", "device")
-            )
+            vendor = int((folder / "vendor").read_text(), 16)
+            kind = int((folder / "class").read_text(), 16)
+            model = int((folder / "device").read_text(), 16)
             if vendor == _NVIDIA and kind >> 16 == _DISPLAY and model >= _FIRST_TURING:
                 found.append(folder.name)
     return found

@@ -14,6 +14,10 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 _WIDEST_INDENT = 64  # far beyond any template's; the spaces are written by Python, where they cost no fuel
+_BASE_FUEL = 1_000_000  # far more than a real template burns on a short chat
+_FUEL_PER_MESSAGE = 10_000
+_LEAST_SECONDS = 0.5  # for parsing, which burns no fuel
+_FUEL_PER_SECOND = 2e6  # a fraction of the real rate, so that the fuel runs out before the time
 _REWRITES = (
     # A generation block only marks text for training.
     (r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2"),
@@ -64,13 +68,13 @@ def _answer(request: Mapping[str, Any]) -> dict[str, str]:
 
 
 def cpu_seconds(messages: int, characters: int) -> float:
-    """Several times what it takes to burn all the fuel."""
-    return 0.5 + _fuel(messages, characters) / 2e6
+    return _LEAST_SECONDS + _fuel(messages, characters) / _FUEL_PER_SECOND
 
 
 def _fuel(messages: int, characters: int) -> int:
     """A unit buys an instruction or a few bytes of a new string. Some templates copy all so far each turn."""
-    return 1_000_000 + 10_000 * messages + characters * (2 + messages // 10)
+    fuel_per_character = 2 + messages // 10
+    return _BASE_FUEL + _FUEL_PER_MESSAGE * messages + fuel_per_character * characters
 
 
 def _literal(value: Any) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 from strata._model import Model
 from strata.batch import _prompts
@@ -13,17 +14,22 @@ from strata.batch._reading import Reader
 from strata.batch._rows import Outcome, Part, total_cost
 from strata.batch._splitting import split
 
+# Each call in flight holds a thread, so these bound the threads however many questions there are.
+_MOST_QUESTIONS = 64
+_MOST_MERGES = 16
+
 
 class Answerer:
     """Any thread may call `answer`. The questions of all documents in hand decode as one batch."""
 
     def __init__(self, model: Model, survey: Survey) -> None:
         runtime = model._runtime
-        self._survey, self._context = survey, model.context
+        self._survey = survey
+        self._context = model.context
         self._prompts = Prompts(runtime, survey)
         self._calls = Calls(model, survey.options)
         self._reader = Reader(runtime, self._calls, self._prompts.common)
-        self._pool = ThreadPoolExecutor(min(64, runtime.engine.max_outputs), "strata-question")
+        self._pool = ThreadPoolExecutor(min(_MOST_QUESTIONS, runtime.engine.max_outputs), "strata-question")
 
     def stop(self) -> None:
         self._calls.stop()
@@ -61,7 +67,7 @@ class Answerer:
             return {}
         try:
             with self._reader.holding(self._prompts.prefix(material)) as reading:
-                outcomes = list(self._pool.map(self._ask_one, [material] * len(names), names))
+                outcomes = list(self._pool.map(partial(self._ask_one, material), names))
         except ROW_ERRORS as error:
             return dict.fromkeys(names, Outcome(error=str(error)))
         for at, outcome in enumerate(outcomes):  # the first to have used the reading pays for it
@@ -90,7 +96,7 @@ class Answerer:
             used = zip(spans, outcomes, strict=False)
             return replace(merged, parts=[Part(start=a, end=b, answer=each.answer) for (a, b), each in used])
 
-        with ThreadPoolExecutor(min(len(names), 16), "strata-merge") as pool:
+        with ThreadPoolExecutor(min(len(names), _MOST_MERGES), "strata-merge") as pool:
             return dict(zip(names, pool.map(conclude, names), strict=True))
 
     def _merge(self, name: str, outcomes: Sequence[Outcome]) -> Outcome:

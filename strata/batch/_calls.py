@@ -29,7 +29,9 @@ ROW_ERRORS = (BusyError, ContextOverflowError, OutOfMemoryError, SchemaError, Te
 
 class Calls:
     def __init__(self, model: Model, options: ChatOptions) -> None:
-        self._model, self._runtime, self._options = model, model._runtime, options
+        self._model = model
+        self._runtime = model._runtime
+        self._options = options
         self._live: set[Job | Stream] = set()
         self._stopped = False
 
@@ -62,7 +64,8 @@ class Calls:
             self._runtime.run(job)
         assert job.started_at is not None
         assert job.finished_at is not None
-        waited, worked = job.started_at - job.submitted_at, job.finished_at - job.started_at
+        waited = job.started_at - job.submitted_at
+        worked = job.finished_at - job.started_at
         return len(job.prompt) - job.cached, Cost(queue_seconds=waited, prompt_seconds=worked)
 
     def read(self, prefix: Tokens, pin: Pin) -> Cost:
@@ -91,7 +94,8 @@ class Calls:
         with self._stoppable(stream), stream:
             for _ in stream:
                 pass
-        reply, timings = stream.reply, stream.reply.timings
+        reply = stream.reply
+        timings = stream.reply.timings
         cost = Cost(reply.usage, timings.queue_seconds, timings.prompt_seconds, timings.decode_seconds)
         if reply.finish_reason == "length":
             return Outcome(error=self._explain_cut(reply), cut_off=True, cost=cost)

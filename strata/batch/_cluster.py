@@ -1,4 +1,4 @@
-"""`Cluster`: what stands in for a Model when a job runs on Ray."""
+"""`Cluster`: what takes a Model's place when a job runs on Ray."""
 
 import inspect
 import os
@@ -7,6 +7,8 @@ from typing import Any
 
 from strata._model import Model
 from strata._support.arguments import check_number
+
+_MOST_WORKERS = 4096  # beyond any cluster, so a larger number is a mistake
 
 
 class Cluster:
@@ -34,7 +36,7 @@ class Cluster:
         inspect.signature(Model).bind(source, **model_arguments)
         self._source = os.path.abspath(source) if os.path.exists(source) else os.fspath(source)
         self._workers: int | None = (
-            None if workers is None else check_number("workers", workers, int, 1, 4096)
+            None if workers is None else check_number("workers", workers, int, 1, _MOST_WORKERS)
         )
         self._address = address
         self._actor_options = dict(actor_options or {})

@@ -1,6 +1,5 @@
 """A job's documents, as a stream."""
 
-import hashlib
 import os
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
@@ -11,7 +10,7 @@ from strata.batch._documents import Document, Files, Sources, Unreadable
 from strata.batch._extraction import Extractor
 from strata.batch._formats.tables import Record, is_table
 from strata.batch._paths import expand
-from strata.batch._scratch import scratch_table
+from strata.batch._scratch import scratch_key, scratch_table
 
 Item = Document | Unreadable
 
@@ -26,9 +25,14 @@ class Corpus:
         self._sources: Iterable[Any] = [sources] if single else sources  # type: ignore[assignment]
         self._ignored = set(map(os.path.realpath, ignored))
         self._known = isinstance(self._sources, list | tuple | set | frozenset)
-        for source in map(_checked, self._sources if self._known else ()):
-            for name in source._paths if isinstance(source, Files) else ():
-                next(expand(name))
+        if self._known:
+            self._check_paths()
+
+    def _check_paths(self) -> None:
+        for source in map(_checked, self._sources):
+            if isinstance(source, Files):
+                for name in source._paths:
+                    next(expand(name))
 
     def count(self) -> int | None:
         """None if only reading the documents would tell, and they can be read only once."""
@@ -42,14 +46,16 @@ class Corpus:
         with scratch_table("seen (id BLOB, text BLOB, PRIMARY KEY (id, text))") as table:
             for item, origin in self._items(on_file):
                 content = item.text if isinstance(item, Document) else item.error
-                id, text = (hashlib.sha256(_bytes(each)).digest()[:16] for each in (item.id, content))
+                id = scratch_key(item.id)
+                text = scratch_key(content)
                 if table.execute("INSERT OR IGNORE INTO seen VALUES (?, ?)", (id, text)).rowcount:
                     (copies,) = table.execute("SELECT count(*) FROM seen WHERE id = ?", (id,)).fetchone()
                     yield item if copies == 1 else _namesake(item, copies, origin)
 
     def _entries(self) -> Generator[Document | tuple[Path, Extractor], None, None]:
         with ExitStack() as stack:
-            settings, extractor = None, None
+            settings = None
+            extractor = None
             for source in map(_checked, self._sources):
                 if isinstance(source, Document):
                     yield source
@@ -78,7 +84,8 @@ def _count(path: Path, extractor: Extractor) -> int:
 
 
 def _file_items(path: Path, extractor: Extractor) -> Iterator[Item]:
-    origin, number = str(path), 0
+    origin = str(path)
+    number = 0
     for number, record in enumerate(extractor.read(path), 1):
         yield _item(record, f"{origin}:{number}" if is_table(path) else origin, origin)
     if not number:
@@ -91,10 +98,6 @@ def _checked(source: object) -> Document | Files:
     if isinstance(source, str | os.PathLike):
         return Files(source)
     raise TypeError(f"each of documents must be a path, Files or a Document, not {source!r:.60}")
-
-
-def _bytes(text: str) -> bytes:
-    return text.encode(errors="surrogatepass")
 
 
 def _item(record: Record, place: str, origin: str) -> Item:

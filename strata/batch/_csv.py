@@ -10,6 +10,8 @@ from strata._support.atomic import claim
 from strata.batch._rows import Row
 
 _FIELDS = ("document", "question", "answer", "error", "finish_reason", "probabilities", "parts")
+_TELLING_FIELDS = 5  # a header that begins with this many of ours is taken for a job's
+_HEADER_LENGTH = 1000  # more than ours; another file's first line may be of any length
 _COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens")
 _SECONDS = ("prompt_seconds", "decode_seconds")
 # A spreadsheet that expects another delimiter also starts a cell after a semicolon, a tab or a line end.
@@ -22,8 +24,8 @@ def check_replaceable(path: Path) -> None:
     if not path.is_file():  # opening a pipe would wait for its writer
         raise ValueError(f"{path} cannot hold a job's rows, since it is not a regular file")
     with path.open(encoding="utf-8-sig", errors="replace") as file:
-        names = re.findall(r"\w+", file.readline(1000))
-    if names and tuple(names[:5]) != _FIELDS[:5]:
+        names = re.findall(r"\w+", file.readline(_HEADER_LENGTH))
+    if names and tuple(names[:_TELLING_FIELDS]) != _FIELDS[:_TELLING_FIELDS]:
         raise ValueError(f"{path} is not the output of a job, so it is left as it is: write to another file")
 
 

@@ -36,7 +36,10 @@ class Dispatcher:
     ) -> None:
         self._names = list(survey.questions)
         self._fingerprints = Fingerprints(workers.identity, survey)
-        self._workers, self._journal, self._tally, self._on_row = workers, journal, tally, on_row
+        self._workers = workers
+        self._journal = journal
+        self._tally = tally
+        self._on_row = on_row
         self._running: dict[Future[dict[str, Outcome]], _Ticket] = {}
 
     def run(self, items: Iterable[Item]) -> None:

@@ -9,6 +9,9 @@ from typing import TypeAlias
 from strata._support.arguments import check_number
 from strata._support.sizes import parse_bytes
 
+_SHOWN = 60  # characters of a document's text in its repr
+_TIMEOUTS = (0.001, 1e6)  # seconds; a timer takes 0 for no limit, and cannot take infinity
+
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Document:
@@ -23,12 +26,13 @@ class Document:
                 raise TypeError(f"a Document's {name} must be a string, not {type(value).__name__}")
 
     def __repr__(self) -> str:
-        return f"Document({self.id!r}, {self.text[:60] + '...' * (len(self.text) > 60)!r})"
+        shown = self.text if len(self.text) <= _SHOWN else self.text[:_SHOWN] + "..."
+        return f"Document({self.id!r}, {shown!r})"
 
 
 @dataclass(frozen=True, slots=True)
 class Unreadable:
-    """Stands in for a document. `origin` is the file that it should have come from, if any."""
+    """A document that could not be read. `origin` is the file that it should have come from, if any."""
 
     id: str
     error: str
@@ -66,7 +70,7 @@ class Files:
             "text_column": text_column,
             "id_column": id_column,
             "encoding": encoding,
-            "timeout": check_number("timeout", timeout, float, 0.001, 1e6),
+            "timeout": check_number("timeout", timeout, float, *_TIMEOUTS),
             "memory": check_number("memory", parse_bytes("memory", memory, 0), int, 1, float("inf")),
         }
 

@@ -41,9 +41,11 @@ def dry_run(
     if not isinstance(model, Model):
         raise TypeError(f"a dry run needs a Model, not {type(model).__name__}")
     prompts = Prompts(model._runtime, Survey.check(questions, system, overflow, options))
-    room, asking = min(map(prompts.spare, prompts.asking)), prompts.frame + sum(prompts.asking.values())
+    room = min(map(prompts.spare, prompts.asking))
+    asking = prompts.frame + sum(prompts.asking.values())
     count = total = 0
-    too_long, unreadable = {}, {}
+    too_long = {}
+    unreadable = {}
     with closing(Corpus(documents, own_files(out)).read()) as items:
         for item in items:
             count += 1

@@ -13,7 +13,7 @@ _NO_BEARING = ("timeout", "decoder")
 
 
 def _digest(*values: object) -> str:
-    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]  # 128 bits
 
 
 @dataclass(frozen=True, slots=True)

@@ -21,7 +21,8 @@ from strata.batch._questions import AnswerOptions, Overflow, Questions, Survey
 from strata.batch._rows import Row, Summary
 from strata.batch._workers import LocalWorkers, Workers
 
-CONCURRENCY = 2
+CONCURRENCY = 2  # one document is read while another's questions are answered
+_MOST_CONCURRENCY = 64  # each document in hand holds a thread and its state
 
 
 def run(
@@ -54,7 +55,7 @@ def run(
     if on_row is not None and not callable(on_row):
         raise TypeError(f"on_row must be a function, not {type(on_row).__name__}")
     survey = Survey.check(questions, system, overflow, options)
-    concurrency = check_number("concurrency", concurrency, int, 1, 64)
+    concurrency = check_number("concurrency", concurrency, int, 1, _MOST_CONCURRENCY)
     corpus = Corpus(documents, own_files(out))
     with ExitStack() as stack:
         journal = stack.enter_context(_output(Path(out).expanduser()))

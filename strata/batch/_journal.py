@@ -5,7 +5,6 @@ and question the later counts. `tidy` drops the earlier ones, by writing a new f
 """
 
 import codecs
-import hashlib
 import json
 import os
 import sqlite3
@@ -18,7 +17,7 @@ from strata._errors import BusyError
 from strata._support.append_only import AppendOnlyFile
 from strata.batch._fingerprints import VERSION
 from strata.batch._rows import Row
-from strata.batch._scratch import scratch_table
+from strata.batch._scratch import scratch_key, scratch_table
 
 _OPENING = b'{"document": '
 # `rank` is a row's place in this job, or NULL if the job has not come to it.
@@ -26,7 +25,7 @@ _INDEX = "rows (key BLOB PRIMARY KEY, fingerprint TEXT, failed INT, start INT, s
 
 
 def _key(document: str, question: str) -> bytes:
-    return hashlib.sha256(json.dumps([document, question]).encode()).digest()[:16]
+    return scratch_key(json.dumps([document, question]))
 
 
 @contextmanager

@@ -22,7 +22,8 @@ def expand(given: str) -> Iterator[Path]:
             empty = False
             yield path
     if empty:
-        hint = "; a str is a path, so give text as Document(id, text)" * (given.count(" ") > 2)
+        looks_like_prose = given.count(" ") > 2
+        hint = "; a str is a path, so give text as Document(id, text)" if looks_like_prose else ""
         raise FileNotFoundError(f"no files at {given!r:.200}{hint}")
 
 

@@ -18,7 +18,7 @@ class Tally:
         """Draw a bar on standard error from now on. Without a total it has no time left."""
         from tqdm import tqdm
 
-        pace = 0.1 if sys.stderr.isatty() else 10
+        pace = 0.1 if sys.stderr.isatty() else 10  # seconds between updates, which would flood a log file
         self._bar = tqdm(total=total, unit="doc", smoothing=0, mininterval=pace, miniters=0)
 
     def add(self, rows: Sequence[Row], kept: int) -> None:

@@ -14,7 +14,8 @@ from strata._scheduling import shared_length
 from strata.batch._questions import Survey, wording
 
 _LEAST_ROOM = 256  # tokens for the answer, without which a document counts as too long
-_PART_ROOM = 1024
+_PART_ROOM = 1024  # tokens for the answer about a part, where the size of parts is ours to choose
+_LEAST_PART = 16  # tokens of text, with fewer than which a part says nothing
 
 
 def whole(text: str) -> str:
@@ -41,7 +42,8 @@ class Prompts:
     """`material` is what comes before the question: a whole document, a part, or the findings of parts."""
 
     def __init__(self, runtime: Runtime, survey: Survey) -> None:
-        self._runtime, self._survey = runtime, survey
+        self._runtime = runtime
+        self._survey = survey
         self._wordings = {name: wording(question) for name, question in survey.questions.items()}
         self.frame = len(self.prefix(""))
         self.common = shared_length(self._render(whole("a"), ""), self._render(whole("1"), ""))
@@ -50,7 +52,7 @@ class Prompts:
             name: len(self._render("", text)) - self.frame for name, text in self._wordings.items()
         }
         for name, question in survey.questions.items():
-            if self.spare(name) < self.count(part("")) + 16:
+            if self.spare(name) < self.count(part("")) + _LEAST_PART:
                 raise ValueError(
                     f"the question {name!r} leaves no room for a document in a context of {runtime.context}"
                 )
@@ -70,16 +72,17 @@ class Prompts:
 
     def prefix(self, material: str) -> Tokens:
         """The tokens that every question about `material` begins with."""
-        a, b = (self._render(material, question) for question in ("What", "(1"))
+        # Two questions that begin unlike, so that no token which merges with a question's start is kept.
+        a = self._render(material, "What")
+        b = self._render(material, "(1")
         return a[: shared_length(a, b)]
 
     def count(self, material: str) -> int:
         """As the template writes it, unless it is far too long for that to matter."""
-        if (
-            len(material) > self._runtime.context
-            and (tokens := self._length(material)) > 2 * self._runtime.context
-        ):
-            return tokens
+        if len(material) > self._runtime.context:
+            tokens = self._length(material)
+            if tokens > 2 * self._runtime.context:
+                return tokens
         return len(self._render(material, "")) - self._bare
 
     def _length(self, text: str) -> int:
@@ -96,4 +99,6 @@ class Prompts:
 
     def part_size(self) -> int:
         """One size for all questions, so that they share the parts."""
-        return max(self.count(part("")) + 16, min(self.spare(name, _PART_ROOM) for name in self.asking))
+        return max(
+            self.count(part("")) + _LEAST_PART, min(self.spare(name, _PART_ROOM) for name in self.asking)
+        )

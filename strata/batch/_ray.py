@@ -22,14 +22,16 @@ from strata.batch._questions import Survey
 from strata.batch._rows import Outcome
 
 _ATTEMPTS = 3  # a document that keeps killing its worker must not stop the job
-_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.2  # short enough that the job and its progress bar seem to respond at once
 
 
 class Worker:
     """The actor. It opens its Model at the first call, and so again after Ray has restarted it."""
 
     def __init__(self, source: str, arguments: dict[str, Any], survey: Survey) -> None:
-        self._source, self._arguments, self._survey = source, arguments, survey
+        self._source = source
+        self._arguments = arguments
+        self._survey = survey
         self._lock = threading.Lock()
         self._opened: tuple[Identity, Answerer] | None = None
 
@@ -77,7 +79,8 @@ class RayWorkers:
                 thread.start()
                 stack.callback(thread.join)
             stack.callback(self._closed.set)
-            self.identity, self.capacity = self._first.result(), len(actors) * concurrency
+            self.identity = self._first.result()
+            self.capacity = len(actors) * concurrency
             self._cleanup = stack.pop_all()
 
     def close(self) -> None:

@@ -16,7 +16,9 @@ from strata.batch._rows import Cost
 class Reader:
     def __init__(self, runtime: Runtime, calls: Calls, common: int) -> None:
         """All documents begin with the same `common` tokens, whose state is worth keeping."""
-        self._runtime, self._calls, self._common = runtime, calls, common
+        self._runtime = runtime
+        self._calls = calls
+        self._common = common
         self._room = threading.Condition()
         self._held = 0  # bytes
         self._finished: list[Tokens] = []
@@ -44,7 +46,8 @@ class Reader:
     def release(self) -> None:
         """Left to itself, the cache would fill with documents that no one will ask about again."""
         with self._room:
-            finished, self._finished = self._finished, []
+            finished = self._finished
+            self._finished = []
         with suppress(ClosedError):
             for prefix in finished:
                 retire = partial(PrefixCache.retire, prefix=prefix, common=self._common)

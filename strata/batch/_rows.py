@@ -68,7 +68,8 @@ class Cost:
         )
 
     def timings(self) -> Timings:
-        read, written = self.usage.prompt_tokens - self.usage.cached_tokens, self.usage.completion_tokens
+        read = self.usage.prompt_tokens - self.usage.cached_tokens
+        written = self.usage.completion_tokens
         return Timings(
             self.queue_seconds,
             self.prompt_seconds,
@@ -89,13 +90,18 @@ class Outcome:
     parts: list[Part] | None = None
     cost: Cost = field(default_factory=Cost)
 
+    def _finish_reason(self) -> Literal["stop", "length", "error"]:
+        if self.error is None:
+            return "stop"
+        return "length" if self.cut_off else "error"
+
     def row(self, document: str, question: str, fingerprint: str) -> Row:
         return Row(
             document=document,
             question=question,
             answer=self.answer,
             error=self.error,
-            finish_reason="stop" if self.error is None else "length" if self.cut_off else "error",
+            finish_reason=self._finish_reason(),
             probabilities=self.probabilities,
             parts=self.parts,
             usage=asdict(self.cost.usage),

@@ -1,8 +1,15 @@
 """Bookkeeping that grows with the number of documents, kept on disk so that memory does not."""
 
+import hashlib
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+
+_KEY_BYTES = 16  # short, and still no two of a job's keys will collide
+
+
+def scratch_key(text: str) -> bytes:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).digest()[:_KEY_BYTES]
 
 
 @contextmanager

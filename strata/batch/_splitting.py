@@ -18,14 +18,15 @@ def split(text: str, size: int, count: Callable[[str], int]) -> Iterator[tuple[i
 
 
 def _first_part(text: str, start: int, size: int, count: Callable[[str], int]) -> int:
-    reach = 4 * size
+    reach = 4 * size  # a first guess, at four characters to a token
     while count(piece := text[start : start + reach]) <= size:
         if start + reach >= len(text):
             return len(piece)
         reach *= 2
     indent = len(piece) - len(piece.lstrip())
     for pattern in _ENDS:
-        ends = [found.end() for found in pattern.finditer(piece, indent * (pattern is not _ENDS[-1]))]
+        skipped = 0 if pattern is _ENDS[-1] else indent  # a part of only spaces is the last resort
+        ends = [found.end() for found in pattern.finditer(piece, skipped)]
         if fitting := bisect.bisect_right(ends, size, key=lambda end: count(piece[:end])):
             return ends[fitting - 1]
     return 1

@@ -23,7 +23,8 @@ class Workers(Protocol):
 
 class LocalWorkers:
     def __init__(self, model: Model, survey: Survey, concurrency: int) -> None:
-        self.identity, self.capacity = Identity.of(model), concurrency
+        self.identity = Identity.of(model)
+        self.capacity = concurrency
         self._answerer = Answerer(model, survey)
         self._pool = ThreadPoolExecutor(concurrency, "strata-document")
 

@@ -19,7 +19,8 @@ class DraftModel:
         self._pin = Pin()
 
     def propose(self, tokens: Sequence[int], limit: int, /) -> list[int]:
-        runtime, earlier = self._runtime, self._pin.keys
+        runtime = self._runtime
+        earlier = self._pin.keys
         prompt = runtime.check_ids(tokens, room=1)
         sampler = runtime.engine.sampler(
             max_tokens=min(limit, runtime.context - len(prompt)), **self._sampling

@@ -38,7 +38,8 @@ class Drafting:
     def sampler_arguments(self, sampling: Mapping[str, float]) -> dict[str, Any]:
         if self._decoder is None:
             return {}
-        drafter, count = self._decoder._drafter, {"draft_count": self._decoder._drafts or 0}
+        drafter = self._decoder._drafter
+        count = {"draft_count": self._decoder._drafts or 0}
         if isinstance(drafter, str):
             return {"head": drafter != "lookup", "lookup": drafter != "mtp", **count}
         if not isinstance(drafter, Drafter):
@@ -47,14 +48,20 @@ class Drafting:
 
     def record(self, tokens: Sequence[Token]) -> DraftStats:
         """Count the drafts of a finished reply, whose first token came from its prompt."""
-        windows = drafted = accepted = unfinished = 0
+        batches = drafted = accepted = 0
+        pending = 0  # accepted drafts of a verification batch whose last token has not come yet
         for token in tokens[1:]:
             accepted += token.accepted
-            unfinished = unfinished + 1 if token.accepted and not token.drafted else 0
-            windows += not unfinished
             drafted += token.drafted
-        # A stop string can end the reply in the middle of a verification batch.
-        stats = DraftStats(windows + bool(unfinished), drafted + unfinished, accepted, len(tokens[1:]))
+            if token.accepted and not token.drafted:
+                pending += 1
+            else:
+                pending = 0
+                batches += 1
+        if pending:  # a stop string ended the reply in the middle of a verification batch
+            batches += 1
+            drafted += pending
+        stats = DraftStats(batches, drafted, accepted, len(tokens[1:]))
         if self._decoder:
             self._decoder._record(stats)
         return stats

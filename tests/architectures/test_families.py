@@ -68,7 +68,7 @@ def prompt_logits(engine, name):
 
 
 def decode_logits(engine, name):
-    """In windows, which saves steps and changes no decode row."""
+    """In verification batches, which saves steps and changes no decode row."""
     sequence, ids = engine.sequence(), seeded.prompt(name)
     return np.vstack([kl.feed(engine, sequence, ids[t : t + 8], decode=True) for t in range(0, len(ids), 8)])
 

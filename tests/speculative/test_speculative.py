@@ -19,7 +19,7 @@ VOCABULARY = 4096
 
 
 class Oracle:
-    """Knows whole texts, and is wrong at the rows of a window that `wrong(position, row)` picks."""
+    """Knows whole texts, and is wrong at the drafted rows that `wrong(position, row)` picks."""
 
     def __init__(self, *texts, wrong=lambda position, row: False):
         self.texts, self.wrong = texts, wrong
@@ -92,7 +92,7 @@ def test_a_rejection_at_every_row(model, plain, options, rejected):
 
 
 def converse(model, path, decoder):
-    """Turns that start from the state which windows leave: next, forked, rewound and saved."""
+    """Turns that start from the state which drafts leave: next, forked, rewound and saved."""
     session = model.session(system=prose(model, 90), decoder=decoder, think=False, logprobs=2, **SEEDED)
     replies = [session.chat("Write a loop", max_tokens=13)]
     fork = session.fork()
@@ -144,7 +144,7 @@ def test_sequences_with_different_drafters_share_their_steps(opened):
             wait_until(lambda: (stats := model.stats).running + stats.queued == len(decoders))
         replies = [future.result(PATIENCE) for future in futures]
     assert [reply.tokens for reply in replies] == expected
-    assert max(probe.steps) >= 11  # the head's two windows, and a row of each other request
+    assert max(probe.steps) >= 11  # the head's two verification batches, and a row of each other request
     assert shared.stats.accepted == sum(reply.usage.accepted_tokens for reply in replies[:2]) > 0
 
 
@@ -168,7 +168,7 @@ def test_penalties_filters_and_constraints_apply_to_every_row(model, options):
 
 
 @pytest.mark.parametrize("length", range(9, 18))
-def test_max_tokens_or_a_stop_string_ends_a_window_at_any_row(model, plain, length):
+def test_max_tokens_or_a_stop_string_ends_a_verification_batch_at_any_row(model, plain, length):
     whole = plain(**SEEDED)
     stop = model.detokenize(whole.tokens[length - 3 : length])
     for options in (SEEDED | {"max_tokens": length}, SEEDED | {"stop": stop}):
@@ -177,7 +177,7 @@ def test_max_tokens_or_a_stop_string_ends_a_window_at_any_row(model, plain, leng
         assert reply.usage.accepted_tokens <= reply.usage.drafted_tokens
 
 
-def test_an_end_token_ends_a_window(model):
+def test_an_end_token_ends_a_verification_batch(model):
     options = {"regex": "one two three", "temperature": 0}
     expected = model.generate(PROMPT, decoder=None, **options)
     beyond = SpeculativeDecoder(Oracle(PROMPT + expected.tokens + [5] * 7), drafts=7)
@@ -186,7 +186,7 @@ def test_an_end_token_ends_a_window(model):
 
 
 @pytest.mark.parametrize("room", [2, 5, 13])
-def test_the_contexts_end_inside_a_window(opened, room):
+def test_the_contexts_end_inside_a_verification_batch(opened, room):
     with opened(context=len(PROMPT) + room) as model:
         expected = model.generate(PROMPT, decoder=None, temperature=0)
         assert (len(expected.tokens), expected.finish_reason) == (room, "length")

@@ -44,11 +44,11 @@ def test_after_fork_every_use_raises_and_the_parent_goes_on(program):
     source = """
         warnings.simplefilter("ignore", DeprecationWarning)  # Python's own, about threads and fork
         model = strata.Model(PATH, threads=2)
-        on_a_card = len(model.plan.ops) > 1  # whose driver holds a lock at one fork in eight, unless we wait
+        on_a_gpu = len(model.plan.ops) > 1  # whose driver holds a lock at one fork in eight, unless we wait
         session = model.session(temperature=0, max_tokens=4)
         expected = session.fork().chat("Hi").tokens
         keep_busy(model)
-        for turn in range(40 if on_a_card else 8):
+        for turn in range(40 if on_a_gpu else 8):
             stream = model.stream("def", **ENDLESS).__enter__()
             if not (child := os.fork()):
                 signal.alarm(30)

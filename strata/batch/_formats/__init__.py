@@ -15,7 +15,7 @@ _OLD_OFFICE = b"\xd0\xcf\x11\xe0"
 def file_text(path: Path, encoding: str | None) -> str:
     """The text of a file that holds one document. Its first bytes count for more than its name."""
     with path.open("rb") as file:
-        head = file.read(1024)
+        head = file.read(1024)  # HTML must declare its encoding within this many
     suffix = path.suffix.lower()
     if not head:
         return ""

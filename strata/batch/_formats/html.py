@@ -20,7 +20,9 @@ class _Reader(HTMLParser):
         super().__init__()
         self.pieces: list[str] = []
         self._unseen = self._verbatim = self._cells = 0
-        self._breaks, self._gap = 0, ""  # what is owed before the next text
+        # What is owed before the next text.
+        self._breaks = 0
+        self._gap = ""
 
     def _mark(self, tag: str, step: int) -> None:
         if _UNSEEN.fullmatch(tag):
@@ -61,7 +63,8 @@ class _Reader(HTMLParser):
 
     def _write(self, text: str) -> None:
         self.pieces += ["\n" * self._breaks or self._gap, text]
-        self._breaks, self._gap = 0, ""
+        self._breaks = 0
+        self._gap = ""
 
 
 def html_text(path: Path, head: bytes, encoding: str | None) -> str:

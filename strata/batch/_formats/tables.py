@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, TextIO
 
 from strata.batch._formats.text import FormatError, open_text
 
-_CSV, _JSONL = (".csv", ".tsv"), (".jsonl", ".ndjson")
+_CSV = (".csv", ".tsv")
+_JSONL = (".jsonl", ".ndjson")
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _HEADER_WITHIN = 50  # lines
@@ -29,7 +30,8 @@ class Columns:
     id: str | None  # None: the column "id", if there is one
 
     def locate(self, names: Sequence[str]) -> tuple[int, int | None]:
-        text, id = _find(names, self.text), _find(names, self.id or "id")
+        text = _find(names, self.text)
+        id = _find(names, self.id or "id")
         if text is None:
             raise _missing(self.text, names, "text")
         if id is None and self.id is not None:

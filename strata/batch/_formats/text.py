@@ -9,7 +9,8 @@ import re
 from pathlib import Path
 from typing import TextIO
 
-_SAMPLE_BYTES = 1 << 20
+_HEAD_BYTES = 4096  # enough to tell text from other data
+_SAMPLE_BYTES = 1 << 20  # enough to settle the encoding, without reading a huge file into memory
 _BOMS = {
     codecs.BOM_UTF32_LE: "utf-32",  # it begins like UTF-16's
     codecs.BOM_UTF32_BE: "utf-32",
@@ -28,17 +29,19 @@ class FormatError(Exception):
 def open_text(path: Path, encoding: str | None, declared: str | None = None) -> TextIO:
     """With every line end as a newline. A BOM overrules `encoding`; `declared` serves if it is not UTF-8."""
     with path.open("rb") as file:
-        head = file.read(4096)
+        head = file.read(_HEAD_BYTES)
     marked = next((name for bom, name in _BOMS.items() if head.startswith(bom)), None)
     return path.open(encoding=marked or encoding or _wide(head) or _narrow(_sample(path), declared))
 
 
 def _wide(head: bytes) -> str | None:
     """UTF-16 without a BOM has zeros on one side of its pairs of bytes."""
-    even, odd = head[::2].count(0), head[1::2].count(0)
+    even = head[::2].count(0)
+    odd = head[1::2].count(0)
+    # Text has far more on one side than on the other, and more than the odd stray zero.
     if max(even, odd) > max(4 * min(even, odd), len(head) // 16):
         return "utf-16-be" if even > odd else "utf-16-le"
-    if len(_CONTROLS.findall(head)) > max(1, len(head) // 64):
+    if len(_CONTROLS.findall(head)) > max(1, len(head) // 64):  # random bytes have five times as many
         raise FormatError(f"it is not text, HTML, DOCX or PDF; if it is text, {_ADVICE}")
     return None
 
@@ -67,10 +70,12 @@ def _narrow(sample: bytes, declared: str | None) -> str:
         return declared
     patched = sample.decode(errors="replace")
     broken = patched.count("\ufffd")
-    if len(patched) - len(patched.encode("ascii", "ignore")) > 3 * broken:
+    not_ascii = len(patched) - len(patched.encode("ascii", "ignore"))
+    if not_ascii > 3 * broken:  # other encodings rarely form valid UTF-8 by chance
         near = patched[max(0, patched.index("\ufffd") - 20) :][:40]
         raise FormatError(f"it is mostly UTF-8, but not near {near!r}: repair that, or {_ADVICE}")
-    chinese, western = _decoded(sample, "gb18030"), _decoded(sample, "cp1252")
+    chinese = _decoded(sample, "gb18030")
+    western = _decoded(sample, "cp1252")
     if chinese is None and western is None:
         raise FormatError(f"it is not UTF-8, UTF-16, GB18030 or Windows-1252: {_ADVICE}")
     if chinese is None or western is None:
