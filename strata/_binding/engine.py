@@ -1,5 +1,6 @@
 """The handles of strata.h as Python objects."""
 
+import hashlib
 import os
 import threading
 from collections.abc import Sequence as SequenceOf
@@ -10,13 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata._binding.compiling import CompiledProgram
-from strata._binding.native import call, ffi, lib, new
+from strata._binding.native import DIRECTORY, call, ffi, lib, new
 from strata._binding.program import Program
 from strata._binding.sampler import Sampler
 from strata._errors import BackendError, ClosedError
 
 Tokens: TypeAlias = NDArray[np.int32]
 PAGE_TOKENS: int = lib.STRATA_PAGE_TOKENS
+VERIFICATION_ROWS: int = lib.STRATA_WINDOW_ROWS
 
 
 class Machine(NamedTuple):
@@ -127,6 +129,7 @@ class Work:
     decode: bool = False
     tentative: bool = False
     draft: bool = False  # run the draft head instead, and leave the sequence as it was
+    interleaved: bool = False  # decode in steps of its own, between the layers of the other works
     snapshot_rows: SequenceOf[int] = ()
     upcoming: Tokens | None = None  # those of the next step, for the disk to get ready
     snapshots: list[Sequence] = field(default_factory=list)  # is filled, one for each of `snapshot_rows`
@@ -134,6 +137,15 @@ class Work:
     @property
     def rows(self) -> int:
         return 1 if self.tokens is None else len(self.tokens)
+
+
+def _arithmetic(cpu: str, devices: SequenceOf[Device]) -> str:
+    """Names all that the bits of a repeatable engine's state depend on, besides the model."""
+    builds = sorted(
+        (path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in DIRECTORY.glob("lib*")
+    )
+    names = [(device.describe().name, device.options, device.first_op) for device in devices]
+    return hashlib.sha256(repr((builds, cpu, names)).encode()).hexdigest()[:12]
 
 
 class Engine:
@@ -155,7 +167,11 @@ class Engine:
         expert_ram: int = 0,
         expert_scores: SequenceOf[float] = (),
     ) -> None:
-        self.max_rows, self.max_outputs, self.state_limit = max_rows, max_outputs, state_limit
+        self.max_rows = max_rows
+        self.max_outputs = max_outputs
+        self.state_limit = state_limit
+        self.repeatable = repeatable
+        self.interleaves = False
         self.lock = threading.RLock()  # re-entrant, because a Sequence may be collected at any point
         self.has_draft_head = program.draft_begin is not None
         self._process = os.getpid()
@@ -197,6 +213,7 @@ class Engine:
         self.page_bytes: int = info.page_bytes
         self.recurrent_bytes: int = info.recurrent_bytes
         self.cpu: str = ffi.string(info.cpu).decode()
+        self.arithmetic = _arithmetic(self.cpu, devices) if repeatable else None
         places = ffi.new("uint32_t[]", len(program.instructions))
         call(lib.strata_engine_placement, self._handle, places, len(places))
         self.places: list[int] = list(places)  # of each op: 0 on the CPU, or 1 + its index in `devices`
@@ -259,6 +276,10 @@ class Engine:
     def bytes_for(self, tokens: int) -> int:
         """The state of a sequence of this length while it takes a step."""
         return -(-tokens // PAGE_TOKENS) * self.page_bytes + 2 * self.recurrent_bytes
+
+    def rows_that_fit(self, unread: int) -> int:
+        """The most rows of a step, while this many tokens are still to get their state."""
+        return self.max_rows
 
     def make_sequence(self, function: Any, *arguments: Any) -> Sequence:
         handle = ffi.new("strata_sequence**")

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from strata._binding.engine import Engine, Sequence, Tokens
 from strata._errors import BackendError, OutOfMemoryError, SessionFileError
-from strata._scheduling.prefixes import shared_length
+from strata._scheduling.entries import shared_length
 from strata._support.atomic import remove_abandoned_drafts
 from strata._support.checked_file import read_file, write_file
 
@@ -25,7 +26,7 @@ class DiskArchive:
     def __init__(self, root: Path, limit: int, owner: str, engine: Engine) -> None:
         self._root, self._limit, self._engine = root / "prefixes", limit, engine
         self._folder = self._root / f"{owner}-{engine.page_bytes}-{engine.recurrent_bytes}"
-        self._folder.mkdir(parents=True, exist_ok=True)
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         remove_abandoned_drafts(self._root)
         self._index: dict[Path, tuple[Tokens, int]] = {}  # each file's tokens, and the fewest that it serves
         for path in self._folder.glob("*.prefix"):
@@ -46,7 +47,7 @@ class DiskArchive:
                 sequence = self._engine.restore(np.empty(0, np.uint8) if state is None else state)
                 if sequence.floor <= shared_length(sequence.tokens(), prompt):
                     with suppress(OSError):
-                        path.touch()
+                        os.utime(path)
                     return sequence
             except OutOfMemoryError:
                 return None

@@ -23,7 +23,7 @@ class Job:
     pin: Pin | None = None
     deadline: float = float("inf")
 
-    # The worker writes these, and then rings `changed`.
+    # The worker writes these, and then notifies `changed`.
     cached: int = 0
     read: int = 0
     error: BaseException | None = None
@@ -42,9 +42,21 @@ class Job:
     leader: "Job | None" = None  # a job that was running first, and begins with the same `shared` tokens
     shared: int = 0
     follows: bool = False  # whether it lets the leader read those tokens for it
+    suspect: bool = False  # it was part of a step that failed, and takes the next one alone
 
     def __post_init__(self) -> None:
         self.unread = self.prompt
+
+    def release(self) -> None:
+        """Let go of all state."""
+        self.sequence = self.pin = self.leader = None
+        self.snapshots = []
+
+    @property
+    def is_over(self) -> bool:
+        if self.cancelled:
+            return True
+        return self.sampler.ended if self.sampler else self.sequence is not None and not len(self.unread)
 
     @property
     def paused(self) -> bool:
@@ -61,10 +73,10 @@ class Job:
         """How many of the prompt's last rows it needs the logits of."""
         return len(self.logits) if self.logits is not None else int(self.sampler is not None)
 
-    @property
-    def reusable(self) -> Tokens:
+    def reusable(self, prompt_only: bool) -> Tokens:
         """`unread` without the last rows, which must be computed since no cache holds logits."""
-        return self.unread[: len(self.unread) - self.outputs]
+        tokens = self.unread[: len(self.unread) - self.outputs]
+        return tokens[: len(self.prompt)] if prompt_only else tokens
 
     @property
     def behind_leader(self) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata._binding.native import lib
+from strata._scheduling import Job, shared_length
 from strata.backends import Backend, Kernel, Op, Step
 from strata.testing._blank import END, VOCABULARY, spell
 
@@ -38,7 +39,7 @@ class Player(Backend):
 
     def __init__(self, reply_to: Callable[[list[int]], list[int]]) -> None:
         self._reply_to = reply_to
-        self.is_request: Callable[[NDArray[np.int32]], bool] = lambda tokens: True  # or just a chunk of one
+        self.running: Callable[[], list[Job]] = list
         self._plays: list[_Play] = []  # the newest first
         self._next: list[int] = []
 
@@ -56,12 +57,19 @@ class Player(Backend):
                 self._next += map(self._find(prefixes[0]).after, prefixes)
                 continue
             for prompt in prefixes:
-                if not self.is_request(prompt):
+                if not self._is_request(prompt):
                     self._next.append(END)
                     continue
                 whole = np.array([*prompt, *self._reply_to(prompt.tolist())], np.int32)
                 self._plays.insert(0, _Play(whole, served=len(prompt)))
                 self._next.append(self._plays[0].after(prompt))
+
+    def _is_request(self, tokens: NDArray[np.int32]) -> bool:
+        """Whether a request uses the logits after `tokens`. A chunk's are computed only as a check."""
+        return any(
+            shared_length(job.prompt, tokens) == len(tokens) > len(job.prompt) - job.outputs
+            for job in self.running()
+        )
 
     def _find(self, tokens: NDArray[np.int32]) -> _Play:
         if plays := [play for play in self._plays if play.continues(tokens)]:

@@ -47,7 +47,7 @@ class ScriptedModel(Model):
         path = Path(folder, "scripted.gguf")
         write_blank_model(path, check_number("context", context, int, 1, 1 << 24))
         super().__init__(path, device=player, threads=1)
-        player.is_request = self._runtime.scheduler.wants_logits
+        player.running = self._runtime.scheduler.running
 
     def close(self) -> None:
         super().close()

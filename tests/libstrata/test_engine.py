@@ -288,7 +288,7 @@ INVALID = {
     "overlaps the output": lambda p, x: p.gather(p.add(x, into=x)),
     "holds nothing yet": lambda p, x: (p.gather(x), p.silu(x)),
     "no whole blocks": lambda p, x: p.project(p.gather(x), replace(ones(4, 8), format=FORMATS["Q8_0"])),
-    "past the end of its file": lambda p, x: p.project(p.gather(x), in_file("kl.py", 1 << 20)),
+    "past the end of its file": lambda p, x: p.project(p.gather(x), in_file("test_engine.py", 1 << 20)),
     "cannot map .*absent": lambda p, x: p.project(p.gather(x), in_file("absent")),
     "size <= table_rows": lambda p, x: p.gather(p.ngram_embed(ones(4, 8), [1, 3], [2], [3], boundary=0)),
 }

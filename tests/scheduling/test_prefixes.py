@@ -115,6 +115,22 @@ def test_a_pin_outlasts_longer_requests(mini_path, how):
         assert fresh(session.chat("Other")) < TURN
 
 
+def test_only_memory_limits_how_many_sessions_keep_their_state(mini_path):
+    with strata.Model(mini_path, threads=1, mtp=None, context=256) as model:
+        sessions = [model.session(system=f"You are number {i}.", max_tokens=1) for i in range(300)]
+        prompts = [session.chat("One").usage.prompt_tokens for session in sessions]
+        reused = [session.chat("Two").usage.cached_tokens for session in sessions]
+    assert all(cached > prompt - 10 for cached, prompt in zip(reused, prompts, strict=True))
+
+
+def test_a_prefix_outlasts_the_questions_that_start_from_it(mini_path):
+    with strata.Model(mini_path, threads=1, ram="40MiB", context=1024) as model:
+        prefix = model.tokenize(prose(model, 500))
+        model.generate([*prefix, 5], max_tokens=1)
+        for first in range(300, 330):
+            assert fresh(model.generate([*prefix, *range(first, first + 70)], max_tokens=1)) == 70
+
+
 def test_closed_sessions_give_their_memory_back(mini_path):
     with strata.Model(mini_path, device="cpu", threads=1, ram="60MiB") as model:
         sessions = [model.session(system=prose(model, 20, seed), **BRIEF) for seed in range(10)]

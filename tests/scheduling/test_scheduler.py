@@ -4,6 +4,7 @@ import threading
 import time
 import weakref
 from dataclasses import fields
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,8 +13,7 @@ from helpers.scripted import PATIENCE, wait_until
 import strata
 from strata._binding.engine import Work
 from strata._binding.native import AbortedError
-from strata._scheduling import Job, PrefixCache, Scheduler
-from strata._scheduling.scheduler import MOST_WAITING
+from strata._scheduling import Job, PrefixCache, Scheduler, stepping
 
 
 def next_token(tokens):
@@ -63,6 +63,8 @@ class FakeEngine:
     """A token takes a byte. Steps wait for `go`, and fail past `memory`, unknown to the scheduler."""
 
     max_rows, max_outputs, recurrent_bytes, vocabulary = 64, 8, 0, 1000
+    repeatable = interleaves = False
+    poison = None  # a token that fails its step
 
     def __init__(self):
         self.state_limit = self.memory = 10**6
@@ -79,6 +81,12 @@ class FakeEngine:
     def bytes_for(self, tokens):
         return tokens
 
+    def rows_that_fit(self, unread):
+        return self.max_rows
+
+    def spend(self, decode_rows, prompt_rows):
+        pass
+
     def sequence(self):
         return FakeSequence(self, [])
 
@@ -91,7 +99,10 @@ class FakeEngine:
         rows, decoding = sum(work.rows for work in works), sum(work.decode for work in works)
         if self.state_bytes + rows > self.memory:
             raise strata.OutOfMemoryError("full")
+        if any(work.tokens is not None and self.poison in work.tokens for work in works):
+            raise strata.BackendError("not a number")
         self.steps.append((decoding, rows - decoding))
+        self.spend(*self.steps[-1])
         for work in works:
             work.sequence.ids += [work.sampler.last] if work.tokens is None else work.tokens.tolist()
             if work.sampler:
@@ -213,13 +224,71 @@ def test_followers_outlive_a_cancelled_leader(engine, scheduler):
     assert all(each.sampler.picked == alone(each) for each in followers)
 
 
-def test_the_queue_is_bounded(engine, scheduler):
-    hold(engine, scheduler)
-    for i in range(MOST_WAITING):
-        scheduler.submit(job(i))
-    with pytest.raises(strata.BusyError, match="queued"):
-        scheduler.submit(job(0))
-    assert scheduler.stats().queued == MOST_WAITING
+def test_any_number_of_jobs_may_wait(engine, scheduler):
+    jobs = [job(i, tokens=2) for i in range(1000)]
+    run(engine, scheduler, *jobs)
+    assert all(each.sampler.picked == alone(each) for each in jobs)
+
+
+def test_a_job_that_fails_a_step_fails_alone(engine, scheduler):
+    engine.poison = 300
+    streams, bad = [job(10 * i) for i in range(4)], job(100, length=300)
+    run(engine, scheduler, *streams, bad)
+    assert isinstance(bad.error, strata.BackendError)
+    assert all(each.sampler.picked == alone(each) for each in streams)
+
+
+@pytest.fixture
+def clock(engine, monkeypatch):
+    """Steps take `cost(prompt rows)` on a clock of their own. `pauses` are those beside a stream."""
+    clock = SimpleNamespace(now=0.0, pauses=[], monotonic=lambda: clock.now)
+
+    def spend(decode_rows, prompt_rows):
+        seconds = clock.cost(prompt_rows) if prompt_rows else 0
+        clock.now += seconds
+        clock.pauses += [seconds] * bool(decode_rows and prompt_rows)
+
+    engine.spend, engine.max_rows = spend, 8192
+    monkeypatch.setattr(stepping, "time", clock)
+    return clock
+
+
+def read_beside_a_stream(engine, scheduler, clock):
+    """The seconds that a second prompt of 4,096 takes, once the first has shown what steps cost."""
+    engine.go.set()
+    scheduler.submit(stream := job(0, tokens=10**9))
+    wait_until(lambda: stream.sampler.picked)
+    for first in (10_000, 20_000):
+        started, clock.pauses[:] = clock.now, []
+        scheduler.submit(prompt := job(first, length=4096, tokens=1))
+        wait_until(lambda prompt=prompt: prompt.finished)
+    return clock.now - started
+
+
+def test_steps_with_a_fixed_cost_stay_long_beside_a_stream(engine, scheduler, clock):
+    clock.cost = lambda rows: 0.65 * (1 - 0.98**rows) + rows / 20_000  # a pass over the experts in use
+    assert clock.cost(4096) / read_beside_a_stream(engine, scheduler, clock) > 0.9
+
+
+@pytest.mark.parametrize("rate", [300, 10_000])
+def test_steps_without_one_are_cut_to_a_short_pause(engine, scheduler, clock, rate):
+    clock.cost = lambda rows: 0.01 + rows / rate
+    assert clock.cost(4096) / read_beside_a_stream(engine, scheduler, clock) > 0.9
+    assert max(clock.pauses) <= 0.25
+
+
+def test_an_engine_that_interleaves_reads_waiting_prompts_in_one_step(engine, scheduler):
+    engine.interleaves, engine.max_rows, flags = True, 4096, []
+    step = engine.step
+    engine.step = lambda works: flags.append([work.interleaved for work in works]) or step(works)
+    engine.go.set()
+    scheduler.submit(stream := job(0, tokens=10**9))
+    wait_until(lambda: stream.sampler.picked)
+    prompts = [job(10_000 * i, length=1000, tokens=1) for i in (1, 2, 3)]
+    scheduler.call(lambda _: scheduler._arrivals.extend(prompts))
+    wait_until(lambda: all(each.finished for each in prompts))
+    assert (1, 3000) in engine.steps
+    assert [True, False, False, False] in flags
 
 
 def test_jobs_that_do_not_fit_together_queue(engine, scheduler):

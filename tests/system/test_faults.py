@@ -7,7 +7,7 @@ import shutil
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -19,7 +19,10 @@ from helpers.native import run, tool
 from helpers.scripted import PATIENCE, Probe, prose, settle, wait_until
 
 import strata
+from strata._gguf import open_pack
 from strata._scheduling import scheduler
+from strata._scheduling.archive import PREFIX
+from strata._support.checked_file import read_file, write_file
 from strata.quant import convert
 
 OPTIONS = {"temperature": 0, "max_tokens": 6, "presence_penalty": 0.1}
@@ -127,15 +130,31 @@ def test_a_nan_or_a_failure_at_any_stage_leaves_no_bad_state(mini_path, kind, er
     assert failed >= 4
 
 
+def test_a_nan_in_one_prompt_spares_the_requests_beside_it(mini_path, tmp_path):
+    path = Path(shutil.copy(mini_path, tmp_path / "model.gguf"))
+    table = open_pack(path).tensors["token_embd.weight"]
+    with path.open("r+b") as file:
+        file.seek(table.offset + 3000 * table.format.nbytes(table.shape[-1]))
+        file.write(np.float16("nan").tobytes())  # the scale of the row's first block
+    options = {"max_tokens": 60, "temperature": 0, "logit_bias": {3000: -np.inf}}
+    with strata.Model(path, threads=1) as model, ExitStack() as stack:
+        prompts = [[{"role": "user", "content": f"Count to {i}."}] for i in range(4)]
+        expected = [model.chat(prompt, **options).tokens for prompt in prompts]
+        streams = [stack.enter_context(model.stream(prompt, **options)) for prompt in prompts]
+        with pytest.raises(strata.BackendError, match="not a finite number"):
+            model.generate([5, 3000, 6], max_tokens=1)
+        assert [list(stream)[-1].reply.tokens for stream in streams] == expected
+
+
 def test_bad_state_from_disk_fails_one_request_and_is_then_forgotten(mini_path, tmp_path):
     with strata.Model(mini_path, threads=1, cache_dir=tmp_path) as model:
         text = prose(model, 200)
         expected = ask(model, text).tokens
     for path in tmp_path.rglob("*.prefix"):
-        description, state = strata._support.checked_file.read_file(path, strata._support.checked_file.PREFIX)
+        description, state = read_file(path, PREFIX)
         state = state.copy()
         state[24 + 4 * len(description["tokens"]) :] = 0xFF
-        strata._support.checked_file.write_file(path, strata._support.checked_file.PREFIX, description, state)
+        write_file(path, PREFIX, description, state)
     with strata.Model(mini_path, threads=1, cache_dir=tmp_path) as model:
         with pytest.raises(strata.BackendError, match="not a finite number"):
             ask(model, text)
