@@ -40,7 +40,7 @@ function(strata_library name)
   install(TARGETS ${name} LIBRARY DESTINATION ${package})
 endfunction()
 
-file(GLOB engine_sources CONFIGURE_DEPENDS engine/*.cpp offload/*.cpp)
+file(GLOB engine_sources CONFIGURE_DEPENDS engine/*.cpp offload/*.cpp program/*.cpp base/*.cpp)
 strata_library(strata ${engine_sources} quant/encode.cpp)
 target_link_libraries(strata PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 

@@ -83,7 +83,8 @@ static strata_status launch(void* self, void* handle, const strata_batch* batch,
     }
     if (!missed) continue;
     strata_mailbox* mailbox = op->offload->mailbox;
-    mailbox->op = op->offload->op, ++mailbox->posted;
+    mailbox->op = op->offload->op;
+    ++mailbox->posted;
     const strata_status status = batch->serve_mailbox(batch, error);
     if (status != STRATA_OK) return status;
     for (uint32_t row = 0; row < rows; ++row) {
@@ -101,7 +102,10 @@ static int32_t supports(void* self, const strata_op* op) {
 }
 
 static strata_status prepare(void* self, const strata_op* ops, uint32_t count, void** run, strata_error* e) {
-  if (!(*run = malloc(sizeof(Run)))) return strcpy(e->message, "no room for a run"), STRATA_OUT_OF_MEMORY;
+  if (!(*run = malloc(sizeof(Run)))) {
+    strcpy(e->message, "no room for a run");
+    return STRATA_OUT_OF_MEMORY;
+  }
   *(Run*)*run = (Run){ops, count};
   return STRATA_OK;
 }
@@ -146,12 +150,26 @@ static strata_status await(void* self, uint64_t event, uint32_t timeout_us, int3
 
 strata_status strata_backend_open(const strata_host* host, strata_backend* table, strata_error* error) {
   Toy* toy = calloc(1, sizeof *toy);
-  if (!toy) return strcpy(error->message, "no room for the toy"), STRATA_OUT_OF_MEMORY;
-  toy->host = host, toy->free_bytes = host->memory_limit ? host->memory_limit : 1 << 30;
-  table->size = sizeof *table, table->abi_version = STRATA_ABI_VERSION;
-  table->self = toy, table->name = "a toy", table->close = free;
-  table->supports = supports, table->prepare = prepare, table->launch = launch, table->discard = discard;
-  table->available = available, table->allocate = allocate, table->release = release;
-  table->copy = copy, table->record = record, table->wait = await;
+  if (!toy) {
+    strcpy(error->message, "no room for the toy");
+    return STRATA_OUT_OF_MEMORY;
+  }
+  toy->host = host;
+  toy->free_bytes = host->memory_limit ? host->memory_limit : 1 << 30;
+  table->size = sizeof *table;
+  table->abi_version = STRATA_ABI_VERSION;
+  table->self = toy;
+  table->name = "a toy";
+  table->close = free;
+  table->supports = supports;
+  table->prepare = prepare;
+  table->launch = launch;
+  table->discard = discard;
+  table->available = available;
+  table->allocate = allocate;
+  table->release = release;
+  table->copy = copy;
+  table->record = record;
+  table->wait = await;
   return STRATA_OK;
 }

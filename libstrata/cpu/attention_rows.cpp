@@ -84,7 +84,10 @@ void attend_by_rows(const Attention& a, const Step& step) {
     }
   };
   int count = 0, longest = 0;
-  for_splits([&](const Split& split) { ++count, longest = std::max(longest, split.count); });
+  for_splits([&](const Split& split) {
+    ++count;
+    longest = std::max(longest, split.count);
+  });
   if (count == 0) return;
   Split* splits = step.allocate<Split>(count);
   for_splits([next = splits](const Split& split) mutable { *next++ = split; });

@@ -66,7 +66,8 @@ inline float dot(const float* a, const float* b, int width) {
   Floats sums[2] = {};
   for_lanes(width, [&](auto at) {
     const Floats next = fma(at(a), at(b), sums[0]);  // taking turns halves the chain of dependent sums
-    sums[0] = sums[1], sums[1] = next;
+    sums[0] = sums[1];
+    sums[1] = next;
   });
   return sum(sums[0] + sums[1]);
 }

@@ -31,7 +31,8 @@ void pack_strips(const float* values, int first, int count, int columns, uint8_t
     strip.codes[g] = narrow(group.codes);
     strip.scales[g] = group.scale;
     strip.sums[g] = group.scale * float(low + high);
-    strip.half_sums[0][g] = group.scale * float(low), strip.half_sums[1][g] = group.scale * float(high);
+    strip.half_sums[0][g] = group.scale * float(low);
+    strip.half_sums[1][g] = group.scale * float(high);
   }
 }
 

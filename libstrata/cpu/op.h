@@ -26,8 +26,10 @@ class Arena {
   void reset() {
     extra_.clear();
     if (const size_t used = std::exchange(used_, 0); used > capacity_) {
-      block_.reset(), capacity_ = 0;
-      block_ = allocate(used + used / 8), capacity_ = used + used / 8;
+      block_.reset();
+      capacity_ = 0;
+      block_ = allocate(used + used / 8);
+      capacity_ = used + used / 8;
     }
   }
 

@@ -55,7 +55,9 @@ void project_grouped(const strata_op& op, const strata_weight& weight, const Ste
 Runner prepare_project(const strata_op& op) {
   if (op.flags & STRATA_GROUPED) {
     strata_weight each = op.weights[0];
-    each.count = op.heads, each.rows /= op.heads, each.stride = each.rows * Matrix(each).row_bytes;
+    each.count = op.heads;
+    each.rows /= op.heads;
+    each.stride = each.rows * Matrix(each).row_bytes;
     return [&op, each](const Step& step) { project_grouped(op, each, step); };
   }
   std::vector<Matrix> parts;

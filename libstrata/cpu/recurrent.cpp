@@ -1,4 +1,4 @@
-// The ops with recurrent state. Each records a tentative window's inputs after its state, and the next span
+// The ops with recurrent state. Each records a verification batch's inputs after its state, and the next span
 // begins by replaying those that were kept.
 #include <span>
 

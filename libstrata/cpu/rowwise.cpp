@@ -1,6 +1,6 @@
 // Ops that take each row by itself, and have neither a matrix nor state.
 #include "cpu/op.h"
-#include "engine/ngrams.h"
+#include "program/ngrams.h"
 
 namespace strata::cpu {
 namespace {
@@ -79,7 +79,8 @@ Runner prepare_rotate(const strata_op& op) {
       }
       auto turn = [&](int i, float& a, float& b) {
         const float x = a, y = b;
-        a = x * cos[i] - y * sin[i], b = y * cos[i] + x * sin[i];
+        a = x * cos[i] - y * sin[i];
+        b = y * cos[i] + x * sin[i];
       };
       if (op.flags & STRATA_ADJACENT) {
         for (int i = 0; i < pairs; ++i) turn(i, out[2 * i], out[2 * i + 1]);
@@ -101,9 +102,15 @@ Runner prepare_route(const strata_op& op) {
           sigmoids ? sigmoid(scores[expert]) + (bias.empty() ? 0 : bias[expert]) : scores[expert];
       int place = std::min(expert, used);
       for (; place > 0 && rank > best[place - 1]; --place) {
-        if (place < used) best[place] = best[place - 1], ids[place] = ids[place - 1];
+        if (place < used) {
+          best[place] = best[place - 1];
+          ids[place] = ids[place - 1];
+        }
       }
-      if (place < used) best[place] = rank, ids[place] = float(expert);
+      if (place < used) {
+        best[place] = rank;
+        ids[place] = float(expert);
+      }
     }
     float total = sigmoids ? 1e-20f : 0;
     for (int i = used - 1; i >= 0; --i)

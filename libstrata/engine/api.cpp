@@ -2,10 +2,10 @@
 #include <array>
 #include <set>
 
+#include "base/failure.h"
 #include "engine/engine.h"
-#include "engine/failure.h"
-#include "engine/ops.h"
 #include "engine/sized.h"
+#include "program/ops.h"
 #include "quant/decode.h"
 #include "quant/encode.h"
 
@@ -67,7 +67,8 @@ strata_status strata_device_describe(const strata_device* device, strata_device_
 strata_status strata_program_measure(const strata_config* config, uint64_t* page_bytes,
                                      uint64_t* recurrent_bytes, strata_error* error) {
   return guard(error, [&] {
-    require_given(page_bytes), require_given(recurrent_bytes);
+    require_given(page_bytes);
+    require_given(recurrent_bytes);
     const Program program(read_sized(config, "strata_config"));
     std::set<uint32_t> named;
     for (const strata_op& op : program.ops()) {
@@ -84,13 +85,13 @@ strata_status strata_engine_open(const strata_config* given, strata_engine** eng
     strata_config config = read_sized(given, "strata_config");
     require(config.device_count <= STRATA_MOST_DEVICES, "an engine takes at most two devices");
     std::array<strata_device, STRATA_MOST_DEVICES> devices;
-    std::vector<Guest> guests;
+    std::vector<Accelerator> accelerators;
     std::exception_ptr failure;  // every table is taken over, whatever is wrong with another
     for (uint32_t i = 0; i < config.device_count; ++i) {
       try {
         const strata_device& device = devices[i] = read_sized(config.devices, "a strata_device", i);
-        guests.push_back({device.backend ? std::make_unique<Device>(*device.backend) : nullptr,
-                          device.first_op, device.page_limit, device.expert_limit});
+        accelerators.push_back({device.backend ? std::make_unique<Device>(*device.backend) : nullptr,
+                                device.first_op, device.page_limit, device.expert_limit});
       } catch (...) {
         failure = std::current_exception();
       }
@@ -98,7 +99,7 @@ strata_status strata_engine_open(const strata_config* given, strata_engine** eng
     if (failure) std::rethrow_exception(failure);
     require_given(engine);
     config.devices = devices.data();
-    *engine = new strata_engine(config, std::move(guests));
+    *engine = new strata_engine(config, std::move(accelerators));
   });
 }
 

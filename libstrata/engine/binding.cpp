@@ -39,7 +39,7 @@ Binding::Binding(const Placement& placement, HostBuffers& host, uint32_t rows, b
     ops = {&ops_[i] - ops.size(), ops.size() + 1};
   }
   bind_buffers(placement);
-  find_second_card();
+  find_second_gpu();
   try {
     for (Run& run : runs) run.handle = run.device->prepare(run.ops.data(), run.ops.size());
   } catch (...) {
@@ -76,7 +76,10 @@ void Binding::bind_buffers(const Placement& placement) {
     };
     for (strata_op& op : run.ops) {
       for (strata_view& in : op.in) {
-        if (in.width) bind(in), read(in);
+        if (in.width) {
+          bind(in);
+          read(in);
+        }
       }
       if (!op.out.width) continue;
       bind(op.out);
@@ -88,13 +91,13 @@ void Binding::bind_buffers(const Placement& placement) {
   }
 }
 
-// All that the second card needs is then fetched before its first run, since the first card goes on to other
+// All that the second GPU needs is then fetched before its first run, since the first GPU goes on to other
 // rows.
-void Binding::find_second_card() {
+void Binding::find_second_gpu() {
   const auto end = std::ranges::find(runs, kDraftHead, &Run::pass),
              first = std::ranges::find(runs.begin(), end, 2, &Run::side);
   if (first == end || std::any_of(first, end, [](const Run& run) { return run.side != 2; })) return;
-  second_card = first - runs.begin();
+  second_gpu = first - runs.begin();
   for (auto run = first + 1; run < end; ++run)
     std::ranges::copy(std::exchange(run->inputs, {}), std::back_inserter(first->inputs));
 }

@@ -55,13 +55,12 @@ class Binding {
 
   const uint32_t rows;
   std::vector<Run> runs;
-  size_t second_card =
-      0;  // its first run, if it can work on one slice while the runs before work on the next
+  size_t second_gpu = 0;  // its first run, if it can work on one slice while the runs before work on the next
   Result results[kPasses];
 
  private:
   void bind_buffers(const Placement& placement);
-  void find_second_card();
+  void find_second_gpu();
 
   HostBuffers& host_;
   std::vector<strata_op> ops_;

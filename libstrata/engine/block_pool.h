@@ -5,7 +5,7 @@
 #include <mutex>
 #include <vector>
 
-#include "engine/device.h"
+#include "base/device.h"
 
 namespace strata {
 

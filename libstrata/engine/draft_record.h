@@ -13,7 +13,10 @@ class Acceptance {
   Acceptance(float guess) : right_(kWeight * guess) {}
 
   float rate() const { return right_ / tried_; }
-  void note(bool right) { right_ = kMemory * right_ + float(right), tried_ = kMemory * tried_ + 1; }
+  void note(bool right) {
+    right_ = kMemory * right_ + float(right);
+    tried_ = kMemory * tried_ + 1;
+  }
 
  private:
   static constexpr float kWeight = 3, kMemory = 0.95f;  // the guess counts as three drafts

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "engine/failure.h"
+#include "base/failure.h"
 
 namespace strata {
 namespace {
@@ -64,7 +64,10 @@ Detour::~Detour() {
 }
 
 void Drafter::propose(std::span<Drafts> all) {
-  if (all.size() != batch_) batch_ = all.size(), plain_seconds_ = 0;
+  if (all.size() != batch_) {
+    batch_ = all.size();
+    plain_seconds_ = 0;
+  }
   const bool measuring = plain_seconds_ == 0 || steps_since_plain_ >= kPlainEvery;
   std::vector<Drafts*> for_head;
   for (Drafts& drafts : all) {
@@ -121,7 +124,8 @@ void Drafter::ask_caller(Drafts& drafts) const {
   uint32_t limit = 0;
   for (Drafts trial = drafts;
        limit < drafts.limit && worth_asking(trial, record.caller, record.caller_seconds);) {
-    trial.chance *= record.caller.rate(), trial.count = ++limit;
+    trial.chance *= record.caller.rate();
+    trial.count = ++limit;
   }
   if (limit == 0) return;
   int32_t tokens[kMostDrafts];

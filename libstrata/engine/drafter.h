@@ -1,9 +1,9 @@
 // Speculation: guessing the next tokens, as many as pay, so that one step can check them all.
 #pragma once
 
+#include "base/stopwatch.h"
 #include "engine/sampler.h"
 #include "engine/step.h"
-#include "engine/stopwatch.h"
 
 namespace strata {
 
@@ -23,7 +23,7 @@ struct Drafts {
   float chance = 1;    // that those are all right
 };
 
-// Picks a window's tokens for as long as they equal its drafts, and drops the rows after that.
+// Picks a verification batch's tokens for as long as they equal its drafts, and drops the rows after that.
 void verify(const Rows& rows, const Drafts& drafts, Sampler& sampler);
 
 // Whatever happens to a sequence while this lives is undone.

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "engine/failure.h"
+#include "base/failure.h"
 
 using namespace strata;
 
@@ -25,13 +25,13 @@ std::string choose_build(const char* wanted) {
   fail(STRATA_BACKEND_FAILED, "this processor cannot run the CPU build '", wanted, "'; it can run: ", names);
 }
 
-std::vector<Guest> load_libraries(std::vector<Guest> guests, const strata_config& config,
-                                  const strata_host& host) {
+std::vector<Accelerator> load_libraries(std::vector<Accelerator> accelerators, const strata_config& config,
+                                        const strata_host& host) {
   require(config.flags <= STRATA_REPEATABLE, "strata_config has an unknown flag");
-  for (size_t i = 0; i < guests.size(); ++i) {
-    if (!guests[i].device) guests[i].device = std::make_unique<Device>(config.devices[i], host);
+  for (size_t i = 0; i < accelerators.size(); ++i) {
+    if (!accelerators[i].device) accelerators[i].device = std::make_unique<Device>(config.devices[i], host);
   }
-  return guests;
+  return accelerators;
 }
 
 uint32_t row_count(const strata_work& work) { return work.tokens ? work.token_count : 1; }
@@ -42,7 +42,7 @@ int32_t token_of(const strata_work& work, uint32_t row) {
 
 }  // namespace
 
-strata_engine::strata_engine(const strata_config& config, std::vector<Guest> guests)
+strata_engine::strata_engine(const strata_config& config, std::vector<Accelerator> accelerators)
     : context_(in_range(config.context, kMostContext, "context")),
       max_rows_(in_range(config.max_rows, kMostRows, "max_rows")),
       max_outputs_(in_range(config.max_outputs, max_rows_, "max_outputs")),
@@ -54,10 +54,10 @@ strata_engine::strata_engine(const strata_config& config, std::vector<Guest> gue
       cpu_(strata_device{0, 0, 0, ("cpu-" + cpu_build_).c_str(), nullptr, 0, 0, 0, 0, nullptr},
            pool_.as_host()),
       reader_(ngrams_.table()),
-      guests_(load_libraries(std::move(guests), config, pool_.as_host())),
-      placement_(program_, cpu_, reader_, guests_),
-      executor_(placement_, guests_, pool_.as_host(), config, counters_),
-      store_(placement_, guests_, config.state_limit),
+      accelerators_(load_libraries(std::move(accelerators), config, pool_.as_host())),
+      placement_(program_, cpu_, reader_, accelerators_),
+      executor_(placement_, accelerators_, pool_.as_host(), config, counters_),
+      store_(placement_, accelerators_, config.state_limit),
       drafter_(program_, executor_, store_) {}
 
 strata_engine_info strata_engine::describe() const {
@@ -81,8 +81,10 @@ strata_engine_info strata_engine::describe() const {
                              c.prompt_seconds,
                              c.decode_seconds,
                              c.draft_seconds};
-  for (const StateLayout& layout : placement_.layouts)
-    info.page_bytes += layout.page, info.recurrent_bytes += layout.recurrent;
+  for (const StateLayout& layout : placement_.layouts) {
+    info.page_bytes += layout.page;
+    info.recurrent_bytes += layout.recurrent;
+  }
   return info;
 }
 
@@ -153,7 +155,7 @@ void strata_engine::check(std::span<const strata_work> all) const {
            " tokens, and the context holds ", context_);
     }
     require(!(work.flags & STRATA_TENTATIVE) || (count <= STRATA_WINDOW_ROWS && !work.snapshot_count),
-            "a tentative window has at most ", STRATA_WINDOW_ROWS, " rows, and no snapshots");
+            "a verification batch has at most ", STRATA_WINDOW_ROWS, " rows, and no snapshots");
     require(!work.snapshot_count || (work.snapshot_rows && work.snapshots), "an array is NULL");
     for (uint32_t i = 0; i < work.snapshot_count; ++i) {
       require(work.snapshot_rows[i] > (i ? work.snapshot_rows[i - 1] : 0) && work.snapshot_rows[i] <= count,
@@ -170,12 +172,16 @@ void strata_engine::run(std::span<const strata_work> all) {
   std::vector<Rows> rows;
   std::vector<Drafts> drafts(all.size());
   uint32_t spare_rows = max_rows_, spare_outputs = max_outputs_;
-  for (const strata_work& work : all) spare_rows -= row_count(work), spare_outputs -= output_count(work);
+  for (const strata_work& work : all) {
+    spare_rows -= row_count(work);
+    spare_outputs -= output_count(work);
+  }
   const uint32_t share = std::min(spare_rows, spare_outputs) / uint32_t(all.size());
   for (size_t i = 0; i < all.size(); ++i) {
     const strata_work& work = all[i];
     if (work.tokens || work.flags != STRATA_DECODE || work.logit_rows || work.snapshot_count) continue;
-    drafts[i].sequence = work.sequence, drafts[i].sampler = work.sampler;
+    drafts[i].sequence = work.sequence;
+    drafts[i].sampler = work.sampler;
     drafts[i].limit =
         std::min({share, context_ - work.sequence->length() - 1, work.sampler->tokens_left() - 1});
   }
@@ -215,8 +221,10 @@ void strata_engine::run(std::span<const strata_work> all) {
   }
   auto snapshot = snapshots.begin();
   for (const strata_work& work : all) {
-    for (uint32_t n = 0; n < work.snapshot_count; ++n, ++snapshot)
-      snapshot->entry = snapshot, work.snapshots[n] = &*snapshot;
+    for (uint32_t n = 0; n < work.snapshot_count; ++n, ++snapshot) {
+      snapshot->entry = snapshot;
+      work.snapshots[n] = &*snapshot;
+    }
   }
   const std::lock_guard lock(sequences_mutex_);
   sequences_.splice(sequences_.end(), snapshots);
@@ -243,8 +251,10 @@ void strata_engine::decode(std::span<strata_sequence* const> sequences,
   std::vector<strata_work> work(sequences.size());
   for (size_t i = 0; i < work.size(); ++i) {
     require(samplers[i], "a sampler is NULL");
-    work[i].size = sizeof(strata_work), work[i].flags = STRATA_DECODE;
-    work[i].sequence = sequences[i], work[i].sampler = samplers[i];
+    work[i].size = sizeof(strata_work);
+    work[i].flags = STRATA_DECODE;
+    work[i].sequence = sequences[i];
+    work[i].sampler = samplers[i];
   }
   const std::lock_guard lock(turn_);
   while (std::ranges::all_of(samplers,

@@ -3,8 +3,8 @@
 
 #include <list>
 
+#include "base/pool.h"
 #include "engine/drafter.h"
-#include "engine/pool.h"
 #include "engine/sampler.h"
 #include "engine/sequence.h"
 #include "offload/ngram_reader.h"
@@ -19,7 +19,7 @@ struct strata_sequence : strata::Sequence {
 };
 
 struct strata_engine {
-  strata_engine(const strata_config& config, std::vector<strata::Guest> guests);
+  strata_engine(const strata_config& config, std::vector<strata::Accelerator> accelerators);
 
   strata_engine_info describe() const;
   void step(std::span<const strata_work> work);
@@ -50,7 +50,7 @@ struct strata_engine {
   const std::string cpu_build_;
   strata::NgramReader ngrams_;
   const strata::Device cpu_, reader_;
-  const std::vector<strata::Guest> guests_;
+  const std::vector<strata::Accelerator> accelerators_;
   strata::Counters counters_{};
   strata::Placement placement_;
   strata::Executor executor_;

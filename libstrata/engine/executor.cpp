@@ -5,9 +5,9 @@
 #include <future>
 #include <numeric>
 
-#include "engine/failure.h"
-#include "engine/ops.h"
+#include "base/failure.h"
 #include "engine/services.h"
+#include "program/ops.h"
 
 namespace strata {
 namespace {
@@ -24,7 +24,7 @@ void require_finite(std::span<const float> values) {
 
 }  // namespace
 
-Executor::Executor(Placement& placement, std::span<const Guest> guests, const strata_host& host,
+Executor::Executor(Placement& placement, std::span<const Accelerator> accelerators, const strata_host& host,
                    const strata_config& config, Counters& counters)
     : placement_(placement),
       slice_rows_(config.slice_rows
@@ -36,7 +36,7 @@ Executor::Executor(Placement& placement, std::span<const Guest> guests, const st
         sizeof(uint32_t), STRATA_MAPPED_MEMORY);
   }
   set_abort(0);
-  start_offloads(guests, host, config, counters);
+  start_offloads(accelerators, host, config, counters);
   const bool on_host = !placement.sides[1] && !placement.sides[2];
   lasting_.emplace(placement, host_,
                    on_host ? slice_rows_ : std::min(slice_rows_, std::max(kLastingRows, config.max_outputs)),
@@ -46,14 +46,16 @@ Executor::Executor(Placement& placement, std::span<const Guest> guests, const st
   }
 }
 
-void Executor::start_offloads(std::span<const Guest> guests, const strata_host& host,
+void Executor::start_offloads(std::span<const Accelerator> accelerators, const strata_host& host,
                               const strata_config& config, Counters& counters) {
   std::array<std::vector<strata_op*>, kSides> routed;
   std::array<uint64_t, kSides> bytes{}, counts{};
   for (size_t i = 0; i < placement_.ops.size(); ++i) {
     strata_op& op = placement_.ops[i];
     if (const Side side = placement_.side_of(i); side != kHost && is_routed(op)) {
-      routed[side].push_back(&op), counts[side] += op.weights[0].count, expert_count_ += op.weights[0].count;
+      routed[side].push_back(&op);
+      counts[side] += op.weights[0].count;
+      expert_count_ += op.weights[0].count;
       for (int m = 0; m < kMatrices; ++m) bytes[side] += op.weights[m].count * matrix_bytes(op.weights[m]);
     }
   }
@@ -71,13 +73,13 @@ void Executor::start_offloads(std::span<const Guest> guests, const strata_host& 
         slice_rows_,
         (config.flags & STRATA_REPEATABLE) != 0,
         config.expert_ram ? uint64_t(double(config.expert_ram) * share) : UINT64_MAX,
-        guests[side - 1].expert_limit ? guests[side - 1].expert_limit : UINT64_MAX,
+        accelerators[side - 1].expert_limit ? accelerators[side - 1].expert_limit : UINT64_MAX,
         state.recurrent + 8 * state.page,
         state.page * (config.context / STRATA_PAGE_TOKENS) + 8 * state.recurrent +
             row_bytes * slice_rows_ / 3,
         remembers ? std::span(config.expert_scores + counts[side - 1], counts[side])
                   : std::span<const float>()};
-    offloads_[side] = std::make_unique<Offload>(*guests[side - 1].device, routed[side], options);
+    offloads_[side] = std::make_unique<Offload>(*accelerators[side - 1].device, routed[side], options);
   }
 }
 
@@ -109,15 +111,19 @@ Binding& Executor::binding_for(Pass pass, std::span<const Slice> slices) {
   };
   auto give_back = [&] {
     borrowed_.reset();
-    any_offload([](Offload& offload) { return offload.release_stages(), false; });
+    any_offload([](Offload& offload) {
+      offload.release_stages();
+      return false;
+    });
   };
   uint32_t rows = 0;
   for (const Slice& slice : slices) rows = std::max(rows, slice[kHost].rows);
   if (rows <= lasting_->rows && !any_offload(streams)) {
     if (any_offload([](Offload& offload) { return !offload.holds_all(); })) {
-      borrowed_ && borrowed_->rows > kRowsWorthKeeping
-          ? give_back()
-          : void(any_offload([](Offload& o) { return o.release_stages(), false; }));
+      borrowed_ && borrowed_->rows > kRowsWorthKeeping ? give_back() : void(any_offload([](Offload& o) {
+        o.release_stages();
+        return false;
+      }));
     }
     reserve(*lasting_);
     if (!any_offload(streams)) return *lasting_;
@@ -145,7 +151,7 @@ void Executor::finish(Side side, const Slice& slice) {
   placement_.sides[side]->finish(STRATA_COMPUTE_QUEUE, poll);
 }
 
-// One card computes at a time here, so that the host is free to serve whichever does.
+// One GPU computes at a time here, so that the host is free to serve whichever does.
 void Executor::fetch(const Binding& binding, const Binding::Run& run, const Slice& slice) {
   auto copy_all = [&](bool to_host) {
     for (const auto& [buffer, from, to, outputs] : run.inputs) {
@@ -165,7 +171,7 @@ void Executor::fetch(const Binding& binding, const Binding::Run& run, const Slic
   copy_all(false);
 }
 
-// `last` queues what the stage's card has to copy before the host waits for it.
+// `last` queues what the stage's GPU has to copy before the host waits for it.
 void Executor::run_stage(const Binding& binding, std::span<const Binding::Run> runs, const Slice& slice,
                          bool fetched, const Poll& last) {
   const Pass pass = runs[0].pass;
@@ -195,12 +201,16 @@ void Executor::run_stage(const Binding& binding, std::span<const Binding::Run> r
     if (last) last();
     for (Side side : sides) {
       if (offloads_[side]) offloads_[side]->before_last_wait();
-      busy_[side] = true, finish(side, slice);
+      busy_[side] = true;
+      finish(side, slice);
     }
   } catch (...) {
     // Queued work still points at this step's memory, so it has to end before the step does.
     set_abort(1);
-    for (Side side : sides) placement_.sides[side]->drain(), busy_[side] = false;
+    for (Side side : sides) {
+      placement_.sides[side]->drain();
+      busy_[side] = false;
+    }
     end_offloads(false);
     throw;
   }
@@ -218,9 +228,12 @@ void Executor::collect(const Binding& binding, Pass pass, const Slice& slice, bo
       require_finite({listed, shortlist.width});
       logits.push_back({listed, [row, device = placement_.sides[side], from = all.data + i * all.stride,
                                  width = all.width, there = false]() mutable {
-                          if (!there)
-                            device->copy(STRATA_TO_HOST, row, from, width * sizeof(float)), device->finish();
-                          return there = true, row;
+                          if (!there) {
+                            device->copy(STRATA_TO_HOST, row, from, width * sizeof(float));
+                            device->finish();
+                          }
+                          there = true;
+                          return row;
                         }});
       continue;
     }
@@ -250,15 +263,16 @@ std::vector<Logits> Executor::execute(Pass pass, std::span<Slice> slices) {
   const auto drafts = std::ranges::find(binding.runs, kDraftHead, &Binding::Run::pass);
   const auto runs =
       pass == kTrunk ? std::span(binding.runs.begin(), drafts) : std::span(drafts, binding.runs.end());
-  const size_t cut = pass == kTrunk && slices.size() > 1 ? binding.second_card : 0;
+  const size_t cut = pass == kTrunk && slices.size() > 1 ? binding.second_gpu : 0;
   std::vector<Logits> logits;
   try {
     if (cut) run_stage(binding, runs.first(cut), slices[0], false, {});
     for (size_t i = 0; i < slices.size() && !aborted(); ++i) {
       const Slice& slice = slices[i];
-      std::future<void> ahead;  // the first card, on the next slice
+      std::future<void> ahead;  // the first GPU, on the next slice
       if (cut) {
-        fetch(binding, runs[cut], slice), finish(runs[cut].side, slice);
+        fetch(binding, runs[cut], slice);
+        finish(runs[cut].side, slice);
         if (i + 1 < slices.size())
           ahead = std::async(std::launch::async,
                              [&, i] { run_stage(binding, runs.first(cut), slices[i + 1], false, {}); });

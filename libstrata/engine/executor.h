@@ -12,7 +12,7 @@ using Slice = std::array<strata_batch, kSides>;
 
 class Executor {
  public:
-  Executor(Placement& placement, std::span<const Guest> guests, const strata_host& host,
+  Executor(Placement& placement, std::span<const Accelerator> accelerators, const strata_host& host,
            const strata_config& config, Counters& counters);
 
   uint32_t slice_rows() const { return slice_rows_; }
@@ -26,8 +26,8 @@ class Executor {
  private:
   uint32_t& abort_word(Side side) const { return *reinterpret_cast<uint32_t*>(abort_words_[side].get()); }
   void set_abort(uint32_t value);
-  void start_offloads(std::span<const Guest> guests, const strata_host& host, const strata_config& config,
-                      Counters& counters);
+  void start_offloads(std::span<const Accelerator> accelerators, const strata_host& host,
+                      const strata_config& config, Counters& counters);
   Binding& binding_for(Pass pass, std::span<const Slice> slices);
   void fetch(const Binding& binding, const Binding::Run& run, const Slice& slice);
   void run_stage(const Binding& binding, std::span<const Binding::Run> runs, const Slice& slice, bool fetched,

@@ -3,32 +3,34 @@
 #include <algorithm>
 #include <map>
 
-#include "engine/failure.h"
-#include "engine/ops.h"
+#include "base/failure.h"
+#include "program/ops.h"
 
 namespace strata {
 
 Placement::Placement(const Program& program, const Device& cpu, const Device& reader,
-                     std::span<const Guest> guests)
+                     std::span<const Accelerator> accelerators)
     : buffer_widths(program.buffer_widths()) {
   sides[kHost] = &cpu;
-  for (size_t i = 0; i < guests.size(); ++i)
-    sides[1 + i] = guests[i].device->has_memory() ? guests[i].device.get() : nullptr;
+  for (size_t i = 0; i < accelerators.size(); ++i)
+    sides[1 + i] = accelerators[i].device->has_memory() ? accelerators[i].device.get() : nullptr;
 
   std::vector<const Device*> takers;
   std::map<uint32_t, const Device*> states;  // ops that share state stay together, if need be on the CPU
   for (const strata_op& op : program.ops()) {
     const Device* offered = nullptr;
-    for (const Guest& guest : guests) offered = op.index >= guest.first_op ? guest.device.get() : offered;
+    for (const Accelerator& accelerator : accelerators)
+      offered = op.index >= accelerator.first_op ? accelerator.device.get() : offered;
     takers.push_back(offered && offered->supports(op) ? offered : nullptr);
     if (op.state && states.try_emplace(op.state, takers.back()).first->second != takers.back())
       states[op.state] = nullptr;
   }
   for (const strata_op& op : program.ops()) {
     const Device* taker = op.state ? states[op.state] : takers[op.index];
-    places.push_back(!taker ? 0 : taker == guests[0].device.get() ? 1 : 2);
-    declined_ops += !guests.empty() && !taker;
-    ops.push_back(op), devices.push_back(taker ? taker : reader.supports(op) ? &reader : &cpu);
+    places.push_back(!taker ? 0 : taker == accelerators[0].device.get() ? 1 : 2);
+    declined_ops += !accelerators.empty() && !taker;
+    ops.push_back(op);
+    devices.push_back(taker ? taker : reader.supports(op) ? &reader : &cpu);
     if (op.index + 1 == program.draft_begin() || op.index + 1 == program.ops().size())
       add_shortlist(op, *devices.back());
   }
@@ -39,11 +41,16 @@ Placement::Placement(const Program& program, const Device& cpu, const Device& re
 void Placement::add_shortlist(strata_op last, const Device& device) {
   constexpr uint32_t kWidth = STRATA_SHORTLIST_STRETCHES * (1 + STRATA_STRETCH_LOGITS);
   strata_op op{};
-  op.size = sizeof op, op.kind = STRATA_OP_SHORTLIST, op.index = last.index;
+  op.size = sizeof op;
+  op.kind = STRATA_OP_SHORTLIST;
+  op.index = last.index;
   op.flags = last.flags & (STRATA_ON_OUTPUTS | STRATA_IN_DRAFT_HEAD);
-  op.in[0] = last.out, op.out = {uint32_t(buffer_widths.size()), 0, kWidth, 0, nullptr};
+  op.in[0] = last.out;
+  op.out = {uint32_t(buffer_widths.size()), 0, kWidth, 0, nullptr};
   if (last.out.width <= kWidth || !device.has_memory() || !device.supports(op)) return;
-  ops.push_back(op), devices.push_back(&device), buffer_widths.push_back(kWidth);
+  ops.push_back(op);
+  devices.push_back(&device);
+  buffer_widths.push_back(kWidth);
 }
 
 // The hash covers the blocks of all sides laid end to end, so state can move between devices that keep its

@@ -5,8 +5,8 @@
 #include <array>
 #include <span>
 
-#include "engine/device.h"
-#include "engine/program.h"
+#include "base/device.h"
+#include "program/program.h"
 
 namespace strata {
 
@@ -17,16 +17,17 @@ struct StateLayout {
 
 enum Pass { kTrunk, kDraftHead, kPasses };
 
-// A backend that is offered the ops from `first_op` on, as far as the next guest's.
-struct Guest {
+// A backend that is offered the ops from `first_op` on, as far as the next accelerator's.
+struct Accelerator {
   std::unique_ptr<Device> device;
   uint32_t first_op;
   uint64_t page_limit, expert_limit;
 };
 
 struct Placement {
-  // An op that its guest declines goes to `reader` if that takes it, and else to the CPU.
-  Placement(const Program& program, const Device& cpu, const Device& reader, std::span<const Guest> guests);
+  // An op that its accelerator declines goes to `reader` if that takes it, and else to the CPU.
+  Placement(const Program& program, const Device& cpu, const Device& reader,
+            std::span<const Accelerator> accelerators);
 
   Side side_of(size_t op) const {
     return Side(std::ranges::find(sides.begin() + 1, sides.end(), devices[op]) - sides.begin()) % kSides;

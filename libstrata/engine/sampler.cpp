@@ -4,7 +4,7 @@
 #include <cmath>
 #include <utility>
 
-#include "engine/failure.h"
+#include "base/failure.h"
 #include "strata_backend.h"
 
 namespace strata {
@@ -34,7 +34,8 @@ double total_weight(std::span<const float> logits, float top, float negligible) 
 
 Sampler::Sampler(const strata_sampling& o, uint32_t vocabulary)
     : options_(o), vocabulary_(vocabulary), drafts_(o) {
-  require(o.draft_count < STRATA_WINDOW_ROWS, "a window holds at most ", STRATA_WINDOW_ROWS - 1, " drafts");
+  require(o.draft_count < STRATA_WINDOW_ROWS, "a verification batch holds at most ", STRATA_WINDOW_ROWS - 1,
+          " drafts");
   require(o.propose || !(o.drafters & STRATA_FROM_CALLER), "STRATA_FROM_CALLER needs `propose`");
   require(o.max_tokens > 0, "max_tokens must be at least 1");
   require(o.temperature >= 0 && std::isfinite(o.temperature), "temperature must be finite and not negative");
@@ -58,15 +59,17 @@ Sampler::Sampler(const strata_sampling& o, uint32_t vocabulary)
   only_lowers_ = o.presence_penalty >= 0 && o.frequency_penalty >= 0 && o.repetition_penalty >= 1 &&
                  std::ranges::all_of(bias_, [](const auto& bias) { return bias.second <= 0; });
   // pick() follows a step's commit, where nothing may fail, so all that it needs is allocated here.
-  stretches_.reserve(kListed), stretch_places_.resize(vocabulary / kStretch + 1),
-      listed_.resize(kListed * kStretch);
-  scores_.reserve(vocabulary), candidates_.reserve(vocabulary);
+  stretches_.reserve(kListed);
+  stretch_places_.resize(vocabulary / kStretch + 1);
+  listed_.resize(kListed * kStretch);
+  scores_.reserve(vocabulary);
+  candidates_.reserve(vocabulary);
   unread_.reserve(STRATA_RUN_AHEAD + STRATA_WINDOW_ROWS);
   if (o.presence_penalty || o.frequency_penalty) counts_.reserve(std::min(o.max_tokens, vocabulary));
 }
 
 bool Sampler::pick(const Logits& logits, std::span<const int32_t> history, int32_t draft,
-                   uint32_t window_drafts) {
+                   uint32_t batch_drafts) {
   const uint32_t* mask = nullptr;
   const int32_t guided = options_.guide ? options_.guide(options_.context, last_, &mask) : 0;
   if (guided < 0) cancel();
@@ -98,7 +101,7 @@ bool Sampler::pick(const Logits& logits, std::span<const int32_t> history, int32
   if (picked_ == options_.max_tokens) ending_ = STRATA_AT_LIMIT;
   if (std::ranges::count(stop_tokens_, token.id)) ending_ = STRATA_STOPPED;
   const bool goes_on = token.accepted && ending_ == STRATA_SAMPLING;
-  token.drafted = goes_on ? 0 : window_drafts;
+  token.drafted = goes_on ? 0 : batch_drafts;
   unread_.push_back(token);
   const bool wakes = !goes_on && is_worth_reading();
   lock.unlock();
@@ -238,7 +241,10 @@ int32_t Sampler::race(uint64_t position) const {
   for (const auto& [weight, id] : candidates_) {
     const double uniform = double(mix(key + (id + 1ull) * 0x9e3779b97f4a7c15) >> 11) * 0x1p-53;
     if (!(uniform < first * weight)) continue;  // -log(1 - u) is at least u, so most need no logarithm
-    if (const double time = -std::log1p(-uniform) / weight; time < first) first = time, winner = id;
+    if (const double time = -std::log1p(-uniform) / weight; time < first) {
+      first = time;
+      winner = id;
+    }
   }
   return winner;
 }
@@ -250,7 +256,8 @@ void Sampler::report(Scores logits, strata_token& token) {
   token.logprob = logits[token.id] - top - shift;
   for (size_t i = 0; i < size_t(options_.logprobs); ++i) {
     const Candidate entry = i < candidates_.size() ? candidates_[i] : Candidate{-INFINITY, -1};
-    token.top_ids[i] = entry.id, token.top_logprobs[i] = entry.weight - top - shift;
+    token.top_ids[i] = entry.id;
+    token.top_logprobs[i] = entry.weight - top - shift;
   }
 }
 

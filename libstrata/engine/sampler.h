@@ -23,9 +23,10 @@ class Sampler {
   uint32_t tokens_left() const { return options_.max_tokens - picked_; }
   DraftRecord& drafts() { return drafts_; }
 
-  // Picks and queues the token that follows `history`, from finite logits. Returns whether the window goes
-  // on, which it does if that token is `draft` (-1 after the window's last) and the reply has not ended.
-  bool pick(const Logits& logits, std::span<const int32_t> history, int32_t draft, uint32_t window_drafts);
+  // Picks and queues the token that follows `history`, from finite logits. Returns whether the verification
+  // batch goes on, which it does if that token is `draft` (-1 after the verification batch's last) and the
+  // reply has not ended.
+  bool pick(const Logits& logits, std::span<const int32_t> history, int32_t draft, uint32_t batch_drafts);
 
   // What pick() would choose if these were the model's logits, and its probability by them.
   std::pair<int32_t, float> guess(const Logits& logits, std::span<const int32_t> history);

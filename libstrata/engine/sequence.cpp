@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "engine/failure.h"
+#include "base/failure.h"
 
 namespace strata {
 namespace {
@@ -28,13 +28,13 @@ void Sequence::truncate(uint32_t kept) {
   for (auto& side : pages) side.resize(std::min<size_t>(side.size(), pages_for(kept)));
 }
 
-StateStore::StateStore(const Placement& placement, std::span<const Guest> guests, uint64_t limit)
+StateStore::StateStore(const Placement& placement, std::span<const Accelerator> accelerators, uint64_t limit)
     : placement_(placement), budget_{limit ? limit : UINT64_MAX} {
   for (Side side = 0; side < kSides; ++side) {
     const bool has_own = side != kHost && placement.sides[side];
     const Device& device = *placement.sides[has_own ? side : kHost];
     pages_.emplace_back(device, placement.layouts[side].page, budget_,
-                        has_own ? guests[side - 1].page_limit : 0);
+                        has_own ? accelerators[side - 1].page_limit : 0);
     zeros_[side] =
         device.zeros(recurrent_.emplace_back(device, placement.layouts[side].recurrent, budget_).bytes());
   }

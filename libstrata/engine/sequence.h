@@ -27,7 +27,7 @@ struct Sequence {
 // Where sequences get their state.
 class StateStore {
  public:
-  StateStore(const Placement& placement, std::span<const Guest> guests, uint64_t limit);
+  StateStore(const Placement& placement, std::span<const Accelerator> accelerators, uint64_t limit);
 
   uint64_t used_bytes() const { return budget_.used; }
   Sequence empty() const;

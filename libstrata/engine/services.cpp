@@ -1,6 +1,6 @@
 #include "engine/services.h"
 
-#include "engine/failure.h"
+#include "base/failure.h"
 
 namespace strata {
 namespace {
@@ -34,7 +34,9 @@ strata_status serve_mailbox(const strata_batch* batch, strata_error* error) {
 
 void launch_with_services(const Binding::Run& run, strata_batch batch, const Device& cpu, Offload* offload) {
   Launch launch{run, cpu, offload};
-  batch.engine = &launch, batch.run_on_cpu = run_on_cpu, batch.serve_mailbox = serve_mailbox;
+  batch.engine = &launch;
+  batch.run_on_cpu = run_on_cpu;
+  batch.serve_mailbox = serve_mailbox;
   run.device->launch(run.handle.get(), batch);
 }
 

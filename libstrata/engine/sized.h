@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "engine/failure.h"
+#include "base/failure.h"
 #include "strata_backend.h"
 
 namespace strata {

@@ -12,7 +12,10 @@ Step::Part::~Part() {
 Step::Step(std::span<Rows> all, StateStore& store, Executor& executor) : executor_(executor) {
   store.expect_spans(all.size());
   uint32_t total = 0;
-  for (Rows& rows : all) parts_.emplace_back(rows), total += uint32_t(rows.tokens.size());
+  for (Rows& rows : all) {
+    parts_.emplace_back(rows);
+    total += uint32_t(rows.tokens.size());
+  }
   const uint32_t slices = (total + executor.slice_rows() - 1) / executor.slice_rows();
   slice_rows_ = (total + slices - 1) / slices;
   for (bool decode : {true, false}) {
@@ -40,8 +43,10 @@ void Step::add(Part& part, StateStore& store) {
     const uint32_t room = rows.tentative ? count : slice_rows_ - uint32_t(layouts_.back().row_spans.size());
     const uint32_t end = std::min(begin + room, snapshot < rows.snapshot_rows.end() ? *snapshot : count);
     add_span(part, std::exchange(begin, end), end, store);
-    if (snapshot < rows.snapshot_rows.end() && end == *snapshot)
-      part.snapshot_states.push_back(part.states.size() - 1), ++snapshot;
+    if (snapshot < rows.snapshot_rows.end() && end == *snapshot) {
+      part.snapshot_states.push_back(part.states.size() - 1);
+      ++snapshot;
+    }
   }
 }
 
@@ -68,9 +73,10 @@ void Step::add_span(Part& part, uint32_t begin, uint32_t end, StateStore& store)
   layout.row_spans.insert(layout.row_spans.end(), end - begin, uint32_t(layout.spans[kHost].size() - 1));
   for (uint32_t i = std::max(begin, uint32_t(part.rows.tokens.size()) - part.rows.outputs); i < end; ++i)
     layout.output_rows.push_back(row + i - begin);
-  if (part.rows.decode)
-    layout.decode_rows = uint32_t(layout.row_spans.size()),
+  if (part.rows.decode) {
+    layout.decode_rows = uint32_t(layout.row_spans.size());
     layout.decode_outputs = uint32_t(layout.output_rows.size());
+  }
 }
 
 void Step::execute(Pass pass) {
@@ -97,8 +103,10 @@ void Step::execute(Pass pass) {
   auto next = logits.begin();
   for (bool decode : {true, false}) {
     for (Part& part : parts_) {
-      if (part.rows.decode == decode)
-        part.rows.logits.assign(next, next + part.rows.outputs), next += part.rows.outputs;
+      if (part.rows.decode == decode) {
+        part.rows.logits.assign(next, next + part.rows.outputs);
+        next += part.rows.outputs;
+      }
     }
   }
 }

@@ -7,7 +7,7 @@
 namespace strata::gpu {
 namespace {
 
-constexpr int kTeams = 4, kThreads = kTeams * kTeamLanes, kWaves = kThreads / 32, kKeys = 16 * kTeams,
+constexpr int kWaves = 4, kThreads = kWaves * kWaveLanes, kWarps = kThreads / 32, kKeys = 16 * kWaves,
               kSplits = 40;
 
 struct Attention {
@@ -50,9 +50,9 @@ struct Attention {
   }
 };
 
-// Block (row, key head): one wave stores the key, and one the value. A latent has a wave for each slab.
+// Block (row, key head): one warp stores the key, and one the value. A latent has a warp for each slab.
 __global__ void store(Attention a, const Row* rows) {
-  const int wave = threadIdx.x / 32, is_value = a.v.width ? wave : 0, first = (wave - is_value) * kWidestHead;
+  const int warp = threadIdx.x / 32, is_value = a.v.width ? warp : 0, first = (warp - is_value) * kWidestHead;
   uint8_t* cell = a.key(rows[blockIdx.x], blockIdx.y, rows[blockIdx.x].position) + is_value * a.to_values();
   await_inputs();
   write_cell(cell + cell_bytes(a.format, first), a.format,
@@ -64,13 +64,13 @@ __global__ void store(Attention a, const Row* rows) {
 template <uint32_t kFormat>
 STRATA_INLINE void widen_cells(const uint8_t* const* cells, int offset, int count, int padded, Half* tile,
                                int pitch) {
-  const int thread = pinned(threadIdx.x), lane = thread % 32, wave = thread / 32;
+  const int thread = pinned(threadIdx.x), lane = thread % 32, warp = thread / 32;
   if (8 * lane >= padded) return;
-  constexpr int kAtOnce = kKeys / kWaves < kLoadsInFlight ? kKeys / kWaves : kLoadsInFlight;
-  STRATA_UNROLL_BY(1) for (int first = 0; first < kKeys; first += kAtOnce * kWaves) {
+  constexpr int kAtOnce = kKeys / kWarps < kLoadsInFlight ? kKeys / kWarps : kLoadsInFlight;
+  STRATA_UNROLL_BY(1) for (int first = 0; first < kKeys; first += kAtOnce * kWarps) {
     Quad fetched[kAtOnce];  // all these loads are in flight before any is used
     STRATA_UNROLL for (int n = 0; n < kAtOnce; ++n) {
-      const uint8_t* cell = cells[first + n * kWaves + wave] + offset;
+      const uint8_t* cell = cells[first + n * kWarps + warp] + offset;
       if (kFormat == STRATA_F16) {
         const Quad& own = reinterpret_cast<const Quad*>(cell)[lane];
         fetched[n] = {own.word[0], own.word[1], own.word[2], own.word[3]};
@@ -80,7 +80,7 @@ STRATA_INLINE void widen_cells(const uint8_t* const* cells, int offset, int coun
       }
     }
     STRATA_UNROLL for (int n = 0; n < kAtOnce; ++n) {
-      const int j = first + n * kWaves + wave;
+      const int j = first + n * kWarps + warp;
       Quad f = fetched[n];
       if (kFormat != STRATA_F16)
         f = widen_codes(f.word[0], f.word[1], float(bits_as<Half>(uint16_t(f.word[2]))), 0);
@@ -97,12 +97,12 @@ __global__ void __launch_bounds__(kThreads, kLatent ? 2 : 4)
   __shared__ const uint8_t* cells[kKeys];
   __shared__ float scores[16][kKeys + 8], fades[16];
   __shared__ Quad weights[16][kKeys / 8 + 1];
-  constexpr int kSlabTiles = kWidestHead / 16 / kTeams,
+  constexpr int kSlabTiles = kWidestHead / 16 / kWaves,
                 kTiles = kSlabTiles * (kLatent ? kWidestLatentValue / kWidestHead : 1);
   const int padded = round_up(a.width, 32), query_pitch = padded + 8,
             pitch = smaller(padded, kWidestHead) + 8, sharing = a.heads / a.key_heads;
   Half *queries = reinterpret_cast<Half*>(shared_memory()), *tile = queries + 16 * query_pitch;
-  const int index = first_row + blockIdx.x, team = team_index(), key_head = blockIdx.y % a.key_heads;
+  const int index = first_row + blockIdx.x, wave = wave_index(), key_head = blockIdx.y % a.key_heads;
   const int first_head = key_head * sharing + blockIdx.y / a.key_heads * 16,
             heads = smaller(16, (key_head + 1) * sharing - first_head);
   const Row row = batch.rows[index];
@@ -139,11 +139,11 @@ __global__ void __launch_bounds__(kThreads, kLatent ? 2 : 4)
       __syncthreads();
       STRATA_UNROLL_BY(2) for (int i = 0; i < smaller(kWidestHead, padded - slab); i += 16) {
         products.add(load_rows(queries + slab + i, query_pitch),
-                     load_rows(tile + 16 * team * pitch + i, pitch));
+                     load_rows(tile + 16 * wave * pitch + i, pitch));
       }
       if (slab) __syncthreads();
     }
-    STRATA_UNROLL for (int i = 0; i < kSums; ++i) scores[Tile::row(i)][16 * team + Tile::column(i)] =
+    STRATA_UNROLL for (int i = 0; i < kSums; ++i) scores[Tile::row(i)][16 * wave + Tile::column(i)] =
         products.sum[i];
     __syncthreads();
     if (!kLatent) widen(a.to_values(), 0, count);
@@ -156,15 +156,20 @@ __global__ void __launch_bounds__(kThreads, kLatent ? 2 : 4)
         fmaxf(highest, shuffle_xor(highest, mask));
     const Floats w = Floats::of([&](int n) { return __expf(s.lane[n] - highest); });
     const float fade = __expf(top - highest);
-    total *= fade, top = highest;
+    total *= fade;
+    top = highest;
     STRATA_UNROLL for (int n = 0; n < 8; ++n) total += w.lane[n];
     weights[own][part] = to_halves(w);
     if (part == 0) fades[own] = fade;
     __syncthreads();
     STRATA_UNROLL for (int slab = 0; slab < kTiles / kSlabTiles * kWidestHead; slab += kWidestHead) {
-      if (slab && slab < a.value_width) __syncthreads(), widen(0, slab, count), __syncthreads();
+      if (slab && slab < a.value_width) {
+        __syncthreads();
+        widen(0, slab, count);
+        __syncthreads();
+      }
       STRATA_UNROLL for (int n = 0; n < kSlabTiles; ++n) {
-        const int t = slab / kWidestHead * kSlabTiles + n, column = 16 * (n * kTeams + team);
+        const int t = slab / kWidestHead * kSlabTiles + n, column = 16 * (n * kWaves + wave);
         if (slab + column >= a.value_width) continue;
         STRATA_UNROLL for (int i = 0; i < kSums; ++i) sums[t].sum[i] *= fades[Tile::row(i)];
         STRATA_UNROLL for (int j = 0; j < kKeys; j += 16) {
@@ -180,15 +185,17 @@ __global__ void __launch_bounds__(kThreads, kLatent ? 2 : 4)
     return partials +
            ((size_t(index) * a.heads + first_head + head) * kSplits + blockIdx.z) * (a.value_width + 2);
   };
-  total = wave_sum(total, 8);
+  total = warp_sum(total, 8);
   __syncthreads();
   if (part == 0) fades[own] = 1 / total;
-  if (partials && part == 0 && own < heads)
-    partial(own)[a.value_width] = top, partial(own)[a.value_width + 1] = total;
+  if (partials && part == 0 && own < heads) {
+    partial(own)[a.value_width] = top;
+    partial(own)[a.value_width + 1] = total;
+  }
   __syncthreads();
   STRATA_UNROLL for (int t = 0; t < kTiles; ++t) {
     STRATA_UNROLL for (int n = 0; n < kSums; ++n) {
-      const int head = Tile::row(n), i = 16 * (t * kTeams + team) + Tile::column(n);
+      const int head = Tile::row(n), i = 16 * (t * kWaves + wave) + Tile::column(n);
       if (head >= heads || i >= a.value_width) continue;
       if (partials) {
         partial(head)[i] = sums[t].sum[n];
@@ -206,20 +213,23 @@ __global__ void merge(Attention a, const Row* rows, const float* partials) {
             stride = a.value_width + 2;
   partials += (size_t(blockIdx.x) * a.heads + blockIdx.y) * kSplits * stride;
   await_inputs();
-  for (int s = threadIdx.x; s < splits; s += blockDim.x)
-    tops[s] = partials[s * stride + a.value_width], totals[s] = partials[s * stride + a.value_width + 1];
+  for (int s = threadIdx.x; s < splits; s += blockDim.x) {
+    tops[s] = partials[s * stride + a.value_width];
+    totals[s] = partials[s * stride + a.value_width + 1];
+  }
   __syncthreads();
   if (int(threadIdx.x) >= a.value_width) return;
   float top = tops[0], total = 0, sum = 0;
   for (int s = 1; s < splits; ++s) top = fmaxf(top, tops[s]);
   STRATA_UNROLL_BY(8) for (int s = 0; s < splits; ++s) {
     const float share = __expf(tops[s] - top);
-    total = fmaf(share, totals[s], total), sum = fmaf(share, partials[s * stride + threadIdx.x], sum);
+    total = fmaf(share, totals[s], total);
+    sum = fmaf(share, partials[s * stride + threadIdx.x], sum);
   }
   a.finish(blockIdx.x, blockIdx.y, threadIdx.x, sum / total);
 }
 
-// In plain floats, should attend() fail its self-test. Block (row, head) is a wave, which takes a key at a
+// In plain floats, should attend() fail its self-test. Block (row, head) is a warp, which takes a key at a
 // time.
 __global__ void __launch_bounds__(32) attend_plainly(Attention a, Batch batch) {
   const int index = blockIdx.x, head = blockIdx.y, lane = threadIdx.x;
@@ -236,9 +246,10 @@ __global__ void __launch_bounds__(32) attend_plainly(Attention a, Batch batch) {
     float score = 0;
     for (int i = lane; i < a.width; i += 32)
       score = fmaf(a.q[index][head * a.width + i], read(key, i), score);
-    score = a.scale * wave_sum(score);
+    score = a.scale * warp_sum(score);
     const float highest = fmaxf(top, score), fade = expf(top - highest), weight = expf(score - highest);
-    total = fmaf(total, fade, weight), top = highest;
+    total = fmaf(total, fade, weight);
+    top = highest;
     STRATA_UNROLL for (int n = 0; n < kWidestLatentValue / 32; ++n) {
       if (32 * n + lane < a.value_width)
         sums[n] = fmaf(weight, read(key + a.to_values(), 32 * n + lane), sums[n] * fade);
@@ -270,18 +281,18 @@ Runner prepare_attend(const strata_op& op, Loader&) {
     step.launch(store, dim3(step.rows, a.key_heads), 32 * (a.v.width ? 2 : divide_up(a.width, kWidestHead)),
                 0, a, step.batch.rows);
     if (!a.out.width) return;
-    if (step.card.choices.plain_attention)
+    if (step.gpu.choices.plain_attention)
       return step.launch(attend_plainly, dim3(step.rows, a.heads), 32, 0, a, step.batch);
     const int tiles = a.key_heads * divide_up(a.heads / a.key_heads, 16), decoded = step.decode_rows;
     const int padded = round_up(a.width, 32);
     const size_t shared = (16 * (padded + 8) + kKeys * (smaller(padded, kWidestHead) + 8)) * sizeof(Half);
     const auto kernel = a.v.width ? attend<false> : attend<true>;
     float* partials = step.allocate<float>(size_t(decoded) * a.heads * kSplits * (a.value_width + 2));
-    step.launch(kernel, dim3(decoded, tiles, kSplits), kTeams * step.card.team_lanes, shared, a, step.batch,
-                0, partials);
+    step.launch(kernel, dim3(decoded, tiles, kSplits), kWaves * step.gpu.wave_lanes, shared, a, step.batch, 0,
+                partials);
     step.launch(merge, dim3(decoded, a.heads), round_up(a.value_width, 32), 0, a, step.batch.rows, partials);
-    step.launch(kernel, dim3(step.rows - decoded, tiles), kTeams * step.card.team_lanes, shared, a,
-                step.batch, decoded, nullptr);
+    step.launch(kernel, dim3(step.rows - decoded, tiles), kWaves * step.gpu.wave_lanes, shared, a, step.batch,
+                decoded, nullptr);
   };
 }
 

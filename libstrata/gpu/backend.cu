@@ -8,7 +8,7 @@
 namespace strata::gpu {
 namespace {
 
-// Makes a card the calling thread's current one, and gives the host application its own back.
+// Makes a GPU the calling thread's current one, and gives the host application its own back.
 class Current {
  public:
   explicit Current(int index) {
@@ -122,8 +122,10 @@ void open(const strata_host& host, strata_backend& table) {
   const Current current(index);
   Queue* queue = new Queue(index, host.memory_limit, host.options);
   table = {};
-  table.size = sizeof table, table.abi_version = STRATA_ABI_VERSION, table.self = queue,
-  table.name = queue->card.name.c_str();
+  table.size = sizeof table;
+  table.abi_version = STRATA_ABI_VERSION;
+  table.self = queue;
+  table.name = queue->gpu.name.c_str();
   table.close = [](void* self) { with_queue(self, nullptr, [](Queue& q) { delete &q; }); };
   table.supports = [](void*, const strata_op* op) { return int32_t(Queue::supports(*op)); };
   table.prepare = [](void* self, const strata_op* ops, uint32_t op_count, void** run, strata_error* error) {
@@ -138,9 +140,15 @@ void open(const strata_host& host, strata_backend& table) {
   table.reserve = [](void* self, void* run, const strata_batch* batch, strata_error* error) {
     return with_queue(self, error, [&](Queue& q) { q.reserve(*static_cast<Run*>(run), *batch); });
   };
-  table.flags = queue->card.integrated ? STRATA_INTEGRATED : 0, table.pin = pin, table.unpin = unpin;
-  table.available = available, table.allocate = allocate, table.release = release;
-  table.copy = copy, table.record = record, table.wait = wait;
+  table.flags = queue->gpu.integrated ? STRATA_INTEGRATED : 0;
+  table.pin = pin;
+  table.unpin = unpin;
+  table.available = available;
+  table.allocate = allocate;
+  table.release = release;
+  table.copy = copy;
+  table.record = record;
+  table.wait = wait;
 }
 
 }  // namespace

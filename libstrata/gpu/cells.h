@@ -9,7 +9,7 @@ STRATA_EVERYWHERE int cell_bytes(uint32_t format, int width) {
   return divide_up(width, 32) * (format == STRATA_Q8_0 ? 34 : format == STRATA_F16 ? 64 : 128);
 }
 
-// A wave calls this together, and each lane writes eight of up to kWidestHead values.
+// A warp calls this together, and each lane writes eight of up to kWidestHead values.
 STRATA_INLINE void write_cell(uint8_t* cell, uint32_t format, const float* values, int width) {
   const int lane = threadIdx.x % 32;
   const Floats x = read_eight(values + 8 * lane, width - 8 * lane);

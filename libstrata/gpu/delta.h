@@ -26,9 +26,9 @@ struct Delta {
 
 STRATA_INLINE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 
-// Of a head that a wave holds, four values to a lane.
+// Of a head that a warp holds, four values to a lane.
 STRATA_INLINE float squared_length(const float (&x)[4]) {
-  return wave_sum(fmaf(x[0], x[0], x[1] * x[1]) + fmaf(x[2], x[2], x[3] * x[3])) + 1e-6f;
+  return warp_sum(fmaf(x[0], x[0], x[1] * x[1]) + fmaf(x[2], x[2], x[3] * x[3])) + 1e-6f;
 }
 
 // Takes each prompt's state, which is in its first span's `state_out`, through its rows.

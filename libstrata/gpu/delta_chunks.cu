@@ -12,7 +12,7 @@
 namespace strata::gpu {
 namespace {
 
-constexpr int kTeams = 4, kRowTiles = kChunkRows / 16, kKeyTiles = kWidestDeltaHead / 16;
+constexpr int kWaves = 4, kRowTiles = kChunkRows / 16, kKeyTiles = kWidestDeltaHead / 16;
 constexpr int kHeadPitch = kWidestDeltaHead + 8, kRowPitch = kChunkRows + 8;
 static_assert(kChunkRows == 32, "a lane takes a row");
 
@@ -26,16 +26,16 @@ struct alignas(16) Solution {
 };
 
 // Block (chunk, key head). Rows past the chunk's end are zeros, and change nothing.
-__global__ void __launch_bounds__(kTeams* kTeamLanes)
+__global__ void __launch_bounds__(kWaves* kWaveLanes)
     solve(Delta d, Batch batch, Directions* directions, Solution* solutions) {
   __shared__ Directions own;
   __shared__ float matches[2][kChunkRows][kChunkRows];  // of the queries, and of the keys, with the keys
   const Chunk chunk = batch.chunks[blockIdx.x];
-  const int lane = threadIdx.x % 32, wave = threadIdx.x / 32, waves = blockDim.x / 32;
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, warps = blockDim.x / 32;
   await_inputs();
   if (!batch.spans[chunk.span].chunked) return;
 
-  for (int first = 4 * wave; first < 2 * kChunkRows; first += 4 * waves) {
+  for (int first = 4 * warp; first < 2 * kChunkRows; first += 4 * warps) {
     const bool is_key = first >= kChunkRows;
     float x[4][4];
     STRATA_UNROLL for (int n = 0; n < 16; ++n) {
@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kTeams* kTeamLanes)
   Quad* saved = reinterpret_cast<Quad*>(directions + blockIdx.x * gridDim.y + blockIdx.y);
   for (unsigned i = threadIdx.x; i < sizeof own / sizeof(Quad); i += blockDim.x)
     saved[i] = reinterpret_cast<Quad*>(&own)[i];
-  const int top = team_index() / kRowTiles * 16, left = team_index() % kRowTiles * 16;
+  const int top = wave_index() / kRowTiles * 16, left = wave_index() % kRowTiles * 16;
   Tile products[2] = {};
   STRATA_UNROLL for (int k = 0; k < kWidestDeltaHead; k += 16) {
     const Operand keys = load_rows(own.keys[left] + k, kHeadPitch);
@@ -67,8 +67,8 @@ __global__ void __launch_bounds__(kTeams* kTeamLanes)
   }
   __syncthreads();
 
-  // A wave takes a head, and lane j column j of its T and P.
-  for (int nth = wave; nth < d.sharing(); nth += waves) {
+  // A warp takes a head, and lane j column j of its T and P.
+  for (int nth = warp; nth < d.sharing(); nth += warps) {
     const int head = d.head_of(blockIdx.y, nth);
     const float* gates = d.gates[chunk.row + smaller(lane, chunk.rows - 1)];
     const float beta = lane < chunk.rows ? sigmoid(gates[d.beta_of(head)]) : 0;
@@ -78,10 +78,11 @@ __global__ void __launch_bounds__(kTeams* kTeamLanes)
     float total = lane >= chunk.rows ? 0 : step < -40 ? -40 : step, log_decay = total;
     STRATA_UNROLL for (int mask = 1; mask < 32; mask *= 2) {
       const float other = shuffle_xor(total, mask);
-      log_decay += lane & mask ? other : 0, total += other;
+      log_decay += lane & mask ? other : 0;
+      total += other;
     }
     Solution& out = solutions[blockIdx.x * d.heads + head];
-    out.decay_before[lane] = expf(log_decay),
+    out.decay_before[lane] = expf(log_decay);
     out.decay_after[lane] = expf(shuffle(log_decay, 31) - log_decay);
     float column[kChunkRows];
     STRATA_UNROLL for (int i = 0; i < kChunkRows; ++i) {
@@ -89,20 +90,21 @@ __global__ void __launch_bounds__(kTeams* kTeamLanes)
       STRATA_UNROLL for (int m = 0; m < i; ++m) sum = fmaf(matches[1][i][m], column[m], sum);
       column[i] = float(i == lane) - shuffle(beta, i) * sum;
       const float distance = shuffle(log_decay, i) - log_decay, decay = lane <= i ? __expf(distance) : 0;
-      out.t[i][lane] = Half(column[i] * decay * beta), out.p[i][lane] = Half(matches[0][i][lane] * decay);
+      out.t[i][lane] = Half(column[i] * decay * beta);
+      out.p[i][lane] = Half(matches[0][i][lane] * decay);
     }
   }
 }
 
-// Block (slab, head, span). A team holds 16 columns of the state, and so everything here is transposed.
-__global__ void __launch_bounds__(kTeams* kTeamLanes)
+// Block (slab, head, span). A wave holds 16 columns of the state, and so everything here is transposed.
+__global__ void __launch_bounds__(kWaves* kWaveLanes)
     advance(Delta d, Batch batch, const Directions* directions, const Solution* solutions) {
   struct Stage {
     Directions directions;
     Solution solution;
   };
   Stage* const stages = reinterpret_cast<Stage*>(shared_memory());
-  const int head = blockIdx.y, left = (blockIdx.x * kTeams + team_index()) * 16, width = d.width;
+  const int head = blockIdx.y, left = (blockIdx.x * kWaves + wave_index()) * 16, width = d.width;
   const Span leader = batch.spans[blockIdx.z];
   await_inputs();
   if (!leader.chunked || leader.chain != int(blockIdx.z)) return;
@@ -130,7 +132,7 @@ __global__ void __launch_bounds__(kTeams* kTeamLanes)
   Tile next_values[kRowTiles];
   auto fetch = [&](int index, Chunk chunk) {
     auto copy = [&](auto& to, const auto& from) {
-      for (unsigned i = pinned(threadIdx.x); i < sizeof to / sizeof(Quad); i += kTeams * kTeamLanes) {
+      for (unsigned i = pinned(threadIdx.x); i < sizeof to / sizeof(Quad); i += kWaves * kWaveLanes) {
         copy_to_shared(reinterpret_cast<Quad*>(&to) + i, reinterpret_cast<const Quad*>(&from) + i);
       }
     };
@@ -161,13 +163,15 @@ __global__ void __launch_bounds__(kTeams* kTeamLanes)
       STRATA_UNROLL for (int t = 0; t < kRowTiles; ++t) {
         recalled[t].add(known, load_rows(own.keys[16 * t] + 16 * k, kHeadPitch));
         out[t].add(known, load_rows(own.queries[16 * t] + 16 * k, kHeadPitch));
-        recalled[t].sum[0] = pinned(recalled[t].sum[0]), out[t].sum[0] = pinned(out[t].sum[0]);
+        recalled[t].sum[0] = pinned(recalled[t].sum[0]);
+        out[t].sum[0] = pinned(out[t].sum[0]);
       }
     }
     STRATA_UNROLL for (int n = 0; n < kRowTiles * kSums; ++n) {
       const int t = n / kSums, i = n % kSums;
       const float decay = solution.decay_before[16 * t + Tile::column(i)];
-      values[t].sum[i] = fmaf(-decay, recalled[t].sum[i], values[t].sum[i]), out[t].sum[i] *= decay;
+      values[t].sum[i] = fmaf(-decay, recalled[t].sum[i], values[t].sum[i]);
+      out[t].sum[i] *= decay;
     }
     auto add_triangle = [](Tile(&sums)[kRowTiles], const Tile(&terms)[kRowTiles],
                            const Half(&triangle)[kChunkRows][kRowPitch]) {
@@ -199,7 +203,8 @@ __global__ void __launch_bounds__(kTeams* kTeamLanes)
       });
     }
     if (!goes_on) break;
-    chunk = next, next = after_next;
+    chunk = next;
+    next = after_next;
   }
 }
 
@@ -207,11 +212,11 @@ __global__ void __launch_bounds__(kTeams* kTeamLanes)
 
 void advance_in_chunks(Step& step, const Delta& d) {
   if (step.rows == step.decode_rows) return;
-  const int chunks = step.batch.chunk_count, threads = kTeams * step.card.team_lanes;
+  const int chunks = step.batch.chunk_count, threads = kWaves * step.gpu.wave_lanes;
   Directions* directions = step.allocate<Directions>(size_t(chunks) * d.key_heads);
   Solution* solutions = step.allocate<Solution>(size_t(chunks) * d.heads);
   step.launch(solve, dim3(chunks, d.key_heads), threads, 0, d, step.batch, directions, solutions);
-  step.launch(advance, dim3(divide_up(d.width, 16 * kTeams), d.heads, step.batch.span_count), threads,
+  step.launch(advance, dim3(divide_up(d.width, 16 * kWaves), d.heads, step.batch.span_count), threads,
               2 * (sizeof(Directions) + sizeof(Solution)), d, step.batch, directions, solutions);
 }
 

@@ -31,29 +31,30 @@ __global__ void combine(Mixture m, Batch batch) {
     bases[c] = (count > used ? m.shared_accumulates : m.accumulate) ? m.out[row][column(c)] : 0.0f;
   }
   const float gate = m.shared_gate.width ? *m.shared_gate[row] : INFINITY;
-  bool mailed = false;
+  bool posted = false;
   for (int begin = 0; begin < used; begin += kTogether) {
     float values[kTogether][kColumns], weights[kTogether];
     int experts[kTogether];
     STRATA_UNROLL for (int n = 0; n < kTogether; ++n) {
       const int i = smaller(begin + n, used - 1);
-      experts[n] = begin + n < used ? routes[i].expert : kNowhere, weights[n] = routes[i].weight;
+      experts[n] = begin + n < used ? routes[i].expert : kNowhere;
+      weights[n] = routes[i].weight;
       STRATA_UNROLL for (int c = 0; c < kColumns; ++c) values[n][c] = results[i * width + column(c)];
     }
     STRATA_UNROLL for (int n = 0; n < kTogether * kColumns; ++n) {
-      mailed |= experts[n / kColumns] == kOnHost;
+      posted |= experts[n / kColumns] == kOnHost;
       if (experts[n / kColumns] >= 0)
         totals[n % kColumns] =
             fmaf(weights[n / kColumns], values[n / kColumns][n % kColumns], totals[n % kColumns]);
     }
   }
-  if (mailed) mailed = await_host(batch, m.mailbox);
+  if (posted) posted = await_host(batch, m.mailbox);
   const float gain = count == used         ? 1
                      : m.shared_gate.width ? m.shared_scale * sigmoid(gate)
                                            : m.shared_scale;
   STRATA_UNROLL for (int c = 0; c < kColumns; ++c) {
     const float hosts =
-        mailed ? *static_cast<const volatile float*>(m.from_host + size_t(row) * width + column(c)) : 0.0f;
+        posted ? *static_cast<const volatile float*>(m.from_host + size_t(row) * width + column(c)) : 0.0f;
     if (first + c * int(blockDim.x) < width)
       m.out[row][column(c)] = fmaf(m.scale, totals[c], fmaf(gain, shareds[c], bases[c])) + hosts;
   }
@@ -67,13 +68,17 @@ struct SwiGlu {
       return Tokens{step.allocate<float>(size_t(rows) * per_row * width), per_row, per_row * width, width};
     };
     up.in = {op.in[0].data, per_row, int(op.in[0].stride), 0};
-    down.in = up.out = scratch(2 * op.weights[0].rows), down.swiglu = true;
-    up.routes = down.routes = routes, up.experts = op.weights[0].count;
+    down.in = up.out = scratch(2 * op.weights[0].rows);
+    down.swiglu = true;
+    up.routes = down.routes = routes;
+    up.experts = op.weights[0].count;
     if (op.offload) {
       down.out = scratch(op.out.width);
     } else {
       down.out = {op.out.data, 1, int(op.out.stride), 0};
-      down.scale = op.scale, down.accumulate = op.flags & STRATA_ACCUMULATE, down.gate = op.in[2];
+      down.scale = op.scale;
+      down.accumulate = op.flags & STRATA_ACCUMULATE;
+      down.gate = op.in[2];
     }
   }
   Product up, down;
@@ -103,7 +108,8 @@ void run_routed(Step& step, const Chooser& route, const strata_op* before, const
   if (before) run_dense(step, *before, !shared);
 
   SwiGlu decode(step, op, step.decode_rows, routes.used + routes.shared, routes.decode);
-  decode.up.quantized_rows = routes.inputs, decode.down.routes_settled = true;
+  decode.up.quantized_rows = routes.inputs;
+  decode.down.routes_settled = true;
   for (auto [p, first] : {std::pair(&decode.up, 0), {&decode.down, 2}}) {
     if ((p->shared_route = shared))
       std::copy_n(product_of(*shared, first, first + !first).matrices, 2, p->matrices + 2);
@@ -147,12 +153,17 @@ Runner prepare_route(const strata_op& op, Loader& loader) {
   const float* bias = loader.widen(op.weights[0]);
   Loader ahead = loader;
   const strata_op *before = nullptr, *routed = ahead.next_if(STRATA_OP_EXPERTS);
-  if (routed && !routed->offload) before = routed, ahead.absorb(), routed = ahead.next_if(STRATA_OP_EXPERTS);
+  if (routed && !routed->offload) {
+    before = routed;
+    ahead.absorb();
+    routed = ahead.next_if(STRATA_OP_EXPERTS);
+  }
   if (!routed || !routed->offload || !same_view(routed->in[1], op.out) ||
       (before && before->out.buffer == routed->in[0].buffer)) {
     return [&op, bias](Step& step) { launch_route(step, op, bias); };
   }
-  ahead.absorb(), loader.following = ahead.following;
+  ahead.absorb();
+  loader.following = ahead.following;
   return [&op, bias, before, routed](Step& step) { run_routed(step, {&op, bias}, before, *routed); };
 }
 

@@ -75,7 +75,7 @@ STRATA_INLINE T load(const void* from, int bit = 0) {
   }
 }
 
-// On a card, a block whose size is a multiple of 16 bytes starts at one.
+// On a GPU, a block whose size is a multiple of 16 bytes starts at one.
 template <class T>
 STRATA_INLINE T load_aligned(const void* from) {
   struct {

@@ -1,7 +1,7 @@
 // The product for prompt rows, on matrix units, straight from the quantized blocks.
 //
-// A team copies a stretch of its 16 rows into shared memory as the file holds them, widens kDepth columns
-// into registers, and multiplies them by a panel of tokens. Half of a block's teams run a phase behind the
+// A wave copies a stretch of its 16 rows into shared memory as the file holds them, widens kDepth columns
+// into registers, and multiplies them by a panel of tokens. Half of a block's waves run a phase behind the
 // others, so that one half widens while the other multiplies.
 #include "gpu/product.h"
 #include "gpu/vendor/tile.h"
@@ -14,7 +14,7 @@ constexpr int kMostThreads = 512;
 
 constexpr int kMostPanelTokens = kMostSharedBytes > 128 << 10 ? 128 : 64;
 
-int panel_tokens(const Card& card) { return card.shared_bytes > 128 << 10 ? kMostPanelTokens : 64; }
+int panel_tokens(const Gpu& gpu) { return gpu.shared_bytes > 128 << 10 ? kMostPanelTokens : 64; }
 
 // How much of a row comes into shared memory at a time.
 struct Stretch {
@@ -108,11 +108,11 @@ __global__ void __launch_bounds__(kMostThreads)
     stretch = {m.slot == i ? columns : stretch.columns, m.slot == i ? bytes : stretch.bytes,
                m.slot == i ? pitch : stretch.pitch};
   }
-  const int teams = blockDim.x / kTeamLanes, team = team_index(), lane = threadIdx.x % kTeamLanes;
-  const int top = ((blockIdx.x - m.first_block) * teams + team) * 16;
-  const bool late = team >= teams / 2, idle = top - team % 4 * 16 >= m.rows;
+  const int waves = blockDim.x / kWaveLanes, wave = wave_index(), lane = threadIdx.x % kWaveLanes;
+  const int top = ((blockIdx.x - m.first_block) * waves + wave) * 16;
+  const bool late = wave >= waves / 2, idle = top - wave % 4 * 16 >= m.rows;
   const uint8_t* const matrix = p.routes ? p.routes[token_at(0)].matrices[m.slot] : m.data;
-  uint8_t* const raw = shared_memory() + kFixedBytes<kTokens> + team * 16 * stretch.pitch;
+  uint8_t* const raw = shared_memory() + kFixedBytes<kTokens> + wave * 16 * stretch.pitch;
 
   const int stream_bits = __popc(p.stream_count(m) - 1);
   auto start_of = [&](int row) {  // rows past the end repeat the last
@@ -120,7 +120,7 @@ __global__ void __launch_bounds__(kMostThreads)
     return matrix +
            size_t((row & ((1 << stream_bits) - 1)) * p.out.part_stride + (row >> stream_bits)) * m.row_bytes;
   };
-  constexpr int kFetched = 64 / kTeamLanes;  // rows, of which a lane copies every fourth piece
+  constexpr int kFetched = 64 / kWaveLanes;  // rows, of which a lane copies every fourth piece
   const uint8_t* starts[kFetched];
   int skews = 0;  // of the lane's own rows, a byte each
   STRATA_UNROLL for (int n = 0; n < kFetched; ++n) starts[n] = start_of(lane / 4 + 8 * n);
@@ -154,7 +154,8 @@ __global__ void __launch_bounds__(kMostThreads)
   }
   __syncthreads();
   fetch_tokens(0);
-  await_copies(), publish_to_matrix_units();
+  await_copies();
+  publish_to_matrix_units();
   __syncthreads();
   if (late) __syncthreads();
 
@@ -175,18 +176,19 @@ __global__ void __launch_bounds__(kMostThreads)
     __syncthreads();
     fetch_weights(column + kDepth);
     if (!idle) panels[column / kDepth % 2].multiply(weights, visit.count, sums);
-    await_copies(), publish_to_matrix_units();
+    await_copies();
+    publish_to_matrix_units();
     __syncthreads();
   }
   if (!late) __syncthreads();
 
   if (p.streams.width) {  // a column's rows meet in the panels' place
-    const int rows = 16 * teams, columns = rows >> stream_bits, first = top - 16 * team;
+    const int rows = 16 * waves, columns = rows >> stream_bits, first = top - 16 * wave;
     auto sum = [&](int i, int row) -> float& {
       return reinterpret_cast<float*>(panels)[i * rows + (row ^ i / 2 % 4 * 8)];
     };
     STRATA_UNROLL for (int n = 0; n < kTokens / 16 * kSums; ++n) {
-      sum(n / kSums * 16 + Tile::column(n % kSums), 16 * team + Tile::row(n % kSums)) =
+      sum(n / kSums * 16 + Tile::column(n % kSums), 16 * wave + Tile::row(n % kSums)) =
           sums[n / kSums].sum[n % kSums];
     }
     __syncthreads();
@@ -240,12 +242,17 @@ __global__ void group_by_expert(Product p, int first, int count, int side, int* 
   const int each = divide_up(p.experts, blockDim.x), begin = threadIdx.x * each,
             end = smaller(p.experts, begin + each);
   int placed = 0, visited = 0;
-  for (int e = begin; e < end; ++e) placed += next[e], visited += divide_up(next[e], side);
-  placed = sum_before(placed), visited = sum_before(visited);
+  for (int e = begin; e < end; ++e) {
+    placed += next[e];
+    visited += divide_up(next[e], side);
+  }
+  placed = sum_before(placed);
+  visited = sum_before(visited);
   for (int e = begin; e < end; ++e) {
     const int tokens = next[e];
     for (int i = 0; i < tokens; i += side) visits[visited++] = {placed + i, smaller(side, tokens - i)};
-    next[e] = placed, placed += tokens;
+    next[e] = placed;
+    placed += tokens;
   }
   __syncthreads();
   each_token([&](int token, int place) { order[place] = token; });
@@ -254,7 +261,7 @@ __global__ void group_by_expert(Product p, int first, int count, int side, int* 
 }  // namespace
 
 Schedule schedule_experts(Step& step, const Product& p) {
-  const int count = (step.rows - step.decode_rows) * p.in.per_row, side = panel_tokens(step.card);
+  const int count = (step.rows - step.decode_rows) * p.in.per_row, side = panel_tokens(step.gpu);
   const int visit_count = count / side + std::min(count, p.experts);
   int* order = step.allocate<int>(count);
   Visit* visits = step.allocate<Visit>(visit_count);
@@ -266,33 +273,35 @@ Schedule schedule_experts(Step& step, const Product& p) {
 void multiply_prompt(Step& step, Product p, const Schedule& schedule) {
   const int first = step.decode_rows * p.in.per_row, count = step.rows * p.in.per_row - first;
   if (count == 0) return;
-  if (step.card.choices.plain_prompt) return multiply_plainly(step, p, first, count);
+  if (step.gpu.choices.plain_prompt) return multiply_plainly(step, p, first, count);
   const int repeats = p.in.part_stride ? 1 : p.in.per_row, width = round_up(p.columns, kDepth);
   const int pieces = count / repeats * (width / 8);
   Quad* halves = step.allocate<Quad>(pieces);
   step.launch(narrow_inputs, divide_up(pieces, 256), 256, 0, p, first, repeats, width, pieces, halves);
 
   const std::span matrices(p.matrices, p.matrix_count);
-  const int side = panel_tokens(step.card), visits = p.routes ? schedule.visit_count : divide_up(count, side);
+  const int side = panel_tokens(step.gpu), visits = p.routes ? schedule.visit_count : divide_up(count, side);
   Stretches stretches{};
   int pitch = 0, rows = 0;
-  for (const Matrix& m : matrices)
-    pitch = std::max(pitch, (stretches.of[m.slot] = stretch_of(m)).pitch), rows += m.rows;
-  auto bytes_for = [&](int teams) {
-    return (side == 128 ? kFixedBytes<128> : kFixedBytes<64>)+teams * 16 * pitch;
+  for (const Matrix& m : matrices) {
+    pitch = std::max(pitch, (stretches.of[m.slot] = stretch_of(m)).pitch);
+    rows += m.rows;
+  }
+  auto bytes_for = [&](int waves) {
+    return (side == 128 ? kFixedBytes<128> : kFixedBytes<64>)+waves * 16 * pitch;
   };
 
   // A tall block reads each panel for more rows. Two short ones hide each other's start and end.
-  int teams = kMostThreads / step.card.team_lanes, blocks = 0;
-  if (teams > 8 && (p.routes || p.streams.width || p.columns < 8 * kDepth ||
-                    divide_up(rows, 256) * visits < step.card.processors))
-    teams = 8;
-  if (const int chosen = p.routes ? step.card.choices.expert_teams : step.card.choices.dense_teams)
-    teams = std::min(chosen, kMostThreads / step.card.team_lanes);
-  while (bytes_for(teams) > step.card.shared_bytes) teams /= 2;
-  for (Matrix& m : matrices) m.first_block = std::exchange(blocks, blocks + divide_up(m.rows, 16 * teams));
+  int waves = kMostThreads / step.gpu.wave_lanes, blocks = 0;
+  if (waves > 8 && (p.routes || p.streams.width || p.columns < 8 * kDepth ||
+                    divide_up(rows, 256) * visits < step.gpu.processors))
+    waves = 8;
+  if (const int chosen = p.routes ? step.gpu.choices.expert_waves : step.gpu.choices.dense_waves)
+    waves = std::min(chosen, kMostThreads / step.gpu.wave_lanes);
+  while (bytes_for(waves) > step.gpu.shared_bytes) waves /= 2;
+  for (Matrix& m : matrices) m.first_block = std::exchange(blocks, blocks + divide_up(m.rows, 16 * waves));
   step.launch(side == 128 ? matmul<kMostPanelTokens> : matmul<64>, dim3(blocks, visits),
-              teams * step.card.team_lanes, bytes_for(teams), p, stretches,
+              waves * step.gpu.wave_lanes, bytes_for(waves), p, stretches,
               Halves{reinterpret_cast<const Half*>(halves), first, count, repeats, width}, schedule,
               step.batch.signals);
 }

@@ -2,7 +2,7 @@
 //
 // A block copies a few rows of weights into shared memory in aligned pieces, whatever their format, and does
 // so before its inputs are ready. Then `lanes` threads share each two rows, and each takes every lanes-th
-// group. The order of a row's sum depends on `lanes` alone, and that on the matrix and the card.
+// group. The order of a row's sum depends on `lanes` alone, and that on the matrix and the GPU.
 #include "gpu/product.h"
 #include "gpu/vendor/intake.h"
 
@@ -29,7 +29,7 @@ struct Layout {
   // A shared expert's rows may be much longer than the routed ones'. Then 2^spread blocks take the place of
   // one, so that all blocks can be small.
   int spread;
-  int partials_at;  // after the inputs, each wave's sum for each token and row
+  int partials_at;  // after the inputs, each warp's sum for each token and row
 };
 
 __global__ void prepare_inputs(Product p, uint8_t* quantized, Tokens floats) {
@@ -117,7 +117,8 @@ __global__ void __launch_bounds__(kMostThreads, kTokens == 1 ? 4 : 2)
   if (routed && piece < 0) {
     if (!p.routes_settled) await_inputs(true);
     const volatile Route& route = p.routes[begin];
-    weights = route.matrices[m.slot], linked = route.linked;
+    weights = route.matrices[m.slot];
+    linked = route.linked;
     if (!weights) return await_inputs(true);
   }
 
@@ -139,7 +140,7 @@ __global__ void __launch_bounds__(kMostThreads, kTokens == 1 ? 4 : 2)
     const int index = smaller(pair * kRows + r, block_rows - 1), s = index & (streams - 1);
     rows[r] = shared_memory() + s * pitch + skew(s) + (index >> stream_bits) * m.row_bytes;
   }
-  const bool idle = int(threadIdx.x / 32 * 32 >> lane_bits) * kRows >= block_rows;  // the whole wave is
+  const bool idle = int(threadIdx.x / 32 * 32 >> lane_bits) * kRows >= block_rows;  // the whole warp is
   await_inputs(true);
 
   const Input input{shared_memory() + layout.weight_bytes, p.columns / 32};
@@ -187,7 +188,7 @@ __global__ void __launch_bounds__(kMostThreads, kTokens == 1 ? 4 : 2)
     });
     STRATA_UNROLL for (int n = 0; n < kRows * kTokens; ++n) {
       if (n == kRows * kBatch && count <= kBatch) break;
-      const float sum = wave_sum(totals[n / kRows][n % kRows], m.lanes);
+      const float sum = warp_sum(totals[n / kRows][n % kRows], m.lanes);
       if (lane % 32 == 0) partials(n / kRows)[(pair * kRows + n % kRows) * parts + lane / 32] = sum;
     }
     __syncthreads();
@@ -197,35 +198,35 @@ __global__ void __launch_bounds__(kMostThreads, kTokens == 1 ? 4 : 2)
       for (int part = 1; part < parts; ++part) sum += partials(t)[row * parts + part];
       return sum;
     };
-    const int team = blockDim.x / kTokens, t = kTokens == 1 ? 0 : threadIdx.x / team, token = first + t;
-    for (int row = (threadIdx.x - t * team) * streams; t < count && row < block_rows; row += team * streams) {
+    const int wave = blockDim.x / kTokens, t = kTokens == 1 ? 0 : threadIdx.x / wave, token = first + t;
+    for (int row = (threadIdx.x - t * wave) * streams; t < count && row < block_rows; row += wave * streams) {
       p.finish(m, token, top + row, [&](int s) { return result(t, row + s); });
     }
   }
 }
 
-int lanes_for(const Card& card, const Matrix& m, int columns) {
-  const int rounds = card.shared_bytes > 128 << 10 ? 6 : 3;  // the most pieces of a row for one thread
+int lanes_for(const Gpu& gpu, const Matrix& m, int columns) {
+  const int rounds = gpu.shared_bytes > 128 << 10 ? 6 : 3;  // the most pieces of a row for one thread
   const unsigned wanted = divide_up(columns, rounds * (quant::is_quantized(m.format) ? 32 : 8));
   return std::clamp<int>(std::bit_ceil(wanted), 4, kMostThreads);
 }
 
 }  // namespace
 
-bool mixes_streams(const Card& card, const Matrix& m, int columns, int count) {
-  if (card.choices.plain_decode || card.choices.plain_prompt) return false;
-  return 16 % count == 0 && kFewestThreads / lanes_for(card, m, columns) * kRows % count == 0 &&
-         lanes_for(card, m, columns) <= kFewestThreads;
+bool mixes_streams(const Gpu& gpu, const Matrix& m, int columns, int count) {
+  if (gpu.choices.plain_decode || gpu.choices.plain_prompt) return false;
+  return 16 % count == 0 && kFewestThreads / lanes_for(gpu, m, columns) * kRows % count == 0 &&
+         lanes_for(gpu, m, columns) <= kFewestThreads;
 }
 
 void multiply_decode(Step& step, Product p) {
   const int tokens = step.decode_rows * p.in.per_row, groups = p.columns / 32;
-  if (tokens == 0 || (!step.card.choices.plain_decode && multiply_in_tiles(step, p))) return;
+  if (tokens == 0 || (!step.gpu.choices.plain_decode && multiply_in_tiles(step, p))) return;
   const std::span own(p.matrices, p.matrix_count),
       shared(p.matrices + 2, p.shared_route ? p.matrix_count : 0);
   bool quantized = false, floats = false;
   for (Matrix& m : own) {
-    m.lanes = lanes_for(step.card, m, p.columns);
+    m.lanes = lanes_for(step.gpu, m, p.columns);
     (quant::is_quantized(m.format) ? quantized : floats) = true;
   }
 
@@ -241,44 +242,47 @@ void multiply_decode(Step& step, Product p) {
       weight_bytes = std::max(weight_bytes, bytes_of(m, rows_of(m)));
     }
     for (size_t i = 0; i < shared.size(); ++i) {
-      shared[i].first_block = own[i].first_block, shared[i].lanes = own[i].lanes;
+      shared[i].first_block = own[i].first_block;
+      shared[i].lanes = own[i].lanes;
       if (bytes_of(shared[i], rows_of(shared[i])) > weight_bytes * 5 / 4) spread = 1;
     }
     for (const Matrix& m : shared) weight_bytes = std::max(weight_bytes, bytes_of(m, rows_of(m) >> spread));
     return threads;
   };
   const int input_bytes = quantized ? Input::bytes(groups) : 0,
-            room = int(step.card.shared_bytes) - kSpareBytes;
+            room = int(step.gpu.shared_bytes) - kSpareBytes;
   int threads = lay_out(kMostThreads);
   bool together = tokens > 1 && !p.routes;
-  // Smaller blocks fill more of the card, and leave more of them to hide each other's waits.
-  const bool few = blocks * (together ? 1 : tokens) < step.card.processors;
+  // Smaller blocks fill more of the GPU, and leave more of them to hide each other's waits.
+  const bool few = blocks * (together ? 1 : tokens) < step.gpu.processors;
   const bool large = weight_bytes + input_bytes > room / (p.routes ? 4 : 2);
   // A block that quantizes its own input keeps most of its threads waiting meanwhile.
   const bool waiting = p.routes && !p.quantized_rows && step.decode_rows >= kBatch;
-  const int chosen = step.card.choices.decode_threads,
+  const int chosen = step.gpu.choices.decode_threads,
             widest = std::ranges::max(own, {}, &Matrix::lanes).lanes;
   const bool halves =
       chosen && weight_bytes + input_bytes <= room ? chosen == kFewestThreads : few || large || waiting;
   if (halves && widest <= kFewestThreads) {
     threads = lay_out(kFewestThreads);
-  } else if (together && tokens > kBatch && !chosen && !p.streams.width &&
-             blocks < 2 * step.card.processors) {
+  } else if (together && tokens > kBatch && !chosen && !p.streams.width && blocks < 2 * step.gpu.processors) {
     // These blocks take long, so it pays to give every processor two.
-    const int even = divide_up(blocks * kMostThreads, 2 * step.card.processors);
+    const int even = divide_up(blocks * kMostThreads, 2 * step.gpu.processors);
     threads = lay_out(round_up(std::max(even, kFewestThreads), std::max(widest, 32)));
   }
-  if (step.card.choices.plain_decode || (weight_bytes + input_bytes > room && !p.streams.width))
+  if (step.gpu.choices.plain_decode || (weight_bytes + input_bytes > room && !p.streams.width))
     return multiply_plainly(step, p, 0, tokens);
   together = together && weight_bytes + kBatch * input_bytes <= room;
   const bool roomy = tokens > kBatch && weight_bytes + kMostTokens * input_bytes <= room;
   const int held = !together ? 1 : roomy ? kMostTokens : kBatch;
 
   // A block that takes all the tokens reads its weights once, but a small matrix needs more blocks.
-  const int each = !together || blocks < 2 * step.card.processors ? held : tokens;
+  const int each = !together || blocks < 2 * step.gpu.processors ? held : tokens;
   const int padded = round_up(p.columns, 8);
   Inputs inputs{nullptr, p.in, tokens, each, held, false};
-  if (p.quantized_rows) inputs.quantized = p.quantized_rows, inputs.by_row = true;
+  if (p.quantized_rows) {
+    inputs.quantized = p.quantized_rows;
+    inputs.by_row = true;
+  }
   const bool pads = floats && (p.swiglu || padded != p.columns || !p.in.is_aligned()),
              quantizes = quantized && together;
   if (pads) inputs.floats = {step.allocate<float>(size_t(tokens) * padded), 1, padded, 0};

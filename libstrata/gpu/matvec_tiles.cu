@@ -1,6 +1,6 @@
 // The product for decode rows and a small matrix of floats, where the inputs outweigh the weights.
 //
-// Each team holds one piece of 16 rows by kDepth columns in registers before its inputs are ready, and
+// Each wave holds one piece of 16 rows by kDepth columns in registers before its inputs are ready, and
 // multiplies it by eight tokens at a time on the matrix unit. A row that is too long for one block is split
 // among several, and the last to finish adds their parts in a fixed order.
 #include "gpu/product.h"
@@ -11,7 +11,7 @@
 namespace strata::gpu {
 namespace {
 
-constexpr int kTeams = 8, kTokens = 8;
+constexpr int kWaves = 8, kTokens = 8;
 constexpr size_t kMostWeights = 4 << 20;
 
 // Own group n of a piece that has `columns` left. Both operands come from here, so a group may be any 32
@@ -36,20 +36,20 @@ STRATA_INLINE void narrow_group(const uint8_t* piece, int n, int columns, bool o
   }
 }
 
-// Block (tiles of rows, part of the columns). `deep` teams lie side by side along a row.
-__global__ void __launch_bounds__(kTeams* kTeamLanes, kTeamLanes == 32 ? 3 : 1)
+// Block (tiles of rows, part of the columns). `deep` waves lie side by side along a row.
+__global__ void __launch_bounds__(kWaves* kWaveLanes, kWaveLanes == 32 ? 3 : 1)
     matvec_tiles(Product p, int tokens, int deep, float* parts, Signals* signals) {
-  __shared__ float sums[kTeams][kTokens][16];
+  __shared__ float sums[kWaves][kTokens][16];
   __shared__ bool is_last;
   const Matrix m = p.matrix_of(blockIdx.x);
-  const int team = team_index(), rows = blockDim.x / kTeamLanes / deep * 16,
+  const int wave = wave_index(), rows = blockDim.x / kWaveLanes / deep * 16,
             top = (blockIdx.x - m.first_block) * rows;
-  const int left = (blockIdx.y * deep + team % deep) * kDepth, streams = p.stream_count(m);
+  const int left = (blockIdx.y * deep + wave % deep) * kDepth, streams = p.stream_count(m);
   OwnGroups weights;
   quant::with_format(m.format, [&]<class F>(F) {
     if constexpr (!quant::IsQuantized<F>) {
       STRATA_UNROLL for (int n = 0; n < kOwnGroups; ++n) {
-        const int row = smaller(top + team / deep * 16 + own_row(n), m.rows - 1);
+        const int row = smaller(top + wave / deep * 16 + own_row(n), m.rows - 1);
         const int index = streams > 1 ? row % streams * p.out.part_stride + row / streams : row;
         narrow_group<F>(m.data + size_t(index) * m.row_bytes + left * F::kBytes, n, p.columns - left, true,
                         weights[n]);
@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(kTeams* kTeamLanes, kTeamLanes == 32 ? 3 : 1)
         tile.add(own_operand(weights, k), own_operand(inputs, k));
     if (first) __syncthreads();
     STRATA_UNROLL for (int i = 0; i < kSums; ++i) {
-      if (Tile::column(i) < kTokens) sums[team][Tile::column(i)][Tile::row(i)] = tile.sum[i];
+      if (Tile::column(i) < kTokens) sums[wave][Tile::column(i)][Tile::row(i)] = tile.sum[i];
     }
     __syncthreads();
     each_result(count, [&](int t, int row) {
@@ -122,14 +122,14 @@ __global__ void __launch_bounds__(kTeams* kTeamLanes, kTeamLanes == 32 ? 3 : 1)
 
 bool multiply_in_tiles(Step& step, Product p) {
   const std::span matrices(p.matrices, p.matrix_count);
-  const int pieces = divide_up(p.columns, kDepth), splits = divide_up(pieces, kTeams),
+  const int pieces = divide_up(p.columns, kDepth), splits = divide_up(pieces, kWaves),
             deep = divide_up(pieces, splits);
-  const int tall = splits > 1 ? 1 : kTeams / deep;
+  const int tall = splits > 1 ? 1 : kWaves / deep;
   size_t weights = 0;
   int blocks = 0;
   for (Matrix& m : matrices) {
     if (quant::is_quantized(m.format) || reinterpret_cast<uintptr_t>(m.data) % 16) return false;
-    m.first_block = std::exchange(blocks, blocks + divide_up(m.rows, 16 * tall)),
+    m.first_block = std::exchange(blocks, blocks + divide_up(m.rows, 16 * tall));
     weights += size_t(m.rows) * p.columns;
   }
   if (p.routes || p.swiglu || p.in.per_row > 1 || !p.in.is_aligned() || p.columns % 32 ||
@@ -137,7 +137,7 @@ bool multiply_in_tiles(Step& step, Product p) {
       (p.streams.width && (splits > 1 || 16 % p.stream_count(matrices[0]))))
     return false;
   float* parts = step.allocate<float>(splits > 1 ? blocks * splits * step.decode_rows * 16 : 0);
-  step.launch(matvec_tiles, dim3(blocks, splits), tall * deep * step.card.team_lanes, 0, p, step.decode_rows,
+  step.launch(matvec_tiles, dim3(blocks, splits), tall * deep * step.gpu.wave_lanes, 0, p, step.decode_rows,
               deep, parts, step.batch.signals);
   return true;
 }

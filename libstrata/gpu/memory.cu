@@ -21,7 +21,8 @@ size_t Heap::room(std::chrono::seconds oldest) {
   if (const auto now = std::chrono::steady_clock::now(); !ceiling_ || now - asked_at_ >= oldest) {
     size_t free = 0, total = 0;
     (void)GPU(MemGetInfo)(&free, &total);
-    ceiling_ = std::min(taken_ + free - std::min(free, kLeftFree), limit_), asked_at_ = now;
+    ceiling_ = std::min(taken_ + free - std::min(free, kLeftFree), limit_);
+    asked_at_ = now;
   }
   return ceiling_ - taken_;
 }
@@ -30,18 +31,23 @@ bool Heap::add_group(size_t bytes, size_t count) {
   const size_t each = rounded(bytes, 256), size = each * (count - 1) + bytes + kSlack;
   const size_t cost = size < kGranule / 2 ? std::bit_ceil(size) : rounded(size, kGranule);
   void* memory = nullptr;
-  if ((cost > room(kFresh) && cost > room({})) || GPU(Malloc)(&memory, size) != GPU(Success))
-    return (void)GPU(GetLastError)(), false;
+  if ((cost > room(kFresh) && cost > room({})) || GPU(Malloc)(&memory, size) != GPU(Success)) {
+    (void)GPU(GetLastError)();
+    return false;
+  }
   taken_ += cost;
-  const std::shared_ptr<uint8_t> group(
-      static_cast<uint8_t*>(memory), [this, cost](uint8_t* done) { taken_ -= cost, (void)GPU(Free)(done); });
+  const std::shared_ptr<uint8_t> group(static_cast<uint8_t*>(memory), [this, cost](uint8_t* done) {
+    taken_ -= cost;
+    (void)GPU(Free)(done);
+  });
   // They are listed apart first, so that a failure on the way leaves none that points into freed memory.
   decltype(blocks_) blocks;
   Spares spares;
   for (size_t i = 0; i < count; ++i)
     blocks[spares.emplace(bytes, group.get() + i * each)->second].group = group;
   counts_[bytes] += count;
-  blocks_.merge(blocks), spare_.merge(spares);
+  blocks_.merge(blocks);
+  spare_.merge(spares);
   return true;
 }
 
@@ -54,7 +60,9 @@ bool Heap::trim() {
   }
   return std::erase_if(spare_, [&](const auto& entry) {
     if (unused[blocks_.at(entry.second).group.get()]) return false;
-    return --counts_[entry.first], blocks_.erase(entry.second), true;
+    --counts_[entry.first];
+    blocks_.erase(entry.second);
+    return true;
   });
 }
 

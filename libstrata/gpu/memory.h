@@ -1,4 +1,4 @@
-// Memory on the card, and on the host where the card can reach it.
+// Memory on the GPU, and on the host where the GPU can reach it.
 #pragma once
 
 #include <chrono>

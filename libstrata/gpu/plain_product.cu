@@ -5,15 +5,15 @@
 namespace strata::gpu {
 namespace {
 
-constexpr int kWaves = 8;
+constexpr int kWarps = 8;
 
-// Block (token, rows of one matrix). A wave takes a row.
-__global__ void __launch_bounds__(32 * kWaves) multiply(Product p, int first, int first_block) {
+// Block (token, rows of one matrix). A warp takes a row.
+__global__ void __launch_bounds__(32 * kWarps) multiply(Product p, int first, int first_block) {
   await_inputs();
   const int token = first + blockIdx.x, block = first_block + blockIdx.y, lane = threadIdx.x % 32;
   const Matrix m = p.matrix_of(block, p.shared_route && (token + 1) % p.in.per_row == 0);
   const uint8_t* const matrix = p.routes ? p.routes[token].matrices[m.slot] : m.data;
-  const int row = (block - m.first_block) * kWaves + threadIdx.x / 32;
+  const int row = (block - m.first_block) * kWarps + threadIdx.x / 32;
   if (!matrix || row >= m.rows) return;
   const uint8_t* const weights = matrix + size_t(row) * m.row_bytes;
   float sum = 0;
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(32 * kWaves) multiply(Product p, int first, in
     STRATA_UNROLL for (int i = 0; i < 8; ++i) sum =
         column + i < p.columns ? fmaf(w.lane[i], x.lane[i], sum) : sum;
   }
-  sum = wave_sum(sum);
+  sum = warp_sum(sum);
   if (lane == 0) p.emit(token, p.out[token], m.first_column + row, p.gain_of(token), sum);
 }
 
@@ -47,10 +47,10 @@ void multiply_plainly(Step& step, Product p, int first, int count) {
   for (int i = 0; i < p.matrix_count; ++i) {
     p.matrices[i].first_block = blocks;
     if (p.shared_route) p.matrices[i + 2].first_block = blocks;
-    blocks += divide_up(p.matrices[i].rows, kWaves);
+    blocks += divide_up(p.matrices[i].rows, kWarps);
   }
   for (int block = 0; block < blocks; block += kMostBlocks)
-    step.launch(multiply, dim3(count, smaller(kMostBlocks, blocks - block)), 32 * kWaves, 0, p, first, block);
+    step.launch(multiply, dim3(count, smaller(kMostBlocks, blocks - block)), 32 * kWarps, 0, p, first, block);
 }
 
 }  // namespace strata::gpu

@@ -147,7 +147,7 @@ void multiply_prompt(Step& step, Product product, const Schedule& schedule = {})
 void multiply_plainly(Step& step, Product product, int first_token, int count);
 
 // Whether the kernels can take `streams` for a matrix this wide.
-bool mixes_streams(const Card& card, const Matrix& matrix, int columns, int count);
+bool mixes_streams(const Gpu& gpu, const Matrix& matrix, int columns, int count);
 
 // Groups the prompt rows of a routed product by expert.
 Schedule schedule_experts(Step& step, const Product& product);

@@ -15,7 +15,7 @@ bool can_mix(const strata_op& op, const Product& p, const strata_op& mix, const 
   return op.heads == 1 && p.matrix_count == 1 && !p.accumulate && same_view(mix.in[1], op.out) &&
          mix.out.buffer != op.in[0].buffer && mix.in[0].buffer != op.out.buffer &&
          (op.flags & STRATA_FLEETING) &&
-         mixes_streams(loader.card, p.matrices[0], p.columns, op.out.width / mix.out.width);
+         mixes_streams(loader.gpu, p.matrices[0], p.columns, op.out.width / mix.out.width);
 }
 
 // Each part of a row is a token, whose expert is that part's matrix.
@@ -42,7 +42,8 @@ void look_ahead(Product& p, const Loader& loader) {
 }
 
 Runner prepare_grouped(Product grouped) {
-  grouped.experts = grouped.in.per_row, grouped.matrices[0].rows /= grouped.experts;
+  grouped.experts = grouped.in.per_row;
+  grouped.matrices[0].rows /= grouped.experts;
   return [grouped](Step& step) {
     Product p = grouped;
     const int tokens = step.rows * p.experts;
@@ -58,7 +59,8 @@ Runner prepare_grouped(Product grouped) {
 
 Product product_of(const strata_op& op, int first, int last) {
   Product p{};
-  p.columns = op.weights[first].columns, p.scale = 1;
+  p.columns = op.weights[first].columns;
+  p.scale = 1;
   for (int i = first, column = 0; i <= last; ++i) {
     const strata_weight& w = op.weights[i];
     if (!w.count) continue;
@@ -72,13 +74,19 @@ Product product_of(const strata_op& op, int first, int last) {
 
 Runner prepare_project(const strata_op& op, Loader& loader) {
   Product p = product_of(op, 0, 3);
-  p.in = parts_of(op.in[0], op.heads), p.out = parts_of(op.out, op.heads);
-  p.scale = op.scale, p.accumulate = op.flags & STRATA_ACCUMULATE;
+  p.in = parts_of(op.in[0], op.heads);
+  p.out = parts_of(op.out, op.heads);
+  p.scale = op.scale;
+  p.accumulate = op.flags & STRATA_ACCUMULATE;
   if (op.flags & STRATA_GROUPED) return prepare_grouped(p);
   if (const strata_op* mix = loader.next_if(STRATA_OP_HYPER_MIX); mix && can_mix(op, p, *mix, loader)) {
     loader.absorb();
-    p.streams = mix->in[0], p.out = parts_of(mix->out, 1);
-    return [p](Step& step) { multiply_decode(step, p), multiply_prompt(step, p); };
+    p.streams = mix->in[0];
+    p.out = parts_of(mix->out, 1);
+    return [p](Step& step) {
+      multiply_decode(step, p);
+      multiply_prompt(step, p);
+    };
   }
   const strata_op* next = loader.next_if(STRATA_OP_SILU);
   if (next && op.heads == 1 && same_start(next->in[0], op.out) && next->out.width <= op.out.width &&
@@ -87,7 +95,10 @@ Runner prepare_project(const strata_op& op, Loader& loader) {
     loader.absorb();
     look_ahead(p, loader);
   }
-  return [p](Step& step) { multiply_decode(step, p), multiply_prompt(step, p); };
+  return [p](Step& step) {
+    multiply_decode(step, p);
+    multiply_prompt(step, p);
+  };
 }
 
 }  // namespace strata::gpu

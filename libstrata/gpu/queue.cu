@@ -47,7 +47,7 @@ Prepare* preparer(uint32_t kind) {
     case STRATA_OP_JOIN:
       return prepare_elementwise;
     default:
-      return nullptr;  // the n-gram table can be larger than a card, so the host looks its rows up
+      return nullptr;  // the n-gram table can be larger than a GPU, so the host looks its rows up
   }
 }
 
@@ -89,7 +89,7 @@ std::array<int, 5> shape_of(const strata_batch& batch, const Step& step) {
 }  // namespace
 
 Queue::Queue(int index, size_t memory_limit, const char* options)
-    : index(index), card(describe_card(index, options)), heap(memory_limit) {}
+    : index(index), gpu(describe_gpu(index, options)), heap(memory_limit) {}
 
 bool Queue::supports(const strata_op& op) {
   switch (op.kind) {
@@ -121,16 +121,16 @@ std::unique_ptr<Run> Queue::prepare(std::span<const strata_op> ops) {
     if (!weight.count || weight.format == STRATA_F32) return static_cast<const float*>(weight.data);
     run->widened.push_back(heap.owned(size_t(weight.rows) * weight.columns * sizeof(float)));
     float* floats = reinterpret_cast<float*>(run->widened.back().get());
-    launch_widen({card, stream, {}, 0, 0, 0, nullptr, false}, weight, floats);
+    launch_widen({gpu, stream, {}, 0, 0, 0, nullptr, false}, weight, floats);
     return floats;
   };
-  for (Loader loader{card, widen, ops}; !loader.following.empty();) {
+  for (Loader loader{gpu, widen, ops}; !loader.following.empty();) {
     const strata_op& op = loader.following[0];
     loader.absorb();
     Runner runner = preparer(op.kind)(op, loader);
-    const bool mails =
+    const bool posts =
         std::any_of(&op, loader.following.data(), [](const strata_op& o) { return o.offload; });
-    run->ops.push_back({std::move(runner), (op.flags & STRATA_ON_OUTPUTS) != 0, mails});
+    run->ops.push_back({std::move(runner), (op.flags & STRATA_ON_OUTPUTS) != 0, posts});
   }
   check(GPU(StreamSynchronize)(stream), "loading");
   return run;
@@ -143,7 +143,8 @@ void Queue::discard(Run* run) {
 
 void Queue::grow(Buffer& buffer, size_t bytes) {
   if (bytes <= buffer.bytes) return;
-  epoch_ += &buffer != &prompt_scratch_, buffer = {};
+  epoch_ += &buffer != &prompt_scratch_;
+  buffer = {};
   bytes = &buffer == &prompt_scratch_ ? bytes + bytes / 16 : std::max<size_t>(2 * bytes, 1 << 20);
   if (&buffer != &staging_) {
     buffer = {heap.owned(bytes), bytes};
@@ -159,8 +160,9 @@ Step Queue::lay_out(const strata_batch& batch) {
   int chunks = 0, pages = 0;
   uint32_t longest = 0;
   for (const strata_span& span : std::span(batch.spans, batch.span_count)) {
-    chunks += divide_up(span.rows, kChunkRows), pages += page_count(span),
-        longest = std::max(longest, span.position + span.rows);
+    chunks += divide_up(span.rows, kChunkRows);
+    pages += page_count(span);
+    longest = std::max(longest, span.position + span.rows);
   }
   if (batch.rows == batch.decode_rows)
     longest = std::bit_ceil(std::max(longest, 2048u));  // one graph serves until it doubles
@@ -169,7 +171,8 @@ Step Queue::lay_out(const strata_batch& batch) {
   const size_t rows_at = room(batch.rows * sizeof(Row)), spans_at = room(batch.span_count * sizeof(Span));
   const size_t chunks_at = room((chunks + 1) * sizeof(Chunk)), outputs_at = room(batch.outputs * sizeof(int));
   room(sizeof(int) + pages * sizeof(void*));
-  grow(tables_, bytes), grow(staging_, bytes);
+  grow(tables_, bytes);
+  grow(staging_, bytes);
   uint8_t* at = tables_.memory.get();
   const Batch tables{reinterpret_cast<Row*>(at + rows_at),
                      reinterpret_cast<Span*>(at + spans_at),
@@ -180,13 +183,13 @@ Step Queue::lay_out(const strata_batch& batch) {
                      batch.abort,
                      int(batch.span_count),
                      chunks};
-  return {card, stream, tables, 0, 0, int(longest), nullptr, true};
+  return {gpu, stream, tables, 0, 0, int(longest), nullptr, true};
 }
 
 void Queue::fetch(void* to, const void* from, size_t bytes) {
   if ((reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from) | bytes) % 8 || !transfers)
     return check(GPU(MemcpyAsync)(to, from, bytes, GPU(MemcpyDefault), stream), "copying");
-  Card in_order = card;
+  Gpu in_order = gpu;
   in_order.overlaps = false;
   const Step step{in_order, stream, {}, 0, 0, 0, nullptr, false};
   step.launch(copy_words, divide_up(bytes / 8, 256), 256, 0, static_cast<uint64_t*>(to),
@@ -212,7 +215,7 @@ void Queue::upload(const strata_batch& batch, const Batch& tables) {
                                int(s.replay),
                                int(s.tentative),
                                chain,
-                               !s.tentative && s.row >= batch.decode_rows && !card.choices.plain_delta,
+                               !s.tentative && s.row >= batch.decode_rows && !gpu.choices.plain_delta,
                                chunk,
                                static_cast<const uint8_t*>(s.state_in),
                                static_cast<uint8_t*>(s.state_out)};
@@ -230,7 +233,7 @@ void Queue::upload(const strata_batch& batch, const Batch& tables) {
   check(GPU(EventRecord)(staged_, stream), "starting a step");
 }
 
-// Returns the scratch that the ops need. A launch blocks while the runtime's queue is full, and a card that
+// Returns the scratch that the ops need. A launch blocks while the runtime's queue is full, and a GPU that
 // waits for its mail would never empty it. So `paced` launches go only a few ops past one that may mail.
 size_t Queue::run_ops(const Run& run, const strata_batch& batch, Step step, bool paced) {
   size_t most = 0, count = 0, since_mail = 0;
@@ -238,13 +241,19 @@ size_t Queue::run_ops(const Run& run, const strata_batch& batch, Step step, bool
     step.rows = op.on_outputs ? batch.outputs : batch.rows;
     step.decode_rows = op.on_outputs ? batch.decode_outputs : batch.decode_rows;
     if (step.rows == 0) break;
-    if ((batch.decode_rows < batch.rows || card.choices.no_graphs) && count++ % kOpsBetweenChecks == 0)
+    if ((batch.decode_rows < batch.rows || gpu.choices.no_graphs) && count++ % kOpsBetweenChecks == 0)
       step.launch(watch_abort, 1, 32, 0, step.batch);
     step.scratch_used = 0;
     op.run(step);
     most = std::max(most, step.scratch_used);
-    if (since_mail && (op.mails || since_mail++ == kOpsPastMail)) serve_until(mailed_, batch), since_mail = 0;
-    if (paced && op.mails) check(GPU(EventRecord)(mailed_, stream), "marking its queue"), since_mail = 1;
+    if (since_mail && (op.posts || since_mail++ == kOpsPastMail)) {
+      serve_until(mailed_, batch);
+      since_mail = 0;
+    }
+    if (paced && op.posts) {
+      check(GPU(EventRecord)(mailed_, stream), "marking its queue");
+      since_mail = 1;
+    }
   }
   return most;
 }
@@ -280,8 +289,9 @@ void Queue::launch(Run& run, const strata_batch& batch) {
   Step step = lay_out(batch);
   upload(batch, step.batch);
   const bool decoding = batch.rows == batch.decode_rows;
-  step.scratch = (decoding ? decode_scratch_ : prompt_scratch_).memory.get(), step.measuring = false;
-  if (!decoding || card.choices.no_graphs) return void(run_ops(run, batch, step, true));
+  step.scratch = (decoding ? decode_scratch_ : prompt_scratch_).memory.get();
+  step.measuring = false;
+  if (!decoding || gpu.choices.no_graphs) return void(run_ops(run, batch, step, true));
   if (run.epoch != epoch_ || !run.graphs.contains(shape_of(batch, step))) capture(run, batch, step);
   check(GPU(GraphLaunch)(run.graphs[shape_of(batch, step)].get(), stream), "starting a step");
 }

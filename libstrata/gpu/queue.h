@@ -1,4 +1,4 @@
-// One card, and the stream on which it runs ops.
+// One GPU, and the stream on which it runs ops.
 #pragma once
 
 #include <array>
@@ -13,7 +13,7 @@ namespace strata::gpu {
 struct Run {
   struct Op {
     Runner run;
-    bool on_outputs, mails;
+    bool on_outputs, posts;
   };
   std::vector<Op> ops;
   std::vector<std::shared_ptr<uint8_t>> widened;
@@ -58,9 +58,9 @@ class Queue {
   void fetch(void* to, const void* from, size_t bytes);
 
   const int index;
-  const Card card;
+  const Gpu gpu;
   const Stream stream;
-  std::optional<Stream> transfers;  // made when first used: a further hardware queue can keep a card awake
+  std::optional<Stream> transfers;  // made when first used: a further hardware queue can keep a GPU awake
   std::vector<Copy> pending;        // for `transfers`, until an event is asked for
   Heap heap;
   Mapped mapped;

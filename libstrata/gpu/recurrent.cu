@@ -1,4 +1,4 @@
-// The ops with recurrent state. docs/ops.md has its layout, and how a tentative window is replayed.
+// The ops with recurrent state. docs/ops.md has its layout, and how a verification batch is replayed.
 #include "gpu/delta.h"
 
 namespace strata::gpu {
@@ -69,8 +69,8 @@ __global__ void __launch_bounds__(kDeltaThreads) gated_delta(Delta d, Batch batc
     float query[kWidestDeltaHead], key[kWidestDeltaHead], value[kSlab], beta, decay;
   };
   __shared__ Input inputs[kStaged];
-  const int head = blockIdx.y, lane = threadIdx.x % 32, wave = threadIdx.x / 32, part = lane / 8;
-  const int slab_column = wave * 8 + lane % 8, column = blockIdx.x * kSlab + slab_column, width = d.width;
+  const int head = blockIdx.y, lane = threadIdx.x % 32, warp = threadIdx.x / 32, part = lane / 8;
+  const int slab_column = warp * 8 + lane % 8, column = blockIdx.x * kSlab + slab_column, width = d.width;
   const int record_width = d.mixed.width + d.gates.width;
   const size_t records = size_t(d.heads) * width * width;
   auto key_of = [&](int i) { return i / 4 * 16 + part * 4 + i % 4; };  // four at a time, for wide reads
@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(kDeltaThreads) gated_delta(Delta d, Batch batc
   if (!leads) return;
 
   auto stage = [&](int first, int count) {
-    for (int base = wave; base < count; base += 4 * (kDeltaThreads / 32)) {
+    for (int base = warp; base < count; base += 4 * (kDeltaThreads / 32)) {
       float query[4][4], key[4][4], value[4], beta[4], alpha[4];  // four rows' loads are in flight together
       STRATA_UNROLL for (int n = 0; n < 4; ++n) {
         const int at = first + smaller(base + n * (kDeltaThreads / 32), count - 1),
@@ -98,11 +98,13 @@ __global__ void __launch_bounds__(kDeltaThreads) gated_delta(Delta d, Batch batc
         const float* q = mixed + d.key_head_of(head) * width;
         STRATA_UNROLL for (int j = 0; j < 4; ++j) {
           const int i = lane + 32 * j;
-          query[n][j] = i < width ? q[i] : 0, key[n][j] = i < width ? q[d.key_heads * width + i] : 0;
+          query[n][j] = i < width ? q[i] : 0;
+          key[n][j] = i < width ? q[d.key_heads * width + i] : 0;
         }
         const int v = blockIdx.x * kSlab + lane;
         value[n] = v < width ? mixed[(2 * d.key_heads + head) * width + v] : 0;
-        beta[n] = gates[d.beta_of(head)], alpha[n] = gates[d.alpha_of(head)] + bias;
+        beta[n] = gates[d.beta_of(head)];
+        alpha[n] = gates[d.alpha_of(head)] + bias;
       }
       STRATA_UNROLL for (int n = 0; n < 4; ++n) {
         if (base + n * (kDeltaThreads / 32) >= count) break;
@@ -110,11 +112,14 @@ __global__ void __launch_bounds__(kDeltaThreads) gated_delta(Delta d, Batch batc
         const float query_factor = rsqrtf(squared_length(query[n]) * float(width)),
                     key_factor = rsqrtf(squared_length(key[n]));
         STRATA_UNROLL for (int j = 0; j < 4; ++j) {
-          in.query[lane + 32 * j] = query[n][j] * query_factor,
-                               in.key[lane + 32 * j] = key[n][j] * key_factor;
+          in.query[lane + 32 * j] = query[n][j] * query_factor;
+          in.key[lane + 32 * j] = key[n][j] * key_factor;
         }
         in.value[lane] = value[n];
-        if (lane == 0) in.beta = sigmoid(beta[n]), in.decay = expf(rate * softplus(alpha[n]));
+        if (lane == 0) {
+          in.beta = sigmoid(beta[n]);
+          in.decay = expf(rate * softplus(alpha[n]));
+        }
       }
     }
   };
@@ -170,7 +175,7 @@ __global__ void __launch_bounds__(kDeltaThreads) gated_delta(Delta d, Batch batc
   }
 }
 
-// A wave takes one head of the result.
+// A warp takes one head of the result.
 __global__ void gate_heads(Delta d) {
   prefetch(d.norm + threadIdx.x % d.width);
   await_inputs();
@@ -181,11 +186,11 @@ __global__ void gate_heads(Delta d) {
   STRATA_UNROLL for (int j = 0; j < 4; ++j) {
     const int i = smaller(lane + 32 * j, d.width - 1);
     const float gate = d.gate[row][head * d.width + i];
-    value[j] = lane + 32 * j < d.width ? out[i] : 0,
+    value[j] = lane + 32 * j < d.width ? out[i] : 0;
     gain[j] = d.norm[i] * (d.silu ? silu(gate) : sigmoid(gate));
     squares = fmaf(value[j], value[j], squares);
   }
-  const float factor = rsqrtf(wave_sum(squares) / float(d.width) + d.epsilon);
+  const float factor = rsqrtf(warp_sum(squares) / float(d.width) + d.epsilon);
   STRATA_UNROLL for (int j = 0; j < 4; ++j) {
     if (lane + 32 * j < d.width) out[lane + 32 * j] = value[j] * factor * gain[j];
   }

@@ -21,7 +21,7 @@ struct Choice {
 // Where a routed op's experts are.
 struct Placement {
   const uint8_t* const* slots;
-  const uint8_t* on_host[3];  // null unless the card can read them there
+  const uint8_t* on_host[3];  // null unless the GPU can read them there
   size_t strides[3];
   const float* link_share;
   uint32_t* uses;
@@ -30,7 +30,7 @@ struct Placement {
 
   uint32_t op;
   strata_mailbox* mailbox;
-  View input, mailed_input, mailed_routes;
+  View input, posted_input, posted_routes;
 };
 
 struct Candidate {
@@ -43,10 +43,10 @@ STRATA_INLINE float score_of(uint32_t key) { return bits_as<float>(key >> 31 ? k
 STRATA_INLINE uint32_t reached_by(int count, uint32_t own) {
   int above = 0;
   STRATA_UNROLL for (int lane = 0; lane < 32; ++lane) above += shuffle(own, lane) > own;
-  return count > 32 ? 1 : ~wave_largest(above < count ? ~own : 0);
+  return count > 32 ? 1 : ~warp_largest(above < count ? ~own : 0);
 }
 
-// A wave picks a row's best experts. Few reach the bar that the lanes' own best ones set, and each of those
+// A warp picks a row's best experts. Few reach the bar that the lanes' own best ones set, and each of those
 // counts the ones that beat it.
 STRATA_INLINE void choose(const Choice& c, int row, float* chosen) {
   const int lane = threadIdx.x, used = c.out.width / 2, width = round_up(c.scores.width, kKeysAtOnce * 32);
@@ -67,12 +67,12 @@ STRATA_INLINE void choose(const Choice& c, int row, float* chosen) {
     }
   }
   const uint32_t bar = reached_by(used, own);
-  const float top = score_of(wave_largest(own));
+  const float top = score_of(warp_largest(own));
   int count = 0;
   for (int first = lane; first < width; first += kKeysAtOnce * 32) {
     STRATA_UNROLL for (int n = 0; n < kKeysAtOnce; ++n) found[n] = keys[first + 32 * n];
     STRATA_UNROLL for (int n = 0; n < kKeysAtOnce; ++n) {
-      const uint32_t reaching = wave_vote(found[n] >= bar);
+      const uint32_t reaching = warp_vote(found[n] >= bar);
       if (found[n] >= bar)
         candidates[count + __popc(reaching & ((1u << lane) - 1))] = {found[n], uint32_t(first + 32 * n)};
       count += __popc(reaching);
@@ -92,7 +92,8 @@ STRATA_INLINE void choose(const Choice& c, int row, float* chosen) {
   for (int i = 0; i < used; ++i) total += chosen[used + i];
   __syncthreads();
   for (int i = lane; i < used; i += 32) {
-    c.out[row][i] = chosen[i], c.out[row][used + i] = chosen[used + i] *= c.scale / total;
+    c.out[row][i] = chosen[i];
+    c.out[row][used + i] = chosen[used + i] *= c.scale / total;
   }
 }
 
@@ -101,16 +102,17 @@ STRATA_INLINE bool place(const Placement& p, const Routes& routes, int row, floa
   const float share = row < routes.decode_rows && p.on_host[0] ? *p.link_share : 0;
   const int lane = threadIdx.x, used = routes.used;
   int misses = 0;
-  bool mails = false;
+  bool posts = false;
   for (int i = lane; i < round_up(used, 32); i += 32) {
     Route route{{}, kNowhere, 0, false};
     if (i < used && chosen[i] >= 0 && chosen[i] < float(p.experts)) {
-      route.expert = int(chosen[i]), route.weight = chosen[used + i];
+      route.expert = int(chosen[i]);
+      route.weight = chosen[used + i];
       STRATA_UNROLL for (int m = 0; m < 3; ++m) route.matrices[m] = p.slots[3 * route.expert + m];
       atomicAdd(p.uses + route.expert, 1u);
     }
     const bool missed = route.expert >= 0 && !route.matrices[0];
-    const uint32_t all_missed = wave_vote(missed);
+    const uint32_t all_missed = warp_vote(missed);
     const int before = misses + __popc(all_missed & ((1u << lane) - 1));
     misses += __popc(all_missed);
     route.linked = missed && int(share * float(before + 2)) > (before ? int(share * float(before + 1)) : 0);
@@ -120,16 +122,16 @@ STRATA_INLINE bool place(const Placement& p, const Routes& routes, int row, floa
     } else if (missed) {
       route.expert = kOnHost;
     }
-    mails |= wave_vote(route.expert == kOnHost) != 0;
+    posts |= warp_vote(route.expert == kOnHost) != 0;
     if (i >= used) continue;
     routes.of(row)[i] = route;
     if (route.expert != kOnHost) chosen[i] = route.linked ? -2 : -1;
   }
   if (lane == 0 && routes.count(row) > used) routes.of(row)[used] = p.shared;
-  return mails;
+  return posts;
 }
 
-// Wave (row, 0) takes a row's routes, and those after it quantize its input. Rows without misses leave the
+// Warp (row, 0) takes a row's routes, and those after it quantize its input. Rows without misses leave the
 // host's memory alone, unless another row has some.
 __global__ void route(Choice c, Placement p, Routes routes, Signals* signals, uint32_t* ticket) {
   const int row = blockIdx.x, lane = threadIdx.x, used = c.out.width / 2;
@@ -144,32 +146,38 @@ __global__ void route(Choice c, Placement p, Routes routes, Signals* signals, ui
   if (c.scores.width) {
     choose(c, row, chosen);
   } else {
-    for (int i = lane; i < used; i += 32) chosen[i] = c.out[row][i], chosen[used + i] = c.out[row][used + i];
+    for (int i = lane; i < used; i += 32) {
+      chosen[i] = c.out[row][i];
+      chosen[used + i] = c.out[row][used + i];
+    }
   }
   if (!p.slots) return;
-  uint32_t mailing = place(p, routes, row, chosen) && !signals->halted;
-  if (mailing) {
-    for (int i = lane; i < used; i += 32)
-      p.mailed_routes[row][i] = chosen[i], p.mailed_routes[row][used + i] = chosen[used + i];
+  uint32_t posting = place(p, routes, row, chosen) && !signals->halted;
+  if (posting) {
+    for (int i = lane; i < used; i += 32) {
+      p.posted_routes[row][i] = chosen[i];
+      p.posted_routes[row][used + i] = chosen[used + i];
+    }
     for (int first = lane; first < p.input.width; first += 32 * 32) {
       float values[32];
       STRATA_UNROLL for (int n = 0; n < 32; ++n) values[n] =
           p.input[row][smaller(first + 32 * n, p.input.width - 1)];
       STRATA_UNROLL for (int n = 0; n < 32; ++n) {
-        if (first + 32 * n < p.input.width) p.mailed_input[row][first + 32 * n] = values[n];
+        if (first + 32 * n < p.input.width) p.posted_input[row][first + 32 * n] = values[n];
       }
     }
     __threadfence_system();
-    wave_vote(true);  // every lane has written before the first one posts
+    warp_vote(true);  // every lane has written before the first one posts
   }
   if (lane > 0) return;
   if (gridDim.x > 1) {
-    const unsigned long long own = 1 + (uint64_t(mailing) << 32),
+    const unsigned long long own = 1 + (uint64_t(posting) << 32),
                              all = atomicAdd(&signals->arrivals, own) + own;
     if (uint32_t(all) < gridDim.x) return;
-    signals->arrivals = 0, mailing = all >> 32;
+    signals->arrivals = 0;
+    posting = all >> 32;
   }
-  if (!mailing) return;
+  if (!posting) return;
   volatile strata_mailbox* mailbox = p.mailbox;
   mailbox->op = p.op;
   __threadfence_system();
@@ -215,7 +223,7 @@ Routes find_routes(Step& step, const Chooser& chooser, const strata_op& routed, 
               dense(routed.in[0], offload.mailbox->input),
               dense(routed.in[1], offload.mailbox->routes)};
   for (int m = 0; m < 3; ++m) {
-    p.on_host[m] = static_cast<const uint8_t*>(routed.weights[m].data),
+    p.on_host[m] = static_cast<const uint8_t*>(routed.weights[m].data);
     p.strides[m] = routed.weights[m].stride;
     if (shared) p.shared.matrices[m] = static_cast<const uint8_t*>(shared->weights[m].data);
   }

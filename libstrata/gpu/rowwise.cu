@@ -52,7 +52,8 @@ __global__ void angles(const float* rates, const Row* rows, int delay, float sca
     // Reduced in doubles, which spares the slow path that sinf takes for large angles.
     const double turns = double(float(rows[blockIdx.x].position - delay) * rates[i]) * 0.15915494309189535;
     const float angle = float((turns - rint(turns)) * 6.283185307179586);
-    out[blockIdx.x][i] = scale * cosf(angle), out[blockIdx.x][out.width / 2 + i] = scale * sinf(angle);
+    out[blockIdx.x][i] = scale * cosf(angle);
+    out[blockIdx.x][out.width / 2 + i] = scale * sinf(angle);
   }
 }
 
@@ -138,7 +139,7 @@ __global__ void elementwise(uint32_t kind, View a, View b, const float* weight, 
   out[row][i] = value;
 }
 
-// A wave takes one head.
+// A warp takes one head.
 __global__ void rotate(View x, View turns, const float* weight, float epsilon, int heads, bool adjacent,
                        View out) {
   if (weight) prefetch(weight + 2 * threadIdx.x % (out.width / heads));
@@ -150,7 +151,7 @@ __global__ void rotate(View x, View turns, const float* weight, float epsilon, i
   const float* in = x[row] + head * (x.width / heads);
   float squares = 0;
   STRATA_UNROLL_BY(8) for (int i = lane; weight && i < width; i += 32) squares = fmaf(in[i], in[i], squares);
-  const float factor = rsqrtf(wave_sum(squares) / float(width) + epsilon);
+  const float factor = rsqrtf(warp_sum(squares) / float(width) + epsilon);
   auto normed = [&](int i) { return weight ? in[i] * factor * weight[i] : in[i]; };
   for (int first = lane; first < width; first += 8 * 32) {
     const Floats values = Floats::of([&](int k) {

@@ -6,7 +6,7 @@ namespace strata::gpu {
 namespace {
 
 constexpr int kThreads = 256, kBlockKeys = 512;
-constexpr int kTeams = 4, kTileHeads = 4, kTileWidth = 128, kTilePitch = kTileWidth + 8, kTileKeys = 1024;
+constexpr int kWaves = 4, kTileHeads = 4, kTileWidth = 128, kTilePitch = kTileWidth + 8, kTileKeys = 1024;
 
 struct Select {
   View queries, keys, shares, out;
@@ -66,7 +66,7 @@ __global__ void score(Select s, const Row* rows, int first_row, int each, uint32
       }
       STRATA_UNROLL for (int h = 0; h < 4; ++h) {
         const float share = head + h < s.shares.width ? s.shares[first_row + blockIdx.x][head + h] : 1;
-        total = fmaf(share, fmaxf(wave_sum(dots[h], 4), 0.0f), total);
+        total = fmaf(share, fmaxf(warp_sum(dots[h], 4), 0.0f), total);
       }
     }
     if (index < end && threadIdx.x % 4 == 0) scores[blockIdx.x * stride + index] = ordered(total);
@@ -74,8 +74,8 @@ __global__ void score(Select s, const Row* rows, int first_row, int each, uint32
 }
 
 // The same on matrix units, for the prompt rows from `first_row` to `end_row`. Block (chunk, keys) holds the
-// queries of a few heads, and each team takes 16 keys at a time.
-__global__ void __launch_bounds__(kTeams* kTeamLanes)
+// queries of a few heads, and each wave takes 16 keys at a time.
+__global__ void __launch_bounds__(kWaves* kWaveLanes)
     score_chunks(Select s, Batch batch, int first_row, int end_row, uint32_t* scores, size_t stride) {
   const int index = first_row / kChunkRows + blockIdx.x;
   const Chunk chunk = batch.chunks[smaller(index, batch.chunk_count)];
@@ -86,7 +86,7 @@ __global__ void __launch_bounds__(kTeams* kTeamLanes)
   if (s.complete(last) <= s.out.width || begin >= end) return;
   Half *queries = reinterpret_cast<Half*>(shared_memory()),
        *keys = queries + kTileHeads * kChunkRows * kTilePitch;
-  const int team = team_index(), pieces = round_up(s.keys.width, 32) / 8;
+  const int wave = wave_index(), pieces = round_up(s.keys.width, 32) / 8;
   constexpr int kPieces = kTileWidth / 8;
   for (int head = 0; head < s.heads; head += kTileHeads) {
     __syncthreads();
@@ -97,9 +97,9 @@ __global__ void __launch_bounds__(kTeams* kTeamLanes)
       *reinterpret_cast<Quad*>(queries + i / kPieces * kTilePitch + column) = to_halves(read_eight(
           s.queries[chunk.row + row * real] + own * s.keys.width + column, real ? s.keys.width - column : 0));
     }
-    for (int first = begin; first < end; first += 16 * kTeams) {
+    for (int first = begin; first < end; first += 16 * kWaves) {
       __syncthreads();
-      STRATA_UNROLL_BY(4) for (int i = threadIdx.x; i < 16 * kTeams * kPieces; i += blockDim.x) {
+      STRATA_UNROLL_BY(4) for (int i = threadIdx.x; i < 16 * kWaves * kPieces; i += blockDim.x) {
         Half* to = keys + i / kPieces * kTilePitch + i % kPieces * 8;
         const uint8_t* from = s.cell(last, smaller(first + i / kPieces, end - 1)) + i % kPieces * 16;
         i % kPieces < pieces ? copy_to_shared(to, from) : void(*reinterpret_cast<Quad*>(to) = {});
@@ -109,13 +109,13 @@ __global__ void __launch_bounds__(kTeams* kTeamLanes)
       STRATA_UNROLL_BY(1) for (int top = 0; top < chunk.rows; top += 16) {
         Tile dots[kTileHeads] = {};
         STRATA_UNROLL_BY(2) for (int column = 0; column < kTileWidth; column += 16) {
-          const Operand right = load_rows(keys + 16 * team * kTilePitch + column, kTilePitch);
+          const Operand right = load_rows(keys + 16 * wave * kTilePitch + column, kTilePitch);
           STRATA_UNROLL for (int h = 0; h < kTileHeads; ++h) {
             dots[h].add(load_rows(queries + (h * kChunkRows + top) * kTilePitch + column, kTilePitch), right);
           }
         }
         STRATA_UNROLL for (int i = 0; i < kSums; ++i) {
-          const int row = chunk.row + top + Tile::row(i), key = first + 16 * team + Tile::column(i);
+          const int row = chunk.row + top + Tile::row(i), key = first + 16 * wave + Tile::column(i);
           if (row < first_row || row >= smaller(end_row, chunk.row + chunk.rows) || key >= end) continue;
           uint32_t& kept = scores[(row - first_row) * stride + key];
           float total = head ? bits_as<float>(kept) : 0;
@@ -161,21 +161,33 @@ __global__ void __launch_bounds__(1024)
     each_score(threadIdx.x, quads, blockDim.x, [&](int, uint32_t score) {
       if ((score ^ lowest) >> shift >= 256) return;
       const int own = 255 - (score >> shift & 255);
-      if (own != bin && run) atomicAdd(&counts[bin], run), run = 0;
-      bin = own, ++run;
+      if (own != bin && run) {
+        atomicAdd(&counts[bin], run);
+        run = 0;
+      }
+      bin = own;
+      ++run;
     });
     if (run) atomicAdd(&counts[bin], run);
     __syncthreads();
     const int own = threadIdx.x < 256 ? counts[threadIdx.x] : 0, above = sum_before(own);
-    if (above < ties && ties <= above + own) found[0] = 255 - threadIdx.x, found[1] = ties - above;
+    if (above < ties && ties <= above + own) {
+      found[0] = 255 - threadIdx.x;
+      found[1] = ties - above;
+    }
     __syncthreads();
-    lowest |= uint32_t(found[0]) << shift, ties = found[1];
+    lowest |= uint32_t(found[0]) << shift;
+    ties = found[1];
   }
   const int each = divide_up(quads, blockDim.x), begin = threadIdx.x * each,
             end = smaller(quads, begin + each);
   int better = 0, equal = 0;
-  each_score(begin, end, 1, [&](int, uint32_t score) { better += score > lowest, equal += score == lowest; });
-  better = sum_before(better), equal = sum_before(equal);
+  each_score(begin, end, 1, [&](int, uint32_t score) {
+    better += score > lowest;
+    equal += score == lowest;
+  });
+  better = sum_before(better);
+  equal = sum_before(equal);
   out += better + smaller(equal, ties);
   each_score(begin, end, 1, [&](int index, uint32_t score) {
     if (score > lowest || (score == lowest && equal++ < ties)) *out++ = float(index);
@@ -196,7 +208,7 @@ Runner prepare_select(const strata_op& op, Loader&) {
     const int each = step.rows > 64 ? kBlockKeys : std::max(kThreads / 4, round_up(most / 256, kThreads / 4));
     uint32_t* scores = step.allocate<uint32_t>(size_t(together) * most);
     const bool tiles =
-        s.format == STRATA_F16 && s.keys.width <= kTileWidth && !step.card.choices.plain_attention;
+        s.format == STRATA_F16 && s.keys.width <= kTileWidth && !step.gpu.choices.plain_attention;
     const int in_floats = tiles ? step.decode_rows : step.rows;
     for (int first = 0, end; first < step.rows; first = end) {
       end = std::min(first + together, first < in_floats ? in_floats : step.rows);
@@ -207,8 +219,8 @@ Runner prepare_select(const strata_op& op, Loader&) {
       } else if (step.longest / s.block > s.out.width) {  // each span may leave one chunk short
         step.launch(score_chunks,
                     dim3((end - first) / kChunkRows + step.batch.span_count + 2, divide_up(most, kTileKeys)),
-                    kTeams * step.card.team_lanes,
-                    (kTileHeads * kChunkRows + 16 * kTeams) * kTilePitch * sizeof(Half), s, step.batch, first,
+                    kWaves * step.gpu.wave_lanes,
+                    (kTileHeads * kChunkRows + 16 * kWaves) * kTilePitch * sizeof(Half), s, step.batch, first,
                     end, scores, most);
       }
       step.launch(choose, end - first, most > 8192 && end - first <= 64 ? 1024 : kThreads, 0, s,

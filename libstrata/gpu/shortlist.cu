@@ -4,14 +4,14 @@
 namespace strata::gpu {
 namespace {
 
-constexpr int kStretch = STRATA_STRETCH_LOGITS, kKept = STRATA_SHORTLIST_STRETCHES, kWaves = 8;
-constexpr int kTeam = 8;  // threads for each kept stretch
+constexpr int kStretch = STRATA_STRETCH_LOGITS, kKept = STRATA_SHORTLIST_STRETCHES, kWarps = 8;
+constexpr int kGroup = 8;  // threads for each kept stretch
 
-// A wave takes a stretch. Its peak is kept as an integer in the same order, above all if a logit is not
+// A warp takes a stretch. Its peak is kept as an integer in the same order, above all if a logit is not
 // finite.
 __global__ void find_peaks(View logits, int stretches, uint32_t* peaks) {
   await_inputs();
-  const int stretch = blockIdx.y * kWaves + threadIdx.x / 32;
+  const int stretch = blockIdx.y * kWarps + threadIdx.x / 32;
   if (stretch >= stretches) return;
   uint32_t peak = 0;
   STRATA_UNROLL for (int i = 0; i < kStretch; i += 32) {
@@ -22,19 +22,20 @@ __global__ void find_peaks(View logits, int stretches, uint32_t* peaks) {
                                                                                     : bits | 1u << 31;
     peak = key > peak ? key : peak;
   }
-  peak = wave_largest(peak);
+  peak = warp_largest(peak);
   if (threadIdx.x % 32 == 0) peaks[blockIdx.x * stretches + stretch] = peak;
 }
 
-// A block takes a row. Each of kKept teams finds the best of its own stretches. None that is behind all of
-// those is kept, so only the few others are ranked. `rivals` has room for all.
-__global__ void __launch_bounds__(kKept* kTeam)
+// A block takes a row. Each of kKept groups of threads finds the best of its own stretches. None that is
+// behind all of those is kept, so only the few others are ranked. `rivals` has room for all.
+__global__ void __launch_bounds__(kKept* kGroup)
     keep_best(View logits, int stretches, const uint32_t* peaks, uint64_t* rivals, View out) {
-  __shared__ uint64_t bests[kKept * kTeam];
+  __shared__ uint64_t bests[kKept * kGroup];
   __shared__ int kept[kKept];
   __shared__ unsigned count;
   await_inputs();
-  peaks += blockIdx.x * stretches, rivals += blockIdx.x * stretches;
+  peaks += blockIdx.x * stretches;
+  rivals += blockIdx.x * stretches;
   // Of equal peaks, the earlier is ahead.
   auto each_key = [&](auto visit) {
     for (int first = threadIdx.x; first < stretches; first += 8 * blockDim.x) {
@@ -52,7 +53,7 @@ __global__ void __launch_bounds__(kKept* kTeam)
   if (threadIdx.x == 0) count = 0;
   __syncthreads();
   if (threadIdx.x < kKept) {
-    for (int i = threadIdx.x; i < kKept * kTeam; i += kKept) best = bests[i] > best ? bests[i] : best;
+    for (int i = threadIdx.x; i < kKept * kGroup; i += kKept) best = bests[i] > best ? bests[i] : best;
     bests[threadIdx.x] = best;
   }
   __syncthreads();
@@ -65,11 +66,14 @@ __global__ void __launch_bounds__(kKept* kTeam)
     const uint64_t key = rivals[own];
     int rank = 0;
     STRATA_UNROLL_BY(8) for (unsigned other = 0; other < count; ++other) rank += rivals[other] > key;
-    if (rank < kKept) kept[rank] = ~uint32_t(key), out[blockIdx.x][rank] = float(~uint32_t(key));
+    if (rank < kKept) {
+      kept[rank] = ~uint32_t(key);
+      out[blockIdx.x][rank] = float(~uint32_t(key));
+    }
   }
   __syncthreads();
-  STRATA_UNROLL for (int n = 0; n < kStretch / kTeam; ++n) {
-    const int i = n * kKept * kTeam + threadIdx.x;
+  STRATA_UNROLL for (int n = 0; n < kStretch / kGroup; ++n) {
+    const int i = n * kKept * kGroup + threadIdx.x;
     out[blockIdx.x][kKept + i] =
         logits[blockIdx.x][smaller(kept[i / kStretch] * kStretch + i % kStretch, logits.width - 1)];
   }
@@ -80,11 +84,11 @@ __global__ void __launch_bounds__(kKept* kTeam)
 Runner prepare_shortlist(const strata_op& op, Loader&) {
   return [&op](Step& step) {
     const int stretches = divide_up(op.in[0].width, kStretch);
-    const dim3 grid(step.rows, divide_up(stretches, kWaves));
+    const dim3 grid(step.rows, divide_up(stretches, kWarps));
     uint32_t* peaks = step.allocate<uint32_t>(size_t(step.rows) * stretches);
-    step.launch(find_peaks, grid, 32 * kWaves, 0, op.in[0], stretches, peaks);
+    step.launch(find_peaks, grid, 32 * kWarps, 0, op.in[0], stretches, peaks);
     uint64_t* rivals = step.allocate<uint64_t>(size_t(step.rows) * stretches);
-    step.launch(keep_best, step.rows, kKept * kTeam, 0, op.in[0], stretches, peaks, rivals, op.out);
+    step.launch(keep_best, step.rows, kKept * kGroup, 0, op.in[0], stretches, peaks, rivals, op.out);
   };
 }
 

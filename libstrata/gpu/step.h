@@ -31,7 +31,7 @@ struct View {
 constexpr int kChunkRows = 32, kMostSplitBlocks = 256;
 
 // A strata_span. `chain` is the first of the spans of its sequence, and `chunked` ones are prompts that are
-// no window.
+// no verification batch.
 struct Span {
   int row, rows, position, replay, tentative, chain, chunked, first_chunk;
   const uint8_t* state_in;
@@ -72,7 +72,7 @@ STRATA_INLINE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(fmi
 STRATA_INLINE float silu(float x) { return x * sigmoid(x); }
 
 // Over each `lanes` neighbouring lanes, a power of two; all of them get the result.
-STRATA_INLINE float wave_sum(float value, int lanes = 32) {
+STRATA_INLINE float warp_sum(float value, int lanes = 32) {
   STRATA_UNROLL for (int mask = 16; mask; mask /= 2) {
     if (mask < lanes) value += shuffle_xor(value, mask);
   }
@@ -80,26 +80,27 @@ STRATA_INLINE float wave_sum(float value, int lanes = 32) {
 }
 
 STRATA_INLINE float block_sum(float value) {
-  __shared__ float by_wave[32];
-  value = wave_sum(value);
+  __shared__ float by_warp[32];
+  value = warp_sum(value);
   __syncthreads();  // an earlier call may still be reading
-  if (threadIdx.x % 32 == 0) by_wave[threadIdx.x / 32] = value;
+  if (threadIdx.x % 32 == 0) by_warp[threadIdx.x / 32] = value;
   __syncthreads();
-  return wave_sum(threadIdx.x % 32 < blockDim.x / 32 ? by_wave[threadIdx.x % 32] : 0.0f);
+  return warp_sum(threadIdx.x % 32 < blockDim.x / 32 ? by_warp[threadIdx.x % 32] : 0.0f);
 }
 
 // The sum of `value` over the block's earlier threads.
 STRATA_INLINE int sum_before(int value) {
-  __shared__ int by_wave[32];
+  __shared__ int by_warp[32];
   int before = 0;
   STRATA_UNROLL for (int mask = 1; mask < 32; mask *= 2) {
     const int other = shuffle_xor(value, mask);
-    before += threadIdx.x & mask ? other : 0, value += other;
+    before += threadIdx.x & mask ? other : 0;
+    value += other;
   }
   __syncthreads();
-  if (threadIdx.x % 32 == 0) by_wave[threadIdx.x / 32] = value;
+  if (threadIdx.x % 32 == 0) by_warp[threadIdx.x / 32] = value;
   __syncthreads();
-  for (unsigned wave = 0; wave < threadIdx.x / 32; ++wave) before += by_wave[wave];
+  for (unsigned warp = 0; warp < threadIdx.x / 32; ++warp) before += by_warp[warp];
   return before;
 }
 
@@ -162,7 +163,7 @@ STRATA_INLINE Group unpack(const uint8_t* row, unsigned group) {
 
 // One op's view of a step. Ops run twice: first only to add up the scratch that they take.
 struct Step {
-  const Card& card;
+  const Gpu& gpu;
   GPU(Stream_t) stream;
   Batch batch;
   int rows, decode_rows;
@@ -182,7 +183,7 @@ struct Step {
   void launch(void (*kernel)(Parameters...), dim3 grid, int threads, size_t shared,
               std::type_identity_t<Parameters>... arguments) const {
     if (!measuring && grid.x && grid.y && grid.z)
-      gpu::launch(card, stream, kernel, grid, threads, shared, arguments...);
+      gpu::launch(gpu, stream, kernel, grid, threads, shared, arguments...);
   }
 };
 
@@ -190,7 +191,7 @@ using Runner = std::function<void(Step&)>;
 
 // What an op can ask for while it is prepared.
 struct Loader {
-  const Card& card;
+  const Gpu& gpu;
   // A small weight as floats on the device, or null if it is absent.
   std::function<const float*(const strata_weight&)> widen;
   // The ops of the run that follow. An op that also does the first few of them drops those from here.

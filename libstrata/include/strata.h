@@ -30,7 +30,7 @@ enum {
 
 enum {
   STRATA_PAGE_TOKENS = 64,  /* positions in one page of paged state */
-  STRATA_WINDOW_ROWS = 8,   /* the most rows in a tentative window */
+  STRATA_WINDOW_ROWS = 8,   /* the most rows in a verification batch */
   STRATA_TOP_LOGPROBS = 20, /* the most alternatives reported with a token */
   STRATA_MOST_DEVICES = 2,
   STRATA_RUN_AHEAD = 32 /* the most tokens that a sampler holds unread */
@@ -285,7 +285,7 @@ STRATA_API uint32_t strata_sequence_tokens(const strata_sequence* sequence, int3
                                            uint32_t capacity);
 
 /* The least length that strata_sequence_keep takes: 0 if the program has no recurrent state, else the
- * start of the last window if that was tentative, else the present length. Never waits. */
+ * start of the last verification batch if that was tentative, else the present length. Never waits. */
 STRATA_API uint32_t strata_sequence_floor(const strata_sequence* sequence);
 
 /* Drops all but the first `length` tokens. Never waits. */
@@ -329,7 +329,7 @@ typedef struct strata_sampling {
   const int32_t* stop_tokens;
 
   uint32_t drafters;    /* STRATA_FROM_ flags */
-  uint32_t draft_count; /* drafts in each window, below STRATA_WINDOW_ROWS; 0: as many as pay */
+  uint32_t draft_count; /* drafts in each verification batch, below STRATA_WINDOW_ROWS; 0: as many as pay */
 
   /* Callbacks run inside a step, on its thread. They and `context` must outlive the sampler. */
   void* context;
@@ -345,7 +345,7 @@ typedef struct strata_sampling {
 /* Log-probabilities are the model's own, before penalties, bias and temperature. */
 typedef struct strata_token {
   int32_t id;
-  uint32_t drafted;  /* drafts in the window that this token ends */
+  uint32_t drafted;  /* drafts in the verification batch that this token ends */
   uint32_t accepted; /* 1 if a draft foresaw it */
   float logprob;
   int32_t top_ids[STRATA_TOP_LOGPROBS];
@@ -386,7 +386,7 @@ STRATA_API void strata_sampler_cancel(strata_sampler* sampler);
 
 enum {
   STRATA_DECODE = 1,    /* decode rows, whose results do not depend on the rest of the step */
-  STRATA_TENTATIVE = 2, /* a window: strata_sequence_keep can take any of these rows back */
+  STRATA_TENTATIVE = 2, /* a verification batch: strata_sequence_keep can take any of these rows back */
   STRATA_DRAFT =
       4 /* alone in its step: run the draft head on `tokens` in turn, and leave the sequence as it was */
 };

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "engine/failure.h"
-#include "engine/stopwatch.h"
+#include "base/failure.h"
+#include "base/stopwatch.h"
 
 namespace strata {
 namespace {
@@ -91,7 +91,8 @@ void ExpertCache::grow(size_t most_slabs) {
     const uint64_t bytes = kind.next_slab() * kind.slot_bytes;
     Memory slab = bytes <= room ? device_.try_allocate(bytes) : nullptr;
     if (!slab) return;
-    kind.slabs.push_back(std::move(slab)), room -= bytes;
+    kind.slabs.push_back(std::move(slab));
+    room -= bytes;
     policy_.resize(uint32_t(&kind - kinds_.data()), kind.slots += kind.next_slab());
   }
   may_grow_ = true;
@@ -113,7 +114,8 @@ bool ExpertCache::shrink(uint64_t bytes) {
 }
 
 void ExpertCache::fill(uint64_t limit, uint64_t spare) {
-  limit_ = limit, spare_ = spare;
+  limit_ = limit;
+  spare_ = spare;
   grow(SIZE_MAX);
   const Stopwatch stopwatch;
   const uint64_t before = counters_.bytes_to_device;
@@ -128,11 +130,15 @@ void ExpertCache::fill(uint64_t limit, uint64_t spare) {
 
 void ExpertCache::evict(uint32_t expert) {
   std::fill_n(slots() + kMatrices * expert, kMatrices, nullptr);
-  held_[expert] = false, --held_count_, --counters_.resident_experts, table_changed_ = true;
+  held_[expert] = false;
+  --held_count_;
+  --counters_.resident_experts;
+  table_changed_ = true;
 }
 
 void ExpertCache::start(std::vector<Policy::Move> moves) {
-  moves_ = std::move(moves), queued_ = 0;
+  moves_ = std::move(moves);
+  queued_ = 0;
   for (const Policy::Move& move : moves_) {
     if (move.evicted != Policy::kNone) evict(move.evicted);
   }
@@ -158,16 +164,20 @@ void ExpertCache::publish() {
   try {
     if (!landing_ || !landing_->reached()) return;
   } catch (const Failure&) {
-    landing_.reset(), queued_ = 0;
+    landing_.reset();
+    queued_ = 0;
     throw;
   }
   landing_.reset();
   for (const Policy::Move& move : std::exchange(moves_, {})) {
     for (int i = 0; i < kMatrices; ++i) slots()[kMatrices * move.expert + i] = address(move, i);
-    held_[move.expert] = true, ++held_count_, ++counters_.resident_experts;
+    held_[move.expert] = true;
+    ++held_count_;
+    ++counters_.resident_experts;
     store_.unload(move.expert);
   }
-  queued_ = 0, table_changed_ = true;
+  queued_ = 0;
+  table_changed_ = true;
 }
 
 void ExpertCache::settle() {
@@ -175,7 +185,8 @@ void ExpertCache::settle() {
   try {
     if (landing_) landing_->wait();
   } catch (const Failure&) {
-    landing_.reset(), queued_ = 0;
+    landing_.reset();
+    queued_ = 0;
     throw;
   }
   publish();
@@ -221,9 +232,11 @@ void ExpertCache::count_uses(uint32_t rows) {
     if (totals[expert] == counted_[expert]) continue;
     const uint32_t count = totals[expert] - std::exchange(counted_[expert], totals[expert]);
     uses.push_back({expert, count});
-    routes += count, missed += held_[expert] ? 0 : count;
+    routes += count;
+    missed += held_[expert] ? 0 : count;
   }
-  counters_.routes += routes, counters_.missed_routes += missed;
+  counters_.routes += routes;
+  counters_.missed_routes += missed;
   policy_.observe(uses, rows);
 }
 

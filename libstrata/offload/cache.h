@@ -5,7 +5,7 @@
 
 #include <optional>
 
-#include "engine/counters.h"
+#include "base/counters.h"
 #include "offload/policy.h"
 #include "offload/store.h"
 

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <cstring>
 
-#include "engine/failure.h"
-#include "engine/ngrams.h"
-#include "engine/ops.h"
-#include "engine/pool.h"
-#include "engine/stopwatch.h"
+#include "base/failure.h"
+#include "base/pool.h"
+#include "base/stopwatch.h"
+#include "program/ngrams.h"
+#include "program/ops.h"
 #include "quant/decode.h"
 
 namespace strata {
@@ -40,14 +40,19 @@ struct NgramReader::Table {
 
 strata_backend NgramReader::table() {
   strata_backend table{};
-  table.size = sizeof table, table.abi_version = STRATA_ABI_VERSION, table.self = this;
+  table.size = sizeof table;
+  table.abi_version = STRATA_ABI_VERSION;
+  table.self = this;
   table.close = [](void*) {};
   table.supports = [](void*, const strata_op* op) {
     return int32_t(op->kind == STRATA_OP_NGRAM_EMBED && op->weights[0].file != kNoFile);
   };
   using Run = std::span<const strata_op>;
   table.prepare = [](void*, const strata_op* ops, uint32_t count, void** run,
-                     strata_error*) -> strata_status { return *run = new Run(ops, count), STRATA_OK; };
+                     strata_error*) -> strata_status {
+    *run = new Run(ops, count);
+    return STRATA_OK;
+  };
   table.discard = [](void*, void* run) { delete static_cast<Run*>(run); };
   table.launch = [](void* self, void* run, const strata_batch* batch, strata_error*) -> strata_status {
     for (const strata_op& op : *static_cast<Run*>(run)) static_cast<NgramReader*>(self)->compute(op, *batch);
@@ -89,7 +94,8 @@ void NgramReader::compute(const strata_op& op, const strata_batch& batch) {
     for (uint32_t n = begin; n < end && !error; ++n) {
       const uint8_t* row = known(n);
       if (!row) {
-        row = &fresh[n * table.row_bytes], ++reads;
+        row = &fresh[n * table.row_bytes];
+        ++reads;
         if (const int cause =
                 table.file.read(table.offset(entries[n]), table.row_bytes, &fresh[n * table.row_bytes]))
           error = cause;

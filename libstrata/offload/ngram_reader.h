@@ -6,8 +6,8 @@
 #include <future>
 #include <span>
 
-#include "engine/device.h"
-#include "engine/program.h"
+#include "base/device.h"
+#include "program/program.h"
 
 namespace strata {
 

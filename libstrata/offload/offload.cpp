@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "engine/ops.h"
+#include "program/ops.h"
 
 namespace strata {
 namespace {
@@ -14,16 +14,16 @@ constexpr uint32_t kStreamedRows = 8;  // fewer prompt rows are quicker through 
 
 Offload::Offload(Device& device, std::span<strata_op* const> ops, const Options& o)
     : store_(ops, o.ram),
-      mail_(o.cpu, device, store_, o.max_rows, o.counters),
+      misses_(o.cpu, device, store_, o.max_rows, o.counters),
       cache_(device, store_, o.scores, o.counters),
-      streamer_(device, store_, cache_, mail_, o.counters, o.repeatable),
+      streamer_(device, store_, cache_, misses_, o.counters, o.repeatable),
       shared_(ops.size()),
       repeatable_(o.repeatable),
       limit_(o.limit),
       spare_(o.spare) {
   if (store_.bytes() + o.wanted > device.available() || store_.bytes() > o.limit) store_.pin(device, o.host);
   for (uint32_t layer = 0; layer < ops.size(); ++layer) {
-    ops[layer]->offload = &(shared_[layer] = cache_.describe(layer, &mail_.box()));
+    ops[layer]->offload = &(shared_[layer] = cache_.describe(layer, &misses_.box()));
     for (int i = 0; i < kMatrices; ++i) ops[layer]->weights[i].data = store_.layers()[layer].pinned[i];
     trunk_layers_ += !(ops[layer]->flags & STRATA_IN_DRAFT_HEAD);
   }
@@ -37,11 +37,12 @@ bool Offload::wants_streaming(const strata_batch& batch) const {
 float Offload::link_share() const {
   if (streaming_ || !store_.is_pinned()) return 0;
   if (repeatable_) return 1;
-  return std::round(32 * mail_.link_share()) / 32;  // each change costs a copy of the table
+  return std::round(32 * misses_.link_share()) / 32;  // each change costs a copy of the table
 }
 
 void Offload::begin(const strata_batch& batch, bool drafting, bool streaming) {
-  drafting_ = drafting, streaming_ = streaming;
+  drafting_ = drafting;
+  streaming_ = streaming;
   if (streaming) {
     streamer_.begin(batch, drafting ? trunk_layers_ : 0, drafting ? uint32_t(shared_.size()) : trunk_layers_);
   } else if (!drafting) {
@@ -56,7 +57,7 @@ void Offload::supply(const strata_op& op, const strata_batch& batch) {
 
 void Offload::poll(const strata_batch& batch) {
   try {
-    if (!mail_.serve(batch)) cache_.queue_copy();
+    if (!misses_.serve(batch)) cache_.queue_copy();
   } catch (...) {
     std::atomic_ref(*const_cast<uint32_t*>(batch.abort)).store(1);  // or the device would go on waiting
     throw;
@@ -71,7 +72,7 @@ bool Offload::end(const strata_batch& batch, bool succeeded) {
   streamer_.end();
   if (!succeeded) cache_.end_loans();  // the table may not have arrived
   if (succeeded && !drafting_) cache_.count_uses(batch.rows);
-  return mail_.forget();
+  return misses_.forget();
 }
 
 }  // namespace strata

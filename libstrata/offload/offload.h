@@ -34,7 +34,7 @@ class Offload {
   void begin(const strata_batch& batch, bool drafting, bool streaming);
   void supply(const strata_op& op, const strata_batch& batch);
   void poll(const strata_batch& batch);  // while the host waits for the device
-  void serve(const strata_batch& batch) { mail_.serve(batch); }
+  void serve(const strata_batch& batch) { misses_.serve(batch); }
   void before_last_wait();
   bool end(const strata_batch& batch,
            bool succeeded);  // returns whether the device waited for the CPU in vain
@@ -43,7 +43,7 @@ class Offload {
   float link_share() const;
 
   ExpertStore store_;
-  Mail mail_;
+  MissServer misses_;
   ExpertCache cache_;
   Streamer streamer_;
   std::vector<strata_offload> shared_;

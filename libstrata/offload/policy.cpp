@@ -22,8 +22,12 @@ std::vector<std::pair<float, uint32_t>> lowest(size_t most, size_t count, float 
   for (uint32_t i = 0; i < count; ++i) {
     const float value = key(i);
     if (!(value < bar)) continue;
-    heap.emplace_back(value, i), std::ranges::push_heap(heap);
-    if (heap.size() > most) std::ranges::pop_heap(heap), heap.pop_back();
+    heap.emplace_back(value, i);
+    std::ranges::push_heap(heap);
+    if (heap.size() > most) {
+      std::ranges::pop_heap(heap);
+      heap.pop_back();
+    }
     if (heap.size() == most) bar = heap[0].first;
   }
   std::ranges::sort_heap(heap);
@@ -45,11 +49,17 @@ void Policy::observe(std::span<const Use> uses, uint32_t rows) {
   if (uses.empty()) return;
   const double counted = std::min<double>(rows, kLongestStep);
   unit_ *= std::exp2(counted / kHalfLife);
-  if (unit_ > 1e12) scores_ = scores(), total_ /= unit_, unit_ = 1;
+  if (unit_ > 1e12) {
+    scores_ = scores();
+    total_ /= unit_;
+    unit_ = 1;
+  }
   const double each = unit_ * counted / rows, average = total_ / double(scores_.size());
   double routes = 0, misses = 0, met = 0;
   for (const auto& [expert, count] : uses) {
-    routes += count, misses += !held_[expert], met += double(count) * scores_[expert];
+    routes += count;
+    misses += !held_[expert];
+    met += double(count) * scores_[expert];
     scores_[expert] += float(each * count);
   }
   total_ += each * routes;
@@ -61,7 +71,10 @@ void Policy::observe(std::span<const Use> uses, uint32_t rows) {
 std::vector<uint32_t> Policy::resize(uint32_t kind, uint32_t count) {
   std::vector<uint32_t>&slots = kinds_[kind].slots, evicted;
   for (size_t slot = count; slot < slots.size(); ++slot) {
-    if (slots[slot] != kNone) evicted.push_back(slots[slot]), held_[slots[slot]] = false;
+    if (slots[slot] != kNone) {
+      evicted.push_back(slots[slot]);
+      held_[slots[slot]] = false;
+    }
   }
   slots.resize(count, kNone);
   return evicted;
@@ -99,7 +112,8 @@ std::vector<Policy::Move> Policy::plan(size_t most_fills) {
   for (const auto& [gain, kind, move] : options) {
     if (move.evicted == kNone ? most_fills == 0 : allowance_ < 1) continue;
     move.evicted == kNone ? void(--most_fills) : void((--allowance_, held_[move.evicted] = false));
-    kind->slots[move.slot] = move.expert, held_[move.expert] = true;
+    kind->slots[move.slot] = move.expert;
+    held_[move.expert] = true;
     moves.push_back(move);
   }
   return moves;

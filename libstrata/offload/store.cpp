@@ -4,10 +4,10 @@
 #include <atomic>
 #include <utility>
 
-#include "engine/failure.h"
-#include "engine/ops.h"
-#include "engine/os.h"
-#include "engine/pool.h"
+#include "base/failure.h"
+#include "base/os.h"
+#include "base/pool.h"
+#include "program/ops.h"
 
 namespace strata {
 
@@ -19,7 +19,8 @@ ExpertStore::ExpertStore(std::span<strata_op* const> ops, uint64_t ram) : ram_(r
     layer_numbers_.insert(layer_numbers_.end(), layer.count, uint32_t(layers_.size() - 1));
     bytes_ += layer.count * layer.slot_bytes;
   }
-  states_.resize(count()), listed_.resize(count());
+  states_.resize(count());
+  listed_.resize(count());
 }
 
 void ExpertStore::pin(const Device& device, const strata_host& host) {
@@ -31,7 +32,7 @@ void ExpertStore::pin(const Device& device, const strata_host& host) {
       const uint8_t* begin = layer.matrix(layer.first, i);
       // Constants lie in the heap, among memory that is not ours to pin.
       if (layer.op.weights[i].file == kNoFile) return;
-      // A card expects each matrix to be as aligned as one in a packed tensor.
+      // A GPU expects each matrix to be as aligned as one in a packed tensor.
       if (reinterpret_cast<uintptr_t>(begin) % 16 || (layer.op.weights[i].stride - layer.bytes[i]) % 16)
         return;
       tensors.push_back(
@@ -68,9 +69,11 @@ void ExpertStore::load(uint32_t expert) {
     const uint32_t oldest = loaded_.front();
     loaded_.pop_front();
     if (states_[oldest] == kUsedAgain) {
-      states_[oldest] = kLoaded, loaded_.push_back(oldest);
+      states_[oldest] = kLoaded;
+      loaded_.push_back(oldest);
     } else {
-      unload(oldest), listed_[oldest] = false;
+      unload(oldest);
+      listed_[oldest] = false;
     }
   }
   for (int i = 0; i < kMatrices; ++i) os::expect_pages(layer.matrix(expert, i), layer.bytes[i]);
@@ -79,7 +82,8 @@ void ExpertStore::load(uint32_t expert) {
       fail(STRATA_BAD_MODEL, "an expert cannot be read from its file");
   }
   if (!std::exchange(listed_[expert], true)) loaded_.push_back(expert);
-  states_[expert] = kLoaded, loaded_bytes_ += layer.slot_bytes;
+  states_[expert] = kLoaded;
+  loaded_bytes_ += layer.slot_bytes;
 }
 
 void ExpertStore::unload(uint32_t expert) {

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "engine/device.h"
+#include "base/device.h"
 
 namespace strata {
 

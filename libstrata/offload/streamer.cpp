@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "engine/stopwatch.h"
+#include "base/stopwatch.h"
 
 namespace strata {
 namespace {
@@ -28,7 +28,8 @@ void Streamer::begin(const strata_batch& batch, uint32_t first_layer, uint32_t e
   cache_.settle();
   if (cache_.holds_all() || first_layer == end_layer) return;
   const ExpertStore::Layer& first = store_.layers()[first_layer];
-  in_bulk_ = routes_of(first.op, batch) >= kBulkRows * first.count, end_layer_ = end_layer;
+  in_bulk_ = routes_of(first.op, batch) >= kBulkRows * first.count;
+  end_layer_ = end_layer;
   for (;;) {  // the stages take the place of experts, which then need room in them
     uint64_t needed = 0;
     for (uint32_t index = first_layer; index < end_layer; ++index) {
@@ -76,14 +77,15 @@ void Streamer::split(const strata_op& op, const strata_batch& batch, const Poll&
                    together * view.width * sizeof(float));
     }
   };
-  fetch(op.in[1], mail_.box().routes);
-  if (!sends_all_) fetch(op.in[0], mail_.box().input);
+  fetch(op.in[1], misses_.box().routes);
+  if (!sends_all_) fetch(op.in[0], misses_.box().input);
   device_.finish(STRATA_COMPUTE_QUEUE, poll);
 
   std::vector<uint32_t> rows_of(layer.count), experts = missing(index);
   auto each_route = [&](auto visit) {
     for (size_t n = 0; n < rows * used; ++n) {
-      if (float& id = mail_.box().routes[n / used * 2 * used + n % used]; id >= 0 && id < float(layer.count))
+      if (float& id = misses_.box().routes[n / used * 2 * used + n % used];
+          id >= 0 && id < float(layer.count))
         visit(id);
     }
   };
@@ -95,18 +97,19 @@ void Streamer::split(const strata_op& op, const strata_batch& batch, const Poll&
   std::vector<uint8_t> on_cpu(layer.count);
   double cpu_seconds = 0;
   for (; !sends_all_ && !experts.empty(); experts.pop_back()) {
-    const double known = mail_.seconds_for(layer.slot_bytes, rows_for(experts.back()));
+    const double known = misses_.seconds_for(layer.slot_bytes, rows_for(experts.back()));
     const double with_it = cpu_seconds + (known > 0 ? known : 2 * crossing);
     if (with_it > crossing * double(experts.size())) break;
-    cpu_seconds = with_it, on_cpu[experts.back() - layer.first] = true;
+    cpu_seconds = with_it;
+    on_cpu[experts.back() - layer.first] = true;
   }
   std::ranges::sort(experts);
   send(index, experts);
   each_route([&](float& id) { id = on_cpu[int(id)] ? id : -1; });
   if (cpu_seconds > 0) {
-    mail_.serve_ahead(index, batch);
+    misses_.serve_ahead(index, batch);
   } else {
-    std::fill_n(mail_.box().routes, rows * 2 * used, -1.0f);
+    std::fill_n(misses_.box().routes, rows * 2 * used, -1.0f);
   }
 }
 
@@ -127,7 +130,8 @@ void Streamer::supply(const strata_op& op, const strata_batch& batch, const Poll
 
 void Streamer::end() {
   if (!std::exchange(active_, false)) return;
-  arrivals_[0].reset(), arrivals_[1].reset();
+  arrivals_[0].reset();
+  arrivals_[1].reset();
   device_.drain(STRATA_TRANSFER_QUEUE);
   cache_.end_loans();
 }

@@ -6,19 +6,19 @@
 #pragma once
 
 #include "offload/cache.h"
-#include "offload/mail.h"
+#include "offload/miss_server.h"
 
 namespace strata {
 
 class Streamer {
  public:
   // With `sends_all` the CPU never takes an expert.
-  Streamer(const Device& device, ExpertStore& store, ExpertCache& cache, Mail& mail, Counters& counters,
+  Streamer(const Device& device, ExpertStore& store, ExpertCache& cache, MissServer& mail, Counters& counters,
            bool sends_all)
       : device_(device),
         store_(store),
         cache_(cache),
-        mail_(mail),
+        misses_(mail),
         counters_(counters),
         sends_all_(sends_all) {}
 
@@ -27,7 +27,10 @@ class Streamer {
   // Just before the run that starts with `op` is launched.
   void supply(const strata_op& op, const strata_batch& batch, const Poll& poll);
   void end();  // the compute queue is empty
-  void release() { stages_[0] = stages_[1] = nullptr, stage_bytes_ = 0; }
+  void release() {
+    stages_[0] = stages_[1] = nullptr;
+    stage_bytes_ = 0;
+  }
 
  private:
   std::vector<uint32_t> missing(uint32_t layer) const;
@@ -37,7 +40,7 @@ class Streamer {
   const Device& device_;
   ExpertStore& store_;
   ExpertCache& cache_;
-  Mail& mail_;
+  MissServer& misses_;
   Counters& counters_;
   const bool sends_all_;
   bool active_ = false, in_bulk_ = false;

@@ -38,7 +38,10 @@ float store_half(float value, uint8_t* out) {
 // The value of largest magnitude, with its sign.
 float peak(const float* x, int count) {
   float low = 0, high = 0;
-  for (int i = 0; i < count; ++i) low = std::min(low, x[i]), high = std::max(high, x[i]);
+  for (int i = 0; i < count; ++i) {
+    low = std::min(low, x[i]);
+    high = std::max(high, x[i]);
+  }
   return -low > high ? low : high;
 }
 
@@ -84,11 +87,14 @@ class Group {
     const Trials trials(guess);
     float w = 0, wx = 0, wq[kTrials] = {}, wqq[kTrials] = {}, wqx[kTrials] = {};
     for (int i = 0; i < Size; ++i) {
-      w += importance_[i], wx += importance_[i] * x_[i];
+      w += importance_[i];
+      wx += importance_[i] * x_[i];
 #pragma GCC unroll 1
       for (int t = 0; t < kTrials; ++t) {
         const float level = trials.level(t, x_[i]), weighted = importance_[i] * level;
-        wq[t] += weighted, wqq[t] += weighted * level, wqx[t] += weighted * x_[i];
+        wq[t] += weighted;
+        wqq[t] += weighted * level;
+        wqx[t] += weighted * x_[i];
       }
     }
     Line best = guess(0);
@@ -100,7 +106,10 @@ class Group {
         if (step * wq[t] > wx) line = {step, (step * wq[t] - wx) / w};  // a bias cannot be negative
       }
       const float explained = line.step * wqx[t] - line.bias * wx;
-      if (explained > most_explained) best = line, most_explained = explained;
+      if (explained > most_explained) {
+        best = line;
+        most_explained = explained;
+      }
     }
     return best;
   }
@@ -129,7 +138,9 @@ class Group {
     explicit Trials(auto make) {
       for (int t = 0; t < kTrials; ++t) {
         const Line line = make(t);
-        step[t] = line.step, bias[t] = line.bias, per_step[t] = inverse(line.step);
+        step[t] = line.step;
+        bias[t] = line.bias;
+        per_step[t] = inverse(line.step);
       }
     }
     float level(int t, float x) const { return Grid::level((x + bias[t]) * per_step[t]); }
@@ -208,7 +219,8 @@ void encode_q4_k(const float* x, uint8_t* block) {
     };
     const auto line = [&](int t) { return Line{unit.step * step(t), unit.bias * bias(t)}; };
     const int best = groups[g].choose(line);
-    steps[g] = uint8_t(step(best)), biases[g] = uint8_t(bias(best));
+    steps[g] = uint8_t(step(best));
+    biases[g] = uint8_t(bias(best));
     groups[g].round(line(best), codes + 32 * g);
   }
   for (int g = 0; g < 4; ++g) {

@@ -67,7 +67,8 @@ static int remembers(strata_engine* engine, const strata_sequence* sequence, int
   const int32_t zero = 0;
   float logits[TOKENS], expected[TOKENS] = {0, 1, 0, 0};
   strata_work work = rows(NULL, &zero, 1);
-  work.logit_rows = 1, work.logits = logits;
+  work.logit_rows = 1;
+  work.logits = logits;
   OK(strata_sequence_fork(sequence, &work.sequence, &error));
   OK(strata_step(engine, &work, 1, &error));
   strata_sequence_free(work.sequence);
@@ -83,7 +84,9 @@ static void test_state(strata_engine* engine) {
   strata_sequence *sequence, *snapshot, *imported;
   OK(strata_sequence_create(engine, &sequence, &error));
   strata_work work = rows(sequence, tokens, 3);
-  work.snapshot_count = 1, work.snapshot_rows = &cut, work.snapshots = &snapshot;
+  work.snapshot_count = 1;
+  work.snapshot_rows = &cut;
+  work.snapshots = &snapshot;
   OK(strata_step(engine, &work, 1, &error));
   CHECK(remembers(engine, sequence, 2) && remembers(engine, snapshot, 1));
 
@@ -163,7 +166,8 @@ static void test_sizes(strata_engine* engine) {
   strata_work both[2];
   for (int i = 0; i < 2; ++i) {
     OK(strata_sequence_create(engine, &longer[i].work.sequence, &error));
-    both[i] = longer[i].work, longer[i].work.size = sizeof longer[i];
+    both[i] = longer[i].work;
+    longer[i].work.size = sizeof longer[i];
   }
   OK(strata_step(engine, both, 2, &error));
   OK(strata_step(engine, &longer[0].work, 2, &error));

@@ -50,6 +50,9 @@ void* operator new(size_t size, std::align_val_t alignment) {
 void* operator new(size_t size) { return operator new(size, std::align_val_t(16)); }
 
 extern "C" void* mmap(void* address, size_t size, int protection, int flags, int file, off_t offset) {
-  if (must_fail()) return errno = ENOMEM, MAP_FAILED;
+  if (must_fail()) {
+    errno = ENOMEM;
+    return MAP_FAILED;
+  }
   return mmap64(address, size, protection, flags, file, offset);
 }

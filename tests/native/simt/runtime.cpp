@@ -7,22 +7,26 @@
 namespace simt {
 namespace {
 
-thread_local int current_card = 0;
+thread_local int current_gpu = 0;
 
-size_t shared_bytes_of(int card) { return size_t(card ? 227 : 64) << 10; }
+size_t shared_bytes_of(int gpu) { return size_t(gpu ? 227 : 64) << 10; }
 
-// A hardware queue, which works strictly in order. As on a card, a launch blocks while it is full; it is so
+// A hardware queue, which works strictly in order. As on a GPU, a launch blocks while it is full; it is so
 // short that a model of four layers fills it. Copies do not count, as the engine bounds those itself.
 class Queue {
  public:
   static constexpr size_t kDepth = 64;
 
-  ~Queue() { push(nullptr), worker_.join(); }
+  ~Queue() {
+    push(nullptr);
+    worker_.join();
+  }
 
   void push(Task task, bool launch = false) {
     std::unique_lock lock(mutex_);
     drained_.wait(lock, [&] { return launches_ + launch <= kDepth; });
-    tasks_.emplace_back(std::move(task), launch), launches_ += launch;
+    tasks_.emplace_back(std::move(task), launch);
+    launches_ += launch;
     changed_.notify_one();
   }
 
@@ -31,7 +35,10 @@ class Queue {
     for (std::unique_lock lock(mutex_);; lock.lock()) {
       changed_.wait(lock, [&] { return !tasks_.empty(); });
       const auto [task, launch] = std::move(tasks_.front());
-      tasks_.pop_front(), launches_ -= launch, drained_.notify_all(), lock.unlock();
+      tasks_.pop_front();
+      launches_ -= launch;
+      drained_.notify_all();
+      lock.unlock();
       if (!task) return;
       task();
     }
@@ -44,10 +51,10 @@ class Queue {
   std::thread worker_{&Queue::serve, this};
 };
 
-std::shared_ptr<Queue> queue_of(int card) {
+std::shared_ptr<Queue> queue_of(int gpu) {
   static std::mutex mutex;
   static std::weak_ptr<Queue> shared;
-  if (card) return std::make_shared<Queue>();
+  if (gpu) return std::make_shared<Queue>();
   const std::lock_guard lock(mutex);
   std::shared_ptr<Queue> queue = shared.lock();
   if (!queue) shared = queue = std::make_shared<Queue>();
@@ -57,7 +64,7 @@ std::shared_ptr<Queue> queue_of(int card) {
 }  // namespace
 
 struct Stream {
-  const std::shared_ptr<Queue> queue = queue_of(current_card);
+  const std::shared_ptr<Queue> queue = queue_of(current_gpu);
   Graph* capture = nullptr;
 };
 
@@ -67,16 +74,23 @@ void submit(Stream* stream, Task task, bool launch) {
 }
 
 void check_shared(size_t bytes) {
-  if (bytes > shared_bytes_of(current_card)) throw std::length_error("a launch needs too much shared memory");
+  if (bytes > shared_bytes_of(current_gpu)) throw std::length_error("a launch needs too much shared memory");
 }
 
 }  // namespace simt
 
-hipError_t hipGetDevice(int* index) { return *index = simt::current_card, hipSuccess; }
-hipError_t hipSetDevice(int index) { return simt::current_card = index, hipSuccess; }
+hipError_t hipGetDevice(int* index) {
+  *index = simt::current_gpu;
+  return hipSuccess;
+}
+hipError_t hipSetDevice(int index) {
+  simt::current_gpu = index;
+  return hipSuccess;
+}
 
-hipError_t hipGetDeviceProperties(hipDeviceProp_t* card, int index) {
-  return *card = {"SIMT shim", "emulated", simt::shared_bytes_of(index), 2, warpSize, 0}, hipSuccess;
+hipError_t hipGetDeviceProperties(hipDeviceProp_t* gpu, int index) {
+  *gpu = {"SIMT shim", "emulated", simt::shared_bytes_of(index), 2, warpSize, 0};
+  return hipSuccess;
 }
 
 hipError_t hipMalloc(void** memory, size_t bytes) {
@@ -85,38 +99,48 @@ hipError_t hipMalloc(void** memory, size_t bytes) {
   return hipSuccess;
 }
 
-hipError_t hipFree(void* memory) { return std::free(memory), hipSuccess; }
+hipError_t hipFree(void* memory) {
+  std::free(memory);
+  return hipSuccess;
+}
 
 hipError_t hipMemcpyAsync(void* to, const void* from, size_t bytes, int, hipStream_t stream) {
-  return simt::submit(stream, [=] { std::memcpy(to, from, bytes); }), hipSuccess;
+  simt::submit(stream, [=] { std::memcpy(to, from, bytes); });
+  return hipSuccess;
 }
 
 hipError_t hipMemsetAsync(void* to, int value, size_t bytes, hipStream_t stream) {
-  return simt::submit(stream, [=] { std::memset(to, value, bytes); }), hipSuccess;
+  simt::submit(stream, [=] { std::memset(to, value, bytes); });
+  return hipSuccess;
 }
 
 hipError_t hipStreamCreateWithFlags(hipStream_t* stream, int) {
-  return *stream = new simt::Stream, hipSuccess;
+  *stream = new simt::Stream;
+  return hipSuccess;
 }
 
 hipError_t hipStreamDestroy(hipStream_t stream) {
   hipStreamSynchronize(stream);
-  return delete stream, hipSuccess;
+  delete stream;
+  return hipSuccess;
 }
 
 hipError_t hipStreamSynchronize(hipStream_t stream) {
   std::shared_future<void> event;
-  return hipEventRecord(&event, stream), hipEventSynchronize(&event);
+  hipEventRecord(&event, stream);
+  return hipEventSynchronize(&event);
 }
 
 hipError_t hipEventCreateWithFlags(hipEvent_t* event, int) {
-  return *event = new std::shared_future<void>, hipSuccess;
+  *event = new std::shared_future<void>;
+  return hipSuccess;
 }
 
 hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) {
   const auto reached = std::make_shared<std::promise<void>>();
   *event = reached->get_future();
-  return simt::submit(stream, [reached] { reached->set_value(); }), hipSuccess;
+  simt::submit(stream, [reached] { reached->set_value(); });
+  return hipSuccess;
 }
 
 hipError_t hipEventQuery(hipEvent_t event) {
@@ -131,11 +155,14 @@ hipError_t hipEventSynchronize(hipEvent_t event) {
 }
 
 hipError_t hipStreamBeginCapture(hipStream_t stream, int) {
-  return stream->capture = new simt::Graph, hipSuccess;
+  stream->capture = new simt::Graph;
+  return hipSuccess;
 }
 
 hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t* graph) {
-  return *graph = stream->capture, stream->capture = nullptr, hipSuccess;
+  *graph = stream->capture;
+  stream->capture = nullptr;
+  return hipSuccess;
 }
 
 hipError_t hipGraphLaunch(hipGraphExec_t graph, hipStream_t stream) {

@@ -1,5 +1,5 @@
-// A stand-in for the HIP runtime. Card 0 is as AMD's are set up: it has 64 KiB of shared memory, and all its
-// streams share one hardware queue. Card 1 has a Hopper's shared memory, and a queue for each stream.
+// A stand-in for the HIP runtime. GPU 0 is as AMD's are set up: it has 64 KiB of shared memory, and all its
+// streams share one hardware queue. GPU 1 has a Hopper's shared memory, and a queue for each stream.
 #pragma once
 
 #include <future>
@@ -35,11 +35,17 @@ struct hipDeviceProp_t {
 
 inline const char* hipGetErrorString(hipError_t) { return "an emulated error"; }
 inline hipError_t hipGetLastError() { return hipSuccess; }
-inline hipError_t hipGetDeviceCount(int* count) { return *count = 2, hipSuccess; }
-inline hipError_t hipRuntimeGetVersion(int* version) { return *version = 0, hipSuccess; }
+inline hipError_t hipGetDeviceCount(int* count) {
+  *count = 2;
+  return hipSuccess;
+}
+inline hipError_t hipRuntimeGetVersion(int* version) {
+  *version = 0;
+  return hipSuccess;
+}
 hipError_t hipGetDevice(int* index);
 hipError_t hipSetDevice(int index);
-hipError_t hipGetDeviceProperties(hipDeviceProp_t* card, int index);
+hipError_t hipGetDeviceProperties(hipDeviceProp_t* gpu, int index);
 
 hipError_t hipMalloc(void** memory, size_t bytes);
 hipError_t hipFree(void* memory);
@@ -48,10 +54,12 @@ inline hipError_t hipHostFree(void* memory) { return hipFree(memory); }
 inline hipError_t hipHostRegister(void*, size_t, unsigned) { return hipSuccess; }
 inline hipError_t hipHostUnregister(void*) { return hipSuccess; }
 inline hipError_t hipHostGetDevicePointer(void** pinned, void* memory, int) {
-  return *pinned = memory, hipSuccess;
+  *pinned = memory;
+  return hipSuccess;
 }
 inline hipError_t hipMemGetInfo(size_t* free, size_t* total) {
-  return *free = *total = size_t(8) << 30, hipSuccess;
+  *free = *total = size_t(8) << 30;
+  return hipSuccess;
 }
 hipError_t hipMemcpyAsync(void* to, const void* from, size_t bytes, int, hipStream_t stream);
 hipError_t hipMemsetAsync(void* to, int value, size_t bytes, hipStream_t stream);
@@ -63,16 +71,26 @@ hipError_t hipEventCreateWithFlags(hipEvent_t* event, int);
 hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream);
 hipError_t hipEventQuery(hipEvent_t event);
 hipError_t hipEventSynchronize(hipEvent_t event);
-inline hipError_t hipEventDestroy(hipEvent_t event) { return delete event, hipSuccess; }
+inline hipError_t hipEventDestroy(hipEvent_t event) {
+  delete event;
+  return hipSuccess;
+}
 
 hipError_t hipStreamBeginCapture(hipStream_t stream, int);
 hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t* graph);
 inline hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t* ready, hipGraph_t graph, int) {
   if (simt::faults & simt::kGraphs) return hipErrorNotSupported;
-  return *ready = new simt::Graph(*graph), hipSuccess;
+  *ready = new simt::Graph(*graph);
+  return hipSuccess;
 }
-inline hipError_t hipGraphDestroy(hipGraph_t graph) { return delete graph, hipSuccess; }
-inline hipError_t hipGraphExecDestroy(hipGraphExec_t graph) { return delete graph, hipSuccess; }
+inline hipError_t hipGraphDestroy(hipGraph_t graph) {
+  delete graph;
+  return hipSuccess;
+}
+inline hipError_t hipGraphExecDestroy(hipGraphExec_t graph) {
+  delete graph;
+  return hipSuccess;
+}
 hipError_t hipGraphLaunch(hipGraphExec_t graph, hipStream_t stream);
 
 template <class... Arguments>

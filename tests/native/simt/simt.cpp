@@ -64,8 +64,11 @@ void run_block(size_t shared_bytes) {
   std::memset(shared, 0xff, shared_bytes + kGuard);
   for (Lane* lane = lanes; lane < lanes + blockDim.x; ++lane) {
     void** top = reinterpret_cast<void**>(lane->stack + sizeof lane->stack);
-    top[-1] = nullptr, top[-2] = reinterpret_cast<void*>(entry);
-    lane->stack_pointer = top - 8, lane->state = kAtBlock, lane->turn = lane->team_turn = 0;
+    top[-1] = nullptr;
+    top[-2] = reinterpret_cast<void*>(entry);
+    lane->stack_pointer = top - 8;
+    lane->state = kAtBlock;
+    lane->turn = lane->team_turn = 0;
   }
   backwards = !backwards;
   for (unsigned ended = 0; ended < blockDim.x;) {
@@ -121,7 +124,9 @@ void run(dim3 grid, dim3 block, size_t shared_bytes, const std::function<void()>
       shared_bytes > sizeof shared - kGuard)
     fail("a launch is out of bounds");
   const std::lock_guard lock(turn);
-  body = &kernel, gridDim = grid, blockDim = block;
+  body = &kernel;
+  gridDim = grid;
+  blockDim = block;
   for (size_t i = 0; i < size_t(grid.x) * grid.y * grid.z; ++i) {
     blockIdx = dim3(i % grid.x, i / grid.x % grid.y, i / grid.x / grid.y);
     run_block(shared_bytes);

@@ -58,7 +58,10 @@ template <class Halves, class Sums>
 Sums multiply(Halves a, Halves b, Sums sums, int (*row_of)(int part, int sum)) {
   constexpr int kInputs = sizeof a / 2, kParts = 16 / kInputs;
   Operands own;
-  for (int e = 0; e < kInputs; ++e) own.a[e] = a[e], own.b[e] = b[e];
+  for (int e = 0; e < kInputs; ++e) {
+    own.a[e] = a[e];
+    own.b[e] = b[e];
+  }
   const Operands* all = exchange(own);
   const int lane = threadIdx.x % warpSize;
   const bool repeats =

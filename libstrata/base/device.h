@@ -54,7 +54,7 @@ class Device {
 
   strata_host host_{};
   strata_backend table_{};
-  mutable std::mutex launching_;  // two cards share the CPU
+  mutable std::mutex launching_;  // two GPUs share the CPU
 };
 
 // The point after all that a queue has been given so far. It is waited for at the latest when it is dropped.

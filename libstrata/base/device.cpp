@@ -1,12 +1,12 @@
-#include "engine/device.h"
+#include "base/device.h"
 
 #include <algorithm>
 #include <chrono>
 #include <cstring>
 #include <utility>
 
-#include "engine/failure.h"
-#include "engine/os.h"
+#include "base/failure.h"
+#include "base/os.h"
 
 namespace strata {
 namespace {
@@ -29,7 +29,8 @@ Device::Device(const strata_backend& table) { adopt(table); }
 
 Device::Device(const strata_device& device, const strata_host& host) : host_(host) {
   require(device.library, "a strata_device needs a library or a table");
-  host_.device_index = device.index, host_.memory_limit = device.memory_limit;
+  host_.device_index = device.index;
+  host_.memory_limit = device.memory_limit;
   host_.dequantize = strata_dequantize;
   host_.options = device.options;
   void* open = os::load_symbol(device.library, "strata_backend_open");
@@ -182,7 +183,10 @@ void Event::wait(const Poll& poll) {
       spent_ = true;
       fail(STRATA_BACKEND_FAILED, "the device did not finish its work in ", kPatience.count(), " seconds");
     }
-    for (int turn = 0; poll && turn < kPollsBetweenWaits; ++turn) poll(), os::relax();
+    for (int turn = 0; poll && turn < kPollsBetweenWaits; ++turn) {
+      poll();
+      os::relax();
+    }
   }
 }
 

@@ -1,8 +1,8 @@
-#include "engine/pool.h"
+#include "base/pool.h"
 
 #include <chrono>
 
-#include "engine/os.h"
+#include "base/os.h"
 
 namespace strata {
 namespace {
@@ -31,8 +31,11 @@ strata_host Pool::as_host() {
     static_cast<Pool*>(pool)->run(count, task, context);
   };
   strata_host host{};
-  host.size = sizeof host, host.abi_version = STRATA_ABI_VERSION, host.threads = uint32_t(ranges_.size());
-  host.pool = this, host.parallel = parallel;
+  host.size = sizeof host;
+  host.abi_version = STRATA_ABI_VERSION;
+  host.threads = uint32_t(ranges_.size());
+  host.pool = this;
+  host.parallel = parallel;
   return host;
 }
 
@@ -57,7 +60,8 @@ void Pool::run(uint32_t count, Task task, void* context) {
     ranges_[thread].next.store(uint32_t(count * thread / threads), std::memory_order_relaxed);
     ranges_[thread].end = uint32_t(count * (thread + 1) / threads);
   }
-  task_ = task, context_ = context;
+  task_ = task;
+  context_ = context;
   state_ += kJob + kOpen;
   if (sleepers_ > 0) {
     {

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "engine/os.h"
+#include "base/os.h"
 #include "strata.h"
 
 namespace strata {

@@ -1,14 +1,15 @@
 // The CPU's side of a device's mailbox.
 #pragma once
 
-#include "engine/counters.h"
+#include "base/counters.h"
 #include "offload/store.h"
 
 namespace strata {
 
-class Mail {
+class MissServer {
  public:
-  Mail(const Device& cpu, const Device& device, ExpertStore& store, uint32_t max_rows, Counters& counters);
+  MissServer(const Device& cpu, const Device& device, ExpertStore& store, uint32_t max_rows,
+             Counters& counters);
 
   strata_mailbox& box() const { return *reinterpret_cast<strata_mailbox*>(memory_.get()); }
 

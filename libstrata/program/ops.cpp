@@ -1,9 +1,9 @@
-#include "engine/ops.h"
+#include "program/ops.h"
 
 #include <cmath>
 #include <cstring>
 
-#include "engine/failure.h"
+#include "base/failure.h"
 #include "quant/decode.h"
 
 #define EXPECT(condition) ((condition) ? void() : fail(STRATA_BAD_MODEL, "it needs " #condition))
@@ -153,7 +153,7 @@ StateNeed state_need(const strata_op& op) {
   auto cell = [](uint32_t format, uint64_t width) {
     return quant::geometry(format).bytes_of((width + 31) / 32 * 32);
   };
-  const uint64_t out = op.out.width, window = STRATA_WINDOW_ROWS;
+  const uint64_t out = op.out.width, tentative = STRATA_WINDOW_ROWS;
   switch (op.kind) {
     case STRATA_OP_SELECT:
       return {true, STRATA_PAGE_TOKENS / op.step * cell(op.cache, op.in[1].width)};
@@ -162,9 +162,10 @@ StateNeed state_need(const strata_op& op) {
       return {true, cells * cell(op.cache, op.in[1].width / op.key_heads)};
     }
     case STRATA_OP_CONVOLVE:
-      return {false, ((op.weights[0].columns - 1) * op.step + window) * out * sizeof(float)};
+      return {false, ((op.weights[0].columns - 1) * op.step + tentative) * out * sizeof(float)};
     case STRATA_OP_GATED_DELTA:
-      return {false, (out * (out / op.heads) + window * (op.in[0].width + op.in[1].width)) * sizeof(float)};
+      return {false,
+              (out * (out / op.heads) + tentative * (op.in[0].width + op.in[1].width)) * sizeof(float)};
     default:
       return {false, 0};
   }

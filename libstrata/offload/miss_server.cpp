@@ -1,10 +1,10 @@
-#include "offload/mail.h"
+#include "offload/miss_server.h"
 
 #include <algorithm>
 #include <utility>
 
-#include "engine/failure.h"
-#include "engine/stopwatch.h"
+#include "base/failure.h"
+#include "base/stopwatch.h"
 
 namespace strata {
 namespace {
@@ -15,7 +15,8 @@ constexpr uint32_t kPatienceMs = 20'000;  // a miss may have to come from a slow
 
 }  // namespace
 
-Mail::Mail(const Device& cpu, const Device& device, ExpertStore& store, uint32_t max_rows, Counters& counters)
+MissServer::MissServer(const Device& cpu, const Device& device, ExpertStore& store, uint32_t max_rows,
+                       Counters& counters)
     : cpu_(cpu), store_(store), counters_(counters) {
   size_t floats = 0;
   for (const ExpertStore::Layer& layer : store.layers()) {
@@ -26,16 +27,22 @@ Mail::Mail(const Device& cpu, const Device& device, ExpertStore& store, uint32_t
   memory_ = device.allocate(64 + (2 * floats + route_floats_) * sizeof(float), STRATA_MAPPED_MEMORY);
   float* rows = reinterpret_cast<float*>(memory_.get() + 64);
   box() = {0, 0, 0, kPatienceMs, 0, 0, rows, rows + 2 * floats, rows + floats};
-  std::fill_n(box().input, floats, 0.0f), std::fill_n(box().routes, route_floats_, -1.0f);
+  std::fill_n(box().input, floats, 0.0f);
+  std::fill_n(box().routes, route_floats_, -1.0f);
   for (strata_op& op : ops_) {
     op.flags &= ~STRATA_ACCUMULATE;
-    auto bind = [](strata_view& view, float* data) { view.data = data, view.stride = view.width; };
-    bind(op.in[0], box().input), bind(op.in[1], box().routes), bind(op.out, box().output);
+    auto bind = [](strata_view& view, float* data) {
+      view.data = data;
+      view.stride = view.width;
+    };
+    bind(op.in[0], box().input);
+    bind(op.in[1], box().routes);
+    bind(op.out, box().output);
     runs_.push_back(cpu.prepare(&op, 1));
   }
 }
 
-void Mail::compute(uint32_t index, const strata_batch& batch) {
+void MissServer::compute(uint32_t index, const strata_batch& batch) {
   const Stopwatch stopwatch;
   const ExpertStore::Layer& layer = store_.layers()[index];
   const size_t width = layer.op.in[1].width,
@@ -48,9 +55,11 @@ void Mail::compute(uint32_t index, const strata_batch& batch) {
   }
   double all_work = 0;
   for (uint32_t i = 0; i < layer.count; ++i) {
-    if (rows_of_[i])
-      store_.load(layer.first + i), all_work += work(layer.slot_bytes, rows_of_[i]),
-          counters_.cpu_routes += rows_of_[i];
+    if (rows_of_[i]) {
+      store_.load(layer.first + i);
+      all_work += work(layer.slot_bytes, rows_of_[i]);
+      counters_.cpu_routes += rows_of_[i];
+    }
   }
   cpu_.launch(runs_[index].get(), batch);
   std::fill_n(box().routes, rows * width, -1.0f);  // the device writes only the rows that have a miss
@@ -58,7 +67,7 @@ void Mail::compute(uint32_t index, const strata_batch& batch) {
   if (all_work > 0) blend(seconds_per_work_, stopwatch.seconds() / all_work);
 }
 
-bool Mail::serve(const strata_batch& batch) {
+bool MissServer::serve(const strata_batch& batch) {
   const uint32_t posted = std::atomic_ref(box().posted).load(std::memory_order_acquire);
   std::atomic_ref served(box().served);
   if (int32_t(posted - served.load(std::memory_order_relaxed)) <= 0) return false;
@@ -74,13 +83,13 @@ bool Mail::serve(const strata_batch& batch) {
   return true;
 }
 
-void Mail::serve_ahead(uint32_t layer, const strata_batch& batch) {
+void MissServer::serve_ahead(uint32_t layer, const strata_batch& batch) {
   ahead_ = true;
   compute(layer, batch);
   std::atomic_ref(box().served).store(box().posted + 1, std::memory_order_release);
 }
 
-bool Mail::forget() {
+bool MissServer::forget() {
   const bool unanswered = std::exchange(box().served, box().posted) != box().posted,
              expired = std::exchange(box().expired, 0);
   if (std::exchange(ahead_, false) || unanswered || expired) std::fill_n(box().routes, route_floats_, -1.0f);

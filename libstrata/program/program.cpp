@@ -1,10 +1,10 @@
-#include "engine/program.h"
+#include "program/program.h"
 
 #include <algorithm>
 #include <map>
 
-#include "engine/failure.h"
-#include "engine/ops.h"
+#include "base/failure.h"
+#include "program/ops.h"
 
 namespace strata {
 namespace {
@@ -75,7 +75,8 @@ void Program::append(const strata_op* ops, uint32_t count) {
     } catch (const Failure& failure) {
       fail(failure.status, "op ", ops_.size() - 1, " (kind ", op.kind, ") is invalid: ", failure.what());
     }
-    op.offload = nullptr, op.index = uint32_t(ops_.size() - 1);
+    op.offload = nullptr;
+    op.index = uint32_t(ops_.size() - 1);
     if (draft_begin_) op.flags |= STRATA_IN_DRAFT_HEAD;
     if (op.kind == STRATA_OP_EMBED) token_limit_ = std::min(token_limit_, op.weights[0].rows);
   }
@@ -110,7 +111,8 @@ void Program::locate(strata_weight& weight) {
   const uint64_t bytes = (weight.count - 1) * weight.stride + each;
   if (weight.data) {
     const auto* given = static_cast<const uint8_t*>(weight.data);
-    weight.data = constants_.emplace_back(given, given + bytes).data(), weight.file = kNoFile;
+    weight.data = constants_.emplace_back(given, given + bytes).data();
+    weight.file = kNoFile;
     return;
   }
   expect(weight.file < files_.size(), "a weight names no file");

@@ -1,4 +1,4 @@
-// What the host needs to know of a card, and the choices among kernels that were made for it.
+// What the host needs to know of a GPU, and the choices among kernels that were made for it.
 #include <algorithm>
 #include <cstdlib>
 
@@ -18,36 +18,38 @@ namespace {
 
 __global__ void probe() {}
 
-Card look_at(int index) {
-  cudaDeviceProp card;
-  check(cudaGetDeviceProperties(&card, index), "describing itself");
+Gpu look_at(int index) {
+  cudaDeviceProp gpu;
+  check(cudaGetDeviceProperties(&gpu, index), "describing itself");
   cudaFuncAttributes code;
   const cudaError_t result = cudaFuncGetAttributes(&code, probe);
-  if (result == cudaErrorNoKernelImageForDevice || result == cudaErrorInvalidDeviceFunction)
-    (void)cudaGetLastError(), refuse(card.name, "CUDA", std::to_string(10 * card.major + card.minor));
+  if (result == cudaErrorNoKernelImageForDevice || result == cudaErrorInvalidDeviceFunction) {
+    (void)cudaGetLastError();
+    refuse(gpu.name, "CUDA", std::to_string(10 * gpu.major + gpu.minor));
+  }
   check(result, "loading a kernel");
-  // Code for older cards does not wait for its inputs.
-  return {card.name, card.sharedMemPerBlockOptin, code.ptxVersion >= 90, card.multiProcessorCount,
-          32,        card.integrated != 0};
+  // Code for older GPUs does not wait for its inputs.
+  return {gpu.name, gpu.sharedMemPerBlockOptin, code.ptxVersion >= 90, gpu.multiProcessorCount,
+          32,       gpu.integrated != 0};
 }
 
 #else
 
-Card look_at(int index) {
-  hipDeviceProp_t card;
-  check(hipGetDeviceProperties(&card, index), "describing itself");
+Gpu look_at(int index) {
+  hipDeviceProp_t gpu;
+  check(hipGetDeviceProperties(&gpu, index), "describing itself");
   int version = 0;
   check(hipRuntimeGetVersion(&version), "describing itself");
-  const std::string features = card.gcnArchName, target = features.substr(0, features.find(':'));
-  const std::string name = std::string(card.name) + " (" + target + ", HIP " +
+  const std::string features = gpu.gcnArchName, target = features.substr(0, features.find(':'));
+  const std::string name = std::string(gpu.name) + " (" + target + ", HIP " +
                            std::to_string(version / 10000000) + "." + std::to_string(version / 100000 % 100) +
                            ")";
   // Some runtimes end the process if they are asked for code that is not there.
   if (std::string("," STRATA_TARGETS ",").find("," + target + ",") == std::string::npos)
     refuse(name, "HIP", target);
-  return {name,          std::min(card.sharedMemPerBlock, kMostSharedBytes),
-          false,         card.multiProcessorCount,
-          card.warpSize, card.integrated != 0};
+  return {name,         std::min(gpu.sharedMemPerBlock, kMostSharedBytes),
+          false,        gpu.multiProcessorCount,
+          gpu.warpSize, gpu.integrated != 0};
 }
 
 #endif
@@ -69,8 +71,8 @@ Choices parse_choices(const std::string& options) {
           flag("plain-attention", choices.plain_attention) || flag("plain-delta", choices.plain_delta) ||
           flag("no-graphs", choices.no_graphs) ||
           number("decode-threads=", choices.decode_threads, {128, 256}) ||
-          number("dense-teams=", choices.dense_teams, {4, 8, 16}) ||
-          number("expert-teams=", choices.expert_teams, {4, 8, 16})))
+          number("dense-teams=", choices.dense_waves, {4, 8, 16}) ||
+          number("expert-teams=", choices.expert_waves, {4, 8, 16})))
       throw Failure(STRATA_BACKEND_FAILED, "the GPU backend has no option '" + word + "'");
   }
   return choices;
@@ -78,10 +80,10 @@ Choices parse_choices(const std::string& options) {
 
 }  // namespace
 
-Card describe_card(int index, const char* options) {
-  Card card = look_at(index);
-  card.choices = parse_choices(options ? options : "");
-  return card;
+Gpu describe_gpu(int index, const char* options) {
+  Gpu gpu = look_at(index);
+  gpu.choices = parse_choices(options ? options : "");
+  return gpu;
 }
 
 }  // namespace strata::gpu

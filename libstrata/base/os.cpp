@@ -1,4 +1,4 @@
-#include "engine/os.h"
+#include "base/os.h"
 
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -19,7 +19,7 @@
 #include <set>
 #include <system_error>
 
-#include "engine/failure.h"
+#include "base/failure.h"
 
 namespace strata::os {
 namespace {
@@ -62,7 +62,10 @@ MappedFile map_file(const std::string& path) {
          std::generic_category().message(cause));
   }
   const uint64_t size = status.st_size;
-  auto unmap = [=](const uint8_t* start) { munmap(const_cast<uint8_t*>(start), size), close(descriptor); };
+  auto unmap = [=](const uint8_t* start) {
+    munmap(const_cast<uint8_t*>(start), size);
+    close(descriptor);
+  };
   return {{static_cast<const uint8_t*>(data), unmap}, size, descriptor, path};
 }
 
