@@ -8,13 +8,12 @@ from enum import Enum, auto
 from itertools import groupby
 from typing import Any
 
+from strata._chat.inline_thoughts import THOUGHT_MARKERS, move_thought
 from strata._chat.syntaxes import SYNTAXES, Call, Hermes, Syntax
 from strata._chat.tools import Tool
 from strata._text import ChatTemplate, Tokenizer
 from strata._text.guard import MarkedText, Marker
 from strata._text.messages import Message, template_messages
-
-_THOUGHT_MARKERS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<seed:think>", "</seed:think>"))
 
 
 class Phase(Enum):
@@ -56,15 +55,19 @@ class Dialect:
         if self.thoughts is None:
             return Phase.ANSWER
         last = next((token for token in reversed(prompt_ids) if token in self._markers), -1)
-        return {self.thoughts.opener: Phase.THOUGHT, self.thoughts.closer: Phase.ANSWER}.get(
-            last, Phase.UNDECIDED
-        )
+        if last == self.thoughts.opener:
+            return Phase.THOUGHT
+        return Phase.ANSWER if last == self.thoughts.closer else Phase.UNDECIDED
 
     def prepare(
         self, messages: Sequence[Any], tools: Sequence[Tool]
     ) -> tuple[list[Message], list[dict[str, Any]] | None]:
         """Arguments for `ChatTemplate.render`, with whatever the template would drop written into content."""
         turns = template_messages(messages)
+        for turn in turns:
+            self._rename_calls(turn)
+            if turn["role"] == "assistant":
+                move_thought(turn, may_lack_opener=self.thoughts is not None)
         definitions = [tool.definition for tool in tools]
         if not self._writes_calls:
             turns = list(map(self._with_calls_written, turns))
@@ -72,6 +75,12 @@ class Dialect:
             return turns, definitions or None
         turns = _with_results_as_user(turns)
         return _with_tools_described(turns, definitions) if turns and tools else turns, None
+
+    def _rename_calls(self, turn: Message) -> None:
+        holders = [(turn, "tool_call_id"), *((call, "id") for call in turn.get("tool_calls", ()))]
+        for holder, key in holders:
+            if isinstance(holder.get(key), str):
+                holder[key] = self.syntax.call_id(holder[key])
 
     def _with_calls_written(self, turn: Message) -> Message:
         functions = [call["function"] for call in turn.pop("tool_calls", ())]
@@ -83,7 +92,7 @@ class Dialect:
 
 def _find_thoughts(template: str, markers: Mapping[str, int]) -> Thoughts | None:
     template = template.replace("\\n", "\n")
-    for opener, closer in _THOUGHT_MARKERS:
+    for opener, closer in THOUGHT_MARKERS:
         if opener in markers and closer in markers and (opener in template or closer in template):
             gaps = re.findall(rf"(\n?){re.escape(closer)}(\n?\n?)", template)
             before, after = max(gaps, key=lambda gap: len("".join(gap)), default=("\n", "\n\n"))
@@ -99,7 +108,7 @@ def _with_results_as_user(turns: list[Message]) -> list[Message]:
             continue
         parts: list[str] = []
         for turn in run:
-            parts += "\n", Marker("<tool_response>"), f"\n{turn['content']}\n", Marker("</tool_response>")
+            parts += ["\n", Marker("<tool_response>"), f"\n{turn['content']}\n", Marker("</tool_response>")]
         merged.append({"role": "user", "content": MarkedText(*parts[1:])})
     return merged
 

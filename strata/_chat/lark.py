@@ -1,12 +1,11 @@
 """Writes grammars in llguidance's dialect of Lark."""
 
-import copy
 import json
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
 
-from strata._chat.validation import JsonSchema, subschemas
+from strata._chat.enforceable import enforceable
+from strata._chat.schema_tree import JsonSchema
 
 ANYTHING = "/(?s:.*)/"
 
@@ -31,6 +30,15 @@ class Lark:
             return f"({self.terminal(text)} {self.marker(marker)})"
         return self.terminal(f"{text} {literal(marker)}")
 
+    def is_token(self, marker: str) -> bool:
+        return marker in self._markers
+
+    def shortest(self, expression: str) -> str:
+        """A terminal that ends at its first match."""
+        name = f"r{len(self._lines)}"
+        self._lines.append(f"{name}[lazy]: {expression}")
+        return name
+
     def terminal(self, expression: str) -> str:
         return self._define(f"T{len(self._lines)}", expression)
 
@@ -40,7 +48,7 @@ class Lark:
     def json(self, schema: JsonSchema, space: str = " ") -> str:
         """JSON on one line, with only `space` after a comma or colon, so no model can loop on whitespace."""
         layout = {"whitespace_flexible": False, "item_separator": f",{space}", "key_separator": f":{space}"}
-        return self.rule(f"%json {json.dumps(_closed(schema) | {'x-guidance': layout})}")
+        return self.rule(f"%json {json.dumps(enforceable(schema) | {'x-guidance': layout})}")
 
     def _define(self, name: str, expression: str) -> str:
         self._lines.append(f"{name}: {expression}")
@@ -73,17 +81,3 @@ def search_pattern(pattern: str) -> str:
     start = "" if pattern.startswith("^") else ANYTHING
     inside, anchored = re.subn(r"(?<!\\)\$\Z", "", pattern.removeprefix("^"))
     return f"({start} {regex(inside)} {'' if anchored else ANYTHING})"
-
-
-def _closed(schema: JsonSchema) -> Any:
-    """A copy whose objects have only the keys that they list: a small model would invent more for ever."""
-    schema = copy.deepcopy(schema)
-    nodes = list(subschemas(schema))
-    # Where several schemas describe one object, none of them lists all its keys.
-    if any("allOf" in n or ("properties" in n and n.keys() & {"anyOf", "oneOf", "$ref"}) for n in nodes):
-        return schema
-    for node in nodes:
-        listed = node.get("properties", {}).keys()
-        if listed and listed >= set(node.get("required", ())) and "minProperties" not in node:
-            node.setdefault("additionalProperties", False)
-    return schema

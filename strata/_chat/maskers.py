@@ -21,6 +21,11 @@ from strata._text.tokenizer import check_text
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
+# llguidance's own limits end a reply midway on schemas that it has accepted.
+_ROW_ITEMS = 2_000_000  # four for each optional key, of which no grammar within its size limit has so many
+_STEP_ITEMS = 20_000_000  # about a second's work for one mask
+_STEP_LEXER_FUEL = 14_000_000  # likewise
+
 
 class MaskerFactory:
     """One for each Model. Any thread may call; the first grammar pays for indexing the vocabulary."""
@@ -84,7 +89,8 @@ class MaskerFactory:
 
     def _with_calls(self, answer: str | None, tools: Sequence[Tool], tool_choice: Any) -> dict[str, str]:
         """Lark sources by name, the outermost first."""
-        syntax, rules = self._dialect.syntax, lark.Lark(self._tokenizer.markers)
+        syntax = self._dialect.syntax
+        rules = lark.Lark(self._tokenizer.markers)
         mode, chosen = _choose(tools, tool_choice)
         if mode in ("required", "named"):
             calls = rules.source(syntax.grammar(rules, chosen, several=mode == "required"))
@@ -92,25 +98,25 @@ class MaskerFactory:
                 self._compile({"answer": answer})
             return {"calls": calls}
         if answer and tools and mode == "auto":
-            return {
-                "calls": rules.source(f"{syntax.grammar(rules, tools, several=True)} | @answer"),
-                "answer": answer,
-            }
+            calls = syntax.grammar(rules, tools, several=True)
+            return {"calls": rules.source(f"{calls} | @answer"), "answer": answer}
         if answer:
             return {"answer": answer}
         if tools and mode == "none":
-            return {
-                "text": rules.source(
-                    rules.terminal(lark.text_without(syntax.openers, leading=syntax.leading))
-                )
-            }
+            text = lark.text_without(syntax.openers, leading=syntax.leading)
+            return {"text": rules.source(rules.terminal(text))}
         return {}
 
     def _compile(self, grammars: dict[str, str]) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits
 
         parts = [{"name": name, "lark_grammar": source} for name, source in grammars.items()]
-        limits = LLParserLimits(verbose_errors=False)
+        limits = LLParserLimits(
+            max_items_in_row=_ROW_ITEMS,
+            step_max_items=_STEP_ITEMS,
+            step_lexer_fuel=_STEP_LEXER_FUEL,
+            verbose_errors=False,
+        )
         matcher = LLMatcher(self._indexed(), json.dumps({"grammars": parts}), log_level=0, limits=limits)
         matcher.compute_bitmask()  # some grammars fail only at their first step
         if matcher.is_error():

@@ -1,21 +1,27 @@
 """A reply's tokens, as they arrive, to reasoning, text and tool calls.
 
 Reasoning markers are tokens, so their spelling in text means nothing. Calls are found in the text, because
-many vocabularies have no token for their tags.
+many vocabularies have no token for their tags. A marker that is out of place is text like any other.
 """
 
-import re
+from collections import deque
 from collections.abc import Sequence
-from typing import TypeAlias
+from dataclasses import dataclass, field
 
-from strata._chat.calls import understand
-from strata._chat.dialect import Dialect, Phase
-from strata._chat.syntaxes import Syntax
+from strata._chat.dialect import Dialect, Phase, Thoughts
+from strata._chat.sections import Answer, Parsed, Thought
+from strata._chat.splitter import REREAD_SHARE, Calls
 from strata._chat.tools import Tool
-from strata._events import Reasoning, Text, ToolCall
 from strata._text import TextStream, Tokenizer
 
-Parsed: TypeAlias = Reasoning | Text | ToolCall
+
+@dataclass
+class _Doubt:
+    """A closing marker that may be quoted, or part of a call's value. What follows it will tell."""
+
+    open_call: str
+    tokens: list[int] = field(default_factory=list)
+    judged: int = 0  # how many of them it took to find no verdict
 
 
 class ReplyParser:
@@ -37,23 +43,26 @@ class ReplyParser:
         structured: bool,
         tool_choice: object = None,
     ) -> None:
-        if tool_choice == "none":
-            tools = ()
         self._tokenizer = tokenizer
-        self._chat = chat
         self._thoughts = dialect.thoughts if chat else None
-        syntax = dialect.syntax
-        self._tags = {
-            tokenizer.markers.get(tag) for tag in (*syntax.openers, *syntax.inner_tags, syntax.closer)
-        }
+        self._structured = structured
+        # A grammar starts at the first closing marker, so under one that marker always ends the thought.
+        self._has_grammar = structured or (bool(tools) and tool_choice not in (None, "auto"))
+        by_name = {tool.name: tool for tool in tools} if chat and tool_choice != "none" else {}
         self._decoder = TextStream(tokenizer, (), continuation=structured or not chat)
         self._text = TextStream(tokenizer, stop, continuation=True)
-        self._answer = _Answer(dialect.syntax, tools if chat else (), self._text, structured)
+        self._thought = Thought(dialect.syntax, by_name)
+        self._answer = Answer(dialect.syntax, by_name, self._text, structured)
         self._phase = dialect.phase_after(prompt_ids) if chat else Phase.ANSWER
         ends_with_opener = self._thoughts and len(prompt_ids) and prompt_ids[-1] == self._thoughts.opener
         self._skip = "\n" if ends_with_opener else ""  # the template's line breaks that are still to come
-        self._held = ""  # whitespace that may turn out to stand before a reasoning marker
-        self._pushed = 0
+        self._space = ""  # at the start, where a thought may still open
+        self._events: list[Parsed] = []
+        self._unread: deque[int] = deque()
+        self._doubt: _Doubt | None = None
+        self._has_thought = self._phase is Phase.THOUGHT
+        self._has_resumed = False
+        self._read_count = 0
         self.reasoning_tokens = 0  # up to the end of the thought, if there is one
 
     @property
@@ -62,157 +71,142 @@ class ReplyParser:
         return self._text.stopped
 
     def push(self, token_id: int) -> list[Parsed]:
-        was_thinking = self._phase is Phase.THOUGHT
-        events = self._read(token_id)
-        self._pushed += 1
-        if was_thinking or self._phase is Phase.THOUGHT:
-            self.reasoning_tokens = self._pushed
-        return events
-
-    def _read(self, token_id: int) -> list[Parsed]:
-        if self.stopped or token_id >= self._tokenizer.size:  # the logits may be wider than the vocabulary
-            return []
-        if self._thoughts and token_id in (self._thoughts.opener, self._thoughts.closer):
-            return self._turn(token_id == self._thoughts.opener, self._thoughts.after_closer or "\n")
-        if self._chat and self._tokenizer.is_control(token_id) and token_id not in self._tags:
-            return []
-        return self._route(self._decoder.push(token_id))
+        self._unread.append(token_id)
+        self._read_tokens(ended=False)
+        return self._take_events()
 
     def resumption(self) -> list[int] | None:
-        """At the end token: the tokens to go on with if the reply has only thought so far, or else None."""
-        if self._thoughts is None or self._phase is not Phase.THOUGHT:
+        """At the end token: None if the reply is over, or else the tokens that it must go on with.
+
+        A reply is not over while it has only thought. The tokens close the thought, if it is still open.
+        """
+        if self._thoughts is None or self._has_resumed:
             return None
-        return self._thoughts.closing(self._tokenizer)
+        self._end(cut_off=False)
+        if not self._has_thought or not self._answer.is_blank or self._structured:
+            return None
+        self._has_resumed = True
+        return self._thoughts.closing(self._tokenizer) if self._phase is Phase.THOUGHT else []
 
     def finish(self, cut_off: bool) -> list[Parsed]:
         """Whatever was held back. `cut_off` says that the model did not end the reply itself."""
-        events = self._route(self._decoder.flush())
-        if self._held:
-            events += (
-                [Reasoning(self._held)] if self._phase is Phase.THOUGHT else self._answer.feed(self._held)
-            )
-            self._held = ""
-        return events + self._answer.finish(cut_off)
+        self._end(cut_off)
+        self._events += self._thought.cut()
+        self._events += self._answer.feed(self._space) + self._answer.finish(cut_off)
+        self._space = ""
+        return self._take_events()
 
-    def _turn(self, opens: bool, gap: str) -> list[Parsed]:
-        """Acts on a reasoning marker. One that is out of place is dropped."""
-        if self._phase is Phase.ANSWER or (opens and self._phase is Phase.THOUGHT):
-            return []
-        events = self._route(self._decoder.flush())
-        self._phase, self._skip = (Phase.THOUGHT, "\n") if opens else (Phase.ANSWER, gap)
-        self._held = ""
+    def _take_events(self) -> list[Parsed]:
+        events = self._events
+        self._events = []
         return events
 
-    def _route(self, text: str) -> list[Parsed]:
+    def _end(self, cut_off: bool) -> None:
+        self._read_tokens(ended=True)
+        self._route(self._decoder.flush())
+        if self._phase is Phase.THOUGHT and not cut_off:
+            reasoning, calls = self._thought.last_calls()
+            self._events += reasoning + self._answer.take(calls)
+
+    def _read_tokens(self, ended: bool) -> None:
+        while self._unread or (ended and self._doubt):
+            if self._doubt is None:
+                self._read(self._unread.popleft())
+                continue
+            self._doubt.tokens += self._unread
+            self._unread.clear()
+            self._settle(self._doubt, ended)
+
+    def _read(self, token: int) -> None:
+        self._read_count += 1
+        thoughts = self._thoughts
+        was_thinking = self._phase is Phase.THOUGHT
+        if self.stopped or token >= self._tokenizer.size:  # the logits may be wider than the vocabulary
+            pass
+        elif thoughts and token == thoughts.opener and self._phase is Phase.UNDECIDED:
+            self._enter(Phase.THOUGHT, "\n")
+        elif thoughts and token == thoughts.closer and self._phase is not Phase.ANSWER:
+            self._meet_closer(thoughts)
+        else:
+            self._route(self._decoder.push(token))
+        if was_thinking or self._phase is Phase.THOUGHT:
+            self.reasoning_tokens = self._read_count
+
+    def _meet_closer(self, thoughts: Thoughts) -> None:
+        self._route(self._decoder.flush())
+        prose = self._thought.splitter.prose_so_far
+        open_call = self._thought.open_call()
+        may_be_text = open_call or prose.opening_quote or prose.in_code_span
+        if may_be_text and not self._has_grammar and not self._has_resumed:
+            self._doubt = _Doubt(open_call)
+        else:
+            self._close_thought(thoughts)
+
+    def _settle(self, doubt: _Doubt, ended: bool) -> None:
+        """Once it is known what the marker was, the tokens after it are read."""
+        thoughts = self._thoughts
+        assert thoughts
+        if not ended and len(doubt.tokens) <= doubt.judged * (1 + REREAD_SHARE):
+            return
+        doubt.judged = len(doubt.tokens)
+        marker = self._tokenizer.piece(thoughts.closer).decode()
+        pieces = (self._tokenizer.piece(token) for token in doubt.tokens if token < self._tokenizer.size)
+        after = b"".join(pieces).decode(errors="replace")
+        is_text = self._is_text(thoughts, doubt.open_call, marker, after)
+        if is_text is None and not ended:
+            return
+        self._doubt = None
+        self._unread += doubt.tokens
+        if is_text:
+            self._route(marker)
+        else:
+            self._close_thought(thoughts)
+
+    def _is_text(self, thoughts: Thoughts, open_call: str, marker: str, after: str) -> bool | None:
+        """Whether a closing marker is text, or None if `after` does not yet show it."""
+        prose = self._thought.splitter.prose_so_far
+        if not after:
+            return None
+        if prose.opening_quote and after.startswith(prose.opening_quote):
+            return True
+        if not open_call:
+            if not prose.in_code_span:
+                return False
+            rest_of_line, line_break, _ = after.partition("\n")
+            if "`" in rest_of_line:
+                return True
+            return False if line_break else None
+        # A thinking budget closes a thought anywhere, in just the template's form.
+        gap = thoughts.after_closer
+        if gap and open_call.endswith(thoughts.before_closer) and after.startswith(gap):
+            return False
+        for piece in self._thought.splitter.preview(marker + after):
+            if isinstance(piece, Calls) and piece.is_whole and piece.text.startswith(open_call + marker):
+                return True
+        return None
+
+    def _close_thought(self, thoughts: Thoughts) -> None:
+        self._events += self._thought.close()
+        self._enter(Phase.ANSWER, thoughts.after_closer or "\n")
+
+    def _enter(self, phase: Phase, line_breaks: str) -> None:
+        self._phase = phase
+        self._skip = line_breaks
+        self._space = ""
+        self._has_thought = True
+
+    def _route(self, text: str) -> None:
         while self._skip and text.startswith("\n"):
-            text, self._skip = text[1:], self._skip[1:]
+            text = text[1:]
+            self._skip = self._skip[1:]
         if not text:
-            return []
+            return
         self._skip = ""
         if self._phase is Phase.THOUGHT:
-            text, self._held = self._held + text.removesuffix("\n"), "\n" * text.endswith("\n")
-            return [Reasoning(text)] if text else []
-        if self._phase is Phase.UNDECIDED:
-            self._held += text
-            if text.isspace():
-                return []
-            text, self._held, self._phase = self._held, "", Phase.ANSWER
-        return self._answer.feed(text)
-
-
-class _Answer:
-    """Separates an answer's calls from its text, which alone is searched for stop strings."""
-
-    def __init__(self, syntax: Syntax, tools: Sequence[Tool], stream: TextStream, structured: bool) -> None:
-        self._stream = stream
-        self._leading = syntax.leading or structured  # whether text rules out any later call
-        self._syntax = syntax
-        self._tools = {tool.name: tool for tool in tools}
-        tags = (*syntax.openers, syntax.closer)
-        starts = [tag[:length] for tag in tags for length in range(1, len(tag))]
-        self._tag = re.compile(
-            f"({'|'.join(map(re.escape, tags))})|(?:{'|'.join(map(re.escape, starts))})\\Z"
-        )
-        self._events: list[Parsed] = []
-        self._pending = ""  # what may be the start of a tag
-        self._space: list[str] = []  # whitespace, which is dropped if only calls follow
-        self._opener = ""  # of the open block, if there is one
-        self._body: list[str] = []
-        self._spoke = False
-        self._after_call = False
-
-    def feed(self, text: str) -> list[Parsed]:
-        self._scan(text)
-        events, self._events = self._events, []
-        return events
-
-    def finish(self, cut_off: bool) -> list[Parsed]:
-        while self._opener:
-            body, self._pending = "".join(self._body) + self._pending, ""
-            self._scan(self._close_block(body, cut_off))
-        if not (cut_off and len(self._pending) > 1):  # a lone `<` is likelier text than half a tag
-            self._say(self._pending)
-        if not self._after_call:
-            self._show(self._stream.release("".join(self._space)))
-        self._show(self._stream.flush())
-        self._pending, self._space = "", []
-        return self.feed("")
-
-    def _scan(self, text: str) -> None:
-        text, self._pending = self._pending + text, ""
-        while text and not self._stream.stopped:
-            if not self._tools or (self._leading and self._spoke):
-                self._show(self._stream.release("".join(self._space) + text))
-                self._space = []
-                return
-            found = self._tag.search(text)
-            before, tag, text = (
-                (text[: found.start()], found[0], text[found.end() :]) if found else (text, "", "")
-            )
-            if self._opener:
-                self._body.append(before)
-            else:
-                self._say(before)
-            if self._leading and self._spoke:
-                text = tag + text
-            elif not found or not found[1]:
-                self._pending = tag
-            elif self._opener:
-                text = self._tag_in_block(tag) + text
-            elif tag != self._syntax.closer and not self._stream.stopped:  # a stray closer is dropped
-                self._show(self._stream.flush())
-                self._opener = tag
-
-    def _tag_in_block(self, tag: str) -> str:
-        """Returns the text that must be scanned again."""
-        if tag == self._syntax.closer and self._syntax.ends_at_closer(body := "".join(self._body)):
-            return self._close_block(body, cut_off=False) + tag
-        self._body.append(tag)
-        return ""
-
-    def _close_block(self, body: str, cut_off: bool) -> str:
-        """Returns the text that follows the block's calls."""
-        calls, rest = self._syntax.read(self._opener, body)
-        self._opener, self._body = "", []
-        if not calls:
-            self._say(rest)
-            return ""
-        if cut_off and (calls[-1].error or self._syntax.needs_closer):
-            calls[-1] = calls[-1]._replace(error="the reply was cut off before the call ended")
-        self._events += [understand(call, self._tools, self._syntax.quotes_strings) for call in calls]
-        self._after_call = True
-        if not self._spoke:
-            self._space = []
-        return rest
-
-    def _say(self, text: str) -> None:
-        if self._after_call:
-            text = text.lstrip()
-        if words := text.rstrip():
-            self._show(self._stream.release("".join(self._space) + words))
-            self._space, self._spoke, self._after_call = [], True, False
-        self._space.append(text[len(words) :])
-
-    def _show(self, text: str) -> None:
-        if text:
-            self._events.append(Text(text))
+            self._events += self._thought.feed(text)
+        elif self._phase is Phase.UNDECIDED and text.isspace():
+            self._space += text
+        else:
+            self._events += self._answer.feed(self._space + text)
+            self._space = ""
+            self._phase = Phase.ANSWER

@@ -1,19 +1,26 @@
 """Tools, from Python functions or from their JSON definitions."""
 
+import copy
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
-from strata._chat.docstrings import parameter_description, summary
-from strata._chat.hints import Describer, convert, type_hints
-from strata._chat.validation import JsonSchema, check_schema, mismatch
+from strata._chat.schema import checked
+from strata._chat.schema_tree import JsonSchema, subschemas
 from strata._text.messages import plain
 
+if TYPE_CHECKING:
+    from strata._chat.python_types import PythonType
+    from strata._chat.validation import Validator
+
 _NAME = re.compile(r"[\w.:/-]+")  # what every call syntax can write without escaping
+_SCHEMA_KEYS = ("parameters", "inputSchema", "input_schema")  # OpenAI's, MCP's and Anthropic's
+_LIKE_A_SCHEMA_KEY = re.compile(r"schema|param|^arg|^inputs?$|^properties$", re.IGNORECASE)
+_ABOUT_THE_RESULT = re.compile(r"output|return|response|result", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -23,16 +30,28 @@ class Tool:
     definition: dict[str, Any]
     function: Callable[..., Any] | None = None
     _parameters: Mapping[str, inspect.Parameter] = field(default_factory=dict, repr=False, compare=False)
+    _types: Mapping[str, "PythonType"] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def name(self) -> str:
         return str(self.definition["function"]["name"])
 
-    @property
+    @cached_property
     def schema(self) -> JsonSchema:
         """Of the arguments, as one object."""
         schema = {"type": "object"} | (self.definition["function"].get("parameters") or {"properties": {}})
-        return schema if self.function is None else schema | {"additionalProperties": False}
+        if self.function is None:
+            return schema
+        # pydantic would drop a misspelt key, and the function would get that field's default.
+        schema = copy.deepcopy(schema)
+        for node in subschemas(schema):
+            if "properties" in node:
+                node.setdefault("additionalProperties", False)
+        return schema
+
+    @cached_property
+    def validator(self) -> "Validator":
+        return checked(self.schema, f"the schema of the tool {self.name}")
 
     @property
     def is_async(self) -> bool:
@@ -44,12 +63,12 @@ class Tool:
         """The call, ready to make, with JSON values converted. An error's message is meant for the model."""
         if self.function is None:
             raise TypeError(f"the tool {self.name} has no function to run")
-        if reason := mismatch(plain(arguments, "arguments"), self.schema, self.schema):
+        if reason := self.validator.mismatch(plain(arguments, "arguments")):
             raise ValueError(reason)
         named = {}
         for name, value in arguments.items():
             try:
-                named[name] = convert(value, self._parameters[name].annotation)
+                named[name] = self._types[name].convert(value)
             except (ValueError, TypeError, OverflowError) as error:
                 raise ValueError(f"{name} is not valid: {error}") from error
         positional = [
@@ -61,7 +80,7 @@ class Tool:
 
 
 def as_tools(items: Iterable[Any] | None) -> tuple[Tool, ...]:
-    """Each item is a function, a dict in OpenAI's shape, the `function` part of one, or a Tool."""
+    """Each item is a function, a Tool, or a definition in the shape of OpenAI, MCP or Anthropic."""
     if isinstance(items, str | Mapping) or not isinstance(items, Iterable | None):
         raise TypeError(f"tools should be a list, not {type(items).__name__}")
     tools: dict[str, Tool] = {}
@@ -78,7 +97,7 @@ def as_tools(items: Iterable[Any] | None) -> tuple[Tool, ...]:
 def _as_tool(item: Any, where: str) -> Tool:
     if isinstance(item, Tool):
         return item
-    if isinstance(item, Mapping):
+    if isinstance(item, Mapping) or (hasattr(item, "model_dump") and not callable(item)):
         return _from_definition(plain(item, where), where)
     if callable(item):
         return _from_function(item)
@@ -86,45 +105,88 @@ def _as_tool(item: Any, where: str) -> Tool:
 
 
 def _from_definition(item: dict[str, Any], where: str) -> Tool:
-    if (kind := item.pop("type", "function")) != "function":
+    kind = item.pop("type", None) or "function"
+    if kind != "function" and not (kind == "custom" and "input_schema" in item):
         raise ValueError(f"{where} has type {kind!r}, and strata calls only tools of type 'function'")
     function = item.get("function", item)
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError(f"{where} has no name")
+    if function is not item:
+        _refuse_stray_schemas(item, ("function",), where)
     function = {key: value for key, value in function.items() if value is not None}
+    _refuse_stray_schemas(function, _SCHEMA_KEYS, where)
+    given = [key for key in _SCHEMA_KEYS if key in function]
+    if any(function[key] != function[given[0]] for key in given):
+        raise ValueError(f"{where} has both {' and '.join(given)}, and they differ")
+    function = {"parameters" if key in given else key: value for key, value in function.items()}
     parameters = function.get("parameters", {})
     if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
         raise ValueError(f"the parameters of {where} should be a JSON Schema of type 'object'")
-    check_schema(parameters, f"{where}.parameters")
-    return Tool({"type": "function", "function": function})
+    tool = Tool({"type": "function", "function": function})
+    checked(tool.schema, f"{where}.parameters")
+    return tool
+
+
+def _refuse_stray_schemas(fields: dict[str, Any], known: tuple[str, ...], where: str) -> None:
+    """To pass over one would leave the tool with no parameters."""
+    for key, value in fields.items():
+        if key in known or not value or _ABOUT_THE_RESULT.search(key):
+            continue
+        has_the_shape = isinstance(value, dict) and ("properties" in value or value.get("type") == "object")
+        if has_the_shape or _LIKE_A_SCHEMA_KEY.search(key):
+            raise ValueError(
+                f"{where} has {key!r}, which strata does not read there: "
+                f"put the schema beside the tool's name, as one of {', '.join(_SCHEMA_KEYS)}"
+            )
 
 
 def _from_function(function: Callable[..., Any]) -> Tool:
+    from strata._chat.python_types import PythonType, describe, type_hints
+
     named = function.func if isinstance(function, partial) else function
     name = getattr(named, "__name__", type(named).__name__)
-    docstring = inspect.getdoc(named) or inspect.getdoc(_body(function)) or ""
+    summary, descriptions = _read_docstring(inspect.getdoc(named) or inspect.getdoc(_body(function)) or "")
     hints = type_hints(_body(function))
     fixed = function.keywords if isinstance(function, partial) else {}
     parameters = {
-        key: parameter.replace(annotation=hints.get(key, Any))
+        key: parameter
         for key, parameter in inspect.signature(function).parameters.items()
         if key not in fixed and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     }
-
-    describer = Describer()
-    required = [key for key, parameter in parameters.items() if parameter.default is parameter.empty]
     try:
-        schema = describer.record({key: value.annotation for key, value in parameters.items()}, required)
+        types = {key: PythonType(hints.get(key, Any)) for key in parameters}
+        properties, definitions = describe(types)
     except TypeError as error:
         raise TypeError(f"a parameter of the tool {name} cannot be described: {error}") from None
-    for key, described in schema["properties"].items():
-        if text := parameter_description(docstring, key):
-            described["description"] = text
+
+    required = [key for key, parameter in parameters.items() if parameter.default is parameter.empty]
+    for key, described in properties.items():
+        if key in descriptions:
+            described["description"] = descriptions[key]
         if key not in required and parameters[key].default is not None:
             with suppress(TypeError, ValueError):  # a default need not be JSON data
                 described["default"] = plain(parameters[key].default, key)
-    definition = {"name": name, "description": summary(docstring), "parameters": describer.whole(schema)}
-    return Tool({"type": "function", "function": definition}, function, parameters)
+    schema = {"type": "object", "properties": properties, "required": required} | definitions
+    definition = {"name": name, "description": summary, "parameters": schema}
+    tool = Tool({"type": "function", "function": definition}, function, parameters, types)
+    checked(tool.schema, f"the schema of the tool {name}")
+    return tool
+
+
+def _read_docstring(text: str) -> tuple[str, dict[str, str]]:
+    """What it says before its sections, and of each parameter."""
+    import docstring_parser
+
+    try:
+        docstring = docstring_parser.parse(text)
+    except (docstring_parser.ParseError, IndexError):  # the second for some fields with no name
+        return text, {}
+    descriptions = {
+        parameter.arg_name: " ".join(parameter.description.split())
+        for parameter in docstring.params
+        if parameter.description
+    }
+    return (docstring.description or "").strip(), descriptions
 
 
 def _body(function: Any) -> Any:

@@ -14,6 +14,13 @@ Probe = Callable[[list[Message], Mapping[str, Any]], str | None]
 # A closed set, because templates build markers from roles: `'<|' + role + '|>'`.
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+# No template reads these, so the model would answer something other than what was asked.
+_UNREAD_FIELDS = {
+    "function_call": "give the call in tool_calls",
+    "audio": "strata reads only text",
+    "prefix": "to have a reply continued, pass a raw prompt",
+    "partial": "to have a reply continued, pass a raw prompt",
+}
 _DEEPEST = 64  # levels of nesting: far more than real data has, and within what the template engine parses
 _ARGUMENTS_DEPTH = 4  # of a call's arguments in its message: tool_calls, the call, function, arguments
 _WIDEST_INTEGER = 127  # bits, as the template engine has them
@@ -98,6 +105,8 @@ def _normalize(original: Any, where: str, mend: bool) -> Message:
         raise ValueError(f"{where}.role should be one of {', '.join(_ROLES)}, not {message.get('role')!r}")
     if "content" not in message and message["role"] not in ("assistant", "tool"):
         raise ValueError(f"{where} has no content")
+    if message["role"] == "assistant" and (unread := [key for key in _UNREAD_FIELDS if message.get(key)]):
+        raise ValueError(f"{where}.{unread[0]} is not supported: {_UNREAD_FIELDS[unread[0]]}")
     message["content"] = _join_parts(message.get("content", ""), f"{where}.content")
     if message.get("tool_calls") == []:  # templates test for the key
         del message["tool_calls"]

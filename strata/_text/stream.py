@@ -13,8 +13,8 @@ class TextStream:
     """
 
     def __init__(self, tokenizer: Tokenizer, stop: Sequence[str], *, continuation: bool) -> None:
-        self._stops = (stop,) if isinstance(stop, str) else tuple(stop)
-        for text in self._stops:
+        self.stops = (stop,) if isinstance(stop, str) else tuple(stop)
+        for text in self.stops:
             check_text(text, "a stop string")
             if not text:
                 raise ValueError("a stop string cannot be empty")
@@ -44,13 +44,13 @@ class TextStream:
             return ""
         text = self._held + new
         # The match that ends first wins, so the result does not depend on how the text was cut into tokens.
-        matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        matches = [(start + len(stop), start) for stop in self.stops if (start := text.find(stop)) >= 0]
         if matches:
             self.stopped = True
             self._held = ""
             return text[: min(matches)[1]]
         safe = len(text)
-        for stop in self._stops:
+        for stop in self.stops:
             start = text.find(stop[0], 0, safe)
             while start >= 0 and not stop.startswith(text[start:]):
                 start = text.find(stop[0], start + 1, safe)

@@ -104,7 +104,7 @@ class Tokenizer:
         for batch in self._encode_marked(text, guard):
             ids += batch
             if limit is not None and len(ids) > limit + _COUNTED_EXCESS:
-                raise ContextOverflowError(len(ids), limit)
+                raise ContextOverflowError(len(ids), limit, at_least=True)
             if time.monotonic() > deadline:
                 raise TimeoutError("the request did not finish within its timeout")
         if self.add_bos and self.bos_id is not None:

@@ -10,6 +10,10 @@ def chat(request):
         "glm": ("mini", "glm"),
         "glm-lines": ("mini", "glm-lines"),
         "llama3": ("mini", "llama3"),
+        "mistral": ("mini", "mistral"),
+        "mistral-ids": ("mini", "mistral-ids"),
+        "mistral-list": ("mini", "mistral-list"),
+        "granite-form": ("mini", "granite"),
         "granite": ("granite", None),
         "toolless": ("smollm", None),
     }[getattr(request, "param", "xml")]

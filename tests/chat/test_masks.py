@@ -2,7 +2,10 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import date
+from decimal import Decimal
+from enum import Enum
 from functools import cache
+from pathlib import Path
 from typing import Annotated, Literal
 
 import numpy as np
@@ -11,11 +14,14 @@ import pytest
 from helpers.chats import TOOLS, USER, glm, hermes, using, xml
 
 from strata._chat import MaskerFactory, Schema, as_tools
+from strata._chat.syntaxes import Call
 from strata._errors import SchemaError
 
 TOTAL = Schema({"type": "object", "properties": {"total": {"type": "integer"}}, "required": ["total"]})
 PADDING = 45
-every_syntax = using("xml", "glm", "glm-lines", "hermes", "llama3", "granite", "toolless")
+every_syntax = using(
+    "xml", "glm", "glm-lines", "hermes", "llama3", "mistral", "mistral-ids", "granite", "toolless"
+)
 
 
 @dataclass
@@ -48,7 +54,7 @@ def allowed(masker):
 
 
 def follow(masker, tokens):
-    """Whether the masks allow the tokens, which the guide then has taken."""
+    """Whether the masks allow the tokens, which the masker then has taken."""
     for token in tokens:
         if masker.mask() is not None and token not in allowed(masker):
             return False
@@ -169,6 +175,8 @@ CALLS = [
     ("hermes", hermes("book", code="007", days=3) + "\n" + hermes("clock")),
     ("toolless", hermes("book", code="007", days=3)),
     ("granite", '<|tool_call|>[{"name": "book", "arguments": {"code": "007", "days": 3}}]'),
+    ("mistral", '[TOOL_CALLS]book[ARGS]{"code": "007", "days": 3}'),
+    ("mistral-list", '[TOOL_CALLS][{"name": "book", "arguments": {"code": "007", "days": 3}}]'),
     ("llama3", '{"name": "book", "parameters": {"code": "007", "days": 3}}'),
 ]
 
@@ -205,6 +213,73 @@ def test_forced_text_is_not_normalized(chat):
     text = "e\u0301 <think>"
     tokens = babble(chat, masker_for(chat, schema=Schema({"const": text})), seed=0)
     assert json.loads(chat.parse(tokens, tools=(), structured=True).text) == text
+
+
+@using("xml", "glm", "glm-lines")
+@pytest.mark.parametrize(
+    "limits", [{"maxLength": 300}, {"minLength": 5, "maxLength": 100_000}, {"minLength": 300}]
+)
+def test_a_forced_string_may_have_any_limits_on_its_length(chat, limits):
+    tools = as_tools([{"name": "note", "parameters": {"properties": {"text": {"type": "string"} | limits}}}])
+
+    def fits(text):
+        call = "".join(chat.dialect.syntax.write([Call("note", {"text": text})]))
+        return accepts(chat, call, tools=tools, tool_choice="required")
+
+    text = "if a < b:\n</p> " * 20
+    assert fits(text)
+    assert fits(text + "more") == (limits.get("maxLength") != 300)
+    assert fits("abc") == ("minLength" not in limits)
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"]
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"]
+
+
+@pytest.mark.parametrize(
+    ("hint", "good", "bad"),
+    [
+        (Path, '"a/b"', "1"),
+        (set[str], '["a", "a"]', "[1]"),
+        (frozenset[int], "[1]", '["a"]'),
+        (dict[Literal["a", "b"], int], '{"b": 1}', '{"c": 1}'),
+        (dict[Enum("Side", {"LEFT": "left"}), int], '{"left": 1}', '{"c": 1}'),
+        (dict[int, str], '{"-1": "a"}', '{"a": "a"}'),
+        (dict[date, int], '{"2030-01-02": 1}', '{"soon": 1}'),
+        (dict[Path, int], '{"a/b": 1}', '{"a": "a"}'),
+        (Decimal, '"1.50"', '"one"'),
+        (pydantic.SecretStr, '"a"', "1"),
+        (pydantic.HttpUrl, '"https://example.com/a"', "1"),
+        (pydantic.UUID4, '"12345678-1234-4234-8234-123456789abc"', '"12345678"'),
+        (Annotated[Cat | Dog, pydantic.Field(discriminator="kind")], '{"kind": "dog"}', '{"kind": "cow"}'),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_the_types_of_a_pydantic_model_are_enforced(chat, hint, good, bad):
+    model = pydantic.create_model("Answer", value=(hint, ...))
+    schema = Schema(model)
+    assert accepts(chat, f'{{"value": {good}}}', schema=schema)
+    assert not accepts(chat, f'{{"value": {bad}}}', schema=schema)
+    assert schema.parse(f'{{"value": {good}}}') == model.model_validate_json(f'{{"value": {good}}}')
+
+
+def test_an_object_may_have_hundreds_of_optional_keys(chat):
+    schema = Schema({"type": "object", "properties": {f"k{n}": {"type": "integer"} for n in range(700)}})
+    assert accepts(chat, '{"k3": 1, "k699": 2}', schema=schema)
+
+
+def test_a_resumed_reply_must_say_something_and_is_then_free(chat):
+    masker = masker_for(chat, resumed=True)
+    assert follow(masker, chat.encode("\n"))
+    assert {*chat.tokenizer.stop_ids, *chat.encode("\n"), *chat.encode("</think>")}.isdisjoint(
+        allowed(masker)
+    )
+    assert follow(masker, chat.encode("<tool_call>"))
+    assert masker.finished
 
 
 UNIQUE = {"type": "array", "uniqueItems": True}

@@ -1,5 +1,7 @@
 import asyncio
 import enum
+import typing
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from datetime import date
 from functools import partial
@@ -28,6 +30,11 @@ class Leg:
 class Extras(TypedDict):
     bags: int
     meal: NotRequired[str]
+
+
+class Party(typing.TypedDict, total=False):
+    day: typing.Required[Annotated[date, "When"]]
+    guests: list["Party"]
 
 
 class Address(pydantic.BaseModel):
@@ -116,6 +123,13 @@ DAY = date(2030, 1, 2)
         (set[int], [1, 1], {1}),
         (dict[int, list[date]], {"1": ["2030-01-02"]}, {1: [DAY]}),
         (Extras, {"bags": 1}, {"bags": 1}),
+        (
+            Party,
+            {"day": "2030-01-02", "guests": [{"day": "2030-01-02"}]},
+            {"day": DAY, "guests": [{"day": DAY}]},
+        ),
+        (Iterable[Seat], ["aisle"], [Seat.AISLE]),
+        (Collection[int], [1], [1]),
         (Leg, {"day": "2030-01-02", "onward": [{"day": "2030-01-02"}]}, Leg(DAY, onward=[Leg(DAY)])),
         (Extras | Address, {"city": "Oslo"}, Address(city="Oslo")),
         (list[Person], [{"age": 3, "home": {"city": "Oslo"}}], [Person(age=3, home=Address(city="Oslo"))]),
@@ -135,6 +149,8 @@ def test_arguments_arrive_as_their_annotated_types(hint, value, expected):
         (int, {"value": 1, "other": 2}, "other is not expected"),
         (Seat, {"value": "floor"}, 'one of \\["aisle", "window"\\]'),
         (Annotated[int, pydantic.Field(le=9)], {"value": 10}, "at most 9"),
+        (Address, {"value": {"city": "Oslo", "contry": "NO"}}, "value.contry is not expected"),
+        (int | None, {"value": "a"}, "of type integer or null"),
         (date, {"value": "soon"}, "value is not valid"),
         (Leg, {"value": {"day": "2030-01-02", "onward": [{}]}}, r"value.onward\[0\].day is missing"),
         (Person, {"value": {"age": 200, "home": {"city": "Oslo"}}}, "nobody is that old"),
@@ -176,6 +192,58 @@ def test_dicts_are_taken_bare_or_in_openais_shape():
         tool_of(bare).bind({})
 
 
+@pytest.mark.parametrize("key", ["inputSchema", "input_schema"])
+def test_the_schema_of_an_mcp_or_anthropic_tool_is_its_parameters(key):
+    schema = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}
+    given = {"name": "read", key: schema, "outputSchema": {"type": "object"}}
+    assert tool_of(given).schema == tool_of({"type": "function", "function": given}).schema == schema
+
+
+def fault(schema, value, **definitions):
+    tool = tool_of({"name": "a", "parameters": {"properties": {"x": schema}, "$defs": definitions}})
+    return tool.validator.mismatch({"x": value})
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"pattern": r"^\p{Lu}+$"}, "ÉA", "ÉA\n"),
+        ({"pattern": "^(?!tmp)"}, "a", "tmp"),
+        ({"pattern": "^(a+)+$"}, "a", "a" * 60 + "!"),
+        ({"allOf": [{"minimum": 1}, {"maximum": 2}]}, 2, 3),
+        ({"multipleOf": 0.1}, 0.3, 0.35),
+        ({"oneOf": [{"type": "integer"}, {"minimum": 0}]}, -1, 1),
+        ({"not": {"const": 1}}, True, 1),
+        ({"uniqueItems": True}, [1, 2], [1, 1]),
+        ({"dependentRequired": {"a": ["b"]}}, {}, {"a": 1}),
+        ({"items": [{"type": "string"}]}, ["a", 1], [1]),
+        ({"minimum": 0, "exclusiveMinimum": True}, 1, 0),
+        ({"type": "any", "description": None, "maxLength": 1}, 10, "ab"),
+    ],
+)
+def test_every_keyword_is_checked(schema, good, bad):
+    assert fault(schema, good) is None
+    assert fault(schema, bad).startswith("x")
+
+
+@pytest.mark.parametrize("leaf", [None, "wrong"])
+def test_a_recursive_union_is_checked_once_at_each_level(leaf):
+    """Checked anew for each branch, this would never end."""
+    child = {"$ref": "#/$defs/node"}
+    options = [{"type": "object", "properties": {"child": child, "tag": {"const": tag}}} for tag in "abcd"]
+    value = leaf
+    for _ in range(30):
+        value = {"child": value, "tag": "d"}
+    found = fault(child, value, node={"anyOf": [*options, {"type": "null"}]})
+    assert found == (leaf and f'x{".child" * 30} should be of type object or null, not "wrong"')
+
+
+def test_a_reference_is_never_followed_out_of_the_schema(tmp_path):
+    (tmp_path / "other.json").write_text("{}")
+    with pytest.raises(ValueError, match="nothing else is fetched"):
+        fault({"$ref": (tmp_path / "other.json").as_uri()}, 1)
+
+
 def opaque(connection: asyncio.Queue): ...
 
 
@@ -191,6 +259,11 @@ def unresolved(value: "Missing"): ...  # noqa: F821
         ([{"type": "web_search"}], ValueError, "web_search"),
         ([{"name": "a", "parameters": {"type": "string"}}], ValueError, "'object'"),
         ([{"name": "a", "parameters": {"properties": ["x"]}}], ValueError, "'properties'"),
+        ([{"name": "a", "params": {"x": "string"}}], ValueError, "'params'"),
+        ([{"name": "a", "spec": {"properties": {}}}], ValueError, "'spec'"),
+        ([{"function": {"name": "a"}, "parameters": {"type": "object"}}], ValueError, "'parameters'"),
+        ([{"name": "a", "parameters": {}, "inputSchema": {"type": "object"}}], ValueError, "differ"),
+        ([{"name": "a", "parameters": {"properties": {"x": {"pattern": "("}}}}], ValueError, "pattern"),
         ([3], TypeError, r"tools\[0\]"),
         (opaque, TypeError, "a list"),
         ([opaque], TypeError, "opaque.*Queue"),

@@ -14,6 +14,7 @@ TRIP = {"code": "007", "days": 3, "tags": ["🦩", "</tool_call>"]}
 LISTED = json.dumps(
     [{"name": "book", "arguments": TRIP}, {"name": "clock", "arguments": {}}], ensure_ascii=False
 )
+TRIP_JSON = json.dumps(TRIP, ensure_ascii=False)
 BOTH = [("book", TRIP), ("clock", {})]
 BARE_TRIP = TRIP | {"tags": json.dumps(TRIP["tags"], ensure_ascii=False)}
 REPLIES = [
@@ -24,6 +25,7 @@ REPLIES = [
     ("toolless", f"1 < 2.\n{hermes('book', **TRIP)}\n{hermes('clock')}", BOTH),
     ("granite", f"1 < 2.\n<|tool_call|>{LISTED}", BOTH),
     ("granite", f"1 < 2. <tool_call>{LISTED}\n</tool_call>", BOTH),
+    ("mistral", f"1 < 2.[TOOL_CALLS]book[ARGS]{TRIP_JSON}[TOOL_CALLS]clock[ARGS]{{}}", BOTH),
     ("llama3", json.dumps({"name": "book", "parameters": TRIP}, ensure_ascii=False), BOTH[:1]),
 ]
 each_reply = pytest.mark.parametrize(
@@ -32,7 +34,7 @@ each_reply = pytest.mark.parametrize(
 
 
 @each_reply
-@settings(max_examples=25, deadline=None, database=None)
+@settings(max_examples=25, derandomize=True, deadline=None, database=None)
 @given(cuts=st.sets(st.integers(0, 250), max_size=80))
 def test_calls_come_back_however_the_text_is_cut_into_tokens(chat, reply, calls, cuts):
     edges = [0, *sorted(cuts), len(reply)]
@@ -47,7 +49,10 @@ def test_a_reply_cut_off_anywhere_leaks_no_markup_and_offers_no_partial_call(cha
     tokens, broken = chat.encode(reply), 0
     for length in range(len(tokens)):
         parsed = chat.parse(tokens[:length], cut_off=True)
-        assert "1 < 2.".startswith(parsed.text.rstrip("<{ \n"))
+        said, _, half_a_tag = parsed.text.partition("1 < 2.") if "." in parsed.text else ("", "", parsed.text)
+        openers = ("1 < 2.", *chat.dialect.syntax.openers)
+        assert not said
+        assert any(opener.startswith(half_a_tag.strip()) for opener in openers)
         for call, whole in zip(parsed.calls, calls, strict=False):
             assert (call.name, call.arguments) == whole or "cut off" in call.error
             broken += call.error is not None
@@ -192,7 +197,7 @@ def test_a_bad_call_is_reported_and_spares_the_next(chat, reply, error, raw):
 
 
 @using("xml", "hermes", "llama3")
-@settings(max_examples=60, deadline=None, database=None)
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
 @given(data=st.data())
 def test_no_tokens_make_the_parser_raise(chat, data):
     parts = [
@@ -207,8 +212,7 @@ def test_no_tokens_make_the_parser_raise(chat, data):
     parts += ["<parameter=days>", "</parameter>", '{"name"', ': "book"', "}", "[", '"', "\\", "\n", "x"]
     reply = "".join(data.draw(st.lists(st.sampled_from(parts), max_size=20)))
     parsed = chat.parse([*chat.encode(reply), chat.tokenizer.size], cut_off=data.draw(st.booleans()))
-    assert "<|im_start|>" not in parsed.text
-    assert chat.dialect.thoughts is None or "think>" not in parsed.text + parsed.reasoning
+    assert all(call.error or call.name == "book" for call in parsed.calls)
 
 
 @pytest.mark.parametrize("thought", ["Let me see.\n\nYes 🦩", "", "\n odd \n"])
@@ -257,8 +261,108 @@ def test_a_structured_answer_beside_tools_is_not_mistaken_for_a_call(chat, answe
     assert (parsed.text, parsed.calls) == (answer, [])
 
 
+HERMES_BOOK = '<tool_call>\n{"name": "book", %s}\n</tool_call>'
+
+
+@using("hermes")
+@pytest.mark.parametrize(
+    "fields",
+    [
+        '"arguments": {"code": "1", "days": 1, "seat": None}',
+        '"args": {"code": "1", "days": 1}',
+        '"arguments": {"code": "1", "days": 1}, "seat": "aisle"',
+        '"arguments": {"code": "1", "days": 1}}, "seat": "aisle"',
+        '"arguments": {"code": "1", "days": 1, "days": 2}',
+        '"arguments": {"code": "1", "days": 1}, "parameters": {"seat": "aisle"}',
+        '"arguments": false',
+    ],
+)
+def test_json_from_which_an_argument_would_be_lost_is_flagged_with_its_text(chat, fields):
+    for reply in (HERMES_BOOK % fields, (HERMES_BOOK % fields).removesuffix("</tool_call>")):
+        parsed = chat.parse(reply)
+        (call,) = parsed.calls
+        assert (call.name, "malformed" in call.error, fields in call.raw, parsed.text) == (
+            "book",
+            True,
+            True,
+            "",
+        )
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "a </parameter> b </tool_call> c",
+        'text.split("</think>")',
+        "a\n</parameter>\nb",
+        "a\n</parameter>\n</function>\n</tool_call>\nb",
+        f"Like this:\n{xml('book', code=1, seat='aisle')}\n{xml('clock')}\nDone.",
+        "<a>\n<parameter name='x'>\n1\n</parameter>\n</a>",
+    ],
+)
+def test_a_value_may_hold_the_tags_of_its_own_call(chat, code):
+    parsed = chat.parse(f"Hm\n</think>\n\n{xml('book', code=code, days=1)}", think=True)
+    assert [(call.arguments, call.error) for call in parsed.calls] == [({"code": code, "days": 1}, None)]
+    assert (parsed.reasoning, parsed.text) == ("Hm", "")
+
+
+@pytest.mark.parametrize(
+    ("chat", "reply"),
+    [
+        ("xml", "Sure.\n<function=clock>\n</function>"),
+        ("xml", "Sure.\n<function=clock>\n</function>\n</tool_call>"),
+        ("glm", "Sure.clock</tool_call>"),
+        ("hermes", 'Sure.\n{"name": "clock", "arguments": {}}\n</tool_call>'),
+        ("mistral-ids", "Sure.[TOOL_CALLS]clock[CALL_ID]a1b2c3d4e[ARGS]{}"),
+        ("mistral-list", "Sure.[TOOL_CALLS]clock[ARGS]{}"),
+    ],
+    indirect=["chat"],
+)
+def test_the_variants_that_models_write_are_calls_unless_calls_are_ruled_out(chat, reply):
+    parsed = chat.parse(reply)
+    assert (parsed.text, [(call.name, call.error) for call in parsed.calls]) == ("Sure.", [("clock", None)])
+    assert chat.parse(reply, tool_choice="none").text == reply
+
+
+@using("xml", "glm", "hermes", "granite-form")
+@pytest.mark.parametrize(
+    "prose",
+    [
+        "A call opens with `<tool_call>`. The answer is 42.",
+        "It goes between <tool_call> and </tool_call>, after </think>.",
+        "<tool_call> opens a call, and </tool_call> ends it.",
+        "The tag is <tool_call>",
+        "Use <function=book> to book.",
+        "Write <tool_call>NAME</tool_call> or <tool_call><function=NAME></function></tool_call> there.",
+        'Write <tool_call>{"name": ..., "arguments": ...}</tool_call> there.',
+        '{"name": "book", "pages": 3}',
+    ],
+)
+def test_talk_of_calls_is_text(chat, prose):
+    parsed = chat.parse(prose)
+    assert (parsed.text, parsed.calls) == (prose, [])
+
+
+@pytest.mark.parametrize("before", ["A stray ` here.\n", "```\nnever closed\n", "See `x`", "```\nx\n```"])
+def test_code_that_is_closed_or_never_closed_hides_no_call(chat, before):
+    assert [call.name for call in chat.parse(before + xml("clock")).calls] == ["clock"]
+
+
+def test_text_on_the_two_sides_of_a_call_stays_apart(chat):
+    assert chat.parse(f"One{xml('clock')}\ntwo").text == "One\ntwo"
+
+
+@using("mistral-ids")
+def test_ids_take_the_form_that_the_template_insists_on(chat):
+    call = {"id": "call_0123456789abcdef", "function": {"name": "clock", "arguments": "{}"}}
+    result = {"role": "tool", "tool_call_id": call["id"], "content": "Noon"}
+    prompt = chat.tokenizer.decode(chat.render([USER, {"role": "assistant", "tool_calls": [call]}, result]))
+    assert prompt.count(prompt.partition("[CALL_ID]")[2][:9]) == 2
+
+
 def test_text_and_calls_are_not_held_back(chat):
     parser = ReplyParser(chat.dialect, chat.tokenizer, [], tools=TOOLS, stop=(), chat=True, structured=False)
     assert parser.push(*chat.encode("a")) == [Text("a")]
-    (call,) = [event for token in chat.encode(xml("clock")) for event in parser.push(token)]
+    reply = xml("clock") + "\n<tool_call>\n<function=book>\n<parameter=code>\nand so on"
+    (call,) = [event for token in chat.encode(reply) for event in parser.push(token)]
     assert call.name == "clock"

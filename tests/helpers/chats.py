@@ -13,9 +13,20 @@ from strata._chat import Dialect, ReplyParser, as_tools
 from strata._events import Reasoning, Text, ToolCall
 from strata._gguf import read_header
 from strata._text import ChatTemplate, Tokenizer
+from strata._text.vocabulary import CONTROL, USER_DEFINED
 
 TEMPLATES = DATA / "chat"
 USER = {"role": "user", "content": "Hi"}
+# Tags that are tokens under these templates, with their types. Under the others they are spelled.
+ADDED_TAGS = {
+    "glm": {
+        "<arg_key>": USER_DEFINED,
+        "</arg_key>": USER_DEFINED,
+        "<arg_value>": CONTROL,
+        "</arg_value>": CONTROL,
+    },
+    "mistral": {"[TOOL_CALLS]": CONTROL, "[ARGS]": CONTROL},
+}
 
 
 def book(code: str, days: int, seat: Literal["aisle", "window"] | None = None, tags: tuple[str, ...] = ()):
@@ -36,12 +47,10 @@ class Chat:
         metadata = dict(read_header(path).metadata)
         if template:
             metadata["tokenizer.chat_template"] = (TEMPLATES / f"{template}.jinja").read_text()
-        if template == "glm":  # its tags are tokens here, and spelled for "glm-lines"
-            tags = ["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
+        if tags := ADDED_TAGS.get(template):
             metadata["tokenizer.ggml.tokens"] = [*metadata["tokenizer.ggml.tokens"], *tags]
-            metadata["tokenizer.ggml.token_type"] = np.int32(
-                [*metadata["tokenizer.ggml.token_type"], 4, 4, 3, 3]
-            )
+            types = [*metadata["tokenizer.ggml.token_type"], *tags.values()]
+            metadata["tokenizer.ggml.token_type"] = np.int32(types)
         self.tokenizer = Tokenizer(metadata)
         self.template = ChatTemplate(metadata, self.tokenizer)
         self.dialect = Dialect(metadata, self.tokenizer)
@@ -53,9 +62,16 @@ class Chat:
     def encode(self, text):
         return self.tokenizer.encode(text, special=True)
 
-    def parse(self, reply, *, think=False, cut_off=False, **options):
+    @cache  # noqa: B019 (a Chat lives as long as the tests)
+    def prompt(self, think):
+        return self.render([USER], (), think)
+
+    def parser(self, *, think=False, **options):
         options = {"tools": TOOLS, "stop": (), "chat": True, "structured": False} | options
-        parser = ReplyParser(self.dialect, self.tokenizer, self.render([USER], (), think), **options)
+        return ReplyParser(self.dialect, self.tokenizer, self.prompt(think), **options)
+
+    def parse(self, reply, *, cut_off=False, **options):
+        parser = self.parser(**options)
         tokens = self.encode(reply) if isinstance(reply, str) else reply
         events = [event for token in tokens for event in parser.push(token)] + parser.finish(cut_off)
         return SimpleNamespace(
