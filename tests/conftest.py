@@ -1,4 +1,9 @@
 import os
+
+# Before NumPy is imported. Its BLAS threads spin while they wait, which makes the tests that use the NumPy
+# backend several times slower whenever another test shares the cores.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
 import threading
 from functools import partial
 from http.server import ThreadingHTTPServer
@@ -16,9 +21,7 @@ from strata._loading.lookup import resolve
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--slow", action="store_true", help="fuzz and soak for longer, and emulate Arm and every AMD family"
-    )
+    parser.addoption("--slow", action="store_true", help="run the long variants of tests, as .ci/slow does")
 
 
 def pytest_configure(config):

@@ -7,10 +7,12 @@ from helpers import kl
 import strata
 from strata._devices.discovery import find_devices
 
+BRIEF = 150  # tokens of each text, which reach into a third page of the KV cache
+
 
 def measure(path, name, rows, kv, device, longest=None):
     texts = [text.first(longest) for text in kl.texts(name).values()]
-    assert sum(len(text.ids) for text in texts) >= 1200
+    assert sum(len(text.ids) for text in texts) >= (BRIEF if longest == BRIEF else 1200)
     if rows == "prompt":
         with strata.Model(path, device=device, kv=kv, context=2048) as model:
             mean = kl.prompt_kl(model, texts)
@@ -35,7 +37,9 @@ def test_the_cpu_backend(request, name, kv, allowance, rows, slow):
     if name == "granite" and (kv, rows) in {("f16", "decode"), ("int8", "prompt")} and not slow:
         pytest.skip("the largest model tries every pairing of KV and rows only with --slow")
     path = request.getfixturevalue(f"{name}_path")
-    assert measure(path, name, rows, kv, "cpu") < allowance * kl.CPU_LIMITS[name]
+    # Each decode step reads all of a model's weights, so published ones decode whole texts only with --slow.
+    longest = BRIEF if rows == "decode" and name != "mini" and not slow else None
+    assert measure(path, name, rows, kv, "cpu", longest) < allowance * kl.CPU_LIMITS[name]
 
 
 def test_the_measure_counts_the_bucket_for_the_rest():
