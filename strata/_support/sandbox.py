@@ -100,11 +100,15 @@ class _Child:
             start = {"script": script, "path": list(map(str, sys.path)), "preload": []}
         try:
             self._process, self._channel = _spawn(flags)
-            self.stop = weakref.finalize(self, _stop, self._process, self._channel)
+            # Not at exit, when a daemon thread may be using it. The child ends once our socket is gone.
+            weakref.finalize(self, _stop, self._process, self._channel).atexit = False
             self._channel.settimeout(_START_SECONDS)
             self._exchange(json.dumps(start).encode())
         except (OSError, ChildEndedError) as error:
             raise StartError(f"no child process could be started: {error}") from error
+
+    def stop(self) -> None:
+        _stop(self._process, self._channel)
 
     def ask(self, request: bytes, limits: Limits) -> bytearray:
         self._channel.settimeout(max(_SLOWDOWN * limits.seconds, _LEAST_PATIENCE))

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 from contextlib import closing
 
@@ -73,6 +74,26 @@ def test_a_child_that_was_killed_while_idle_is_replaced(script):
     child = process_id(script)
     os.kill(child, signal.SIGKILL)
     assert process_id(script) != child
+
+
+EXIT = """
+import atexit, sys
+
+def after_the_finalizers():
+    print(next(replies).decode())
+
+atexit.register(after_the_finalizers)
+from strata._support.sandbox import Limits, SandboxedScript
+replies = SandboxedScript(sys.argv[1], "minijinja").run(b"1;2", Limits(1 << 26, 60))
+next(replies)
+"""
+
+
+def test_exit_does_not_cut_off_a_request_in_flight(script, tmp_path):
+    done = subprocess.run(
+        [sys.executable, "-c", EXIT, tmp_path / "script.py"], capture_output=True, text=True
+    )
+    assert (done.stdout, done.stderr) == ("2\n", "")
 
 
 def test_an_application_that_embeds_python_is_not_run_again(script, monkeypatch):
