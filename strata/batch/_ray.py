@@ -1,5 +1,6 @@
 """Workers on Ray. Documents go out as text and answers come back, so only the driver touches files."""
 
+import dataclasses
 import queue
 import threading
 import time
@@ -11,6 +12,7 @@ from typing import Any
 
 import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
+from ray.util import register_serializer
 
 from strata._errors import BackendError, ClosedError, ModelFileError
 from strata._model import Model
@@ -73,6 +75,7 @@ class RayWorkers:
             if not ray.is_initialized():
                 ray.init(cluster._address, log_to_driver=False)
                 stack.callback(ray.shutdown)
+            _keep_dataclasses_whole()
             actors = _start_actors(cluster, survey, concurrency, stack)
             for actor in actors * concurrency:
                 thread = threading.Thread(target=self._serve, args=(actor,), name="strata-ray", daemon=True)
@@ -178,6 +181,11 @@ class RayWorkers:
         else:
             outcome = Outcome(error=f"{_ATTEMPTS} workers were lost while they had this document")
             self._settle(task.result, dict.fromkeys(task.names, outcome))
+
+
+def _keep_dataclasses_whole() -> None:
+    """A schema that a script defines is sent by value, and a copy of `MISSING` would pass for a default."""
+    register_serializer(type(dataclasses.MISSING), serializer=str, deserializer=lambda _: dataclasses.MISSING)
 
 
 def _start_actors(cluster: Cluster, survey: Survey, concurrency: int, stack: ExitStack) -> list[Any]:
