@@ -8,18 +8,20 @@ from typing import Any, NamedTuple
 from strata._convert.settings import read_bytes
 from strata._errors import ModelFileError
 
-# Field numbers in sentencepiece_model.proto, one message a line.
+# Field numbers in sentencepiece_model.proto. Of the model:
 _PIECE = 1
 _TRAINER = 2
 _NORMALIZER = 3
+# Of a piece:
 _TEXT = 1
 _SCORE = 2
 _TYPE = 3
+# Of the trainer, and that field's value for byte-pair encoding:
 _ALGORITHM = 3
+_BPE = 2
+# Of the normalizer:
 _CHARACTER_MAP = 2
 _DUMMY_PREFIX = 3
-
-_BPE = 2
 
 # Protocol buffers' wire types: a varint, bytes after their length, and the sizes of the fixed-width ones.
 _VARINT = 0

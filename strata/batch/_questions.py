@@ -13,7 +13,6 @@ from strata.speculative._decoder import DrafterName, SpeculativeDecoder
 Overflow: TypeAlias = Literal["error", "split"]
 
 # A job should give the same rows twice, and one reply that loops must not take the night.
-# A rerun should give the same rows, and one answer that never ends should not hold up the job.
 _DEFAULTS = {"temperature": 0.0, "max_tokens": 4096}
 
 
