@@ -190,7 +190,10 @@ def _special_tokens(texts: list[str], spec: Settings, config: Settings) -> Metad
         if found := [ids[text]] if text in ids else listed(model, f"{role}_token_id"):
             keys[f"{name}_token_id"] = found[0]
     other_ends = [id for id in listed(generation, "eos_token_id") if id != keys.get("eos_token_id")]
-    keys |= zip(("eot_token_id", "eom_token_id"), other_ends, strict=False)
+    roles = ("eot_token_id", "eom_token_id")
+    keys |= zip(roles, other_ends, strict=False)
+    if len(other_ends) > len(roles):  # GGUF's own keys have no room for the rest
+        keys["eos_token_ids"] = np.array(other_ends, np.int32)
 
     # Without a tokenizer.json, transformers' default for SentencePiece is to add BOS.
     keys["add_bos_token"] = bool(config.get("add_bos_token", not spec.values))
