@@ -6,11 +6,12 @@
 import json
 import os
 import resource
-import runpy
 import signal
 import socket
 import sys
 from collections.abc import Callable, Iterator
+from importlib.machinery import SourceFileLoader
+from types import ModuleType
 from typing import NamedTuple
 
 MEMORY_STATUS = 86  # an exit status that neither Python nor a shell uses
@@ -97,9 +98,10 @@ def main() -> None:
         sys.path[:0] = start["path"]
     for name in start["preload"]:
         __import__(name)
-    handle = runpy.run_path(start["script"])["handle"]
+    script = ModuleType("script")
+    SourceFileLoader(script.__name__, start["script"]).exec_module(script)
     try:
-        _serve(channel, handle)
+        _serve(channel, script.handle)
     except MemoryError:
         os._exit(MEMORY_STATUS)
 
