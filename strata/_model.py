@@ -15,7 +15,7 @@ from strata._conversation.history import History, as_messages
 from strata._conversation.options import ChatOptions, Options, check_options
 from strata._conversation.session import AsyncSession, Session
 from strata._conversation.stream import Stream, finish
-from strata._conversation.threads import in_thread
+from strata._conversation.threads import FOR_FILES
 from strata._conversation.turn import Request
 from strata._devices.discovery import DeviceChoice
 from strata._events import Progress, Reply
@@ -24,11 +24,13 @@ from strata._loading.expert_scores import ExpertScores
 from strata._loading.heads import parse_mtp, with_head
 from strata._loading.loader import Loader
 from strata._loading.lookup import resolve
+from strata._loading.open_files import OpenFiles
 from strata._loading.planning import Plan
+from strata._options import Think
 from strata._runtime import Runtime
 from strata._scheduling import Job, Stats
 from strata._support.arguments import check_number
-from strata._support.sizes import parse_bytes
+from strata._support.sizes import parse_limit
 from strata._text import Tokenizer
 
 TokenIds = Sequence[int] | NDArray[np.integer[Any]]
@@ -46,7 +48,7 @@ class Model:
         vram: the most to take of each GPU, such as "16GiB", or "-2GiB" to leave that much. None: all.
         ram: the same for the host's memory.
         threads: None: one for each core that affinity and cgroups allow.
-        repeatable: on a GPU, neither timing nor other requests change a bit of a run. It is slower.
+        repeatable: a request gives the same bits whatever is cached, drafted or beside it. It is slower.
         mtp: the MTP head that drafts: "auto" (one inside or beside the file), a path, a hub name, or None.
         cache_dir: a folder for prefixes (within `cache_size`) and expert scores that outlive the process.
         progress: is told how far a download or a conversion has come.
@@ -70,15 +72,18 @@ class Model:
     ) -> None:
         loader = Loader(device, context, kv, vram, ram, threads, repeatable)
         folder = None if cache_dir is None else Path(cache_dir).expanduser().absolute()
-        cache_bytes = parse_bytes("cache_size", cache_size, 0)
+        cache_bytes = parse_limit("cache_size", cache_size)
         head = parse_mtp(mtp)
         self._kv = kv
         pack = with_head(open_pack(resolve(source, progress)), head, progress)
         with ThreadPoolExecutor(1, "strata-tokenizer") as pool:  # the engine opens without the GIL
             tokenizer = pool.submit(Tokenizer, pack.metadata)
+            files = OpenFiles(pack)
             scores = ExpertScores(folder, pack) if folder else None
             engine, self._plan = loader.open(pack, scores.read() if scores else ())
-            self._runtime = Runtime(pack, engine, self._plan.context, tokenizer, folder, cache_bytes, scores)
+            self._runtime = Runtime(
+                pack, files, engine, self._plan.context, tokenizer, folder, cache_bytes, scores
+            )
 
     def __enter__(self) -> Self:
         return self
@@ -132,7 +137,7 @@ class Model:
         messages: Sequence[Any],
         tools: Sequence[Callable[..., Any] | Mapping[str, Any]] | None = None,
         *,
-        think: bool | int | None = None,
+        think: Think | None = None,
         template_options: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """The prompt that `chat` would read."""
@@ -199,4 +204,4 @@ class Model:
         self, path: str | os.PathLike[str], **options: Unpack[ChatOptions]
     ) -> AsyncSession:
         """`load_session`, for async code."""
-        return AsyncSession(await in_thread(partial(History.load, self._runtime, path, options)))
+        return AsyncSession(await FOR_FILES.run(partial(History.load, self._runtime, path, options)))

@@ -1,11 +1,18 @@
-"""The numeric options of a call: their ranges, their defaults, and what the sampler takes of them."""
+"""The numbers in a call's options: their ranges, their defaults, and what the sampler takes of them."""
 
 import math
 import secrets
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from strata._support.arguments import LARGE
+
+Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Think: TypeAlias = bool | int | Effort
+
+RANDOM_SEED = -1  # as in llama.cpp and vLLM
+# The tokens of thought that an effort allows, so that it means something to a model that knows no efforts.
+_BUDGETS = {"none": 0, "minimal": 256, "low": 1024, "medium": 4096}
 
 # Each number's type and range.
 NUMBERS: dict[str, tuple[type, float, float]] = {
@@ -19,6 +26,15 @@ NUMBERS: dict[str, tuple[type, float, float]] = {
     "repetition_penalty": (float, 1e-6, LARGE),
     "seed": (int, -math.inf, math.inf),
     "timeout": (float, 0, math.inf),
+}
+# For those who bring another library's way to say "off".
+ADVICE = {
+    "max_tokens": "leave it out, or pass None, for no limit",
+    "top_k": "0 turns it off",
+    "top_p": "1 turns it off",
+    "min_p": "0 turns it off",
+    "repetition_penalty": "1 turns it off",
+    "timeout": "leave it out, or pass None, for no limit",
 }
 _FILE_KEYS = {
     "temperature": "temp",
@@ -49,12 +65,20 @@ def sampling_defaults(metadata: Mapping[str, Any]) -> dict[str, float]:
     return defaults
 
 
+def thinking_budget(think: Think | None) -> int | None:
+    """The most tokens in a thought; None for no limit."""
+    if think is None or think is True:
+        return None
+    return _BUDGETS.get(think) if isinstance(think, str) else int(think)
+
+
 def sampler_fields(options: Mapping[str, Any], defaults: Mapping[str, float]) -> dict[str, float]:
     """The numbers of `strata_sampling` that come from options alone."""
     fields = {
         name: default if options.get(name) is None else options[name] for name, default in defaults.items()
     }
-    seed, logprobs = options.get("seed"), options.get("logprobs")
-    fields["seed"] = secrets.randbits(64) if seed is None else seed % 2**64
+    seed = options.get("seed")
+    fields["seed"] = secrets.randbits(64) if seed is None or seed == RANDOM_SEED else seed % 2**64
+    logprobs = options.get("logprobs")
     fields["logprobs"] = -1 if logprobs is None else logprobs
     return fields

@@ -1,13 +1,13 @@
 """The parts of a loaded model, which Model, its Sessions and their streams all work through."""
 
 import logging
-import os
+import math
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from functools import cached_property
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,23 +15,31 @@ import numpy as np
 
 from strata._binding.engine import Engine, Tokens
 from strata._chat import Dialect, MaskerFactory, Tool
-from strata._errors import ContextOverflowError, ModelFileError
+from strata._chat.rounds import with_every_call_answered, with_faults_unwrapped
+from strata._errors import BusyError, ClosedError, ContextOverflowError, ModelFileError
 from strata._gguf import Pack
-from strata._gguf.fingerprint import fingerprint
 from strata._loading.expert_scores import ExpertScores
-from strata._options import sampling_defaults
+from strata._loading.open_files import OpenFiles
+from strata._options import sampling_defaults, thinking_budget
 from strata._scheduling import Job, PrefixCache, Scheduler
 from strata._scheduling.archive import DiskArchive
-from strata._text import ChatTemplate, Tokenizer
+from strata._text import ChatTemplate, Tokenizer, normalize_messages
 
 T = TypeVar("T")
 logger = logging.getLogger("strata")
 
 POLL_SECONDS = 0.05  # the longest that a wait goes without a look at Ctrl-C
+# Only a stalled worker ends a job without a word, so a task that is notified of all else can sleep this long.
+_IDLE_SECONDS = 1.0
+_CLOSEST_MARKS = 256  # tokens; a snapshot is large, and fewer than these are read again quickly
 
 
 def deadline_for(timeout: float | None) -> float:
-    return float("inf") if timeout is None else time.monotonic() + timeout
+    return math.inf if timeout is None else time.monotonic() + timeout
+
+
+def timed_out() -> TimeoutError:
+    return TimeoutError("the request did not finish within its timeout")
 
 
 class Runtime:
@@ -40,6 +48,7 @@ class Runtime:
     def __init__(
         self,
         pack: Pack,
+        files: OpenFiles,
         engine: Engine,
         context: int,
         tokenizer: Future[Tokenizer],
@@ -48,10 +57,13 @@ class Runtime:
         scores: ExpertScores | None,
     ) -> None:
         try:
-            self.engine, self.context, self.path = engine, context, pack.paths[0]
-            self._tensors, self._head = pack.tensors, pack.head
-            mapped = {tensor.path for tensor in (*pack.tensors.values(), *pack.head.values())}
-            self._files = {path.absolute(): path.stat() for path in mapped}
+            files.check_names()
+            self.engine = engine
+            self.context = context
+            self.path = pack.paths[0]
+            self.fingerprint = files.fingerprint
+            self.head_fingerprint = files.head_fingerprint
+            self._files = files
             name = pack.metadata.get("general.name")
             self.name: str = name if isinstance(name, str) and name else self.path.stem
             self.architecture: str = pack.metadata["general.architecture"]
@@ -69,6 +81,8 @@ class Runtime:
             archive = None
             if cache_dir:
                 owner = f"{self.fingerprint[:24]}-{self.head_fingerprint[:12]}"
+                if engine.repeatable:  # state from any other arithmetic would change its bits
+                    owner += f"-{engine.arithmetic}"
                 archive = DiskArchive(cache_dir, cache_bytes, owner, engine)
             self.scheduler = Scheduler(engine, PrefixCache(archive), scores.write if scores else None)
         except BaseException:
@@ -79,15 +93,7 @@ class Runtime:
     def close(self) -> None:
         self._finalizer()
         self.template.close()
-
-    @cached_property
-    def fingerprint(self) -> str:
-        return fingerprint(self._tensors)
-
-    @cached_property
-    def head_fingerprint(self) -> str:
-        """State includes the head's, so it serves only a Model with the same head, or with none."""
-        return fingerprint(self._head)
+        self._files.close()
 
     def render(
         self,
@@ -96,13 +102,24 @@ class Runtime:
         options: Mapping[str, Any],
         *,
         for_reply: bool = True,
+        must_fit: bool = False,
+        deadline: float = math.inf,
     ) -> list[int]:
+        """With `must_fit`, a prompt that is far over the context is refused before all of it is tokenized."""
         variables: Mapping[str, Any] = options.get("template_options") or {}
-        if (think := options.get("think")) is not None:
-            variables = {"enable_thinking": bool(think), **variables}
-        messages, definitions = self.dialect.prepare(messages, tools)
+        think = options.get("think")
+        if think is not None:
+            variables = {"enable_thinking": thinking_budget(think) != 0, **variables}
+        messages = with_every_call_answered(normalize_messages(messages))
+        messages, definitions = self.dialect.prepare(list(map(with_faults_unwrapped, messages)), tools)
         return self.template.render(
-            messages, tools=definitions, add_generation_prompt=for_reply, options=variables
+            messages,
+            tools=definitions,
+            add_generation_prompt=for_reply,
+            options=variables,
+            effort=think if isinstance(think, str) else None,
+            limit=self.context if must_fit else None,
+            deadline=deadline,
         )
 
     def check_ids(self, ids: Any, *, room: int = 0) -> Tokens:
@@ -112,7 +129,8 @@ class Runtime:
             raise ValueError("the prompt is empty")
         if tokens.ndim != 1 or (tokens.dtype.kind not in "iu" and not all(type(i) is int for i in ids)):
             raise TypeError(f"token ids must be a flat sequence of integers, not {ids!r:.60}")
-        if len(wrong := np.flatnonzero((tokens < 0) | (tokens >= self.engine.vocabulary))):
+        wrong = np.flatnonzero((tokens < 0) | (tokens >= self.engine.vocabulary))
+        if len(wrong):
             raise ValueError(
                 f"token id {tokens[wrong[0]]} at position {wrong[0]} "
                 f"is outside the vocabulary of {self.engine.vocabulary}"
@@ -130,25 +148,32 @@ class Runtime:
             return [len(prompt) - 1]
         marks = ends[-2:]
         for end in reversed(ends[1:-2]):
-            if len(prompt) - end >= max(256, 2 * (len(prompt) - marks[0])):
+            if len(prompt) - end >= max(_CLOSEST_MARKS, 2 * (len(prompt) - marks[0])):
                 marks.insert(0, end)
         return [ends[0], *marks]
 
     def submit(self, job: Job) -> None:
-        """Touching mapped weights that their file has lost would end the process, so look at it first."""
-        for path, opened in self._files.items():
-            with suppress(OSError):  # a file that is deleted or replaced stays mapped
-                if os.path.samestat(now := path.stat(), opened) and now.st_size != opened.st_size:
-                    raise ModelFileError(f"{path}: it was overwritten while in use: open the Model again")
+        self.scheduler.check_open()
+        self._files.check_content()
         self.scheduler.submit(job)
+
+    def check_result(self, job: Job) -> None:
+        """For a job that has ended. If the weights changed under it, its result and its state are wrong."""
+        try:
+            self._files.check_content()
+        except ModelFileError:
+            with suppress(ClosedError, BusyError):
+                self.scheduler.call(partial(PrefixCache.distrust, tokens=job.prompt))
+            raise
 
     def call(self, task: Callable[[PrefixCache], T], timeout: float | None) -> T:
         """Run `task` on the worker, and wait for it."""
-        future, deadline = self.scheduler.call(task), deadline_for(timeout)
+        future = self.scheduler.call(task)
+        deadline = deadline_for(timeout)
         while not wait([future], POLL_SECONDS).done:
             self.scheduler.check_alive()
             if time.monotonic() > deadline:
-                raise TimeoutError("the request did not finish within its timeout")
+                raise timed_out()
         return future.result()
 
     def wait(self, job: Job, seconds: float = POLL_SECONDS) -> None:
@@ -159,7 +184,10 @@ class Runtime:
         if job.error:
             raise job.error
         if not job.finished and time.monotonic() > job.deadline:
-            raise TimeoutError("the request did not finish within its timeout")
+            raise timed_out()
+
+    async def wait_async(self, job: Job, seconds: float = _IDLE_SECONDS) -> None:
+        await job.changed.wait_async(min(seconds, job.deadline - time.monotonic()))
 
     def run(self, job: Job) -> None:
         """See a job that needs no reader through, or cancel it if the wait is interrupted."""
@@ -167,5 +195,16 @@ class Runtime:
             self.submit(job)
             while not job.finished or job.error:
                 self.wait(job)
+            self.check_result(job)
+        finally:
+            self.scheduler.cancel(job)
+
+    async def run_async(self, job: Job) -> None:
+        try:
+            self.submit(job)
+            while not job.finished or job.error:
+                await self.wait_async(job)
+                self.wait(job, 0)
+            self.check_result(job)
         finally:
             self.scheduler.cancel(job)

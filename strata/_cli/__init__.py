@@ -3,13 +3,16 @@
 import argparse
 import importlib
 import logging
-import os
 import sys
 from collections.abc import Sequence
 
 from strata import StrataError
+from strata._support.system import discard_stdout
 
 COMMANDS = ("run", "chat", "batch", "serve", "plan", "convert", "bench", "doctor")
+# The statuses that a shell reports for SIGINT and SIGPIPE.
+_INTERRUPTED = 130
+_PIPE_CLOSED = 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,10 +30,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(arguments.main(arguments) or 0)
     except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:  # as with `| head`; the interpreter would complain again as it flushes
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return _INTERRUPTED
+    except BrokenPipeError:  # as with `| head`
+        discard_stdout()
+        return _PIPE_CLOSED
     except (StrataError, ValueError, OSError) as error:
         print(f"strata: {error}", file=sys.stderr)
         return 1

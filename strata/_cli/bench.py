@@ -13,7 +13,8 @@ import numpy as np
 import strata
 from strata._cli import common
 
-LONG_PROMPTS, LONG_REPLY = (5_600, 22_000, 88_000, 168_000, 239_000), 256
+LONG_PROMPTS = (5_600, 22_000, 88_000, 168_000, 239_000)  # from a short document to nearly a full context
+LONG_REPLY = 256  # enough tokens for a steady rate
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -56,7 +57,8 @@ def endless(model: strata.Model, length: int) -> dict[str, Any]:
 
 
 def prefill_rate(model: strata.Model, length: int) -> float:
-    prompt, started = random_prompt(model, length), time.perf_counter()
+    prompt = random_prompt(model, length)
+    started = time.perf_counter()
     usage = model.generate(prompt, max_tokens=1, temperature=0, decoder=None).usage
     return (length - usage.cached_tokens) / (time.perf_counter() - started)
 
@@ -121,10 +123,12 @@ def draw(figure: Any, title: str, rates: dict[str, float]) -> None:
 def main(arguments: Namespace) -> None:
     if min(*arguments.prompt, *arguments.decode, *arguments.long or (), arguments.repeats, 1) < 1:
         raise ValueError("lengths and repeats must be at least 1")
-    figure, rates = arguments.plot and empty_plot(arguments), {}
+    figure = empty_plot(arguments) if arguments.plot else None
+    measure = short_rates if arguments.long is None else long_rates
+    rates = {}
     with common.open_model(arguments) as model:
         prefill_rate(model, min(128, model.context - 1))  # brings the weights into memory
-        for name, rate in (short_rates if arguments.long is None else long_rates)(model, arguments):
+        for name, rate in measure(model, arguments):
             rates[name] = rate
             if not arguments.json:
                 print(f"{name:<16}{rate:10.1f} tokens/s", flush=True)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import strata
+from strata._text import EFFORTS
 
 SAMPLING = {
     "max_tokens": int, "temperature": float, "top_k": int, "top_p": float, "min_p": float, "seed": int,
@@ -48,7 +49,8 @@ def add_sampling_arguments(parser: ArgumentParser) -> None:
     for name, kind in SAMPLING.items():
         add("--" + name.replace("_", "-"), type=kind, metavar="N")
     add("--stop", action="append", metavar="TEXT", help="end the reply here; may be repeated")
-    add("--think", action=BooleanOptionalAction)
+    add("--think", action=BooleanOptionalAction, help="whether the model reasons before it answers")
+    add("--reasoning-effort", dest="think", choices=EFFORTS, help="how much it reasons")
     parser.add_argument("--system", metavar="TEXT", help="a system message")
 
 
@@ -71,7 +73,7 @@ def progress_bars() -> Iterator[Callable[[strata.Progress], None]]:
 
             for bar in bars.values():
                 bar.close()
-            pace = 0.1 if sys.stderr.isatty() else 10
+            pace = 0.1 if sys.stderr.isatty() else 10  # seconds; in a log, every update stays
             bars[progress.stage] = tqdm(
                 desc=progress.stage, total=progress.total, unit="B", unit_scale=True, mininterval=pace
             )

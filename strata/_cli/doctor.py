@@ -2,14 +2,10 @@
 
 import platform
 import re
-import signal
-import subprocess
-import sys
 import traceback
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Mapping
 from importlib import metadata
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from strata import StrataError
@@ -19,6 +15,7 @@ from strata._cli.common import add_mtp_argument
 from strata._cli.head_report import head_report
 from strata._devices.discovery import VENDORS, DeviceChoice, gpus, open_gpu
 from strata._support.sizes import show_bytes
+from strata._support.system import processor_name, run_python
 from strata.backends._registry import BUILT_IN, installed
 
 if TYPE_CHECKING:
@@ -26,7 +23,8 @@ if TYPE_CHECKING:
 
 CHECKS = ("op/*", "model/*")
 PACKAGES = ("numpy", "cffi", "tokenizers", "minijinja", "llguidance", "huggingface_hub")
-PLUG_IN_SECONDS, FAILURES_SHOWN = 300, 10
+PLUG_IN_SECONDS = 300  # room for one that compiles its kernels on first use
+FAILURES_SHOWN = 10  # enough to show a pattern, in a report that stays readable
 
 
 class Finding(NamedTuple):
@@ -48,14 +46,13 @@ def version(package: str) -> str:
 
 
 def describe_machine() -> Iterator[str]:
-    found, abi, info = machine(), lib.strata_abi_version(), Path("/proc/cpuinfo")
-    processor = re.search(r"^model name\s*: (.*)", info.read_text(), re.MULTILINE) if info.exists() else None
+    found = machine()
+    abi = lib.strata_abi_version()
     yield f"{version('strata-llm')}, ABI {abi >> 16}.{abi & 0xFFFF}, in {DIRECTORY}"
     yield f"Python {platform.python_version()} on {platform.platform()}"
     yield ", ".join(map(version, PACKAGES))
     yield (
-        f"{processor[1] if processor else platform.machine()}: "
-        f"{found.threads} threads and {show_bytes(found.memory)} of memory may be used"
+        f"{processor_name()}: {found.threads} threads and {show_bytes(found.memory)} of memory may be used"
     )
 
 
@@ -96,17 +93,13 @@ def examine_plug_in(name: str) -> Finding:
     """In a process of its own, so that a crash or a hang is a finding too."""
     if name in BUILT_IN:
         return _failed(name, "a plug-in cannot have the name of a built-in device")
-    command = [sys.executable, "-P", "-m", "strata", "doctor", f"--device={name}"]
     try:
-        done = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", timeout=PLUG_IN_SECONDS, check=False
-        )
-    except subprocess.TimeoutExpired:
-        return _failed(name, f"it did not finish in {PLUG_IN_SECONDS} seconds")
+        done = run_python(["-m", "strata", "doctor", f"--device={name}"], PLUG_IN_SECONDS)
+    except TimeoutError as error:
+        return _failed(name, str(error))
     if verdict := re.search(rf"^{re.escape(name)}: .*", done.stdout, re.MULTILINE | re.DOTALL):
-        return Finding(verdict[0].rstrip(), done.returncode == 0)
-    end = signal.strsignal(-done.returncode) if done.returncode < 0 else f"status {done.returncode}"
-    return _failed(name, f"it ended the process: {end}", *done.stderr.splitlines()[-FAILURES_SHOWN:])
+        return Finding(verdict[0].rstrip(), done.status == 0)
+    return _failed(name, f"it ended the process: {done.ending}", *done.stderr.splitlines()[-FAILURES_SHOWN:])
 
 
 def findings(only: str | None) -> Iterator[Finding]:

@@ -2,16 +2,20 @@
 
 import importlib.util
 import ipaddress
+import math
 import socket
 import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from typing import Any
 
 import strata
 from strata._cli import common
 from strata._support.arguments import check_number
-from strata._support.sizes import parse_bytes
-from strata.openai import app
+from strata._support.sizes import parse_limit
+from strata.openai import _MAX_REQUESTS, app
+
+SHUTDOWN_SECONDS = 5  # for clients to take their last bytes; the requests themselves have ended by then
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -22,6 +26,27 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--api-key", metavar="KEY", help="refuse requests that do not bear it")
     add("--api-key-file", type=Path, metavar="FILE", help="the same, kept out of the process list")
     add("--max-body", default="32MiB", metavar="SIZE", help="the largest request (default: %(default)s)")
+    add(
+        "--max-requests",
+        type=int,
+        default=_MAX_REQUESTS,
+        metavar="N",
+        help="the most that may be running or queued (default: %(default)s)",
+    )
+    add(
+        "--allow-origin",
+        action="append",
+        default=[],
+        metavar="ORIGIN",
+        help="let web pages from here call it, such as http://localhost:3000; may be repeated",
+    )
+    add(
+        "--allow-host",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="without a key, answer to this host name too; may be repeated",
+    )
 
 
 def read_key(arguments: Namespace) -> str | None:
@@ -30,29 +55,44 @@ def read_key(arguments: Namespace) -> str | None:
         if key is not None:
             raise ValueError("give only one of --api-key and --api-key-file")
         key = arguments.api_key_file.read_text().strip()
-    if key == "":
-        raise ValueError("the API key is empty")
     return key
+
+
+def app_options(arguments: Namespace) -> dict[str, Any]:
+    """They are checked now, since a mistake should not be found after minutes of loading."""
+    from strata.openai._access import Access
+
+    key = read_key(arguments)
+    hosts = [*arguments.allow_host, arguments.host] if arguments.host else arguments.allow_host
+    Access(key, arguments.allow_origin, hosts)
+    return {
+        "api_key": key,
+        "max_body": parse_limit("--max-body", arguments.max_body),
+        "max_requests": check_number("--max-requests", arguments.max_requests, int, 1, math.inf),
+        "allow_origins": arguments.allow_origin,
+        "allow_hosts": hosts,
+    }
 
 
 def main(arguments: Namespace) -> None:
     if not all(map(importlib.util.find_spec, ("starlette", "uvicorn"))):
         raise strata.StrataError("serving needs starlette and uvicorn: run `pip install 'strata-llm[serve]'`")
-    key, max_body = read_key(arguments), parse_bytes("--max-body", arguments.max_body, 0)
+    options = app_options(arguments)
     address = arguments.host, check_number("--port", arguments.port, int, 0, 65535)
     family = socket.AF_INET6 if ":" in arguments.host else socket.AF_INET
-    # The port comes first: a taken one should not be found after minutes of loading.
+    # The port, too, is taken before the model loads.
     with socket.create_server(address, family=family) as listener, common.open_model(arguments) as model:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # each token leaves at once
         host, port = listener.getsockname()[:2]
-        if key is None and not ipaddress.ip_address(host).is_loopback:
+        if options["api_key"] is None and not ipaddress.ip_address(host).is_loopback:
             print(
                 "strata: without --api-key, whoever reaches this address can use the model", file=sys.stderr
             )
-        run(model, listener, key, max_body, f"http://{f'[{host}]' if ':' in host else host}:{port}/v1")
+        shown = f"[{host}]" if ":" in host else host
+        run(model, listener, options, f"http://{shown}:{port}/v1")
 
 
-def run(model: strata.Model, listener: socket.socket, key: str | None, max_body: int, url: str) -> None:
+def run(model: strata.Model, listener: socket.socket, options: dict[str, Any], url: str) -> None:
     import uvicorn
 
     class Server(uvicorn.Server):
@@ -64,5 +104,7 @@ def run(model: strata.Model, listener: socket.socket, key: str | None, max_body:
             model.close()  # ends live requests, which uvicorn would wait for, and saves the prefix cache
             await super().shutdown(sockets)
 
-    application = app(model, api_key=key, max_body=max_body)
-    Server(uvicorn.Config(application, log_config=None, timeout_graceful_shutdown=5)).run([listener])
+    config = uvicorn.Config(
+        app(model, **options), log_config=None, timeout_graceful_shutdown=SHUTDOWN_SECONDS
+    )
+    Server(config).run([listener])

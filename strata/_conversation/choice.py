@@ -16,23 +16,28 @@ class Choice:
     """Run `jobs` in order, so that the first reads the prompt for all, and then take `probabilities`."""
 
     def __init__(
-        self, history: History, question: Input, answers: Sequence[str], options: Mapping[str, Any]
+        self,
+        history: History,
+        question: Input,
+        answers: Sequence[str],
+        options: Mapping[str, Any],
+        deadline: float | None = None,
     ) -> None:
         if isinstance(answers, str) or not all(isinstance(answer, str) for answer in answers):
             raise TypeError(f"options must be a list of strings, not {answers!r:.60}")
         if not answers or "" in answers or len(set(answers)) < len(answers):
             raise ValueError("options must be one or more different strings, none of them empty")
         history.check_open()
-        runtime, merged = history.runtime, history.merged({**options, "think": False})
-        deadline = deadline_for(merged.get("timeout"))
+        runtime = history.runtime
+        merged = history.merged({**options, "think": False})
+        if deadline is None:
+            deadline = deadline_for(merged.get("timeout"))
         tools = as_tools(merged.get("tools") or ())
-        prompt = runtime.render(history.messages + as_messages(question), tools, merged)
-        if (thoughts := runtime.dialect.thoughts) and runtime.dialect.phase_after(prompt) is Phase.THOUGHT:
-            before, after = (
-                runtime.tokenizer.encode(gap, False)
-                for gap in (thoughts.before_closer, thoughts.after_closer)
-            )
-            prompt += [*before, thoughts.closer, *after]
+        messages = history.messages + as_messages(question)
+        prompt = runtime.render(messages, tools, merged, must_fit=True, deadline=deadline)
+        thoughts = runtime.dialect.thoughts
+        if thoughts and runtime.dialect.phase_after(prompt) is Phase.THOUGHT:
+            prompt += thoughts.closing(runtime.tokenizer)
 
         spelled = {answer: runtime.tokenizer.encode(answer, special=False) for answer in answers}
         self._tokens = {}
@@ -54,5 +59,7 @@ class Choice:
         scores = []
         for ids in self._tokens.values():
             logits = np.asarray(self._jobs[tuple(ids[:-1])].logits, np.float64)
-            scores.append(np.sum(logits[range(len(ids)), ids] - np.logaddexp.reduce(logits, axis=1)))
-        return dict(zip(self._tokens, np.exp(scores - np.logaddexp.reduce(scores)).tolist(), strict=True))
+            logprobs = logits[range(len(ids)), ids] - np.logaddexp.reduce(logits, axis=1)
+            scores.append(logprobs.sum())
+        shares = np.exp(scores - np.logaddexp.reduce(scores))
+        return dict(zip(self._tokens, shares.tolist(), strict=True))

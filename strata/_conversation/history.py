@@ -1,6 +1,7 @@
 """What Session and AsyncSession share: a history, its options, and a pin in the prefix cache."""
 
 import copy
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,6 +13,12 @@ import numpy as np
 
 from strata._binding.engine import Tokens
 from strata._chat import Schema, as_tools
+from strata._chat.rounds import (
+    pending_calls,
+    result_message,
+    with_every_call_answered,
+    with_last_round_reopened,
+)
 from strata._conversation.options import ChatOptions, check_options, override
 from strata._conversation.session_file import SavedSession
 from strata._conversation.stream import Stream
@@ -50,7 +57,6 @@ class History:
         self.messages = messages  # replaced, never changed, so forks and streams can share it
         self.options = check_options(options, chat=True)
         Drafting(runtime, self.options)  # refuses an unfit decoder now, not at the first turn
-        self.call_errors: dict[str, str | None] = {}  # of the last reply's calls; messages do not hold them
         self._pin = Pin()
         self._holders: dict[str, object] = {}
         self._closed = False
@@ -86,6 +92,11 @@ class History:
     def merged(self, options: Mapping[str, Any]) -> ChatOptions:
         return override(self.options, check_options(options, chat=True))
 
+    def deadline(self, timeout: float | None) -> float:
+        """For a call whose only option is `timeout`."""
+        options = self.merged({} if timeout is None else {"timeout": timeout})
+        return deadline_for(options.get("timeout"))
+
     def stream(self, given: Input, options: Mapping[str, Any], *, exclusive: bool = True) -> Stream:
         """Without `exclusive`, the caller already holds the turn."""
         holder = object()
@@ -93,47 +104,52 @@ class History:
         def begin() -> Request:
             if exclusive:
                 self._claim(holder)
-            return Request(self.messages + as_messages(given), True, self.merged(options), self._pin)
+            messages = with_every_call_answered(self.messages + as_messages(given))
+            return Request(messages, True, self.merged(options), self._pin)
 
         return Stream(self.runtime, begin, self._commit, partial(self._release, holder))
 
     def _commit(self, request: Request, reply: Reply) -> None:
-        self.call_errors = {call.id: call.error for call in reply.tool_calls}
         self.messages = [*cast(list[Message], request.prompt), copy.deepcopy(reply.message)]
 
     def fork(self) -> Self:
         self.check_open()
         fork = copy.copy(self)
-        fork._pin, fork._holders = Pin(), {}
+        fork._pin = Pin()
+        fork._holders = {}
         # On the worker, which may not have pinned the last turn yet.
         self.runtime.scheduler.call(partial(PrefixCache.share, original=self._pin, pin=fork._pin))
         return fork
 
     def rewind(self, turns: int) -> None:
-        turns = check_number("turns", turns, int, 0, float("inf"))
+        turns = check_number("turns", turns, int, 0, math.inf)
         with self.exclusive():
             roles = [message["role"] for message in self.messages]
             starts = [i for i, role in enumerate(roles) if role == "user" and roles[i - 1 : i] != ["user"]]
             if turns > len(starts):
                 raise ValueError(f"cannot rewind {turns} turns: the Session has {len(starts)}")
             if turns:
-                self.messages = self.messages[: starts[-turns]]
+                self.messages = with_last_round_reopened(self.messages[: starts[-turns]])
 
-    def _known_prefix(self, messages: list[Message]) -> Tokens:
+    def _known_prefix(self, messages: list[Message], deadline: float) -> Tokens:
         """The tokens that the next prompt will begin with, whatever is said next."""
         tools = as_tools(self.options.get("tools") or ())
-        if messages and messages[-1]["role"] in ("user", "tool"):
-            return self.runtime.check_ids(self.runtime.render(messages, tools, self.options, for_reply=False))
-        # Templates may refuse a history without a question, or write earlier turns differently before one.
-        a, b = (
-            np.array(self.runtime.render(messages + as_messages(text), tools, self.options)) for text in "a?"
+        render = partial(
+            self.runtime.render, tools=tools, options=self.options, must_fit=True, deadline=deadline
         )
-        return self.runtime.check_ids(a[: max(1, shared_length(a, b))])
+        calls = pending_calls(messages)
+        if messages and messages[-1]["role"] in ("user", "tool") and not calls:
+            return self.runtime.check_ids(render(messages, for_reply=False))
+        # Templates may refuse a history without a question, or write earlier turns differently before one.
+        # So two next messages are tried, and what their prompts share is known.
+        prompts = []
+        for text in ("a", "?"):
+            following = result_message(calls[0], text) if calls else {"role": "user", "content": text}
+            prompts.append(np.array(render([*messages, following])))
+        return self.runtime.check_ids(prompts[0][: max(1, shared_length(prompts[0], prompts[1]))])
 
-    def prefill_job(self, timeout: float | None) -> Job:
-        timeout = self.merged({} if timeout is None else {"timeout": timeout}).get("timeout")
-        deadline = deadline_for(timeout)
-        prompt = self._known_prefix(self.messages)
+    def prefill_job(self, deadline: float) -> Job:
+        prompt = self._known_prefix(self.messages, deadline)
         # The last token may merge with the next message's first character.
         return Job(
             prompt=prompt,
@@ -146,7 +162,7 @@ class History:
         self.check_open()
         messages = self.messages
         try:
-            prompt = self._known_prefix(messages)
+            prompt = self._known_prefix(messages, math.inf)
         except (ContextOverflowError, TemplateError):  # the messages are worth saving all the same
             prompt = np.empty(0, np.int32)
 
@@ -155,17 +171,21 @@ class History:
             return None if sequence is None else sequence.export()
 
         state = self.runtime.call(export, self.options.get("timeout"))
-        options = {
-            **self.options,
-            "tools": [tool.definition for tool in as_tools(self.options.get("tools") or ())] or None,
-        }
+        definitions = [tool.definition for tool in as_tools(self.options.get("tools") or ())]
+        options = {**self.options, "tools": definitions or None}
         if options.get("schema") is not None:
             options["schema"] = Schema(options["schema"]).json_schema
         if isinstance(options.get("decoder"), SpeculativeDecoder):
             del options["decoder"]
         runtime = self.runtime
         saved = SavedSession(
-            runtime.fingerprint, runtime.head_fingerprint, runtime.name, messages, options, state
+            runtime.fingerprint,
+            runtime.head_fingerprint,
+            runtime.name,
+            messages,
+            options,
+            state,
+            runtime.engine.arithmetic,
         )
         saved.write(Path(path))
 
@@ -180,21 +200,29 @@ class History:
         if saved.options.get("decoder") == "mtp" and not runtime.engine.has_draft_head:
             saved.options["decoder"] = "auto"
         try:
-            history = cls(runtime, normalize_messages(saved.messages), saved.options)
+            history = cls(runtime, saved.messages, saved.options)
         except (TypeError, ValueError) as error:
             raise SessionFileError(f"{path}: damaged: {error}") from error
         history = cls(runtime, history.messages, history.merged(options))
         if saved.head != runtime.head_fingerprint:
             logger.info("%s: its state will be rebuilt from its messages: the MTP head differs", path)
             return history
+        if runtime.engine.repeatable and saved.arithmetic != runtime.engine.arithmetic:
+            logger.info(
+                "%s: its state will be rebuilt from its messages: it may not be repeatable here", path
+            )
+            return history
 
-        def restore(prefixes: PrefixCache) -> None:
-            while saved.state is not None:
-                try:
-                    return prefixes.add([runtime.engine.restore(saved.state)], history._pin)
-                except (ValueError, OutOfMemoryError) as error:
-                    if isinstance(error, ValueError) or not prefixes.evict(pinned_too=False):
-                        return logger.info("%s: its state will be rebuilt from its messages: %s", path, error)
-
-        runtime.call(restore, history.options.get("timeout"))
+        runtime.call(partial(history._restore, saved, path), history.options.get("timeout"))
         return history
+
+    def _restore(self, saved: SavedSession, path: str | os.PathLike[str], prefixes: PrefixCache) -> None:
+        while saved.state is not None:
+            try:
+                prefixes.add([self.runtime.engine.restore(saved.state)], self._pin)
+                return
+            except (ValueError, OutOfMemoryError) as error:
+                if isinstance(error, OutOfMemoryError) and prefixes.evict(pinned_too=False):
+                    continue
+                logger.info("%s: its state will be rebuilt from its messages: %s", path, error)
+                return

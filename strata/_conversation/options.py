@@ -6,13 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypedDict, cast
 
 from strata._chat import as_tools
-from strata._options import NUMBERS
+from strata._options import ADVICE, NUMBERS, Think
 from strata._support.arguments import LARGE, check_number
+from strata._text import EFFORTS
 from strata._text.messages import plain
 from strata.speculative._decoder import DrafterName, SpeculativeDecoder
 
-MOST_LOGPROBS = 20
-_CONSTRAINTS = ("schema", "regex", "grammar")
+MOST_LOGPROBS = 20  # what the engine reports, and OpenAI's limit too
+_LAST_TOKEN_ID = 2**31 - 1
+CONSTRAINTS = ("schema", "regex", "grammar")
 
 
 class Options(TypedDict, total=False):
@@ -42,7 +44,7 @@ class ChatOptions(Options, total=False):
 
     tools: Sequence[Callable[..., Any] | Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
-    think: bool | int | None
+    think: Think | None
     template_options: Mapping[str, Any] | None
 
 
@@ -56,41 +58,60 @@ def check_options(given: Mapping[str, Any], *, chat: bool) -> ChatOptions:
         if name not in names:
             near = difflib.get_close_matches(name, names, 1)
             raise TypeError(f"unknown option {name!r}" + (f"; did you mean {near[0]!r}?" if near else ""))
-        if value is None:
-            continue
-        if name in NUMBERS:
-            options[name] = check_number(name, value, *NUMBERS[name])
-        elif name == "think" and not isinstance(value, bool):
-            options[name] = check_number(name, value, int, 0, math.inf)
-        elif name == "logprobs":
-            flag = 0 if value else None
-            options[name] = (
-                flag if isinstance(value, bool) else check_number(name, value, int, 0, MOST_LOGPROBS)
-            )
-        elif name == "stop":
-            options[name] = _check_stop(value)
-        elif name in ("logit_bias", "template_options") and not isinstance(value, Mapping):
+        if value is not None:
+            options[name] = _check_option(name, value)
+    if sum(options.get(name) is not None for name in CONSTRAINTS) > 1:
+        raise ValueError("give only one of schema, regex and grammar")
+    return cast(ChatOptions, options)
+
+
+def _check_option(name: str, value: Any) -> Any:
+    if name in NUMBERS:
+        return check_number(name, value, *NUMBERS[name], ADVICE.get(name, ""))
+    match name:
+        case "think":
+            return _check_think(value)
+        case "logprobs" if isinstance(value, bool):
+            return 0 if value else None
+        case "logprobs":
+            return check_number(name, value, int, 0, MOST_LOGPROBS)
+        case "stop":
+            return _check_stop(value)
+        case "logit_bias" | "template_options" if not isinstance(value, Mapping):
             raise TypeError(f"{name} must be a dict, not {type(value).__name__}")
-        elif name == "template_options":
-            options[name] = plain(value, name)
-        elif name == "tools":
-            options[name] = as_tools(value)
-        elif name == "logit_bias":
-            options[name] = {
-                check_number("a key of logit_bias", token, int, 0, 2**31 - 1): check_number(
-                    "a bias", bias, float, -math.inf, LARGE
-                )
-                for token, bias in value.items()
-            }
-        elif name == "decoder" and not isinstance(value, str | SpeculativeDecoder):
+        case "logit_bias":
+            return _check_bias(value)
+        case "template_options":
+            return plain(value, name)
+        case "tools":
+            return as_tools(value)
+        case "decoder" if not isinstance(value, str | SpeculativeDecoder):
             raise TypeError(
                 f"decoder must be a name, a SpeculativeDecoder or None, not {type(value).__name__}"
             )
-        elif name in ("regex", "grammar") and not isinstance(value, str):
+        case "regex" | "grammar" if not isinstance(value, str):
             raise TypeError(f"{name} must be a string, not {type(value).__name__}")
-    if sum(options.get(name) is not None for name in _CONSTRAINTS) > 1:
-        raise ValueError("give only one of schema, regex and grammar")
-    return cast(ChatOptions, options)
+    return value
+
+
+def _check_think(value: Any) -> Any:
+    if isinstance(value, bool):
+        return value
+    if not isinstance(value, str):
+        return check_number("think", value, int, 0, math.inf, "True sets no limit")
+    if value not in EFFORTS:
+        raise ValueError(
+            f"think must be a bool, a count of tokens or one of {', '.join(EFFORTS)}, not {value!r}"
+        )
+    return value
+
+
+def _check_bias(biases: Mapping[Any, Any]) -> dict[int, float]:
+    checked = {}
+    for key, bias in biases.items():
+        token = check_number("a key of logit_bias", key, int, 0, _LAST_TOKEN_ID)
+        checked[token] = check_number("a value of logit_bias", bias, float, -math.inf, LARGE)
+    return checked
 
 
 def _check_stop(value: Any) -> list[str]:
@@ -104,6 +125,6 @@ def _check_stop(value: Any) -> list[str]:
 
 def override(defaults: ChatOptions, given: ChatOptions) -> ChatOptions:
     """A call's options over its Session's. A constraint of any kind replaces the Session's."""
-    constrained = any(given.get(name) is not None for name in _CONSTRAINTS)
-    kept = {name: value for name, value in defaults.items() if not (constrained and name in _CONSTRAINTS)}
+    constrained = any(given.get(name) is not None for name in CONSTRAINTS)
+    kept = {name: value for name, value in defaults.items() if not (constrained and name in CONSTRAINTS)}
     return cast(ChatOptions, kept | given)

@@ -1,22 +1,20 @@
 """Conversations. `Session` and `AsyncSession` mirror each other name for name."""
 
-import contextvars
 import copy
 import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 from typing import Self, Unpack
 
-from strata._conversation.agent import Invocation, run_steps
+from strata._conversation.agent import run_steps
 from strata._conversation.choice import Choice
 from strata._conversation.history import History, Input
+from strata._conversation.invocation import Invocation, ToolErrorHandler
 from strata._conversation.options import ChatOptions
 from strata._conversation.stream import Stream, finish, finish_async
-from strata._conversation.threads import in_thread
+from strata._conversation.threads import FOR_FILES, FOR_PROMPTS, Task, within
 from strata._events import Message, Reply
-from strata._scheduling import Job
 
 
 class BaseSession:
@@ -60,12 +58,21 @@ class Session(BaseSession):
         """Add text, a message or a list of messages, or nothing, and generate the assistant's reply."""
         return finish(self.stream(message, **options))
 
-    def run(self, message: Input = None, *, max_steps: int = 16, **options: Unpack[ChatOptions]) -> Reply:
+    def run(
+        self,
+        message: Input = None,
+        *,
+        max_steps: int = 16,
+        on_tool_error: ToolErrorHandler | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> Reply:
         """Chat, and call the model's tools, until it answers or has replied `max_steps` times.
 
         Each result joins the history at once. After an interruption the same call carries on from there.
+        `on_tool_error(call, exception)` returns what the model is told when a tool raises; by default that is
+        the exception's type and message. If it raises, the run ends.
         """
-        with closing(run_steps(self._history, message, max_steps, options)) as steps:
+        with closing(run_steps(self._history, message, max_steps, on_tool_error, options)) as steps:
             for step in steps:
                 if isinstance(step, Stream):
                     reply = finish(step)
@@ -79,7 +86,8 @@ class Session(BaseSession):
         self, question: Input, options: Sequence[str], *, timeout: float | None = None
     ) -> dict[str, float]:
         """How likely the model is to answer with each of `options`, given that it picks one. Adds no turn."""
-        choice = Choice(self._history, question, options, {} if timeout is None else {"timeout": timeout})
+        deadline = self._history.deadline(timeout)
+        choice = within(partial(Choice, self._history, question, options, {}, deadline), deadline)
         for job in choice.jobs:
             self._history.runtime.run(job)
         return choice.probabilities()
@@ -87,7 +95,9 @@ class Session(BaseSession):
     def prefill(self, *, timeout: float | None = None) -> None:
         """Read the history now, so that the next turn, here or in a fork, starts at once."""
         with self._history.exclusive():
-            self._history.runtime.run(self._history.prefill_job(timeout))
+            deadline = self._history.deadline(timeout)
+            job = within(partial(self._history.prefill_job, deadline), deadline)
+            self._history.runtime.run(job)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the history, the options and the model's state, for `Model.load_session`."""
@@ -107,9 +117,14 @@ class AsyncSession(BaseSession):
         return await finish_async(self.stream(message, **options))
 
     async def run(
-        self, message: Input = None, *, max_steps: int = 16, **options: Unpack[ChatOptions]
+        self,
+        message: Input = None,
+        *,
+        max_steps: int = 16,
+        on_tool_error: ToolErrorHandler | None = None,
+        **options: Unpack[ChatOptions],
     ) -> Reply:
-        with closing(run_steps(self._history, message, max_steps, options)) as steps:
+        with closing(run_steps(self._history, message, max_steps, on_tool_error, options)) as steps:
             for step in steps:
                 if isinstance(step, Stream):
                     reply = await finish_async(step)
@@ -122,42 +137,44 @@ class AsyncSession(BaseSession):
     async def choose(
         self, question: Input, options: Sequence[str], *, timeout: float | None = None
     ) -> dict[str, float]:
-        limit = {} if timeout is None else {"timeout": timeout}
-        choice = await in_thread(partial(Choice, self._history, question, options, limit))
+        deadline = self._history.deadline(timeout)
+        choice = await FOR_PROMPTS.run(
+            partial(Choice, self._history, question, options, {}, deadline), deadline
+        )
         for job in choice.jobs:
-            await self._run_job(job)
-        return await in_thread(choice.probabilities)
+            await self._history.runtime.run_async(job)
+        return await FOR_PROMPTS.run(choice.probabilities)
 
     async def prefill(self, *, timeout: float | None = None) -> None:
         with self._history.exclusive():
-            await self._run_job(await in_thread(partial(self._history.prefill_job, timeout)))
+            deadline = self._history.deadline(timeout)
+            job = await FOR_PROMPTS.run(partial(self._history.prefill_job, deadline), deadline)
+            await self._history.runtime.run_async(job)
 
     async def save(self, path: str | os.PathLike[str]) -> None:
-        await in_thread(partial(self._history.save, path))
-
-    async def _run_job(self, job: Job) -> None:
-        try:
-            await in_thread(partial(self._history.runtime.run, job))
-        finally:
-            self._history.runtime.scheduler.cancel(job)
+        await FOR_FILES.run(partial(self._history.save, path))
 
 
 def _run_on_own_loop(invocation: Invocation) -> None:
     """On another thread, since this one may be inside a loop already, as in a notebook."""
     import anyio
 
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(anyio.run, invocation.run_async).result()
+    task = Task(partial(anyio.run, invocation.run_async))
+    try:
+        task.wait()
+    finally:
+        task.wait()  # after Ctrl-C too, so that the result is recorded
+    task.result()
 
 
 async def _run_to_the_end(invocation: Invocation) -> None:
     """A thread cannot be stopped, so even a cancelled run waits for the tool's result and records it."""
     import anyio
 
-    with ThreadPoolExecutor(1) as pool:
-        done = pool.submit(contextvars.copy_context().run, invocation.run)
-        try:
-            await in_thread(done.result)
-        finally:
-            with anyio.CancelScope(shield=True):
-                await in_thread(done.result)
+    task = Task(invocation.run)
+    try:
+        await task.wait_async()
+    finally:
+        with anyio.CancelScope(shield=True):
+            await task.wait_async()
+    task.result()

@@ -4,11 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from strata._chat.rounds import rounds
 from strata._errors import SessionFileError
 from strata._events import Message
 from strata._support.checked_file import Bytes, read_file, write_file
+from strata._text import normalize_messages
 
 SESSION = b"STRATAss"
+_UNCHECKED = "it comes from a file that does not say whether it was complete; make the call again"
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,11 +22,19 @@ class SavedSession:
     messages: list[Message]
     options: dict[str, Any]
     state: Bytes | None
+    arithmetic: str | None  # what computed the state, if that was repeatable
 
     def write(self, path: Path) -> None:
         description = {
-            name: getattr(self, name) for name in ("fingerprint", "head", "model", "messages", "options")
+            "fingerprint": self.fingerprint,
+            "head": self.head,
+            "model": self.model,
+            "messages": self.messages,
+            "options": self.options,
+            "faults_marked": True,
         }
+        if self.arithmetic:
+            description["arithmetic"] = self.arithmetic
         write_file(path, SESSION, description, self.state)
 
     @classmethod
@@ -38,5 +49,19 @@ class SavedSession:
             }:
                 if isinstance(bias := options.get("logit_bias"), dict):  # JSON's keys are strings
                     options["logit_bias"] = {int(k) if k.isdecimal() else k: v for k, v in bias.items()}
-                return cls(fingerprint, str(description.get("head")), model, messages, options, state)
+                try:
+                    messages = normalize_messages(messages)
+                except (TypeError, ValueError) as error:
+                    raise SessionFileError(f"{path}: damaged: {error}") from error
+                if not description.get("faults_marked"):
+                    _distrust_unanswered_calls(messages)
+                head = str(description.get("head"))
+                return cls(fingerprint, head, model, messages, options, state, description.get("arithmetic"))
         raise SessionFileError(f"{path}: damaged: its description lacks a field")
+
+
+def _distrust_unanswered_calls(messages: list[Message]) -> None:
+    """Release 0.1.0 saved a call that was cut off or malformed just as it saved a sound one."""
+    for each in rounds(messages):
+        for call in each.unanswered:
+            call["error"] = _UNCHECKED

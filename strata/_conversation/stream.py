@@ -6,7 +6,7 @@ from functools import partial
 from types import TracebackType
 from typing import Self
 
-from strata._conversation.threads import in_thread
+from strata._conversation.threads import FOR_PROMPTS, within
 from strata._conversation.turn import Request, Turn
 from strata._errors import ClosedError
 from strata._events import Done, Event, Reply
@@ -29,22 +29,24 @@ class Stream:
     ) -> None:
         """`release` undoes `begin`. It may be called twice, or after a `begin` that failed or never ran."""
         self._runtime = runtime
-        self._begin, self._commit, self._release = begin, commit, release
+        self._begin = begin
+        self._commit = commit
+        self._release = release
         self._turn: Turn | None = None
         self._events: deque[Event] = deque()
         self._reply: Reply | None = None
-        self._started = self._cancelled = self._over = False
+        self._started = False
+        self._cancelled = False
+        self._over = False
 
     @property
     def reply(self) -> Reply:
         """The finished reply."""
-        if self._reply is None:
-            raise (
-                ClosedError("the stream was left before its end")
-                if self._over
-                else RuntimeError("the stream has not ended")
-            )
-        return self._reply
+        if self._reply is not None:
+            return self._reply
+        if self._over:
+            raise ClosedError("the stream was left before its end")
+        raise RuntimeError("the stream has not ended")
 
     def cancel(self) -> None:
         """Stop, from any thread, and keep what there is as a reply whose finish reason is "cancelled"."""
@@ -53,7 +55,8 @@ class Stream:
             turn.cancel()
 
     def _end(self) -> None:
-        self._started = self._over = True
+        self._started = True
+        self._over = True
         self._release()
         if self._turn:
             self._turn.cancel()
@@ -62,11 +65,12 @@ class Stream:
         if getattr(self, "_started", False) and not self._over:  # Ctrl-C can cut `__init__` short
             self._end()
 
-    def _open(self) -> Callable[[], Turn]:
-        """Returns the slow part of starting, which changes nothing and so may run on any thread."""
+    def _open(self) -> tuple[Callable[[], Turn], float]:
+        """The slow part of starting, which changes nothing and so may run on any thread; and its deadline."""
         self._started = True
         request = self._begin()
-        return partial(Turn, self._runtime, request, deadline_for(request.options.get("timeout")))
+        deadline = deadline_for(request.options.get("timeout"))
+        return partial(Turn, self._runtime, request, deadline), deadline
 
     def _start(self, turn: Turn) -> None:
         self._turn = turn
@@ -85,7 +89,7 @@ class Stream:
     def __enter__(self) -> Self:
         try:
             if not self._started:
-                self._start(self._open()())
+                self._start(within(*self._open()))
             return self
         except BaseException:
             self._end()
@@ -94,7 +98,7 @@ class Stream:
     async def __aenter__(self) -> Self:
         try:
             if not self._started:
-                self._start(await in_thread(self._open()))
+                self._start(await FOR_PROMPTS.run(*self._open()))
             return self
         except BaseException:
             self._end()
@@ -138,7 +142,7 @@ class Stream:
             raise StopAsyncIteration
         try:
             while not self._events:
-                self._events += await in_thread(self._turn.poll)
+                self._events += await self._turn.poll_async()
             return self._pop(self._turn)
         except BaseException:
             self._end()

@@ -1,15 +1,18 @@
-"""One reply in the making: a job's tokens, turned into events."""
+"""One reply in the making: a request to a job, and the job's tokens to events."""
 
-import json
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
-from strata._binding.native import lib
+from strata._binding.engine import Tokens
 from strata._binding.sampler import Token
 from strata._chat import ReplyParser, Schema, as_tools
-from strata._conversation.options import ChatOptions
+from strata._chat.rounds import call_entry
+from strata._conversation.generation import Generation, Output
+from strata._conversation.options import CONSTRAINTS, ChatOptions
+from strata._conversation.threads import FOR_REPLIES
 from strata._errors import SchemaError
 from strata._events import (
     Done,
@@ -25,10 +28,12 @@ from strata._events import (
     ToolCall,
     Usage,
 )
-from strata._options import sampler_fields
+from strata._options import sampler_fields, thinking_budget
 from strata._runtime import POLL_SECONDS, Runtime
 from strata._scheduling import Job, Pin
 from strata.speculative._drafting import Drafting
+
+Part: TypeAlias = Reasoning | Text | ToolCall
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,145 +51,175 @@ class Turn:
 
     def __init__(self, runtime: Runtime, request: Request, deadline: float) -> None:
         runtime.scheduler.check_open()
-        self._runtime, self.request = runtime, request
-        options, tokenizer = request.options, runtime.tokenizer
+        self.request = request
+        self._runtime = runtime
+        self._deadline = deadline
+        options = request.options
         self._drafting = Drafting(runtime, options)
-        tools = as_tools(options.get("tools") or ())
-        ids: Any = request.prompt
-        if request.chat:
-            ids = runtime.render(request.prompt, tools, options)
-        elif isinstance(ids, str):
-            ids = tokenizer.encode_prompt(ids)
-        prompt = runtime.check_ids(ids, room=1)
-        ids = prompt.tolist()
-        room = runtime.context - len(prompt)
-        max_tokens = min(options.get("max_tokens") or room, room)
+        self._tools = as_tools(options.get("tools") or ())
+        self._schema = None if options.get("schema") is None else Schema(options["schema"])
+        self._sampling = sampler_fields(options, runtime.sampling)
 
-        think, schema, regex, grammar = (
-            options.get(name) for name in ("think", "schema", "regex", "grammar")
+        prompt = runtime.check_ids(self._encode(), room=1)
+        room = runtime.context - len(prompt)
+        self._max_tokens = min(options.get("max_tokens") or room, room)
+        self._parser = ReplyParser(
+            runtime.dialect,
+            runtime.tokenizer,
+            prompt.tolist(),
+            tools=self._tools,
+            tool_choice=options.get("tool_choice"),
+            stop=options.get("stop") or (),
+            chat=request.chat,
+            structured=any(options.get(name) is not None for name in CONSTRAINTS),
         )
-        self._schema = None if schema is None else Schema(schema)
+        self._tokens: list[Token] = []
+        self._parts: list[Part] = []
+        self._scored = 0  # tokens whose log-probabilities a `Text` has carried
+        self._cancelled = False
+        self._generation = self._prepare(prompt, runtime.marks(prompt), resumed=False)
+        self._first_job = self._generation.job
+
+    def _encode(self) -> Any:
+        runtime = self._runtime
+        prompt = self.request.prompt
+        if self.request.chat:
+            options = self.request.options
+            return runtime.render(prompt, self._tools, options, must_fit=True, deadline=self._deadline)
+        if isinstance(prompt, str):
+            return runtime.tokenizer.encode_prompt(prompt, limit=runtime.context, deadline=self._deadline)
+        return prompt
+
+    def _prepare(self, prompt: Tokens, marks: list[int], *, resumed: bool) -> Generation:
+        runtime = self._runtime
+        options = self.request.options
+        max_tokens = self._max_tokens - len(self._tokens)
         masker = runtime.maskers.make(
-            ids,
+            prompt.tolist(),
             schema=self._schema,
             regex=options.get("regex"),
             grammar=options.get("grammar"),
-            tools=tools,
+            tools=self._tools,
             tool_choice=options.get("tool_choice"),
-            think_budget=None if think is None or think is True else int(options.get("think") or 0),
+            think_budget=thinking_budget(options.get("think")),
             max_tokens=max_tokens,
-            chat=request.chat,
+            chat=self.request.chat,
+            resumed=resumed,
         )
-        structured = any(constraint is not None for constraint in (schema, regex, grammar))
-        self._parser = ReplyParser(
-            runtime.dialect,
-            tokenizer,
-            ids,
-            tools=tools,
-            stop=options.get("stop") or (),
-            chat=request.chat,
-            structured=structured,
-        )
-        fields = sampler_fields(options, runtime.sampling)
-        bias = dict(options.get("logit_bias") or {})
-        self._sampler = runtime.engine.sampler(
-            stop_tokens=sorted(tokenizer.stop_ids),
-            bias=bias,
+        sampler = runtime.engine.sampler(
+            stop_tokens=sorted(runtime.tokenizer.stop_ids),
+            bias=dict(options.get("logit_bias") or {}),
             masker=masker,
             max_tokens=max_tokens,
-            **fields,
-            **self._drafting.sampler_arguments(fields),
+            **self._sampling,
+            **self._drafting.sampler_arguments(self._sampling),
         )
-        self._job = Job(
-            prompt=prompt,
-            sampler=self._sampler,
-            marks=runtime.marks(prompt),
-            pin=request.pin,
-            deadline=deadline,
-        )
-        self._wants_logprobs = fields["logprobs"] >= 0
-        self._max_tokens = max_tokens
-        self._reported = 0
-        self._scored = 0  # tokens whose log-probabilities a `Text` has carried
-        self._tokens: list[Token] = []
-        self._parts: list[Reasoning | Text | ToolCall] = []
+        job = Job(prompt=prompt, sampler=sampler, marks=marks, pin=self.request.pin, deadline=self._deadline)
+        return Generation(runtime, job, sampler)
 
     def start(self) -> None:
-        self._runtime.submit(self._job)
+        self._runtime.submit(self._generation.job)
+        if self._cancelled:
+            self._generation.cancel()
 
     def cancel(self) -> None:
         """Stop the compute. From any thread; polling then ends with what was generated so far."""
-        self._runtime.scheduler.cancel(self._job)
-        self._job.changed.notify()
+        self._cancelled = True
+        self._generation.cancel()
 
     def poll(self) -> list[Event]:
         """Wait a little, and return what has happened since the last call. `Done` comes last."""
-        job = self._job
-        self._runtime.scheduler.check_alive()
-        if self._reported < len(job.prompt) and not job.cancelled:
-            if job.read == self._reported:
-                self._runtime.wait(job)
-            if (read := job.read) > self._reported:
-                self._reported = read
-                return [Progress("prompt", read, len(job.prompt))]
-            if not job.finished:
-                return []
+        return self._events(self._generation.read(POLL_SECONDS))
 
-        tokens, ended = self._sampler.read(max(0, min(POLL_SECONDS, job.deadline - time.monotonic())))
-        if failure := self._sampler.failure:
-            raise failure
-        if job.error or not self._sampler.ended:
-            self._runtime.wait(job, 0)
-        if len(tokens) >= lib.STRATA_RUN_AHEAD:  # the engine has paused for us
-            self._runtime.scheduler.wake()
+    async def poll_async(self) -> list[Event]:
+        news = await self._generation.read_async()
+        if isinstance(news, Progress):
+            return self._events(news)
+        # Checking a call or an answer may take time, and runs the user's validators.
+        return await FOR_REPLIES.run(partial(self._events, news))
+
+    def _events(self, news: Progress | Output | None) -> list[Event]:
+        if news is None:
+            return []
+        if isinstance(news, Progress):
+            return [news] if self._generation.job is self._first_job else []
         known = len(self._parts)
+        self._push(news.tokens)
+        goes_on = not self._parser.stopped and (not news.ended or self._resume())
+        if goes_on:
+            return [*self._parts[known:]]
+        self._runtime.check_result(self._first_job)
+        self._add(self._parser.finish(cut_off=self._finish_reason() != "stop"))
+        return [*self._parts[known:], Done(self._reply())]
+
+    def _push(self, tokens: Sequence[Token]) -> None:
         for token in tokens:
             self._tokens.append(token)
             if token.id not in self._runtime.tokenizer.stop_ids:
-                self._parts += map(self._with_logprobs, self._parser.push(token.id))
+                self._add(self._parser.push(token.id))
             if self._parser.stopped:
                 self.cancel()
-                break
-        if not ended and not self._parser.stopped:
-            return [*self._parts[known:]]
-        reason = self._finish_reason()
-        self._parts += map(self._with_logprobs, self._parser.finish(cut_off=reason != "stop"))
-        return [*self._parts[known:], Done(self._reply(reason))]
+                return
 
-    def _with_logprobs(self, part: Reasoning | Text | ToolCall) -> Reasoning | Text | ToolCall:
-        if not (self._wants_logprobs and isinstance(part, Text)):
-            return part
+    def _resume(self) -> bool:
+        """If the model ended its reply with only a thought, close that, and start a job for the answer."""
+        if not self._has_end_token() or (closing := self._parser.resumption()) is None:
+            return False
+        self._tokens.pop()
+        room = self._max_tokens - len(self._tokens)
+        self._push([Token(id, logprob=0.0, top={}, drafted=0, accepted=False) for id in closing[:room]])
+        if len(self._tokens) == self._max_tokens:
+            return False
+        ids = [*self._first_job.prompt.tolist(), *(token.id for token in self._tokens)]
+        self._generation = self._prepare(self._runtime.check_ids(ids), [], resumed=True)
+        self.start()
+        return True
+
+    def _has_end_token(self) -> bool:
+        return bool(self._tokens) and self._tokens[-1].id in self._runtime.tokenizer.stop_ids
+
+    @property
+    def _wants_logprobs(self) -> bool:
+        return self._sampling["logprobs"] >= 0
+
+    def _add(self, parts: Sequence[Part]) -> None:
+        for part in parts:
+            if self._wants_logprobs and isinstance(part, Text):
+                part = Text(part.text, self._new_logprobs())
+            self._parts.append(part)
+
+    def _new_logprobs(self) -> tuple[Logprob, ...]:
         new = self._tokens[max(self._scored, self._parser.reasoning_tokens) :]
         self._scored = len(self._tokens)
-        ends = self._runtime.tokenizer.stop_ids
-        return Text(part.text, tuple(_logprob(token) for token in new if token.id not in ends))
+        return tuple(_logprob(token) for token in new if token.id not in self._runtime.tokenizer.stop_ids)
 
     def _finish_reason(self) -> FinishReason:
-        if self._parser.stopped or (self._tokens and self._tokens[-1].id in self._runtime.tokenizer.stop_ids):
+        if self._parser.stopped or self._has_end_token():
             return "stop"
         return "length" if len(self._tokens) == self._max_tokens else "cancelled"
 
-    def _reply(self, reason: FinishReason) -> Reply:
-        text, reasoning = (
-            "".join(p.text for p in self._parts if isinstance(p, kind)) for kind in (Text, Reasoning)
-        )
+    def _reply(self) -> Reply:
+        text = "".join(part.text for part in self._parts if isinstance(part, Text))
+        reasoning = "".join(part.text for part in self._parts if isinstance(part, Reasoning))
         calls = [part for part in self._parts if isinstance(part, ToolCall)]
-        whole = reason == "stop" and not calls and not self._parser.stopped
+        reason = self._finish_reason()
+        is_whole = reason == "stop" and not calls and not self._parser.stopped
         drafts = self._drafting.record(self._tokens)
+        usage = Usage(
+            prompt_tokens=len(self._first_job.prompt),
+            cached_tokens=self._first_job.cached,
+            completion_tokens=len(self._tokens),
+            drafted_tokens=drafts.drafted,
+            accepted_tokens=drafts.accepted,
+            reasoning_tokens=self._parser.reasoning_tokens,
+        )
         return Reply(
             text=text,
             finish_reason="tool_calls" if calls and reason == "stop" else reason,
-            usage=Usage(
-                len(self._job.prompt),
-                self._job.cached,
-                len(self._tokens),
-                drafts.drafted,
-                drafts.accepted,
-                self._parser.reasoning_tokens,
-            ),
+            usage=usage,
             reasoning=reasoning,
             tool_calls=calls,
-            parsed=self._parse(text) if whole else None,
+            parsed=self._parse(text) if is_whole else None,
             tokens=[token.id for token in self._tokens],
             logprobs=list(map(_logprob, self._tokens)) if self._wants_logprobs else None,
             timings=self._timings(),
@@ -198,10 +233,12 @@ class Turn:
             raise SchemaError(f"the answer {text!r:.200} is refused by the schema: {error}") from error
 
     def _timings(self) -> Timings:
-        job = self._job
-        ended = job.finished_at or time.monotonic()
-        started, first = job.started_at or ended, job.first_token_at or ended
-        prompt_seconds, decode_seconds = first - started, ended - first
+        job = self._first_job
+        ended = self._generation.job.finished_at or time.monotonic()
+        started = job.started_at or ended
+        first_token = job.first_token_at or ended
+        prompt_seconds = first_token - started
+        decode_seconds = ended - first_token
         prompt_rate = (job.read - job.cached) / prompt_seconds if prompt_seconds > 0 else 0.0
         decode_rate = max(0, len(self._tokens) - 1) / decode_seconds if decode_seconds > 0 else 0.0
         return Timings(started - job.submitted_at, prompt_seconds, decode_seconds, prompt_rate, decode_rate)
@@ -216,12 +253,5 @@ def assistant_message(text: str, reasoning: str, calls: list[ToolCall]) -> Messa
     if reasoning:
         message["reasoning_content"] = reasoning
     if calls:
-        message["tool_calls"] = [
-            {
-                "id": call.id,
-                "type": "function",
-                "function": {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)},
-            }
-            for call in calls
-        ]
+        message["tool_calls"] = list(map(call_entry, calls))
     return message

@@ -6,9 +6,17 @@ from itertools import accumulate
 from typing import ClassVar
 
 from strata import Model, Reasoning, Reply, Text, ToolCall
+from strata._chat.rounds import arguments_text
 from strata.openai._errors import ApiError
-from strata.openai._exchange import Exchange, arguments_text, timings
-from strata.openai._fields import Fields, Json, answer_schema, thinking, tool_definition
+from strata.openai._exchange import Exchange, timings
+from strata.openai._fields import Fields, Json
+from strata.openai._parameters import (
+    answer_format,
+    effort,
+    token_limit,
+    tool_definition,
+    with_format_described,
+)
 from strata.openai._tokens import answer_logprobs, describe_logprobs
 
 
@@ -19,10 +27,11 @@ class _Completion(Exchange):
 
     def __init__(self, model: Model, fields: Fields) -> None:
         super().__init__(model, fields)
-        self._streams_usage = fields.child("stream_options").optional("include_usage", bool)
+        self._streams_usage = self.stream_options.optional("include_usage", bool)
         self._scored = 0  # tokens whose log-probabilities have been streamed
-        self.options["max_tokens"] = fields.raw("max_tokens")
-        self.options["schema"] = answer_schema(fields.child("response_format"), within="json_schema")
+        self.options["max_tokens"] = token_limit(fields, "max_tokens")
+        self._format = answer_format(fields.child("response_format"), within="json_schema")
+        self.options["schema"] = self._format.schema
 
     @abstractmethod
     def _logprobs(self, entries: list[Json]) -> Json: ...
@@ -82,8 +91,9 @@ class ChatCompletion(_Completion):
         self.prompt = fields.required("messages", list)
         if not self.prompt or not isinstance(self.prompt[0], dict):
             raise fields.wrong("messages", "should hold one or more objects")
-        if (limit := fields.raw("max_completion_tokens")) is not None:
-            self.options["max_tokens"] = limit
+        self.prompt = with_format_described(self.prompt, self._format)
+        if "max_completion_tokens" in fields.given:
+            self.options["max_tokens"] = token_limit(fields, "max_completion_tokens")
         if fields.optional("logprobs", bool):
             self.options["logprobs"] = fields.optional("top_logprobs", int) or 0
         elif fields.raw("top_logprobs"):
@@ -91,7 +101,7 @@ class ChatCompletion(_Completion):
         self.options |= {
             "tools": [tool_definition(tool, within="function") for tool in fields.children("tools")],
             "tool_choice": fields.raw("tool_choice"),
-            "think": thinking(fields, "reasoning_effort"),
+            "think": effort(fields, "reasoning_effort"),
             "template_options": fields.optional("chat_template_kwargs", dict),
         }
 
@@ -140,6 +150,8 @@ class TextCompletion(_Completion):
             isinstance(prompt, str) or (isinstance(prompt, list) and all(type(i) is int for i in prompt))
         ):
             raise fields.wrong("prompt", "should be one string or one array of token ids")
+        if self._format.description:
+            raise fields.wrong("response_format.json_schema.description", "has no place in a raw prompt")
         self.prompt = prompt
         self.options["logprobs"] = fields.raw("logprobs")
         self._offset = 0

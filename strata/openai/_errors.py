@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from strata import BusyError, ClosedError, ContextOverflowError, OutOfMemoryError, SchemaError, TemplateError
+from strata import ClosedError, ContextOverflowError, OutOfMemoryError, SchemaError, TemplateError
 
 logger = logging.getLogger("strata")
 
@@ -11,7 +11,6 @@ _KNOWN = {
     ContextOverflowError: (400, "context_length_exceeded"),
     SchemaError: (400, "invalid_schema"),
     TemplateError: (400, "invalid_prompt"),
-    BusyError: (429, "rate_limit_exceeded"),
     ClosedError: (503, "model_closed"),
     OutOfMemoryError: (503, "out_of_memory"),
 }
@@ -23,17 +22,16 @@ class ApiError(Exception):
     ) -> None:
         super().__init__(message)
         self.status = status
-        kind = {429: "rate_limit_error"}.get(
-            status, "invalid_request_error" if status < 500 else "server_error"
-        )
+        kind = "invalid_request_error" if status < 500 else "server_error"
+        if status == 429:
+            kind = "rate_limit_error"
         self.json: dict[str, Any] = {"message": message, "type": kind, "param": param, "code": code}
 
 
 def as_api_error(error: Exception, *, started: bool) -> ApiError:
     """A `ValueError` or `TypeError` is the caller's fault only until the request has `started`."""
-    if isinstance(
-        error, TimeoutError
-    ):  # only a client in this process sets a timeout, and it reports its own
+    # Only a client in this process sets a timeout, and it reports that in its own way.
+    if isinstance(error, TimeoutError):
         raise error
     if isinstance(error, ApiError):
         return error

@@ -1,24 +1,20 @@
 """What the three generating endpoints have in common."""
 
 import dataclasses
-import json
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from strata import Model, Reasoning, Reply, Text, ToolCall
+from strata import Model, Reasoning, Reply, Text
 from strata.openai._errors import ApiError
-from strata.openai._fields import Fields, Json, sampling_options
+from strata.openai._fields import Fields, Json
+from strata.openai._parameters import sampling_options
 
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
-
-
-def arguments_text(call: ToolCall) -> str:
-    return json.dumps(call.arguments, ensure_ascii=False)
 
 
 def timings(reply: Reply) -> Json:
@@ -50,6 +46,7 @@ class Exchange(ABC):
         self.id = new_id(self.id_prefix)
         self.created = int(time.time())
         self.streaming = bool(fields.optional("stream", bool))
+        self.stream_options = fields.child("stream_options")
         self.parallel_calls = fields.optional("parallel_tool_calls", bool) is not False
         self.options = sampling_options(fields)
 
@@ -71,8 +68,9 @@ class Exchange(ABC):
     def fail(self, error: ApiError) -> Iterator[Json]: ...
 
     def settle(self, reply: Reply) -> Reply:
-        """Keep the calls that a client may run. A broken one cannot be flagged, so it becomes text."""
-        text, calls = reply.text, []
+        """A call that was cut off or has no name becomes text, since no client could answer it."""
+        text = reply.text
+        calls = []
         for call in reply.tool_calls:
             if not call.name or (call.error and reply.finish_reason == "length"):
                 text += call.raw

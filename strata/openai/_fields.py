@@ -1,5 +1,6 @@
-"""A request's parameters, and the options of `Model` that they stand for."""
+"""Reads a request's JSON so that no field is passed over in silence."""
 
+from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 from strata.openai._errors import ApiError
@@ -8,30 +9,6 @@ Json: TypeAlias = dict[str, Any]
 T = TypeVar("T")
 
 _TYPE_NAMES = {dict: "an object", list: "an array", str: "a string", int: "an integer", bool: "true or false"}
-# These cannot change the answer. Nothing is ever stored or truncated: what relies on either gets an error.
-_HARMLESS = {
-    "cache_prompt", "client_metadata", "max_tool_calls", "metadata", "model", "prediction",
-    "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "safety_identifier", "service_tier",
-    "store", "stream_options", "truncation", "user",
-}  # fmt: skip
-# These are supported at one value alone.
-_NEUTRAL = {
-    "background": False, "best_of": 1, "echo": False, "modalities": ["text"], "n": 1, "suffix": "",
-    "top_logprobs": 0, "verbosity": "medium",
-}  # fmt: skip
-_SAME_AS_OURS = (
-    "temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty",
-    "seed", "stop", "regex", "grammar",
-)  # fmt: skip
-_THINKING = {
-    "none": False,
-    "minimal": 256,
-    "low": 1024,
-    "medium": 4096,
-    "high": True,
-    "xhigh": True,
-    "max": True,
-}
 
 
 class Fields:
@@ -68,50 +45,15 @@ class Fields:
     def wrong(self, name: str, reason: str, code: str | None = None) -> ApiError:
         return ApiError(f"{self._prefix}{name} {reason}", param=self._prefix + name, code=code)
 
-    def refuse_rest(self) -> None:
+    def take_rest(self) -> Json:
+        rest = self._left
+        self._left = {}
+        return rest
+
+    def refuse_rest(self, harmless: Collection[str] = (), neutral: Mapping[str, Any] | None = None) -> None:
+        """All that is unread, but for `harmless` fields and those that have their `neutral` value."""
+        neutral = neutral or {}
         for name, value in self._left.items():
-            if name not in _HARMLESS and value != _NEUTRAL.get(name):
-                reason = f"can only be {_NEUTRAL[name]!r}" if name in _NEUTRAL else "is not supported"
+            if name not in harmless and value != neutral.get(name):
+                reason = f"can only be {neutral[name]!r}" if name in neutral else "is not supported"
                 raise self.wrong(name, reason, "unsupported_parameter")
-
-
-def sampling_options(fields: Fields) -> Json:
-    """`Model` checks the values."""
-    options = {name: fields.raw(name) for name in _SAME_AS_OURS}
-    if (penalty := fields.raw("repeat_penalty")) is not None:  # llama.cpp's name
-        options["repetition_penalty"] = penalty
-    biases = fields.optional("logit_bias", dict) or {}
-    if not all(token.isdecimal() for token in biases):
-        raise fields.wrong("logit_bias", "should have token ids as its keys")
-    return options | {"logit_bias": {int(token): bias for token, bias in biases.items()}}
-
-
-def thinking(fields: Fields, name: str) -> bool | int | None:
-    """A reasoning effort as `think`."""
-    effort = fields.optional(name, str)
-    if effort is not None and effort not in _THINKING:
-        raise fields.wrong(name, f"should be one of {', '.join(_THINKING)}")
-    return None if effort is None else _THINKING[effort]
-
-
-def answer_schema(format: Fields, *, within: str | None = None) -> Json | None:
-    match format.optional("type", str):
-        case None | "text":
-            return None
-        case "json_object":  # llama.cpp's clients put a schema here
-            return format.optional("schema", dict) or {"type": "object"}
-        case "json_schema":
-            return (format.child(within) if within else format).required("schema", dict)
-    raise format.wrong("type", "should be text, json_object or json_schema")
-
-
-def tool_definition(tool: Fields, *, within: str | None = None) -> Json:
-    """Only what the model should see, so that a tool makes the same prompt on every endpoint."""
-    if (kind := tool.optional("type", str)) != "function":
-        raise tool.wrong("type", f"is {kind!r}, and strata calls only tools of type 'function'")
-    function = tool.child(within) if within else tool
-    return {
-        "name": function.required("name", str),
-        "description": function.optional("description", str),
-        "parameters": function.optional("parameters", dict),
-    }

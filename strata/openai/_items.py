@@ -21,7 +21,7 @@ def read_messages(instructions: str | None, items: list[Fields]) -> list[Json]:
                     _append(_assistant_turn(messages), "reasoning_content", thought)
             case "function_call":
                 name = qualified(item.optional("namespace", str), item.required("name", str))
-                function = {"name": name, "arguments": item.required("arguments", str)}
+                function = {"name": name, "arguments": item.raw("arguments")}
                 call = {"id": item.required("call_id", str), "type": "function", "function": function}
                 _assistant_turn(messages).setdefault("tool_calls", []).append(call)
             case "function_call_output":

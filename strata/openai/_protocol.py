@@ -11,6 +11,7 @@ from strata.openai._completions import ChatCompletion, TextCompletion
 from strata.openai._errors import ApiError, as_api_error
 from strata.openai._exchange import Exchange
 from strata.openai._fields import Fields, Json
+from strata.openai._parameters import HARMLESS, NEUTRAL
 from strata.openai._responses import ModelResponse
 
 _EXCHANGES: dict[str, type[Exchange]] = {
@@ -92,13 +93,16 @@ def _open(model: Model, request: Request) -> tuple[Exchange, Stream]:
     except ValueError as error:
         raise ApiError(f"the body is not JSON: {error}") from None
     exchange = _EXCHANGES[request.path](model, fields)
-    fields.refuse_rest()
+    exchange.stream_options.refuse_rest(
+        harmless=["include_obfuscation", "include_usage", "reasoning_summary_delivery"]
+    )
+    fields.refuse_rest(HARMLESS, NEUTRAL)
     return exchange, model.stream(exchange.prompt, timeout=request.timeout, **exchange.options)
 
 
 def _look_up(model: Model, request: Request) -> Json:
     model.session().close()  # raises if the model is closed
-    gpu = {
+    description = {
         "id": model.name,
         "object": "model",
         "created": 0,
@@ -112,9 +116,9 @@ def _look_up(model: Model, request: Request) -> Json:
             status = {"status": "ok", "model": model.name, "loaded": True, "max_context": model.context}
             return status | dataclasses.asdict(model.stats)
         case "GET", ["v1", "models"]:
-            return {"object": "list", "data": [gpu]}
+            return {"object": "list", "data": [description]}
         case "GET", ["v1", "models", model.name]:
-            return gpu
+            return description
     raise _not_found(request)
 
 
@@ -140,19 +144,22 @@ class EventStream:
     def __aiter__(self) -> Self:
         return self
 
+    def _take_opening(self) -> bytes:
+        opening = self._opening
+        self._opening = b""
+        return opening
+
     def __next__(self) -> bytes:
-        data, self._opening = self._opening, b""
         try:
-            return data or self._encode(next(self._stream))
+            return self._take_opening() or self._encode(next(self._stream))
         except StopIteration:
             raise
         except Exception as error:
             return self._fail(error)
 
     async def __anext__(self) -> bytes:
-        data, self._opening = self._opening, b""
         try:
-            return data or self._encode(await anext(self._stream))
+            return self._take_opening() or self._encode(await anext(self._stream))
         except StopAsyncIteration:
             raise
         except Exception as error:
@@ -161,16 +168,16 @@ class EventStream:
     def _encode(self, event: Event) -> bytes:
         exchange = self._exchange
         match event:
-            case Progress(done=done, total=total) if (
-                done < total
-            ):  # keeps proxies from closing the connection
+            case Progress(done=done, total=total) if done < total:
+                # A comment, which keeps proxies from closing the connection.
                 return f": read {done} of {total} tokens\n\n".encode()
             case Reasoning() | Text():
                 return _frame(exchange.write(event))
             case Done(reply) if reply.finish_reason != "cancelled":
                 settled = exchange.settle(reply)  # calls wait until now, when it is known if one was cut off
                 rest = settled.text.removeprefix(reply.text)
-                events = [*(exchange.write(Text(rest)) if rest else ()), *exchange.end(settled)]
+                events = list(exchange.write(Text(rest))) if rest else []
+                events += exchange.end(settled)
                 return _frame(events) + exchange.farewell
         return b""
 
@@ -180,7 +187,9 @@ class EventStream:
 
 
 def _frame(events: Iterable[Json]) -> bytes:
-    return "".join(
-        (f"event: {event['type']}\n" if "type" in event else "") + f"data: {json.dumps(event)}\n\n"
-        for event in events
-    ).encode()
+    lines = []
+    for event in events:
+        if "type" in event:
+            lines.append(f"event: {event['type']}\n")
+        lines.append(f"data: {json.dumps(event)}\n\n")
+    return "".join(lines).encode()

@@ -2,13 +2,22 @@
 
 from collections.abc import Iterator
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from strata import Model, Reasoning, Reply, Text, ToolCall
+from strata._chat.rounds import arguments_text
 from strata.openai._errors import ApiError
-from strata.openai._exchange import Exchange, arguments_text, new_id, timings
-from strata.openai._fields import Fields, Json, answer_schema, thinking, tool_definition
+from strata.openai._exchange import Exchange, new_id, timings
+from strata.openai._fields import Fields, Json
 from strata.openai._items import qualified, read_messages
+from strata.openai._parameters import (
+    NEUTRAL,
+    answer_format,
+    effort,
+    token_limit,
+    tool_definition,
+    with_format_described,
+)
 from strata.openai._tokens import answer_logprobs, describe_logprobs
 
 _ECHOED = {
@@ -35,6 +44,13 @@ _ANSWER = _Prose(
 )
 
 
+def _tool_choice(choice: Any) -> Any:
+    match choice:
+        case {"namespace": str(namespace), "name": str(name)}:
+            return choice | {"name": qualified(namespace, name)}
+    return choice
+
+
 class ModelResponse(Exchange):
     id_prefix = "resp_"
 
@@ -49,21 +65,30 @@ class ModelResponse(Exchange):
             items = [Fields({"role": "user", "content": fields.raw("input")})]
         elif not (items := fields.children("input")):
             raise fields.wrong("input", "is required")
-        self.prompt = read_messages(fields.optional("instructions", str), items)
+        text = fields.child("text")
+        format = answer_format(text.child("format"))
+        text.refuse_rest(neutral=NEUTRAL)
+        self.prompt = with_format_described(
+            read_messages(fields.optional("instructions", str), items), format
+        )
 
         self._namespaced: dict[str, Json] = {}
-        text = fields.child("text")
+        reasoning = fields.child("reasoning")
         self.options |= {
-            "max_tokens": fields.raw("max_output_tokens"),
-            "schema": answer_schema(text.child("format")),
+            "max_tokens": token_limit(fields, "max_output_tokens"),
+            "schema": format.schema,
             "tools": list(self._read_tools(fields)),
-            "tool_choice": fields.raw("tool_choice"),
-            "think": thinking(fields.child("reasoning"), "effort"),
+            "tool_choice": _tool_choice(fields.raw("tool_choice")),
+            "think": effort(reasoning, "effort"),
             "template_options": fields.optional("chat_template_kwargs", dict),
         }
-        text.refuse_rest()
+        # The whole thought is returned in place of a summary.
+        reasoning.refuse_rest(
+            harmless=["summary", "generate_summary"], neutral={"context": "auto", "mode": "standard"}
+        )
         alternatives = fields.optional("top_logprobs", int) or 0
-        if "message.output_text.logprobs" in (fields.optional("include", list) or ()):
+        included = fields.optional("include", list) or ()
+        if alternatives or "message.output_text.logprobs" in included:
             self.options["logprobs"] = alternatives
 
         self._numbers = count()
@@ -73,11 +98,16 @@ class ModelResponse(Exchange):
         self._pieces: list[str] = []
 
     def _read_tools(self, parent: Fields, namespace: str | None = None) -> Iterator[Json]:
+        about = parent.optional("description", str) if namespace else None
         for tool in parent.children("tools"):
             if tool.given.get("type") == "namespace" and not namespace:
                 yield from self._read_tools(tool, tool.required("name", str))
                 continue
             definition = tool_definition(tool)
+            if about:  # said once, with the namespace's first tool
+                own = definition.get("description", "")
+                definition["description"] = f"{own}\n\nAbout the {namespace} tools: {about}".strip()
+                about = None
             name = qualified(namespace, definition["name"])
             if namespace:
                 self._namespaced[name] = {"namespace": namespace, "name": definition["name"]}
@@ -98,7 +128,9 @@ class ModelResponse(Exchange):
         prose = _ANSWER if isinstance(piece, Text) else _THOUGHT
         if self._open is not prose:
             yield from self._close_prose("completed")
-            self._open, self._open_id, self._pieces = prose, new_id(prose.id_prefix), []
+            self._open = prose
+            self._open_id = new_id(prose.id_prefix)
+            self._pieces = []
             yield self._add_item(prose.item | {"id": self._open_id, "content": []})
             yield self._part_event("content_part.added", part=prose.part | {"text": ""})
         self._pieces.append(piece.text)
@@ -134,7 +166,8 @@ class ModelResponse(Exchange):
         yield self._event("failed", response=self._response("failed") | {"error": cause}, error=error.json)
 
     def _close_prose(self, status: str, **scores: list[Json]) -> Iterator[Json]:
-        prose, self._open = self._open, None
+        prose = self._open
+        self._open = None
         if prose:
             text = "".join(self._pieces)
             part = prose.part | {"text": text} | scores

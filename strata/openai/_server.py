@@ -1,31 +1,40 @@
-"""The protocol over HTTP: the key, the body's limit, and connections that drop."""
+"""The protocol over HTTP: CORS, the limits on requests, and connections that drop."""
 
-import hmac
 from contextlib import closing
-from dataclasses import dataclass, field
 
 import anyio
 from starlette import requests
 from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from strata import Model
+from strata.openai._access import Access
 from strata.openai._errors import ApiError
 from strata.openai._protocol import Request, Response, respond_async
 
 
-def make_app(model: Model, api_key: str | None, max_body: int) -> Starlette:
-    if api_key is not None and not api_key.strip():
-        raise ValueError("the API key is empty")
-    return Starlette(routes=[Route("/{path:path}", _Endpoint(model, api_key, max_body))])
+def make_app(model: Model, access: Access, max_body: int, max_requests: int) -> Starlette:
+    cors = Middleware(
+        CORSMiddleware,
+        allow_origins=access.origins,
+        allow_methods=["GET", "HEAD", "POST"],
+        allow_headers=["*"],  # the official clients send several of their own
+        allow_private_network=True,
+    )
+    route = Route("/{path:path}", _Endpoint(model, access, max_body, max_requests))
+    return Starlette(routes=[route], middleware=[cors] if access.origins else [])
 
 
-@dataclass(frozen=True)
 class _Endpoint:
-    model: Model
-    api_key: str | None = field(repr=False)
-    max_body: int
+    def __init__(self, model: Model, access: Access, max_body: int, max_requests: int) -> None:
+        self._model = model
+        self._access = access
+        self._max_body = max_body
+        self._max_requests = max_requests
+        self._requests = 0  # for replies, in progress
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -34,29 +43,30 @@ class _Endpoint:
             return
         except ApiError as error:
             return await _send(Response.refusal(error), send)
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(_cancel_on_disconnect, receive, tasks.cancel_scope)
-            await _send(await respond_async(self.model, request), send)
-            tasks.cancel_scope.cancel()
+        counts = request.method == "POST"
+        self._requests += counts
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(_cancel_on_disconnect, receive, tasks.cancel_scope)
+                await _send(await respond_async(self._model, request), send)
+                tasks.cancel_scope.cancel()
+        finally:
+            self._requests -= counts
 
     async def _admit(self, incoming: requests.Request) -> Request:
         path = "/" + incoming.path_params["path"]
-        if path != "/health" and not self._is_authorized(incoming.headers.get("authorization", "")):
-            raise ApiError("the API key is missing or wrong", status=401, code="invalid_api_key")
+        self._access.check(incoming.scope, path)
         body = bytearray()
         async for chunk in incoming.stream():
             body += chunk
-            if len(body) > self.max_body:
+            if len(body) > self._max_body:
                 raise ApiError(
-                    f"the body is over {self.max_body} bytes", status=413, code="request_too_large"
+                    f"the body is over {self._max_body} bytes", status=413, code="request_too_large"
                 )
+        if incoming.method == "POST" and self._requests >= self._max_requests:
+            reason = f"{self._max_requests} requests are running or queued already"
+            raise ApiError(reason, status=429, code="rate_limit_exceeded")
         return Request(incoming.method, path, bytes(body))
-
-    def _is_authorized(self, header: str) -> bool:
-        scheme, _, key = header.encode("latin-1").partition(b" ")
-        return self.api_key is None or (
-            scheme.lower() == b"bearer" and hmac.compare_digest(key, self.api_key.encode())
-        )
 
 
 async def _cancel_on_disconnect(receive: Receive, scope: anyio.CancelScope) -> None:

@@ -12,6 +12,7 @@ from data.convert import tiny
 
 import strata
 from strata._cli import main
+from strata.testing import scripted_model
 
 BRIEF = ["--threads", 1, "--temperature", 0, "--max-tokens", 8]
 
@@ -41,6 +42,13 @@ def test_run_prints_the_answer(command, model, mini_path):
     assert command("run", mini_path, "-", *arguments, stdin="Hi") == (0, expected + "\n", "")
 
 
+def test_run_puts_a_pipe_before_the_prompt(command, mini_path, monkeypatch):
+    model = scripted_model(["It prints."])
+    monkeypatch.setattr("strata._cli.common.open_model", lambda arguments: model)
+    assert command("run", mini_path, "Explain this", stdin="print(1)\n") == (0, "It prints.\n", "")
+    assert model.requests[0].messages == [{"role": "user", "content": "print(1)\n\nExplain this"}]
+
+
 def test_run_keeps_reasoning_off_standard_output(command, model, mini_path):
     reply = model.chat("Hi", temperature=0, max_tokens=8)
     _, out, err = command("run", mini_path, "Hi", *BRIEF)
@@ -49,7 +57,7 @@ def test_run_keeps_reasoning_off_standard_output(command, model, mini_path):
 
 def test_the_module_continues_raw_text(model, mini_path):
     arguments = [sys.executable, "-m", "strata", "run", mini_path, "import", "--raw", *BRIEF]
-    result = subprocess.run(list(map(str, arguments)), capture_output=True, text=True, check=True)
+    result = subprocess.run(list(map(str, arguments)), input="", capture_output=True, text=True, check=True)
     assert result.stdout == model.generate("import", temperature=0, max_tokens=8).text + "\n"
 
 
@@ -121,6 +129,8 @@ def test_mtp_names_a_head(command, mini_path, tmp_path):
         (["run", "{model}", "Hi", "--context", "4"], "context holds 4"),
         (["run", "{model}", "Hi", "--cache-dir", "{model}"], "Not a directory"),
         (["chat", "{model}", "--ram", "lots"], "ram"),
+        (["chat", "{model}", "--ram", "8"], '"8GiB"'),
+        (["run", "{model}", "Hi", "--top-k", "-1"], "at least 0, not -1: 0 turns it off"),
         (["bench", "{model}", "--repeats", "0"], "at least 1"),
         (["bench", "{model}", "--long", "--context", "512"], "cannot hold 5,600"),
         (["bench", "{model}", "--plot", "{folder}/rates.svg"], "needs --long"),

@@ -122,6 +122,26 @@ async def test_more_streams_than_the_loop_has_threads(model):
     assert len({reply.text for reply in replies}) == 1
 
 
+async def test_hundreds_of_tasks_queue_with_no_thread_each(model, probe):
+    replies = []
+
+    async def ask(number):
+        session = model.async_session(**BRIEF)
+        replies.append(
+            await (session.chat("Hi", max_tokens=1) if number % 2 else session.choose("So?", ["a"]))
+        )
+
+    threads = threading.active_count()
+    async with anyio.create_task_group() as tasks:
+        with probe.holding(), anyio.fail_after(PATIENCE):
+            for number in range(300):
+                tasks.start_soon(ask, number)
+            while model.stats.running + model.stats.queued < 300:
+                await anyio.sleep(0.01)
+            assert threading.active_count() - threads < 20
+    assert len(replies) == 300
+
+
 async def test_a_cancelled_run_records_the_tool_that_was_running(mini_path):
     started, may_end, calls = threading.Event(), threading.Event(), []
 

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -114,6 +115,8 @@ def test_bad_token_ids_are_named(model, ids, error, cause):
         ({"context": 0}, ValueError),
         ({"threads": "2"}, TypeError),
         ({"ram": "plenty"}, ValueError),
+        ({"ram": 8}, ValueError),
+        ({"cache_size": "-2GiB"}, ValueError),
         ({"ram": "1MiB", "device": "cpu"}, strata.OutOfMemoryError),
         ({"ram": "20MiB", "context": 32768, "device": "cpu"}, strata.OutOfMemoryError),
         ({"device": "abacus"}, strata.BackendError),
@@ -148,6 +151,49 @@ def test_a_slow_reader_stalls_only_itself(model):
     with model.stream("class A:", max_tokens=100, **ENDLESS) as stream:
         assert len(model.generate("import", max_tokens=60, **ENDLESS).tokens) == 60
         assert list(stream)[-1].reply.tokens == expected
+
+
+def overwrite(path):
+    with path.open("r+b") as file:
+        file.seek(-100_000, os.SEEK_END)
+        file.write(b"changed")
+
+
+@pytest.mark.parametrize("padding", [0, 64 << 20], ids=["small", "large"])
+def test_weights_that_change_at_the_same_size_are_an_error(mini_path, tmp_path, padding):
+    path = shutil.copyfile(mini_path, tmp_path / "model.gguf")
+    os.truncate(path, path.stat().st_size + padding)
+    os.utime(path, (0, 0))
+    with strata.Model(path, threads=1) as model:
+        path = path.rename(tmp_path / "moved.gguf")
+        path.chmod(0o600)
+        with model.stream("x", max_tokens=2) as stream:
+            overwrite(path)
+            with pytest.raises(strata.ModelFileError, match="overwritten"):
+                list(stream)
+        with pytest.raises(strata.ModelFileError, match="overwritten"):
+            model.logits([1])
+
+
+def test_a_prompt_that_is_far_too_long_is_not_read_to_its_end(model):
+    text = "many words " * 100_000
+    for ask in (model.generate, model.chat, lambda text: model.session().choose(text, ["a", "b"])):
+        with pytest.raises(strata.ContextOverflowError) as caught:
+            ask(text)
+        assert caught.value.needed < 100_000
+
+
+def test_a_timeout_covers_the_preparation(model):
+    release = threading.Event()
+
+    class SlowMessage:
+        def model_dump(self):
+            release.wait(PATIENCE)
+            return {"role": "user", "content": "Hi"}
+
+    with pytest.raises(TimeoutError), model.stream([SlowMessage()], timeout=0.01):
+        pass
+    release.set()
 
 
 def test_a_failing_backend_fails_the_request_and_not_the_model(scripted):

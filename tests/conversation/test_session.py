@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from helpers.rewrite import Rewrite
 from helpers.scripted import PATIENCE, Probe, ScriptedModel, log_softmax, prose, settle
 
 import strata
@@ -213,6 +214,27 @@ def test_reasoning_has_its_own_field(scripted):
     assert scripted.detokenize(reply.tokens[: reply.usage.reasoning_tokens]) == "Let me see.\n</think>"
     reply = session.chat("2 + 3?", think=False)
     assert (reply.reasoning, reply.text, reply.usage.reasoning_tokens) == ("", "Five.", 0)
+
+
+@pytest.mark.parametrize("ending", ["", "\n</think>\n\n"])
+def test_a_reply_that_ends_with_its_thought_goes_on_to_an_answer(scripted, ending):
+    scripted.will_say("Let me see." + ending, "Four.")
+    reply = scripted.chat("2 + 2?")
+    assert (reply.reasoning, reply.text, reply.finish_reason) == ("Let me see.", "Four.", "stop")
+    assert scripted.detokenize(reply.tokens) == "Let me see.\n</think>\n\nFour.<|im_end|>"
+
+    scripted.will_say("Let me see.")
+    limit = reply.usage.reasoning_tokens
+    cut = scripted.chat("2 + 2?", max_tokens=limit)
+    assert (cut.finish_reason, len(cut.tokens)) == ("length", limit)
+
+
+def test_an_effort_reaches_the_template(mini_path, tmp_path):
+    template = "{{ reasoning_effort | default('high') }}{% for m in messages %} {{ m.content }}{% endfor %}"
+    file = Rewrite(mini_path, tmp_path)
+    file.keys["tokenizer.chat_template"] = template
+    with strata.Model(file.write(), threads=1) as model:
+        assert model.detokenize(model.render([{"role": "user", "content": "Hi"}], think="low")) == "low Hi"
 
 
 def test_a_thinking_budget_closes_the_thought(model):

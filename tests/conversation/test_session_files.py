@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shutil
 import struct
 import zlib
 
@@ -62,6 +63,27 @@ def test_state_of_another_layout_is_rebuilt(mini_path, saved):
     assert (usage.prompt_tokens, usage.cached_tokens) == (expected.usage.prompt_tokens, 0)
 
 
+def test_a_repeatable_model_takes_only_repeatable_state(mini_path, model, saved, tmp_path):
+    def cached(path):
+        with strata.Model(mini_path, threads=1, repeatable=True) as repeatable:
+            session = repeatable.load_session(path)
+            usage = session.chat("Two").usage
+            session.save(tmp_path / "repeatable")
+        return usage.cached_tokens
+
+    assert cached(saved[0]) == 0
+    assert cached(tmp_path / "repeatable") > 0
+    assert model.load_session(tmp_path / "repeatable").chat("Two").usage.cached_tokens > 0
+
+
+def test_a_repeatable_model_takes_only_repeatable_prefixes(mini_path, tmp_path):
+    def cached(repeatable):
+        with strata.Model(mini_path, threads=1, repeatable=repeatable, cache_dir=tmp_path) as model:
+            return model.generate(prose(model, 300), max_tokens=1).usage.cached_tokens
+
+    assert [cached(repeatable) > 0 for repeatable in (False, True, True)] == [False, False, True]
+
+
 def test_state_that_the_engine_refuses_is_rebuilt(model, saved, tmp_path):
     (tmp_path / "b").write_bytes(file_of(description_of(saved[0].read_bytes()), b"from a later engine"))
     assert model.load_session(tmp_path / "b").chat("Two").usage.cached_tokens == 0
@@ -120,6 +142,18 @@ def test_another_models_file_is_refused(smollm_path, saved):
         pytest.raises(strata.SessionFileError, match="another model"),
     ):
         model.load_session(saved[0])
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_file_belongs_to_the_open_model_whatever_has_its_name(mini_path, tmp_path, saved, replaced):
+    path = shutil.copyfile(mini_path, tmp_path / "model.gguf")
+    with strata.Model(path, threads=1, mtp=None) as model:
+        path.unlink()
+        if replaced:
+            path.write_bytes(bytes(mini_path.stat().st_size))
+        model.session(system="Hi").save(tmp_path / "a")
+    fingerprints = [description_of(file.read_bytes())["fingerprint"] for file in (tmp_path / "a", saved[0])]
+    assert fingerprints[0] == fingerprints[1]
 
 
 def test_saving_replaces_a_file_whole(model, tmp_path):

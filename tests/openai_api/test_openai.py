@@ -103,6 +103,60 @@ def test_parallel_calls_can_be_turned_off(script):
     assert call.function.arguments == '{"x": 12}'
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    "written",
+    ['{"name": "square", "arguments": {"x": 4 4}}', '{"name": "square", "arguments": {"x": "4 4"}}'],
+)
+def test_a_faulty_call_has_no_json_for_a_client_to_run(script, written, stream):
+    model, client = script(f"<tool_call>\n{written}\n</tool_call>", "Sorry")
+    reply = chat(client, tools=[SQUARE], stream=stream)
+    messages = [chunk.choices[0].delta for chunk in reply] if stream else [reply.choices[0].message]
+    (call,) = [call for message in messages for call in message.tool_calls or ()]
+    assert "4 4" in call.function.arguments
+    with pytest.raises(json.JSONDecodeError):
+        json.loads(call.function.arguments)
+
+    turn = {"role": "assistant", "tool_calls": [call.to_dict()]}
+    result = {"role": "tool", "tool_call_id": call.id, "content": "Try again"}
+    assert chat(client, [*HI, turn, result], tools=[SQUARE]).choices[0].message.content == "Sorry"
+    assert "Invalid call" not in model.requests[1].prompt
+
+
+def test_a_framework_retries_a_faulty_call_and_never_runs_it(script):
+    pydantic_ai = pytest.importorskip("pydantic_ai")
+    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    broken = '<tool_call>\n{"name": "clean", "arguments": {"pattern": *.tmp}}\n</tool_call>'
+    model, _ = script(broken, ScriptedReply(tool_calls=[("clean", {"pattern": "*.tmp"})]), "Done")
+    provider = OpenAIProvider(openai_client=strata.openai.async_client(model))
+    cleaned = []
+
+    def clean(pattern: str = "*") -> None:
+        cleaned.append(pattern)
+
+    agent = pydantic_ai.Agent(OpenAIChatModel("any", provider=provider), tools=[clean])
+    assert anyio.run(agent.run, "Tidy up").output == "Done"
+    assert cleaned == ["*.tmp"]
+
+
+def test_minus_one_means_what_it_does_to_other_servers(script, mini):
+    _, client = script("Hello", "Hello")
+    for name in ("max_tokens", "max_completion_tokens"):
+        assert chat(client, extra_body={name: -1, "top_k": -1}).choices[0].message.content == "Hello"
+    client = strata.openai.client(mini)
+    replies = [chat(client, seed=-1, temperature=100, max_tokens=8, extra_body={"top_k": -1}) for _ in "ab"]
+    assert replies[0].choices[0].message != replies[1].choices[0].message
+
+
+def test_a_formats_description_reaches_the_model(script):
+    model, client = script("{}")
+    format = {"name": "bill", "description": "Amounts in cents.", "schema": {"type": "object"}}
+    chat(client, response_format={"type": "json_schema", "json_schema": format})
+    assert "Amounts in cents." in model.requests[0].prompt
+
+
 def test_a_call_that_is_cut_off_is_text(script):
     _, client = script(*[ScriptedReply(tool_calls=[("square", {"x": 123456})])] * 2)
     choice = chat(client, tools=[SQUARE], max_tokens=43).choices[0]
@@ -203,6 +257,11 @@ def test_a_bad_request_is_a_400_that_says_why_and_reads_nothing(script, stream):
         ({"temperature": 10**400}, "too large"),
         ({"logit_bias": {"a": 1}}, "token ids as its keys"),
         ({"logit_bias": {"99999": 1}}, "vocabulary"),
+        ({"max_completion_tokens": 0}, "max_completion_tokens should be at least 1"),
+        ({"repeat_penalty": 1.1, "repetition_penalty": 1.2}, "the two differ"),
+        ({"response_format": {"schema": PARAMETERS}}, "response_format.schema is not supported"),
+        ({"stream_options": {"include_useage": True}}, "include_useage is not supported"),
+        ({"tools": [SQUARE | {"parameters": PARAMETERS}]}, r"tools\[0\].parameters is not supported"),
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"reasoning_effort": "some"}, "should be one of none"),
         ({"tools": [{"type": "custom"}]}, r"tools\[0\].type is .*custom"),
@@ -239,21 +298,19 @@ def test_models_and_status(script):
         assert caught.value.status_code == 503
 
 
-def test_a_full_queue_is_a_429():
-    entered, release = threading.Event(), threading.Event()
+def test_a_client_in_the_process_queues_without_a_limit():
+    release = threading.Event()
 
     def stalling():
-        entered.set()
         release.wait()
         yield from itertools.repeat("Hello")
 
     with scripted_model(stalling()) as model, ExitStack() as streams:
         streams.callback(release.set)
         client = strata.openai.client(model)
-        streams.enter_context(chat(client, stream=True))
-        entered.wait()
-        with pytest.raises(openai.RateLimitError, match="queued already"):
-            _ = [streams.enter_context(chat(client, stream=True)) for _ in range(1000)]
+        for _ in range(300):
+            streams.enter_context(chat(client, stream=True))
+        assert model.stats.running + model.stats.queued == 300
 
 
 def test_a_failure_after_the_start_is_a_500_or_an_error_event(script):

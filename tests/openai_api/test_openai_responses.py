@@ -1,6 +1,7 @@
 """/v1/responses, through the official client."""
 
 import itertools
+import json
 
 import pytest
 
@@ -104,6 +105,25 @@ def test_a_request_in_the_manner_of_codex():
     assert late == {"role": "user", "content": "Hurry."}
 
 
+def test_a_faulty_call_has_no_json_for_a_client_to_run():
+    with scripted_model([ScriptedReply(tool_calls=[("square", {"x": "many"})]), "Sorry"]) as model:
+        (call,) = responses(model).create(model="any", input="Go", tools=[SQUARE]).output
+        with pytest.raises(json.JSONDecodeError):
+            json.loads(call.arguments)
+        result = {"type": "function_call_output", "call_id": call.call_id, "output": "Try again"}
+        responses(model).create(model="any", input=[said("user", "Go"), call, result], tools=[SQUARE])
+    assert model.requests[1].messages[1]["tool_calls"][0]["function"]["arguments"] == {"x": "many"}
+
+
+def test_a_namespace_can_be_described_and_chosen():
+    tools = [{"type": "namespace", "name": "math", "description": "Exact sums.", "tools": [SQUARE]}]
+    choice = {"type": "function", "namespace": "math", "name": "square"}
+    with scripted_model([ScriptedReply(tool_calls=[("math.square", {"x": 2})])]) as model:
+        (call,) = responses(model).create(model="any", input="Go", tools=tools, tool_choice=choice).output
+    assert (call.namespace, call.name) == ("math", "square")
+    assert "Exact sums." in model.requests[0].prompt
+
+
 def test_text_format_and_logprobs():
     class Invoice(pydantic.BaseModel):
         total: int
@@ -139,6 +159,7 @@ def test_a_failure_in_a_stream_is_raised():
         ({"background": True}, "background", "can only be"),
         ({"text": {"verbosity": "low"}}, "text.verbosity", "can only be"),
         ({"tools": [{"type": "web_search"}]}, "tools[0].type", "only tools of type"),
+        ({"reasoning": {"max_tokens": 5}}, "reasoning.max_tokens", "not supported"),
         ({"input": []}, "input", "is required"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].type", "not supported"),
         ({"input": [{"type": "function_call_output", "output": ""}]}, "input[0].call_id", "is required"),

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import closing
+from functools import partial
 
 import pytest
 from helpers.serving import CHAT, serving
@@ -100,12 +101,74 @@ def test_a_dropped_connection_cancels_its_request(stream, caplog):
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 
-def test_the_app_can_be_mounted():
+PAGE = "https://page.example"
+
+
+def test_a_keyless_server_answers_programs_and_not_pages():
+    with scripted_model([]) as model, serving(strata.openai.app(model)) as port:
+        for host in (f"localhost:{port}", f"127.0.0.1:{port}", f"[::1]:{port}", "LOCALHOST."):
+            assert ask(port, "GET", "/v1/models", Host=host)[0] == 200
+        for headers in [
+            {"Origin": PAGE},
+            {"Origin": "null"},
+            {"Origin": "http://localhost:3000"},
+            {"Sec-Fetch-Site": "cross-site"},
+            {"Host": "page.example"},
+            {"Host": "localhost.page.example"},
+            {"Host": "127.0.0.1.page.example"},
+            {"Host": "page.example", "Origin": "http://page.example"},
+        ]:
+            status, text = ask(port, "POST", CHAT, json.dumps(HI), **headers)
+            assert status == 403
+            assert "--allow-" in json.loads(text)["error"]["message"]
+            assert ask(port, "GET", "/v1/status", **headers)[0] == 403
+        assert not model.requests
+
+
+@pytest.mark.parametrize("key", [None, "sesame"])
+def test_an_allowed_origin_gets_cors(key):
+    def cors(method, origin, body=None, **headers):
+        with connect(port) as connection:
+            connection.request(method, CHAT, body, {"Origin": origin, "Host": "llm.example:80"} | headers)
+            response = connection.getresponse()
+            return response.status, response.getheader("Access-Control-Allow-Origin")
+
+    preflight = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+    options = {"api_key": key, "allow_origins": [PAGE.upper() + ":443/"], "allow_hosts": ["LLM.example"]}
+    with scripted_model(["Hello"]) as model, serving(strata.openai.app(model, **options)) as port:
+        assert cors("OPTIONS", PAGE, **preflight) == (200, PAGE)
+        assert cors("POST", PAGE, json.dumps(HI | {"stream": True}), Authorization="Bearer sesame") == (
+            200,
+            PAGE,
+        )
+        assert cors("POST", PAGE, "{", Authorization="Bearer sesame") == (400, PAGE)
+        assert cors("OPTIONS", PAGE + ".other.example", **preflight) == (400, None)
+        assert cors("POST", PAGE + ".other.example", json.dumps(HI)) == (401 if key else 403, None)
+
+
+def test_requests_past_the_limit_get_a_429():
+    with (
+        scripted_model(["la" * 400_000, "Hello"]) as model,
+        serving(strata.openai.app(model, max_requests=1)) as port,
+    ):
+        with connect(port) as connection:
+            connection.request("POST", CHAT, json.dumps(HI))
+            assert eventually(lambda: model.requests)
+            assert ask(port, "POST", CHAT, json.dumps(HI))[0] == 429
+            assert ask(port, "GET", "/health")[0] == 200
+        assert eventually(lambda: ask(port, "POST", CHAT, json.dumps(HI))[0] == 200)
+
+
+@pytest.mark.parametrize("prefix", ["/llm", ""])
+def test_a_mounted_app_works_behind_its_owners_name(prefix):
     with scripted_model([]) as model:
         host = starlette.Starlette()
-        host.mount("/llm", strata.openai.app(model))
+        host.mount(prefix, strata.openai.app(model))
         with serving(host) as port:
-            assert json.loads(ask(port, "GET", "/llm/v1/status")[1])["model"] == "scripted"
+            status = partial(ask, port, "GET", f"{prefix}/v1/status", Host="llm.example")
+            assert json.loads(status()[1])["model"] == "scripted"
+            assert status(Origin="https://llm.example")[0] == 200
+            assert status(Origin=PAGE)[0] == 403
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of /v1/completions
@@ -138,6 +201,8 @@ def test_the_command_fails_before_loading_the_model(capsys, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert main(["serve", "absent.gguf", "--port", str(taken.getsockname()[1])]) == 1
     assert "already in use" in capsys.readouterr().err
+    assert main(["serve", "absent.gguf", "--port", "0", "--allow-origin", "page.example"]) == 1
+    assert "http://localhost:3000" in capsys.readouterr().err
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert main(["serve", "absent.gguf"]) == 1
     assert "pip install 'strata-llm[serve]'" in capsys.readouterr().err
