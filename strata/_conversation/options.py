@@ -17,8 +17,8 @@ _LAST_TOKEN_ID = 2**31 - 1
 CONSTRAINTS = ("schema", "regex", "grammar")
 
 
-class Options(TypedDict, total=False):
-    """What every call takes. None means the default, often the model file's; for `decoder`, no drafts."""
+class SamplingOptions(TypedDict, total=False):
+    """None means the default, often the model file's; for `decoder`, no drafts."""
 
     max_tokens: int | None
     temperature: float | None
@@ -31,9 +31,14 @@ class Options(TypedDict, total=False):
     logit_bias: Mapping[int, float] | None
     seed: int | None
     stop: str | Sequence[str] | None
-    logprobs: bool | int | None
     timeout: float | None
     decoder: SpeculativeDecoder | DrafterName | None
+
+
+class Options(SamplingOptions, total=False):
+    """What every call takes."""
+
+    logprobs: bool | int | None
     schema: Any
     regex: str | None
     grammar: str | None
