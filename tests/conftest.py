@@ -93,7 +93,8 @@ def docs_folder(tmp_path, mini_path, monkeypatch):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.repositories, server.requests = {}, []
+        server.repositories = {}
+        server.requests = []
         endpoint = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setenv("HF_ENDPOINT", endpoint)
         monkeypatch.setenv("no_proxy", "127.0.0.1")

@@ -60,7 +60,8 @@ class Checkpoint:
         self._origin = origin
         self._left: dict[str, _Stored] = {}
         for path in files:
-            for name, stored in _read_header(path) if path.suffix != ".gguf" else _read_gguf_header(path):
+            read = _read_gguf_header if path.suffix == ".gguf" else _read_header
+            for name, stored in read(path):
                 if name in self._left:
                     raise ModelFileError(f"{path}: tensor {name!r} is also in {self._left[name].path.name}")
                 if name.startswith(prefix):

@@ -26,13 +26,16 @@ class Tally:
         self._documents += 1
         self._kept += kept
         for row in rows:
-            self._answered += row["error"] is None
-            self._failed += row["error"] is not None
+            if row["error"] is None:
+                self._answered += 1
+            else:
+                self._failed += 1
             self._read += row["usage"]["prompt_tokens"] - row["usage"]["cached_tokens"]
             self._written += row["usage"]["completion_tokens"]
         if self._bar is not None:
             # A document that took no work says nothing about the time left.
-            self._bar.initial += not any(row["usage"]["prompt_tokens"] for row in rows)
+            if not any(row["usage"]["prompt_tokens"] for row in rows):
+                self._bar.initial += 1
             rate = (self._read + self._written) / (time.monotonic() - self._started)
             self._bar.set_postfix_str(f"{rate:,.0f} tokens/s, {self._failed:,} rows failed", refresh=False)
             self._bar.update()

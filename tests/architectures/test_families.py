@@ -69,12 +69,15 @@ def prompt_logits(engine, name):
 
 def decode_logits(engine, name):
     """In verification batches, which saves steps and changes no decode row."""
-    sequence, ids = engine.sequence(), seeded.prompt(name)
+    sequence = engine.sequence()
+    ids = seeded.prompt(name)
     return np.vstack([kl.feed(engine, sequence, ids[t : t + 8], decode=True) for t in range(0, len(ids), 8)])
 
 
 def head_kl(engine, reference, positions=range(0, seeded.LENGTH, 7)):
-    sequence, ids, found = engine.sequence(), seeded.prompt(reference.split(".")[0]), []
+    sequence = engine.sequence()
+    ids = seeded.prompt(reference.split(".")[0])
+    found = []
     for t in positions:
         if t:
             engine.step([Work(sequence, ids[len(sequence) : t])])
@@ -119,7 +122,8 @@ def test_a_head_without_an_indexer_sees_every_token_as_llama_cpp_s_does(path_of,
 @each_family
 def test_llama_cpp_s_converter_writes_the_same_model(path_of, name, tmp_path):
     """Its tensors are ours, so our file with its keys is its file."""
-    pack, theirs = open_pack(path_of(name)), LLAMA_CPP[name]
+    pack = open_pack(path_of(name))
+    theirs = LLAMA_CPP[name]
     assert pack.tensors.keys() == theirs["tensors"].keys()
     for key, (shape, fingerprint) in theirs["tensors"].items():
         tensor = pack.tensors[key]
@@ -235,7 +239,8 @@ def test_drafts_forks_and_saved_sessions_change_no_reply(path_of, name, format, 
 
 def test_latent_attention_keeps_one_latent_for_each_token(path_of):
     with open_engine(path_of("glm-dsa")) as engine:
-        halves, indexer_floats = 3 * (64 + 32), 2 * 64
+        halves = 3 * (64 + 32)
+        indexer_floats = 2 * 64
         assert engine.page_bytes == 64 * (2 * halves + 4 * indexer_floats)
 
 
@@ -287,7 +292,8 @@ def test_other_spellings_of_published_files(path_of, name, change, tmp_path):
 
 @pytest.mark.parametrize("name", ["qwen35", "glm-dsa"])
 def test_a_head_in_a_file_of_its_own(path_of, name, tmp_path):
-    trunk, head = Rewrite(path_of(name), tmp_path), Rewrite(path_of(name), tmp_path)
+    trunk = Rewrite(path_of(name), tmp_path)
+    head = Rewrite(path_of(name), tmp_path)
     head.tensors = {key: trunk.tensors.pop(key) for key in head.tensors if key.startswith("blk.3.")}
     head.write("mtp-model.gguf")
     with open_engine(trunk.write(), mtp="auto") as engine:

@@ -102,7 +102,8 @@ def test_the_questions_decode_together(out):
 
 
 def test_documents_are_taken_only_as_they_are_needed(out):
-    taken, ahead = [], []
+    taken = []
+    ahead = []
 
     def stream():
         for document in documents(20, lines=1):
@@ -206,7 +207,8 @@ def add_up(material, question):
     ],
 )
 def test_a_long_document_is_split_and_nothing_is_left_out(out, piece, repeats, end, merges):
-    text, questions = piece * repeats, {"stars": Question("Stars?", schema=Total)}
+    text = piece * repeats
+    questions = {"stars": Question("Stars?", schema=Total)}
     with replying(add_up, context=1024) as model:
         assert run(model, Document("a", text), questions, out=out).failed == 1
         run(model, Document("a", text), questions, out=out, overflow="split")

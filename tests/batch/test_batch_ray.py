@@ -39,7 +39,8 @@ def kill_with_work_in_hand(worker):
 
 
 def test_the_rows_are_the_same_though_a_worker_is_killed(ray, mini_path, tmp_path):
-    killed, seen = [], []
+    killed = []
+    seen = []
 
     def kill_one(row):
         seen.append(row)
@@ -47,7 +48,9 @@ def test_the_rows_are_the_same_though_a_worker_is_killed(ray, mini_path, tmp_pat
             killed.append(workers[0])
             kill_with_work_in_hand(workers[0])
 
-    some, here, there = documents(30), tmp_path / "here.jsonl", tmp_path / "there.jsonl"
+    some = documents(30)
+    here = tmp_path / "here.jsonl"
+    there = tmp_path / "there.jsonl"
     summary = run(Cluster(mini_path, workers=2), some, QUESTIONS, out=there, on_row=kill_one, think=False)
     assert killed
     assert (summary.answered, summary.failed, len(set(pairs(seen)))) == (60, 0, 60)

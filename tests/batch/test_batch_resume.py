@@ -41,7 +41,8 @@ def test_only_what_changed_is_redone(model, out):
         assert len(set(pairs(read_rows(out)))) == len(read_rows(out))
         return " ".join(sorted(map("".join, pairs(rows))))
 
-    some, questions = {"a": "tea", "b": "jam", "c": ""}, {"1": "Who?", "2": "Why?"}
+    some = {"a": "tea", "b": "jam", "c": ""}
+    questions = {"1": "Who?", "2": "Why?"}
     assert redone(some, questions) == "a1 a2 b1 b2 c1 c2"
     assert redone(some, questions) == "c1 c2"
     assert redone(some := some | {"c": "pie"}, questions) == "c1 c2"
@@ -78,7 +79,8 @@ def test_rows_of_a_file_that_was_unreadable_go_once_it_is_mended(model, tmp_path
 
 def test_a_file_cut_at_any_point_is_completed(model, out):
     run(model, documents(2), ["A", "B"], out=out)
-    whole, expected = out.read_bytes(), [row["answer"] for row in read_rows(out)]
+    whole = out.read_bytes()
+    expected = [row["answer"] for row in read_rows(out)]
     line = whole.index(b"\n")
     inside_a_character = whole.index("é".encode()) + 1
     for cut in (0, 1, 12, inside_a_character, line - 1, line, line + 1, line + 5, len(whole) - 1):
@@ -125,7 +127,8 @@ def test_kill_9_again_and_again(model, out, monkeypatch):
 
 def test_a_write_that_fails_halfway_loses_no_row(model, out):
     """A limit on the size of files cuts a write short just as a full disk does."""
-    seen, limits = [], resource.getrlimit(resource.RLIMIT_FSIZE)
+    seen = []
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2500, limits[1]))
     try:
         with pytest.raises(OSError, match=r"rows\.jsonl"):

@@ -124,7 +124,8 @@ def test_linear_rope_scaling_and_a_sliding_window(llama):
     ],
 )
 def test_formats(folders, format, error, narrow, head, mixer):
-    pack, exact = converted(folders["qwen4exp"], format), converted(folders["qwen4exp"])
+    pack = converted(folders["qwen4exp"], format)
+    exact = converted(folders["qwen4exp"])
     expected = {
         "blk.0.ffn_up_exps.weight": format,
         "blk.0.ffn_down_shexp.weight": narrow,  # rows of 32
@@ -176,7 +177,8 @@ def test_a_large_tensor_is_never_held_whole(tmp_path, monkeypatch):
 
 
 def test_progress_and_an_interruption(llama, tmp_path):
-    out, events = tmp_path / "out" / "m.gguf", []
+    out = tmp_path / "out" / "m.gguf"
+    events = []
     convert(llama, out, progress=events.append)
     total = sum(tensor.nbytes for tensor in open_pack(out).tensors.values())
     assert {(event.stage, event.total) for event in events} == {("convert", total)}

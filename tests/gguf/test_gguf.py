@@ -62,7 +62,8 @@ def shards(tmp_path):
 
 def test_formats_agree_with_the_gguf_package():
     for name in FORMATS.keys() - {"Q2_0"}:
-        format, theirs = FORMATS[name], gguf.GGMLQuantizationType[name]
+        format = FORMATS[name]
+        theirs = gguf.GGMLQuantizationType[name]
         assert (format.id, format.block_weights, format.block_bytes) == (
             theirs,
             *gguf.GGML_QUANT_SIZES[theirs],
@@ -73,7 +74,8 @@ def test_formats_agree_with_the_gguf_package():
 
 
 def test_a_real_file_reads_as_in_the_gguf_package():
-    ours, theirs = open_pack(MINI), gguf.GGUFReader(MINI)
+    ours = open_pack(MINI)
+    theirs = gguf.GGUFReader(MINI)
     fields = {key: field.contents() for key, field in theirs.fields.items() if not key.startswith("GGUF.")}
     assert {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in ours.metadata.items()} == fields
     assert list(ours.tensors) == [expected.name for expected in theirs.tensors]

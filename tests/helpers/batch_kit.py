@@ -63,7 +63,8 @@ def write_pdf(path, pages, password=None):
     writer = PdfWriter()
     font = names(Type=NameObject("/Font"), Subtype=NameObject("/Type1"), BaseFont=NameObject("/Helvetica"))
     for text in pages:
-        page, content = writer.add_blank_page(300, 300), DecodedStreamObject()
+        page = writer.add_blank_page(300, 300)
+        content = DecodedStreamObject()
         content.set_data(f"BT /F 12 Tf 20 200 Td ({text}) Tj ET".encode() if text else b"0 0 300 300 re f")
         page[NameObject("/Resources")] = names(Font=names(F=font))
         page.replace_contents(content)

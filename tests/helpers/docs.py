@@ -40,7 +40,8 @@ def prepare_folder(tmp_path, mini_path, monkeypatch):
     (tmp_path / "contracts/a.txt").write_text("Anna rents a flat from Ben for 900 EUR, until May.")
     (tmp_path / "questions.json").write_text(blocks(ROOT / "docs/batch.md", "json")[0])
     monkeypatch.chdir(tmp_path)
-    opener, begin = strata.Model.__init__, Turn.__init__
+    opener = strata.Model.__init__
+    begin = Turn.__init__
 
     def open_small(self, source, **options):
         opener(self, source, **options | {"context": 16384, "threads": 1})

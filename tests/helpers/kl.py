@@ -69,7 +69,8 @@ def prompt_kl(model, texts):
 
 def decode_kl(engine, texts):
     """Each text takes one token a step. They share the steps, which saves time and changes no decode row."""
-    sequences, found = [(text, engine.sequence()) for text in texts], []
+    sequences = [(text, engine.sequence()) for text in texts]
+    found = []
     for t in range(max(len(text.ids) for text in texts)):
         live = [
             (text, rows_of(engine, sequence, text.ids[t : t + 1], decode=True))
@@ -83,7 +84,8 @@ def decode_kl(engine, texts):
 
 def reported_kl(cold, logprob):
     """Over the reported tokens, and one bucket for the rest."""
-    p, q = np.exp(cold[list(logprob.top)]), np.exp(list(logprob.top.values()))
+    p = np.exp(cold[list(logprob.top)])
+    q = np.exp(list(logprob.top.values()))
     p, q = (np.append(odds, max(1 - odds.sum(), 1e-6)) for odds in (p, q))
     return np.sum(p * np.log(p / q))
 

@@ -23,7 +23,8 @@ class Rewrite:
 
     def __init__(self, source, folder):
         pack = open_pack(source)
-        self.folder, self.keys = folder, dict(pack.metadata)
+        self.folder = folder
+        self.keys = dict(pack.metadata)
         self.tensors = {
             n.removesuffix(".weight"): Tensor(t.format.name, t.read()) for n, t in pack.tensors.items()
         }

@@ -38,7 +38,8 @@ def wide(name):
 
 def head_logits(engine, ids, start=0):
     """Row t predicts the token after `ids[start + t]`. What comes before `start` is read as a prompt."""
-    sequence, found = engine.sequence(), []
+    sequence = engine.sequence()
+    found = []
     if start:
         engine.step([Work(sequence, ids[:start])])
     for token in ids[start:, None]:
@@ -62,13 +63,15 @@ def expected(mini_path):
 
 
 def test_the_head_matches_the_reference_and_agrees_with_the_trunk(mini_path):
-    divergences, agrees = [], []
+    divergences = []
+    agrees = []
     with kl.open_engine(mini_path, threads=1) as engine:
         for name, text in TEXTS.items():
             logits = head_logits(engine, text.ids)
             divergences.append(wide(name).kl(logits))
             agrees.append(logits.argmax(1) == text.top_ids[:, 0])
-    divergence, agreement = np.concatenate(divergences).mean(), np.concatenate(agrees).mean()
+    divergence = np.concatenate(divergences).mean()
+    agreement = np.concatenate(agrees).mean()
     print(f"the head: mean KL {divergence:.2e}, and the trunk's first choice at {agreement:.1%}")
     assert divergence < HEAD_LIMIT
     assert agreement >= 0.6
@@ -95,7 +98,8 @@ def test_a_device_runs_the_head_and_declines_shared_state_as_a_whole(mini_path, 
     ) as engine:
         assert engine.declined_ops == declined
         assert wide("small").kl(head_logits(engine, IDS[:142], 134), 134).mean() < HEAD_LIMIT
-        sequence, sampler = engine.sequence(), engine.sampler(max_tokens=12, head=True, draft_count=3)
+        sequence = engine.sequence()
+        sampler = engine.sampler(max_tokens=12, head=True, draft_count=3)
         engine.step([Work(sequence, IDS[:100], sampler)])
         engine.decode([sequence], [sampler])
         tokens = sampler.read(0)[0]
@@ -164,7 +168,8 @@ def checkpoint(mini_path):
     }
     theirs = {f"layers.0.{name}": values for name, values in layer.items()}
     theirs["fc_embedding"], theirs["fc_hidden"] = np.hsplit(ours["nextn.eh_proj"], 2)
-    theirs["pre_fc_norm_embedding"], theirs["pre_fc_norm_hidden"] = ours["nextn.enorm"], ours["nextn.hnorm"]
+    theirs["pre_fc_norm_embedding"] = ours["nextn.enorm"]
+    theirs["pre_fc_norm_hidden"] = ours["nextn.hnorm"]
     for mixer, stem, down in (
         ("layers.0.attn_hyper_connection", "hc_attn_", "down_inject"),
         ("layers.0.mlp_hyper_connection", "hc_ffn_", "down_inject"),
@@ -180,7 +185,8 @@ def checkpoint(mini_path):
 
 
 def test_a_gguf_with_checkpoint_names_keeps_its_experts(headless, sidecar, checkpoint, expected):
-    sidecar.keys, sidecar.tensors = {"general.architecture": "qwen4exp-mtp"}, {}
+    sidecar.keys = {"general.architecture": "qwen4exp-mtp"}
+    sidecar.tensors = {}
     for name, values in checkpoint.items():
         format = "Q8_0" if ".experts." in name else "F32" if values.ndim == 1 else "BF16"
         sidecar.tensors[name.removesuffix(".weight")] = Tensor(format, quantize(values, format))
@@ -278,7 +284,8 @@ def change(name, how):
 )
 def test_another_models_head_is_refused_if_named_and_else_skipped(headless, sidecar, caplog, fault, cause):
     fault(sidecar)
-    head, path = sidecar.write("mtp-m.gguf"), placed(headless, sidecar.folder / "m.gguf")
+    head = sidecar.write("mtp-m.gguf")
+    path = placed(headless, sidecar.folder / "m.gguf")
     with pytest.raises(strata.ModelFileError, match=f"mtp-m.gguf: not an MTP head for m.gguf: .*{cause}"):
         strata.Model(path, mtp=head)
     assert not with_head(open_pack(path), "auto").head

@@ -57,7 +57,8 @@ def test_no_draft_head_and_the_ngram_table_in_a_file_of_its_own(mini, expected):
     mini.tensors = {name: tensor for name, tensor in mini.tensors.items() if not name.startswith("blk.4.")}
     mini.keys["qwen4exp.block_count"] -= mini.keys.pop("qwen4exp.nextn_predict_layers")
     path = mini.write()
-    mini.keys, mini.tensors = {"general.architecture": "qwen4exp"}, table
+    mini.keys = {"general.architecture": "qwen4exp"}
+    mini.tensors = table
     mini.write("ple-model.gguf")
     assert_array_equal(logits(path), expected)
 

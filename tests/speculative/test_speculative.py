@@ -22,7 +22,8 @@ class Oracle:
     """Knows whole texts, and is wrong at the drafted rows that `wrong(position, row)` picks."""
 
     def __init__(self, *texts, wrong=lambda position, row: False):
-        self.texts, self.wrong = texts, wrong
+        self.texts = texts
+        self.wrong = wrong
 
     def propose(self, tokens, limit):
         at = len(tokens)
@@ -32,7 +33,8 @@ class Oracle:
 
 class Calling:
     def __init__(self, function):
-        self.function, self.calls = function, 0
+        self.function = function
+        self.calls = 0
 
     def propose(self, tokens, limit):
         self.calls += 1

@@ -16,6 +16,7 @@ def pdf_text(path: Path) -> str:
         if reader.is_encrypted and not reader.decrypt(""):
             raise FormatError("the PDF needs a password")
         pages = [page.extract_text().strip() for page in reader.pages]
-    if 2 * (bare := pages.count("")) > len(pages):
+    bare = pages.count("")
+    if 2 * bare > len(pages):
         raise FormatError(f"{bare} of its {len(pages)} pages have no text: if it is scanned, run OCR first")
     return "\n\n".join(text or f"[Page {number} has no text.]" for number, text in enumerate(pages, 1))
