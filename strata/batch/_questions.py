@@ -3,12 +3,12 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal, Self, TypeAlias, TypedDict, get_args
+from typing import Any, Literal, Self, TypeAlias, get_args
 
 from strata._chat import Schema
-from strata._conversation.options import ChatOptions, check_options
+from strata._conversation.options import ChatOptions, SamplingOptions, check_options
+from strata._options import Think
 from strata._text.tokenizer import check_text
-from strata.speculative._decoder import DrafterName, SpeculativeDecoder
 
 Overflow: TypeAlias = Literal["error", "split"]
 
@@ -45,23 +45,10 @@ class Question:
 Questions: TypeAlias = Mapping[str, str | Question] | Sequence[str | Question] | str | Question
 
 
-class AnswerOptions(TypedDict, total=False):
+class AnswerOptions(SamplingOptions, total=False):
     """The options of a chat that make sense for every question of a job."""
 
-    max_tokens: int | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    presence_penalty: float | None
-    frequency_penalty: float | None
-    repetition_penalty: float | None
-    logit_bias: Mapping[int, float] | None
-    seed: int | None
-    stop: str | Sequence[str] | None
-    timeout: float | None
-    decoder: SpeculativeDecoder | DrafterName | None
-    think: bool | int | None
+    think: Think | None
     template_options: Mapping[str, Any] | None
 
 
