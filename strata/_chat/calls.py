@@ -32,11 +32,10 @@ def _typed_arguments(
     readings = {key: _readings(value, quotes_strings) for key, value in written.items()}
     failures = []
     for form in islice(branches(tool.schema, tool.schema), MOST_BRANCHES):
-        arguments = {}
-        for key, value in written.items():
-            part = _part_for(key, form)
-            fitting = (reading for reading in readings[key] if not tool.validator.mismatch(reading, part))
-            arguments[key] = next(fitting, value) if len(readings[key]) > 1 else value
+        arguments = {
+            key: tool.validator.best_of(values, _part_for(key, form)) if len(values) > 1 else values[0]
+            for key, values in readings.items()
+        }
         error = tool.validator.mismatch(arguments)
         if error is None:
             return arguments, None

@@ -40,18 +40,14 @@ class LogitMasker:
         self._text_mask = text_mask
         self._matcher = matcher
         self._budget = budget
-        self._opener = self._closer = -1
+        self._opener = self._closer = -1  # no token
         self._gap: tuple[int, ...] = ()
         self._closing: tuple[int, ...] = ()
-        # Without a grammar a thought may end the reply, as it may without a masker: the turn then goes on.
-        self._thought_mask: Mask | None = None
         if thoughts:
             self._opener = thoughts.opener
             self._closer = thoughts.closer
             self._gap = tuple(tokenizer.encode_continuation(thoughts.after_closer))
             self._closing = tuple(thoughts.closing(tokenizer))
-            if matcher is not None:
-                self._thought_mask = _allow(text_mask.copy(), thoughts.closer)
         self._first_word_mask = text_mask.copy() if must_speak else None
         self._state = self._thinking(0) if phase is Phase.THOUGHT else _State(phase)
 
@@ -67,7 +63,7 @@ class LogitMasker:
         if state.forced:
             return _allow(np.zeros_like(self._text_mask), state.forced[0])
         if state.phase is Phase.THOUGHT:
-            return self._thought_mask
+            return None  # the end token too: the turn then closes the thought and goes on
         if self._matcher is None:
             return self._first_word_mask
         mask = np.empty_like(self._text_mask)
@@ -94,8 +90,7 @@ class LogitMasker:
         elif state.phase is Phase.THOUGHT:
             if token == self._closer:
                 return _State(Phase.ANSWER, forced=self._gap if self._matcher else ())
-            if self._matcher is None or token not in self._tokenizer.stop_ids:
-                return self._thinking(state.thought + 1)
+            return self._thinking(state.thought + 1)
         elif state.phase is Phase.UNDECIDED and token == self._opener:
             return self._thinking(0)
         elif self._matcher is None:

@@ -64,8 +64,9 @@ class MaskerFactory:
         if not grammars and not budget_binds and not resumed:
             return None
         matcher = self._compile(grammars) if grammars else None
+        must_speak = resumed and answer is None  # the caller's own grammar says whether it may be blank
         return LogitMasker(
-            self._tokenizer, self._dialect.thoughts, self._text_mask, phase, matcher, think_budget, resumed
+            self._tokenizer, self._dialect.thoughts, self._text_mask, phase, matcher, think_budget, must_speak
         )
 
     def _answer_grammar(self, schema: Schema | None, regex: str | None, grammar: str | None) -> str | None:

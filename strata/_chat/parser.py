@@ -51,7 +51,8 @@ class ReplyParser:
         by_name = {tool.name: tool for tool in tools} if chat and tool_choice != "none" else {}
         self._decoder = TextStream(tokenizer, (), continuation=structured or not chat)
         self._text = TextStream(tokenizer, stop, continuation=True)
-        self._thought = Thought(dialect.syntax, by_name)
+        is_named = tool_choice not in (None, "auto", "required")
+        self._thought = Thought(dialect.syntax, {} if is_named else by_name)
         self._answer = Answer(dialect.syntax, by_name, self._text, structured)
         self._phase = dialect.phase_after(prompt_ids) if chat else Phase.ANSWER
         ends_with_opener = self._thoughts and len(prompt_ids) and prompt_ids[-1] == self._thoughts.opener
@@ -83,7 +84,9 @@ class ReplyParser:
         if self._thoughts is None or self._has_resumed:
             return None
         self._end(cut_off=False)
-        if not self._has_thought or not self._answer.is_blank or self._structured:
+        if not self._has_thought or not self._answer.is_blank:
+            return None
+        if self._structured and self._phase is Phase.ANSWER:  # its grammar allowed a blank answer
             return None
         self._has_resumed = True
         return self._thoughts.closing(self._tokenizer) if self._phase is Phase.THOUGHT else []
@@ -105,7 +108,7 @@ class ReplyParser:
         self._read_tokens(ended=True)
         self._route(self._decoder.flush())
         if self._phase is Phase.THOUGHT and not cut_off:
-            reasoning, calls = self._thought.last_calls()
+            reasoning, calls = self._thought.last_calls(must_fit=self._has_grammar)
             self._events += reasoning + self._answer.take(calls)
 
     def _read_tokens(self, ended: bool) -> None:

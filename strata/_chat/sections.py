@@ -19,6 +19,7 @@ class Thought:
 
     def __init__(self, syntax: Syntax, tools: Mapping[str, Tool]) -> None:
         self._tools = tools
+        self._quotes_strings = syntax.quotes_strings
         self.splitter = Splitter(syntax, tools, lambda rest: len(rest) > LOOKAHEAD)
         self._calls: list[Piece] = []  # since the last word, with the whitespace around them
         self._line_break = ""  # held, as the template writes one before the closing marker
@@ -40,11 +41,16 @@ class Thought:
         self._line_break = ""
         return events
 
-    def last_calls(self) -> tuple[list[Parsed], list[Piece]]:
-        """At the end token: the rest of the reasoning, and the calls after it if the last is whole."""
+    def last_calls(self, must_fit: bool) -> tuple[list[Parsed], list[Piece]]:
+        """At the end token: the rest of the reasoning, and the calls after it if the last is whole.
+
+        With `must_fit` the caller was promised valid calls, so faulty ones stay drafts.
+        """
         events = self._take(self.splitter.finish(cut_off=False))
-        blocks = [piece for piece in self._calls if isinstance(piece, Calls) and piece.calls]
-        if not blocks or not blocks[-1].is_whole:
+        written = [call for piece in self._calls if isinstance(piece, Calls) for call in piece.calls]
+        if not written or written[-1].error:
+            return events, []
+        if must_fit and any(understand(call, self._tools, self._quotes_strings).error for call in written):
             return events, []
         calls = self._calls
         self._calls = []

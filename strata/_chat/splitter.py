@@ -111,7 +111,8 @@ class Splitter:
         if quoted != 0:
             return None if quoted is None else text[:quoted]
 
-        source = Source(text, self._tools, ended, cut_off, self._prose.in_sentence)
+        in_sentence = self._prose.in_sentence and not text.startswith("\n", opener.end())
+        source = Source(text, self._tools, ended, cut_off, in_sentence)
         block = self._syntax.read(source) or self._read_early(source)
         if block is None:
             return None
@@ -145,13 +146,16 @@ class Splitter:
 
     def _is_mention(self, source: Source, block: Block) -> bool | None:
         """Whether a block only shows what calls look like, with a made-up name. None if not yet known."""
-        if source.cut_off and block.end == len(source.text) and not source.in_sentence:
+        if source.cut_off and block.end == len(source.text) and self._syntax.closer not in source.text:
             return False
         if self._structured:
             return any(call.error or call.name not in self._tools for call in block.calls)
-        if not source.in_sentence or any(call.name in self._tools for call in block.calls):
+        is_empty = not any(call.raw for call in block.calls)
+        if not (source.in_sentence or is_empty) or any(call.name in self._tools for call in block.calls):
             return False
         rest_of_line, line_break, _ = source.text[block.end :].partition("\n")
-        if rest_of_line.strip() or any(call.error for call in block.calls):
+        if rest_of_line.strip()[:1] not in ("", "<") or (
+            source.in_sentence and any(call.error for call in block.calls)
+        ):
             return True
         return False if line_break or source.ended else None

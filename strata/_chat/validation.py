@@ -15,7 +15,7 @@ import jsonschema
 import pydantic_core
 import referencing
 from jsonschema import ValidationError
-from jsonschema.exceptions import UndefinedTypeCheck
+from jsonschema.exceptions import UnknownType
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import specification_with
 
@@ -64,20 +64,40 @@ class Validator:
         resource = specification_with(draft.ID_OF(draft.META_SCHEMA)).create_resource(schema)
         # An empty registry, as the default one downloads what a `$ref` names.
         registry: referencing.Registry[Any] = referencing.Registry()
-        _check_references(resource, registry.resolver_with_root(resource))
+        targets = {id(target): target for target in _targets(resource, registry.resolver_with_root(resource))}
+        for target in targets.values():  # a `$ref` may lead to a place where no draft expects a schema
+            if fault := _schema_fault(draft, target):
+                raise ValueError(fault)
         self._validator = _extended(draft)(schema, registry=registry)
 
-    def mismatch(self, value: Any, part: Any = None) -> str | None:
-        """Why `value` does not fit the schema, or that `part` of it; None if it does."""
-        validator = self._validator if part is None else self._validator.evolve(schema=part)
-        token = _verdicts.set({})
-        try:
-            error = next(validator.iter_errors(value), None)
-        except (RecursionError, re.error, Unresolvable) as failure:
-            return f"the value cannot be checked against its schema: {failure}"
-        finally:
-            _verdicts.reset(token)
-        return None if error is None else _explain(_cause(error))
+    def mismatch(self, value: Any) -> str | None:
+        """Why `value` does not fit the schema; None if it does."""
+        fault = _first_fault(self._validator, value)
+        return None if fault is None else _explain(fault)
+
+    def best_of(self, values: list[Any], part: JsonSchema) -> Any:
+        """The first value that fits this part of the schema, or else has its type, or else the first."""
+        validator = self._validator.evolve(schema=part)
+
+        def distance(value: Any) -> tuple[bool, bool]:
+            fault = _first_fault(validator, value)
+            return (
+                fault is not None,
+                fault is not None and fault.validator == "type" and not fault.absolute_path,
+            )
+
+        return min(values, key=distance)
+
+
+def _first_fault(validator: Any, value: Any) -> ValidationError | None:
+    token = _verdicts.set({})
+    try:
+        error = next(validator.iter_errors(value), None)
+    except (RecursionError, ValueError, re.error, Unresolvable) as failure:
+        return ValidationError(f"it cannot be checked: {failure}")
+    finally:
+        _verdicts.reset(token)
+    return None if error is None else _cause(error)
 
 
 @lru_cache(_CACHED)
@@ -89,14 +109,23 @@ def _draft_of(schema: JsonSchema) -> Any:
     named = jsonschema.validators.validator_for(schema, default=_DRAFTS[0]) if _names_draft(schema) else None
     faults = []
     for draft in dict.fromkeys(filter(None, (named, *_DRAFTS))):
-        errors = draft(draft.META_SCHEMA, registry=referencing.Registry()).iter_errors(schema)
-        fault = next((error for error in map(_cause, errors) if not _is_harmless(error)), None)
+        fault = _schema_fault(draft, schema)
         if fault is None:
             return draft
         faults.append(fault)
-    path = list(faults[0].absolute_path)
+    raise ValueError(faults[0])
+
+
+def _schema_fault(draft: Any, schema: Any) -> str | None:
+    if isinstance(schema, bool):
+        return None
+    errors = draft(draft.META_SCHEMA, registry=referencing.Registry()).iter_errors(schema)
+    fault = next((error for error in map(_cause, errors) if not _is_harmless(error)), None)
+    if fault is None:
+        return None
+    path = list(fault.absolute_path)
     keyword = next((step for step in reversed(path) if isinstance(step, str)), "it")
-    raise ValueError(f"{keyword!r} cannot be {_show(faults[0].instance)} (at {_place(path)})")
+    return f"{keyword!r} cannot be {_show(fault.instance)} (at {_place(path)})"
 
 
 def _names_draft(schema: JsonSchema) -> bool:
@@ -111,7 +140,8 @@ def _is_harmless(error: ValidationError) -> bool:
     return keyword in _ANNOTATIONS and holder != "properties"
 
 
-def _check_references(resource: referencing.Resource[Any], resolver: Any) -> None:
+def _targets(resource: referencing.Resource[Any], resolver: Any) -> Iterator[Any]:
+    """What each `$ref` leads to."""
     if isinstance(resource.contents, dict) and "$ref" in resource.contents:
         reference = resource.contents["$ref"]
         try:
@@ -120,9 +150,10 @@ def _check_references(resource: referencing.Resource[Any], resolver: Any) -> Non
             target = None
         if not isinstance(target, dict | bool):
             raise ValueError(f"the $ref {reference!r} leads to no part of it, and nothing else is fetched")
+        yield target
     for child in resource.subresources():
         if isinstance(child.contents, dict):
-            _check_references(child, resolver.in_subresource(child))
+            yield from _targets(child, resolver.in_subresource(child))
 
 
 @cache
@@ -158,7 +189,7 @@ def _type(validator: Any, kinds: Any, value: Any, schema: JsonSchema) -> Iterato
     try:
         if not any(validator.is_type(value, kind) for kind in _listed(kinds)):
             yield ValidationError("has another type")
-    except (UndefinedTypeCheck, jsonschema.exceptions.UnknownType):  # such as "any"
+    except UnknownType:  # such as "any"
         return
 
 
@@ -192,7 +223,7 @@ def _cause(error: ValidationError) -> ValidationError:
         return error
     faults: dict[Any, list[ValidationError]] = {}
     for fault in error.context:
-        faults.setdefault(fault.relative_schema_path[0], []).append(_cause(fault))
+        faults.setdefault(next(iter(fault.relative_schema_path), None), []).append(_cause(fault))
     depth = len(error.absolute_path)
 
     def has_other_type(causes: list[ValidationError]) -> bool:

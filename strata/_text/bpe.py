@@ -17,7 +17,7 @@ SPACE = "▁"  # as SentencePiece writes it
 # Text goes to the library a piece at a time. Given 16 KiB or more it starts a pool of threads that
 # never end, and a very long word overflows its regex stack.
 _PIECE = 4000  # characters, of up to four bytes
-_OVERLAP = 256  # characters encoded twice to check a cut: twice the longest token of common vocabularies
+_OVERLAP = 256  # characters encoded twice to check a cut: far more than a word, and little of a piece
 
 
 class Bpe:
@@ -86,7 +86,8 @@ def sentencepiece_bpe(vocabulary: Vocabulary) -> Bpe:
         for cut in range(1, len(token))
         if token[:cut] in ids and token[cut:] in ids
     ]
-    byte_ids, unknown = vocabulary.of_type(BYTE), vocabulary.of_type(UNKNOWN)
+    byte_ids = vocabulary.of_type(BYTE)
+    unknown = vocabulary.of_type(UNKNOWN)
     if byte_ids and byte_ids.keys() != {f"<0x{byte:02X}>" for byte in range(256)}:
         raise ModelFileError("the byte tokens of tokenizer.ggml.tokens are not <0x00> to <0xFF>")
     model = {

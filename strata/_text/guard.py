@@ -44,10 +44,16 @@ class Guard:
 
         # Every `<` is guarded, not only whole markers: a template may join strings or cut text out of
         # one. Tags that are no marker here and that the template may look for are left whole.
-        openers = "|".join(set(map(_opener, markers))) or "(?!)"
         tags = {tag for tag in _TAG.findall(source) if not any(tag in marker for marker in markers)}
         spared = "|".join(map(re.escape, tags)) or "(?!)"
-        self._openers = re.compile(f"(?!{spared})(?:{openers})")
+        patterns: dict[str, set[str]] = {}
+        for marker in markers:
+            character, condition = _opener(marker)
+            patterns.setdefault(character, set()).add(condition)
+        self._openers = {
+            character: re.compile(f"(?!{spared}){re.escape(character)}(?:{'|'.join(conditions)})")
+            for character, conditions in patterns.items()
+        }
 
         # A template may supply the opener itself, as in `'<' ~ key ~ '>'`, so a string that starts like
         # a marker's inside is guarded too, unless that word is a key or a value that the template names.
@@ -66,11 +72,15 @@ class Guard:
             return value
         if (found := _FIRST_WORD.match(value)) and found[1] in self._insides:
             value = found[0] + GUARD + value[found.end() :]
-        return self._openers.sub(rf"\g<0>{GUARD}", value)
+        for character, opener in self._openers.items():
+            if character in value:
+                # A replacement that refers to no group is made in C, which tells on megabytes of HTML.
+                value = opener.sub(character.replace("\\", r"\\") + GUARD, value)
+        return value
 
 
-def _opener(marker: str) -> str:
-    """A pattern for the character that the guard follows. A letter counts only where the rest comes too."""
+def _opener(marker: str) -> tuple[str, str]:
+    """The character that the guard follows, and where: after a letter only if the rest comes too."""
     if symbol := _SYMBOL.search(marker):
-        return re.escape(symbol[0])
-    return f"{re.escape(marker[0])}(?={re.escape(marker[1:])})"
+        return symbol[0], ""
+    return marker[0], f"(?={re.escape(marker[1:])})"

@@ -1,6 +1,7 @@
 """Messages to a prompt's token ids, through the model's own chat template."""
 
 import math
+import time
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -14,6 +15,8 @@ from strata._text.system_messages import place_system_messages
 from strata._text.tokenizer import Tokenizer
 
 _KEY = "tokenizer.chat_template"
+_CHARACTERS_PER_TOKEN = 8  # twice what prose has, so that a prompt that fits is seldom encoded twice
+_CHARACTERS_PER_SECOND = 5e6  # roughly what rendering and encoding together get through
 
 
 class ChatTemplate:
@@ -81,9 +84,18 @@ class ChatTemplate:
         options = options or {}
         if effort is not None and (taken := self._efforts_of(source)):
             options.setdefault("reasoning_effort", nearest_effort(effort, taken))
+        self._refuse_early(turns, limit, deadline)
         turns = place_system_messages(turns, partial(self._probe, source))
         text = self._run(source, turns, tools, add_generation_prompt, options)
         return self._tokenizer.encode_prompt(text, GUARD, limit=limit, deadline=deadline)
+
+    def _refuse_early(self, turns: list[Message], limit: int | None, deadline: float) -> None:
+        """Spares the template a chat that is far too long. Only text that no template leaves out counts."""
+        texts = [turn["content"].strip() for turn in turns if turn["role"] == "user" or turn is turns[-1]]
+        room = math.inf if limit is None else _CHARACTERS_PER_TOKEN * limit
+        reach = _CHARACTERS_PER_SECOND * (deadline - time.monotonic())
+        if sum(map(len, texts)) > min(room, reach):
+            self._tokenizer.encode_prompt("\n".join(texts), limit=limit, deadline=deadline)
 
     def _efforts_of(self, source: str) -> list[str]:
         return taken_efforts(source, partial(self._probe, source))

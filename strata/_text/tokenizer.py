@@ -70,6 +70,7 @@ class Tokenizer:
             raise ModelFileError("the model file asks for a BOS token and has no tokenizer.ggml.bos_token_id")
         self.eos_id = vocabulary.value("eos_token_id", int)
         ends = {token for role in ("eos", "eot", "eom") if (token := vocabulary.token_id(role)) is not None}
+        ends.update(vocabulary.token_ids("eos_token_ids"))  # of a model with more than those three
 
         added = vocabulary.of_type(USER_DEFINED)
         self._words = {self._spell(token): token for text, token in added.items() if _WORD.fullmatch(text)}

@@ -58,6 +58,12 @@ class Vocabulary:
             raise ModelFileError(f"{_PREFIX}{key} is {token}, outside the {len(self.tokens)} tokens")
         return token
 
+    def token_ids(self, key: str) -> list[int]:
+        ids = self.value(key, np.ndarray, np.empty(0, np.int32))
+        if ids.ndim != 1 or ids.dtype.kind not in "iu" or ((ids < 0) | (ids >= len(self.tokens))).any():
+            raise ModelFileError(f"{_PREFIX}{key} should hold ids of the {len(self.tokens)} tokens")
+        return [int(token) for token in ids]
+
     def of_type(self, *types: int) -> dict[str, int]:
         ids = np.flatnonzero(np.isin(self.types, types)).tolist()
         return {self.tokens[token]: token for token in ids if self.tokens[token]}

@@ -98,9 +98,9 @@ def test_nothing_to_constrain_needs_no_masker(chat):
 def test_reasoning_is_free_and_the_schema_starts_when_it_ends(chat):
     reply = 'Not JSON {"total": "at all\n</think>\n\n{"total": 7}'
     masker = masker_for(chat, think=True, schema=TOTAL)
-    assert masker.mask().shape == (-(-(chat.tokenizer.size + PADDING) // 32),)
-    assert chat.tokenizer.stop_ids.isdisjoint(allowed(masker))
+    assert masker.mask() is None
     assert follow(masker, chat.encode(reply))
+    assert masker.mask().shape == (-(-(chat.tokenizer.size + PADDING) // 32),)
     assert set(allowed(masker)) == chat.tokenizer.stop_ids
     parsed = chat.parse(reply, think=True, tools=(), structured=True)
     assert (parsed.reasoning, TOTAL.parse(parsed.text)) == ('Not JSON {"total": "at all', {"total": 7})
@@ -127,7 +127,6 @@ def test_a_schema_allows_only_its_json_and_little_whitespace(chat, answer, fits)
 def test_a_model_may_open_a_thought_before_a_constrained_answer_or_not(chat):
     assert accepts(chat, '<think>\nHm\n</think>\n\n{"total": 7}', schema=TOTAL)
     assert accepts(chat, '{"total": 7}', schema=TOTAL)
-    assert not accepts(chat, "<think>\nHm", schema=TOTAL)
     assert not accepts(chat, '<think>\nHm\n</think>\n\n{"total": 7}', schema=TOTAL, raw=True)
 
 
@@ -158,7 +157,7 @@ def test_whatever_a_forced_call_allows_can_be_run(chat, choice):
     tools = as_tools([plan, *TOOLS])
     for seed in range(2):
         tokens = babble(
-            chat, masker_for(chat, tools=tools, tool_choice=choice, think_budget=4), seed + 2 * len(choice)
+            chat, masker_for(chat, tools=tools, tool_choice=choice, think_budget=0), seed + 2 * len(choice)
         )
         parsed = chat.parse(tokens, tools=tools)
         assert (parsed.text, {call.error for call in parsed.calls}) == ("", {None})

@@ -36,6 +36,7 @@ TAGS = [
     *("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", "[TOOL_CALLS]", "[ARGS]"),
 ]
 OTHER = ["a", "mode", " ", "\n", '"', "`", "\\", "{", "}", "]", "<", "🦩", '{"name": "clock"}']
+LEADS = ["", "Let me see. ", "Let me see.\n\n"]
 ANY_TAG = re.compile(r"<\|?/?[\w=]+\|?>|\[[A-Z_]+\]")
 
 
@@ -96,10 +97,11 @@ def test_a_value_that_could_be_a_slip_is_right_or_flagged(chat):
 def test_a_call_with_one_tag_dropped_or_doubled_is_right_or_flagged(chat):
     rng = random.Random(0)
     full = ("write", {"content": "one\ntwo", "mode": "a", "times": 2})
-    for wanted in ([full], [full, ("write", {"mode": "x"})], [("clock", {}), full]):
+    for wanted in ([full], [full, ("write", {"mode": "x"})], [("clock", {}), full], [("clock", {})]):
         reply, calls = written(chat, *wanted)
         for tag in ANY_TAG.finditer(reply):
-            before, after = reply[: tag.start()], reply[tag.end() :]
+            before = ("" if chat.dialect.syntax.leading else rng.choice(LEADS)) + reply[: tag.start()]
+            after = reply[tag.end() :]
             slips = ["", tag[0] * 2, f"{tag[0]}\n{tag[0]}"]
             for damaged in [*(before + slip + after for slip in slips), before + after.removeprefix("\n")]:
                 parsed = parse(chat, rng, damaged)

@@ -66,6 +66,23 @@ def test_a_reply_that_has_only_thought_goes_on_once(chat, reply, closing):
         assert "".join(event.text for event in events) == reply.replace("\n</think>\n\n", "") + "Yes"
 
 
+@pytest.mark.parametrize(
+    ("reply", "options", "goes_on"),
+    [
+        ("Hm", {"structured": True}, True),
+        (CLOCK, {"tool_choice": "required"}, False),
+        (xml("book"), {"tool_choice": "required"}, True),
+        (CLOCK, {"tool_choice": "book"}, True),
+        (CLOCK, {"tool_choice": "none"}, True),
+    ],
+)
+def test_a_thought_is_no_way_around_a_constraint(chat, reply, options, goes_on):
+    parser = chat.parser(think=True, **options)
+    for token in chat.encode(reply):
+        parser.push(token)
+    assert (parser.resumption() is not None) == goes_on
+
+
 def test_a_reply_without_a_thought_may_be_empty(chat):
     assert chat.parser(think=False).resumption() is None
 

@@ -214,6 +214,7 @@ def fault(schema, value, **definitions):
         ({"multipleOf": 0.1}, 0.3, 0.35),
         ({"oneOf": [{"type": "integer"}, {"minimum": 0}]}, -1, 1),
         ({"not": {"const": 1}}, True, 1),
+        ({"anyOf": [False, {"type": "array"}]}, [], 1),
         ({"uniqueItems": True}, [1, 2], [1, 1]),
         ({"dependentRequired": {"a": ["b"]}}, {}, {"a": 1}),
         ({"items": [{"type": "string"}]}, ["a", 1], [1]),

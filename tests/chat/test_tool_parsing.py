@@ -332,6 +332,10 @@ def test_the_variants_that_models_write_are_calls_unless_calls_are_ruled_out(cha
         "It goes between <tool_call> and </tool_call>, after </think>.",
         "<tool_call> opens a call, and </tool_call> ends it.",
         "The tag is <tool_call>",
+        "It opens with <tool_call>\nand closes with </tool_call>.",
+        "<tool_call></tool_call> are the tags.",
+        "Opening:\n<tool_call>\nAnd closing:\n</tool_call>",
+        "Tags:\n<tool_call>\n<function=NAME>\nThe answer is 42.",
         "Use <function=book> to book.",
         "Write <tool_call>NAME</tool_call> or <tool_call><function=NAME></function></tool_call> there.",
         'Write <tool_call>{"name": ..., "arguments": ...}</tool_call> there.',
@@ -346,6 +350,22 @@ def test_talk_of_calls_is_text(chat, prose):
 @pytest.mark.parametrize("before", ["A stray ` here.\n", "```\nnever closed\n", "See `x`", "```\nx\n```"])
 def test_code_that_is_closed_or_never_closed_hides_no_call(chat, before):
     assert [call.name for call in chat.parse(before + xml("clock")).calls] == ["clock"]
+
+
+def test_talk_of_closing_tags_after_a_call_never_joins_its_value(chat):
+    call = xml("book", days=1, code="a")
+    quoted = chat.parse(f"{call}\nIt ends with `</parameter></function>`.")
+    assert (quoted.calls[0].arguments["code"], quoted.text) == (
+        "a",
+        "It ends with `</parameter></function>`.",
+    )
+    assert chat.parse(f"{call}\nIt ends with </parameter></function> here.").calls[0].error
+
+
+def test_a_call_on_one_line_may_hold_tags_too(chat):
+    code = "a </parameter> b <parameter=seat> c </tool_call> d"
+    (call,) = chat.parse(xml("book", code=code, days=1).replace("\n", "")).calls
+    assert (call.arguments, call.error) == ({"code": code, "days": 1}, None)
 
 
 def test_text_on_the_two_sides_of_a_call_stays_apart(chat):

@@ -39,6 +39,7 @@ PIECES = [
     "<tool_call>", "</tool_call>", "<|tool_call|>", "<function=book>", "<function=", "</function>", "<think>",
     "</think>", "<parameter=days>", "<parameter=tags>", "<parameter=", "</parameter>", '{"name": "book", ',
     '{"name": ', '"arguments": ', '"parameters": ', '{"days": ', '"code": ', '"tags": ', *'{}[]",:\\>\n 1é',
+    "[TOOL_CALLS]", "[ARGS]", "book", "<arg_key>days</arg_key><arg_value>", "</arg_value>", "`", "```\n",
     "null", "NaN", "1e999", '"\\ud83d"', "9" * 4400, "[" * 1100, '{"a":' * 1100, "]" * 1100,
 ]  # fmt: skip
 
@@ -198,7 +199,7 @@ class Targets:
 
     @cached_property
     def chats(self):
-        chats = [Chat(MINI, template) for template in (None, "hermes", "llama3", "granite")]
+        chats = [Chat(MINI, template) for template in (None, "hermes", "llama3", "granite", "glm", "mistral")]
         return [(chat, [chat.encode(piece) for piece in PIECES]) for chat in chats]
 
     def tool_calls(self, choose):

@@ -190,6 +190,9 @@ def test_where_sentencepiece_adds_its_space(scheme, pieces):
 def test_stop_ids(metadata, mini):
     assert mini.eos_id == 4082
     assert mini.stop_ids == {4080, 4082}
+    assert Tokenizer(changed(metadata, eos_token_ids=np.int32([4082, 7]))).stop_ids == {7, 4080, 4082}
+    with pytest.raises(ModelFileError, match="eos_token_ids"):
+        Tokenizer(changed(metadata, eos_token_ids=np.int32([4096])))
     assert Tokenizer(changed(metadata, eot_token_id=4084, eom_token_id=4086)).stop_ids == {
         4080,
         4082,

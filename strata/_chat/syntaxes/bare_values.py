@@ -10,11 +10,13 @@ from collections.abc import Container, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
+from strata._chat.prose import QUOTES
 from strata._chat.schema_tree import MOST_BRANCHES, JsonSchema, branches
 from strata._chat.syntaxes.bare_grammar import bare
 from strata._chat.syntaxes.base import CUT_OFF, PROSE, Block, Call, Source, Syntax, malformed
 from strata._chat.tools import Tool
 
+_SAME_LINE = re.compile(r"[ \t]*[^\s<]")
 _JSON_START = re.compile(r"[-\d\[{]|(?:true|false|null|none)\Z", re.IGNORECASE)
 
 
@@ -53,6 +55,11 @@ class Unused:
             option for schema in schemas for option in islice(branches(schema, self._root), MOST_BRANCHES)
         )
         return self._takes_any or any(_looks_like(text, option) for option in options)
+
+
+def _is_quoted(found: re.Match[str]) -> bool:
+    before = found.string[found.start() - 1]
+    return before in QUOTES and found.string.startswith(before, found.end())
 
 
 def _looks_like(text: str, schema: JsonSchema) -> bool:
@@ -97,9 +104,7 @@ class BareSyntax(Syntax):
         if not re.compile(rf"\s*(?:{self._KEY})|{self._TAIL}").match(text, head.end()):
             if source.is_too_short_to_tell:
                 return None
-            is_stub = source.cut_off and not re.search(r"\s\S", text[head.end() :].strip())
-            has_more_tags = text[head.end() :].lstrip().startswith("<") or self.value_end in text
-            if not is_stub and (source.in_sentence or (start == 0 and not has_more_tags)):
+            if self._is_lone_head(source, name, text[head.end() :].strip(), has_opener=start > 0):
                 return PROSE
         ending = self._find_ending(source, head.end())
         if ending is None:
@@ -110,6 +115,15 @@ class BareSyntax(Syntax):
             error = CUT_OFF if is_cut else malformed(f"a closing tag is missing: {self._EXPECTED}")
         raw = text[start : ending.end].strip().removesuffix(self.closer).rstrip()
         return Block([Call(name, arguments, raw, error)], ending.end)
+
+    def _is_lone_head(self, source: Source, name: str, rest: str, has_opener: bool) -> bool:
+        """Whether a head that no key follows is only mentioned, and not the start of a faulty call."""
+        if source.cut_off and not re.search(r"\s", rest):
+            return False
+        if source.in_sentence:
+            return not (name in source.tools and rest.startswith("<"))
+        has_more_tags = rest.startswith("<") or self.value_end in rest
+        return not (has_more_tags or (has_opener and name in source.tools))
 
     def _tags(self, text: str, start: int, wanted: str) -> Iterator[tuple[re.Match[str], int]]:
         """The heads, endings and `wanted` tags, each with the count of calls that are open around it."""
@@ -129,6 +143,7 @@ class BareSyntax(Syntax):
         best = _Ending(start, tail.end(), is_sound=True) if tail else None
         others: list[_Ending] = []
         inner_names = set()
+        is_doubtful = False
         for found, depth in self._tags(text, best.end if best else start, "(?!)"):
             if found["name"] is not None:
                 inner_names.add(found["name"])
@@ -139,8 +154,13 @@ class BareSyntax(Syntax):
             ending = _Ending(found.end("sound") if is_sound else found.start(), found.end(), is_sound)
             if depth:
                 others.append(ending)
-            elif is_sound or best is None or not best.is_sound:
+            elif best is None or not best.is_sound:
                 best = ending
+            elif is_sound and not _is_quoted(found):
+                # If a sentence runs on after it, this may as well be talk of tags after a whole call.
+                runs_on = _SAME_LINE.match(text, ending.end) and text.endswith(self.closer, 0, best.end)
+                best = ending
+                is_doubtful = bool(runs_on)
         if not source.ended:
             return None
         if best is None and others and not source.cut_off:
@@ -149,6 +169,8 @@ class BareSyntax(Syntax):
             return others[-1]._replace(is_sound=others[-1].is_sound and is_plain)
         if best is None or (source.cut_off and not best.is_sound and not inner_names):
             return _Ending(len(text), len(text), is_sound=False)
+        if is_doubtful:
+            return best._replace(is_sound=False)
         rest = text[best.end :].strip()
         if self.closer.startswith(rest):
             return best._replace(end=len(text))

@@ -13,6 +13,7 @@ from strata._text.guard import Marker
 LOOKAHEAD = 256
 CUT_OFF = "the reply was cut off before the call ended"
 
+_WORD = re.compile(r"[\w.:/-]+")
 _NAME = re.compile(r"""["']name["']\s*:\s*["']([^"'\\]*)["']""")
 
 
@@ -32,7 +33,7 @@ class Source(NamedTuple):
     tools: Mapping[str, Tool]
     ended: bool  # whether this is all of it
     cut_off: bool  # whether it ended before the model ended it
-    in_sentence: bool  # whether a word and a space come just before it
+    in_sentence: bool  # whether the opener follows a word and a space, and its line goes on
 
     @property
     def is_too_short_to_tell(self) -> bool:
@@ -104,15 +105,20 @@ class Syntax(ABC):
             return None
         if start == 0:
             return PROSE
-        if source.cut_off and not re.search(r"[ \t]", text[start:].strip()) and not source.in_sentence:
-            return self.read_broken(source, start, expected)
-        first_word = re.split(r"[^\w.:/-]", text[start:LOOKAHEAD], maxsplit=1)[0]
+        word = _WORD.match(text, start)
+        first_word = word[0] if word else ""
         starts_like_a_call = text.startswith(("<", "{", "["), start) or first_word in source.tools
-        if source.in_sentence or not (starts_like_a_call or text[start - 1] == "\n"):
+        rest = text[start:].strip()
+        is_stub = source.cut_off and " " not in rest and (starts_like_a_call or not source.in_sentence)
+        if is_stub or (source.ended and rest in source.tools):
+            return self.read_broken(source, start, expected, first_word)
+        if text[start - 1] != "\n" and (source.in_sentence or not starts_like_a_call):
             return PROSE
         if not source.ended:
             return None
-        if self.closer in text[start : self.next_opener(text, start)]:
+        body, closer, _ = text[start : self.next_opener(text, start)].partition(self.closer)
+        names_a_tool = body.endswith("\n") and any(word in source.tools for word in _WORD.findall(body))
+        if closer and (starts_like_a_call or names_a_tool):
             return self.read_broken(source, start, expected)
         return PROSE
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from strata._chat.lark import Lark, either, literal
 from strata._chat.syntaxes.bare_grammar import arguments_grammar, bare
 from strata._chat.syntaxes.bare_values import BareSyntax, Unused
-from strata._chat.syntaxes.base import Call
+from strata._chat.syntaxes.base import Block, Call, Source
 from strata._chat.tools import Tool
 from strata._text.guard import Marker
 
@@ -16,6 +16,7 @@ _DAMAGED_KEY = re.compile(
     r"|</arg_value>([^<>]*)</arg_key>"
     r"|</arg_value>\s*(?:<arg_key>\s*)++([^<>]*)(?:</arg_key>|<arg_value>)"
 )
+_NAME_AND_KEY = re.compile(r"[\w.:/\n-]+</arg_key>")  # with no <arg_key> between them
 
 
 class Glm(BareSyntax):
@@ -42,6 +43,13 @@ class Glm(BareSyntax):
         return [
             name + gap + tag for name in names for gap in ("", "\n") for tag in ("<arg_key>", self.closer)
         ]
+
+    def read(self, source: Source) -> Block | None:
+        start = self.after_openers(source.text)
+        if _NAME_AND_KEY.match(source.text, start):
+            names = (name for name in source.tools if source.text.startswith(name, start))
+            return self.read_broken(source, start, self._EXPECTED, max(names, key=len, default=""))
+        return super().read(source)
 
     def _is_boundary(self, arguments: str, found: re.Match[str]) -> bool:
         return True

@@ -60,7 +60,7 @@ class QwenXml(BareSyntax):
         for found in re.finditer(self._KEY, value):
             touches_break = value.endswith("\n", 0, found.start()) or value.startswith("\n", found.end())
             if unused.has(found["key"].strip()) and (
-                not on_own_lines or (touches_break and found.end() < len(value))
+                not (on_own_lines or _is_spaced(found)) or (touches_break and found.end() < len(value))
             ):
                 return True
         return False
@@ -77,7 +77,7 @@ class QwenXml(BareSyntax):
                 rest = value[found.end() :].strip()
                 if not rest:
                     return True
-                stands_alone = not on_own_lines or value.startswith("\n", found.end())
+                stands_alone = value.startswith("\n", found.end()) or not (on_own_lines or _is_spaced(found))
                 if stands_alone and not rest.startswith("</") and unused.could_take(rest):
                     return True
         return False
@@ -100,3 +100,8 @@ class QwenXml(BareSyntax):
             arguments = arguments_grammar(lark, tool, head, f"\n{self.value_end}")
             bodies.append(rf'{literal(f"<function={tool.name}>")} {arguments} "\n</function>"')
         return tagged_grammar(self, lark, either(bodies), several)
+
+
+def _is_spaced(found: re.Match[str]) -> bool:
+    """Whether a tag stands between spaces, like a word."""
+    return found.string.endswith(" ", 0, found.start()) and found.string.startswith(" ", found.end())
