@@ -156,6 +156,12 @@ def test_sampling_defaults_and_further_end_tokens(llama):
     assert [fields[f"tokenizer.ggml.{end}_token_id"].contents() for end in ("eos", "eot")] == [tiny.END, 259]
 
 
+def test_no_end_token_is_left_out(llama):
+    ends = [tiny.END, 259, 10, 11, 12]
+    edit_json(llama / "generation_config.json", eos_token_id=ends)
+    assert Tokenizer(converted(llama).metadata).stop_ids >= set(ends)
+
+
 def test_a_large_tensor_is_never_held_whole(tmp_path, monkeypatch):
     monkeypatch.setattr("strata._convert.writer._SLAB_WEIGHTS", 10_000)
     config, tensors = tiny.load("llama")
