@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata._chat import as_tools
-from strata._conversation.history import History, as_messages
+from strata._conversation.history import History, as_list, as_messages
 from strata._conversation.options import ChatOptions, Options, check_options
 from strata._conversation.session import AsyncSession, Session
 from strata._conversation.stream import Stream, finish
@@ -158,7 +158,7 @@ class Model:
 
     def chat(self, messages: str | Sequence[Any], **options: Unpack[ChatOptions]) -> Reply:
         """Reply to OpenAI-shaped messages, or to one user's message given as text. Nothing is remembered."""
-        return finish(self._stream(as_messages(messages), True, options))
+        return finish(self._stream(as_list(messages), True, options))
 
     def stream(self, prompt: str | TokenIds | Sequence[Any], **options: Unpack[ChatOptions]) -> Stream:
         """`generate` for text or token ids, and `chat` for a list of messages, as events."""

@@ -42,12 +42,17 @@ from strata.speculative._drafting import Drafting
 Input: TypeAlias = str | Mapping[str, Any] | Sequence[Any] | None
 
 
-def as_messages(given: Input) -> list[Message]:
+def as_list(given: Input) -> Sequence[Any]:
+    """Messages that are not checked yet."""
     if given is None:
         return []
     if isinstance(given, str):
-        given = {"role": "user", "content": given}
-    return normalize_messages(given if isinstance(given, Sequence) else [given])
+        return [{"role": "user", "content": given}]
+    return given if isinstance(given, Sequence) else [given]
+
+
+def as_messages(given: Input) -> list[Message]:
+    return normalize_messages(as_list(given))
 
 
 class History:
@@ -199,18 +204,18 @@ class History:
             )
         if saved.options.get("decoder") == "mtp" and not runtime.engine.has_draft_head:
             saved.options["decoder"] = "auto"
+        # Those that the caller replaces are not checked, so a tool that is refused today locks nobody out.
+        kept = {name: value for name, value in saved.options.items() if name not in options}
         try:
-            history = cls(runtime, saved.messages, saved.options)
+            history = cls(runtime, saved.messages, kept)
         except (TypeError, ValueError) as error:
-            raise SessionFileError(f"{path}: damaged: {error}") from error
+            raise SessionFileError(f"{path}: damaged, or it has an option to replace: {error}") from error
         history = cls(runtime, history.messages, history.merged(options))
         if saved.head != runtime.head_fingerprint:
             logger.info("%s: its state will be rebuilt from its messages: the MTP head differs", path)
             return history
         if runtime.engine.repeatable and saved.arithmetic != runtime.engine.arithmetic:
-            logger.info(
-                "%s: its state will be rebuilt from its messages: it may not be repeatable here", path
-            )
+            logger.info("%s: its state will be rebuilt from its messages: the arithmetic differs", path)
             return history
 
         runtime.call(partial(history._restore, saved, path), history.options.get("timeout"))

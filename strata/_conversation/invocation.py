@@ -1,8 +1,9 @@
 """One tool call of `Session.run`: whether it may be made, making it, and what the model is told."""
 
 import dataclasses
+import inspect
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
@@ -33,10 +34,12 @@ class Invocation:
     tool: Tool | None
     on_error: ToolErrorHandler
     _arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
+    _awaitable: Awaitable[Any] | None = None  # from a function that only wraps an async one
 
     @property
     def is_async(self) -> bool:
-        return self.tool is not None and self.tool.is_async
+        """It may become true in `run`, and then `run_async` finishes the call."""
+        return self._awaitable is not None or (self.tool is not None and self.tool.is_async)
 
     @property
     def _name(self) -> str:
@@ -44,13 +47,16 @@ class Invocation:
 
     def run(self) -> None:
         with self._reporting():
-            function = self._bind()
-            self._record(function())
+            result = self._bind()()
+            if inspect.isawaitable(result):
+                self._awaitable = result
+            else:
+                self._record(result)
 
     async def run_async(self) -> None:
         with self._reporting():
-            function = self._bind()
-            self._record(await function())
+            awaitable = self._bind()() if self._awaitable is None else self._awaitable
+            self._record(await awaitable)
 
     def _bind(self) -> Callable[[], Any]:
         if fault := fault_of(self.entry):

@@ -76,10 +76,11 @@ class Session(BaseSession):
             for step in steps:
                 if isinstance(step, Stream):
                     reply = finish(step)
-                elif step.is_async:
-                    _run_on_own_loop(step)
-                else:
+                    continue
+                if not step.is_async:
                     step.run()
+                if step.is_async:
+                    _run_on_own_loop(step)
         return reply
 
     def choose(
@@ -128,10 +129,11 @@ class AsyncSession(BaseSession):
             for step in steps:
                 if isinstance(step, Stream):
                     reply = await finish_async(step)
-                elif step.is_async:
-                    await step.run_async()
-                else:
+                    continue
+                if not step.is_async:
                     await _run_to_the_end(step)
+                if step.is_async:
+                    await step.run_async()
         return reply
 
     async def choose(

@@ -1,5 +1,6 @@
 """A saved Session. docs/sessions.md has the format."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +13,7 @@ from strata._text import normalize_messages
 
 SESSION = b"STRATAss"
 _UNCHECKED = "it comes from a file that does not say whether it was complete; make the call again"
+_ONCE_IGNORED = ("function_call", "audio", "prefix", "partial")  # a message that has one is refused today
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,19 +51,24 @@ class SavedSession:
             }:
                 if isinstance(bias := options.get("logit_bias"), dict):  # JSON's keys are strings
                     options["logit_bias"] = {int(k) if k.isdecimal() else k: v for k, v in bias.items()}
+                read_messages = normalize_messages if description.get("faults_marked") else _upgraded
                 try:
-                    messages = normalize_messages(messages)
+                    messages = read_messages(messages)
                 except (TypeError, ValueError) as error:
                     raise SessionFileError(f"{path}: damaged: {error}") from error
-                if not description.get("faults_marked"):
-                    _distrust_unanswered_calls(messages)
                 head = str(description.get("head"))
                 return cls(fingerprint, head, model, messages, options, state, description.get("arithmetic"))
         raise SessionFileError(f"{path}: damaged: its description lacks a field")
 
 
-def _distrust_unanswered_calls(messages: list[Message]) -> None:
-    """Release 0.1.0 saved a call that was cut off or malformed just as it saved a sound one."""
+def _upgraded(saved: Sequence[Any]) -> list[Message]:
+    """The messages of release 0.1.0, which saved a call that was cut off just as it saved a sound one."""
+    for message in saved:
+        for field in _ONCE_IGNORED:
+            if isinstance(message, dict) and message.get("role") == "assistant" and message.get(field):
+                message[f"ignored_{field}"] = message.pop(field)
+    messages = normalize_messages(saved)
     for each in rounds(messages):
         for call in each.unanswered:
             call["error"] = _UNCHECKED
+    return messages

@@ -19,7 +19,8 @@ def new_id(prefix: str) -> str:
 
 def timings(reply: Reply) -> Json:
     """As llama.cpp's server reports them."""
-    usage, times = reply.usage, reply.timings
+    usage = reply.usage
+    times = reply.timings
     return {
         "cache_n": usage.cached_tokens,
         "prompt_n": usage.prompt_tokens - usage.cached_tokens,

@@ -71,7 +71,8 @@ def test_chat_remembers_and_outlives_a_turn_that_is_too_long(command, model, min
 
 
 def test_convert_writes_a_model_that_runs(command, tmp_path):
-    folder, target = tiny.save(tmp_path / "llama", *tiny.load("llama")), tmp_path / "llama.gguf"
+    folder = tiny.save(tmp_path / "llama", *tiny.load("llama"))
+    target = tmp_path / "llama.gguf"
     status, out, err = command("convert", folder, target, "--format", "F16")
     assert (status, out) == (0, f"{target}\n")
     assert "convert: 100%" in err

@@ -86,10 +86,13 @@ def test_an_async_tool_runs_in_a_sync_session(model):
     async def double(n: int):
         return 2 * n
 
-    model.will_say(call("double", n=4), "Eight.")
-    session = model.session(tools=[double], think=False)
-    session.run("Double 4")
-    assert results(session) == ["8"]
+    def wrapped(n: int):
+        return double(n)
+
+    model.will_say(call("double", n=4), call("wrapped", n=5), "Eight and ten.")
+    session = model.session(tools=[double, wrapped], think=False)
+    session.run("Double 4 and 5")
+    assert results(session) == ["8", "10"]
 
 
 @pytest.mark.parametrize("tool_choice", [None, "required"])

@@ -143,7 +143,9 @@ async def test_hundreds_of_tasks_queue_with_no_thread_each(model, probe):
 
 
 async def test_a_cancelled_run_records_the_tool_that_was_running(mini_path):
-    started, may_end, calls = threading.Event(), threading.Event(), []
+    started = threading.Event()
+    may_end = threading.Event()
+    calls = []
 
     def pay():
         started.set()

@@ -40,7 +40,8 @@ def texts(stream):
 def test_a_stream_reports_progress_then_text_then_the_reply(model):
     with model.stream("def main(", max_tokens=50, **ENDLESS) as stream:
         first, *middle, last = stream
-    reply, prompt = stream.reply, len(model.tokenize("def main("))
+    reply = stream.reply
+    prompt = len(model.tokenize("def main("))
     assert (first, last) == (strata.Progress("prompt", prompt, prompt), strata.Done(reply))
     assert "".join(texts(middle)) == reply.text == model.detokenize(reply.tokens)
     assert (reply.finish_reason, reply.usage.prompt_tokens, reply.usage.completion_tokens) == (
@@ -261,7 +262,8 @@ def test_closing_frees_memory_threads_and_files(mini_path):
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
     memory = cycle(3)
-    threads, files = len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
+    threads = len(os.listdir("/proc/self/task"))
+    files = len(os.listdir("/proc/self/fd"))
     assert cycle(20) - memory < 20 * 2**20
     assert len(os.listdir("/proc/self/fd")) <= files
     wait_until(lambda: len(os.listdir("/proc/self/task")) <= threads)

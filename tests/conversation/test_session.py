@@ -94,7 +94,8 @@ def test_prefill_reads_any_history(mini_path, opening):
 
 def test_choose_gives_the_models_odds_and_adds_no_turn(model, session):
     prompt = model.render([*session.messages, {"role": "user", "content": "Well?"}], think=False)
-    answers, scores = ["yes", "no", "perhaps not"], []
+    answers = ["yes", "no", "perhaps not"]
+    scores = []
     for ids in map(model.tokenize, answers):
         scores.append(log_softmax(model.logits(prompt + ids[:-1], last=len(ids)))[range(len(ids)), ids].sum())
     odds = session.choose("Well?", answers)
@@ -165,9 +166,11 @@ def test_ctrl_c_at_any_call_leaves_the_session_and_the_model_usable(model):
             if calls == at:
                 raise KeyboardInterrupt
 
-    watched, kept = ("_conversation", "_scheduling", "_runtime", "threading", "contextlib"), []
+    watched = ("_conversation", "_scheduling", "_runtime", "threading", "contextlib")
+    kept = []
     for at in itertools.count(1):  # noqa: B007 - `interrupt` reads it
-        session, calls = model.session(max_tokens=2), 0
+        session = model.session(max_tokens=2)
+        calls = 0
         try:
             sys.setprofile(interrupt)
             session.chat("Hi")

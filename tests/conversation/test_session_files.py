@@ -95,6 +95,15 @@ def test_a_version_1_file_opens(model):
     assert session.chat("Again").tokens == [300] * 3
 
 
+def test_an_old_file_opens_with_what_is_refused_today(model, tmp_path):
+    old = description_of((DATA / "sessions" / "version-1.strata").read_bytes())
+    old["messages"][-1]["prefix"] = True
+    old["options"]["tools"] = [{"name": "look", "parameters": {"type": "array"}}]
+    (tmp_path / "a").write_bytes(file_of(old))
+    session = model.load_session(tmp_path / "a", tools=[{"name": "look"}])
+    assert session.messages[-1] == {"role": "assistant", "content": "Hello.", "ignored_prefix": True}
+
+
 def test_tools_and_schemas_are_saved_as_json(model, tmp_path):
     @dataclasses.dataclass
     class Verdict:
@@ -105,7 +114,8 @@ def test_tools_and_schemas_are_saved_as_json(model, tmp_path):
 
     session = model.session(tools=[look], schema=Verdict, tool_choice="none", think=False, temperature=0)
     session.save(tmp_path / "a")
-    expected, reply = session.chat("So?"), model.load_session(tmp_path / "a").chat("So?")
+    expected = session.chat("So?")
+    reply = model.load_session(tmp_path / "a").chat("So?")
     assert reply.usage.prompt_tokens == expected.usage.prompt_tokens
     assert reply.parsed == dataclasses.asdict(expected.parsed)
 

@@ -62,7 +62,8 @@ class Scripted(Probe):
         super().__init__()
         self.replies = deque()
         self._lengths = []  # of its sequence, after each row of the step
-        self._reply, self._start = [], 0
+        self._reply = []
+        self._start = 0
 
     def prepare(self, op):
         if op.kind == "project" and op.width == MINI_VOCABULARY:
@@ -76,7 +77,8 @@ class Scripted(Probe):
     def _speak(self, step):
         lengths = [self._lengths[row] for row in step.output_rows]
         if not step.decode_rows:
-            self._reply, self._start = self.replies.popleft(), lengths[0]
+            self._reply = self.replies.popleft()
+            self._start = lengths[0]
         step.out[:] = 0
         for logits, length in zip(step.out, lengths, strict=True):  # drafts may run past the reply's end
             logits[self._reply[min(length - self._start, len(self._reply) - 1)]] = 100

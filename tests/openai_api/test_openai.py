@@ -60,7 +60,8 @@ def becomes_idle(model):
 
 def test_a_reply_has_text_reasoning_usage_and_timings(script):
     _, client = script(*[ScriptedReply("Hello", reasoning="Hmm")] * 2)
-    first, second = chat(client), chat(client)
+    first = chat(client)
+    second = chat(client)
     choice = first.choices[0]
     assert (choice.message.content, choice.message.reasoning_content) == ("Hello", "Hmm")
     assert (first.model, choice.finish_reason) == ("scripted", "stop")
@@ -286,7 +287,7 @@ def test_parameters_that_change_nothing_are_accepted(script):
 
 def test_models_and_status(script):
     model, client = script(context=500)
-    assert [gpu.id for gpu in client.models.list()] == [client.models.retrieve("scripted").id]
+    assert [each.id for each in client.models.list()] == [client.models.retrieve("scripted").id]
     status = client.get("/status", cast_to=object)
     assert status.items() >= {"status": "ok", "model": "scripted", "loaded": True, "max_context": 500}.items()
     with pytest.raises(openai.NotFoundError, match="/v1/embeddings"):

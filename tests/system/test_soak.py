@@ -19,7 +19,8 @@ from helpers.serving import CHAT, serving
 
 import strata
 
-CLIENTS, ROUNDS = 16, 10
+CLIENTS = 16
+ROUNDS = 10
 KL_LIMIT = 0.02  # for one reply; rounding gives a thousandth, and another conversation's state gives nats
 OPTIONS = {"temperature": 0.8, "max_tokens": 8}
 
@@ -28,7 +29,8 @@ class Oracle:
     """Has one thread, since malloc would keep megabytes of its logits in each client's own arena."""
 
     def __init__(self, model, thread):
-        self.model, self.thread = model, thread
+        self.model = model
+        self.thread = thread
 
     def _rows(self, messages, tokens):
         # Asking for every row's logits leaves no prefix to reuse.
@@ -41,8 +43,12 @@ class Oracle:
 
 class Client:
     def __init__(self, model, oracle, port, seed):
-        self.model, self.oracle, self.port, self.random = model, oracle, port, random.Random(seed)
-        self.counts, self.worst = Counter(), 0
+        self.model = model
+        self.oracle = oracle
+        self.port = port
+        self.random = random.Random(seed)
+        self.counts = Counter()
+        self.worst = 0
         self.begin()
 
     def text(self):
@@ -112,13 +118,15 @@ def soak(mini_path, rounds, seconds):
         serving(strata.openai.app(model)) as port,
         ThreadPoolExecutor(1) as thread,
     ):
-        clients, footprints = [Client(model, Oracle(cold, thread), port, seed) for seed in range(CLIENTS)], []
+        clients = [Client(model, Oracle(cold, thread), port, seed) for seed in range(CLIENTS)]
+        footprints = []
         for _ in range(rounds):
             with ThreadPoolExecutor(CLIENTS) as pool:
                 list(pool.map(Client.run, clients, itertools.repeat(seconds)))
             settle(model)
             footprints.append(footprint(model))
-    counts, worst = sum((c.counts for c in clients), Counter()), max(c.worst for c in clients)
+    counts = sum((c.counts for c in clients), Counter())
+    worst = max(c.worst for c in clients)
     print(f"{dict(counts)}; worst KL {worst:.1e}; MB, threads and descriptors: {footprints}")
     assert len(counts) == 5
     return footprints
@@ -126,7 +134,8 @@ def soak(mini_path, rounds, seconds):
 
 def test_answers_stay_right_and_the_footprint_level(mini_path, slow):
     footprints = soak(mini_path, *(ROUNDS, 60) if slow else (2, 2))
-    early, late = footprints[: len(footprints) // 2], footprints[len(footprints) // 2 :]
+    early = footprints[: len(footprints) // 2]
+    late = footprints[len(footprints) // 2 :]
     # The event loop keeps a thread for each client that waited at once, for ten seconds.
     megabytes, threads, descriptors = np.max(late, 0) - np.max(early, 0)
     assert threads <= CLIENTS
