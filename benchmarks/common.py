@@ -64,7 +64,9 @@ def alternate(rounds: int, *runs: Callable[[], T]) -> list[list[T]]:
     return results
 
 
-def compare(name: str, rates: Sequence[float], bases: Sequence[float], must: float, aim: float | None) -> Row:
+def compare(
+    name: str, rates: Sequence[float], bases: Sequence[float], must: float | None, aim: float | None
+) -> Row:
     """Rates over the base rates of the same rounds."""
     note = f"{statistics.median(rates):.1f} against {statistics.median(bases):.1f} tokens/s"
     return Row(

@@ -13,19 +13,39 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
 
+import gpu_work as work
 import synthetic_flash_next
 import synthetic_qwen35moe
-from common import HERE, Row, print_table, timed
+from common import HERE, Row, alternate, compare, print_table, timed
 from gpu_profile import overlap, profile
-from gpu_rates import Routes, Watch, forced_rate, prefill_rate, random_ids, sampled, verification_ms
+from gpu_rates import (
+    SAMPLING,
+    Routes,
+    Watch,
+    decode_rate,
+    endless,
+    prefill_rate,
+    random_ids,
+    total_rate,
+    varied,
+    verification_ms,
+)
 
 import strata
 from strata._cli.bench import LONG_PROMPTS, LONG_REPLY, blank_figure, draw
 
+CHECKS = (
+    "libstrata/test_gpu.py",
+    "libstrata/test_picks.py",
+    "loading/test_offload.py",
+    "scheduling/test_repeatable.py",
+)
+MINI = HERE.parent / "tests/data/flash-next-mini/flash-next-mini-Q8_0.gguf"
 MOST_UNIFORM_HITS = 0.45  # with more, the cache has found favourites, and it is not the worst case
 
 
@@ -53,10 +73,8 @@ class Bench:
         self.watch.reset()
         started = time.perf_counter()
         self.model = strata.Model(path, **options)
-        print(
-            f"\n{options}: opened in {time.perf_counter() - started:.1f} s\n{self.model.plan}\n",
-            file=sys.stderr,
-        )
+        self.opening = time.perf_counter() - started
+        print(f"\n{options}: opened in {self.opening:.1f} s\n{self.model.plan}\n", file=sys.stderr)
         return self.model
 
     def row(
@@ -68,20 +86,49 @@ class Bench:
         # Once warm, the peaks are known, and the watch would only compete for the driver and a core.
         with self.watch.paused if warm else nullcontext():
             samples = [measure() for _ in range(self.arguments.rounds if warm else 1)]
-        self.routes = Routes.between(before, self.model.stats)
+        self.routes = Routes.between(before, self.model.stats, len(samples))
         if warm and any(word in name for word in self.arguments.profile):
             profile(name, measure)
         return Row(name, samples, unit, *limits, at_most=unit == " ms", note=str(self.routes))
 
-    def decode(self, name: str, *limits: float, **options: Any) -> Row:
-        return self.row(f"{name}: decode", lambda: forced_rate(self.model, **options), "", *limits)
+    def decode(self, name: str, *limits: float) -> Row:
+        return self.row(
+            f"{name}: decode", lambda: decode_rate(self.model, varied(self.model, 129)), "", *limits
+        )
+
+    def against(self, name: str, rate: Callable[[], float], base: Callable[[], float], *limits: float) -> Row:
+        rate()
+        with self.watch.paused:
+            return compare(name, *alternate(self.arguments.rounds, rate, base), *limits)
+
+    def turns(self, name: str, limits: dict[int, tuple[float, float]]) -> Iterator[Row]:
+        prefix = random_ids(20_000)
+        self.model.generate([*prefix, 5], max_tokens=1)
+        for new, (must, aim) in limits.items():
+            measure = partial(work.first_token_ms, self.model, prefix, new)
+            yield self.row(f"{name}: first token, {new:,} new after 20K", measure, " ms", must, aim)
+
+    def beside_a_stream(self, name: str) -> Iterator[Row]:
+        pauses = []
+
+        def beside() -> float:
+            rate, pause = work.beside_a_stream(self.model, alone)
+            pauses.append(pause)
+            return rate
+
+        alone = partial(prefill_rate, self.model, 4096)
+        yield self.against(f"{name}: prefill 4,096 beside a stream, against alone", beside, alone, 0.6, 0.85)
+        yield Row(f"{name}: that stream's longest pause", [max(pauses)], " s", 1.2, 0.25, at_most=True)
 
     def prefill(self, name: str, length: int, *limits: float) -> Row:
         return self.row(f"{name}: prefill {length:,}", lambda: prefill_rate(self.model, length), "", *limits)
 
-    def window(self, name: str, *limits: float) -> Row:
+    def verification(self, name: str, *limits: float) -> Row:
         return self.row(
-            f"{name}: window of 4 with its drafts", lambda: verification_ms(self.model), " ms", *limits
+            f"{name}: verification batch of 4 with its drafts",
+            lambda: verification_ms(self.model),
+            " ms",
+            *limits,
         )
 
     def memory(self, name: str, gpu: float, host: float | None) -> Iterator[Row]:
@@ -91,14 +138,23 @@ class Bench:
 
 def resident(b: Bench) -> Iterator[Row]:
     with b.open(b.file()) as model:
-        yield b.decode("resident", 180, 330)
-        yield b.row(
-            "resident: generate(), sampled", lambda: sampled(model, 129, None).timings.decode_rate, ""
-        )
+        yield Row("resident: opening, from the page cache", [b.opening], " s", 6, 3, at_most=True)
+
+        def sampled(**options: Any) -> float:
+            return decode_rate(model, endless(model, 129) | options)
+
+        top_k = partial(sampled, **SAMPLING)
+        yield b.row("resident: decode", top_k, "", 180, 330)
+        for options in ({}, {"top_p": 0.95}, {"logprobs": 5}, {"presence_penalty": -0.5}):
+            rate = partial(sampled, temperature=0.7, **options)
+            yield b.against(f"resident: no top-k, {options}, against top-k 40", rate, top_k, 0.93, 0.99)
+        rate = partial(sampled, temperature=0.7, schema=work.PEOPLE)
+        yield b.against("resident: no top-k, a JSON schema, against top-k 40", rate, top_k, 0.9, 0.98)
         yield b.prefill("resident", 4096, 9000, 18000)
         yield b.prefill("resident", 22000, 10000, 22000)
-        yield b.window("resident", 10, 5.5)
-        yield b.decode("resident, eight streams", 550, 1200, streams=8, steps=48)
+        yield b.verification("resident", 10, 5.5)
+        yield b.row("resident: eight streams", lambda: total_rate(model, 8, 129), "", 550, 1200)
+        yield from b.turns("resident", {200: (70, 35)})
 
 
 def uniform(b: Bench) -> Iterator[Row]:
@@ -108,10 +164,11 @@ def uniform(b: Bench) -> Iterator[Row]:
         yield replace(row, must=None, aim=None, note=f"void, with {row.note}") if void else row
         yield b.prefill("24 GiB, uniform", 4096, 4300, 7000)
         yield b.prefill("24 GiB, uniform", 22000, 8000, 16000)
+        yield from b.beside_a_stream("24 GiB, uniform")
         if b.arguments.long:
             yield from long_prompts(b)
+            yield idle(b)
         yield from b.memory("24 GiB, uniform", 24, 56)
-        yield idle(b)
 
 
 def idle(b: Bench) -> Row:
@@ -135,7 +192,7 @@ def long_prompts(b: Bench) -> Iterator[Row]:
     def reply(prompt: list[int]) -> Row:
         return b.row(
             f"{name}: decode at {len(prompt):,}",
-            lambda: forced_rate(model, LONG_REPLY, after=prompt),
+            lambda: decode_rate(model, varied(model, LONG_REPLY), after=prompt),
             "",
             warm=False,
         )
@@ -143,7 +200,7 @@ def long_prompts(b: Bench) -> Iterator[Row]:
     for length in LONG_PROMPTS:
         reads, replies = [], []
         for _ in range(b.arguments.rounds):
-            reads.append(read(prompt := random_ids(model, length)))
+            reads.append(read(prompt := random_ids(length)))
             replies += (row := reply(prompt)).samples
         yield Row(f"{name}: cold prompt of {length:,}", reads, "")
         yield replace(row, samples=replies)
@@ -157,39 +214,85 @@ def long_prompts(b: Bench) -> Iterator[Row]:
         rates,
     )
     figure.savefig(b.arguments.long)
-    read(prompt := prompt + random_ids(model, model.context - len(prompt) - LONG_REPLY - 2))
+    read(prompt := prompt + random_ids(model.context - len(prompt) - LONG_REPLY - 2))
     yield reply(prompt)
 
 
 def skewed(b: Bench) -> Iterator[Row]:
+    name = "24 GiB, skew 0.5"
     with b.open(b.file(skew=0.5), vram="24GiB") as model:
-        forced_rate(model, 384)
-        yield b.decode("24 GiB, skew 0.5", 120, 220)
-        yield b.window("24 GiB, skew 0.5", 20, 10)
-        prefix = random_ids(model, 20_000)
-        model.generate([*prefix, 5], max_tokens=1)
-
-        def first_token() -> float:
-            prompt, started = prefix + random_ids(model, 200), time.perf_counter()
-            assert model.generate(prompt, max_tokens=1).usage.cached_tokens >= len(prefix)
-            return 1000 * (time.perf_counter() - started)
-
-        yield b.row("24 GiB, skew 0.5: first token, 200 new after 20K", first_token, " ms", 400, 200)
-        yield from b.memory("24 GiB, skew 0.5", 24, 56)
-
-
-def brief(b: Bench, name: str, path: Path, **options: Any) -> Iterator[Row]:
-    with b.open(path, **options) as model:
-        forced_rate(model, 256)
-        yield b.decode(name)
+        decode_rate(model, varied(model, 384))
+        yield b.decode(name, 120, 220)
+        yield b.verification(name, 20, 10)
         yield b.prefill(name, 4096)
+        yield from b.turns(name, {50: (120, 60), 200: (220, 130), 1000: (450, 250)})
+        yield from b.beside_a_stream(name)
+        yield from b.memory(name, 24, 56)
+
+
+def documents(b: Bench) -> Iterator[Row]:
+    """Each runs once, since it is long."""
+    with b.open(b.file(skew=0.5), vram="24GiB") as model, b.watch.paused:
+        work.answer_documents(model, [random_ids(work.DOCUMENT)], 1)
+        one, two = (
+            work.answer_documents(model, [random_ids(work.DOCUMENT) for _ in range(2 * at_once)], at_once)
+            for at_once in (1, 2)
+        )
+        note = f"{1 / two:.2f} against {1 / one:.2f} s a document"
+        yield Row(
+            "24 GiB, skew 0.5: documents two at a time, against one", [two / one], "x", 1.15, 1.4, note=note
+        )
+        one = work.answer_documents(model, work.random_texts(2), 1)
+        batch = work.run_batch(model, work.random_texts(8))
+        note = f"{1 / batch:.2f} against {1 / one:.2f} s a document"
+        yield Row(
+            "24 GiB, skew 0.5: eight through strata.batch, against one",
+            [batch / one],
+            "x",
+            1.3,
+            1.8,
+            note=note,
+        )
+
+
+def sharing(b: Bench) -> Iterator[Row]:
+    """The GPU has other users in this process: PyTorch, and then a second Model."""
+    with b.open(b.file(skew=0.5), vram="24GiB") as model:
+
+        def beside(other: Callable[[Any], object]) -> float:
+            with work.in_background(other):
+                return alone()
+
+        def use_second(stop: Any) -> None:
+            while not stop.is_set():
+                with strata.Model(MINI) as second:
+                    second.generate("Hello", max_tokens=32)
+
+        alone = partial(decode_rate, model, varied(model, 129))
+        decode_rate(model, varied(model, 384))
+        for name, other, aim in (("PyTorch", work.use_pytorch, 0.9), ("a second Model", use_second, None)):
+            yield b.against(
+                f"24 GiB, skew 0.5: decode beside {name}, against alone",
+                partial(beside, other),
+                alone,
+                None,
+                aim,
+            )
+
+
+def brief(b: Bench, name: str, path: Path, *limits: float, **options: Any) -> Iterator[Row]:
+    """The limits are the prefill's."""
+    with b.open(path, **options) as model:
+        decode_rate(model, varied(model, 256))
+        yield b.decode(name)
+        yield b.prefill(name, 4096, *limits)
         yield from b.memory(
             name, float(options.get("vram", "80GiB")[:-3]), float(options.get("ram", "56GiB")[:-3])
         )
 
 
 def small(b: Bench) -> Iterator[Row]:
-    yield from brief(b, "12 GiB, 6 threads, skew 0.5", b.file(skew=0.5), vram="12GiB", threads=6)
+    yield from brief(b, "12 GiB, 6 threads, skew 0.5", b.file(skew=0.5), 3500, 5000, vram="12GiB", threads=6)
 
 
 def little_ram(b: Bench) -> Iterator[Row]:
@@ -197,13 +300,19 @@ def little_ram(b: Bench) -> Iterator[Row]:
     path = b.file(skew=0.5)
     with tempfile.TemporaryDirectory(dir=b.arguments.disk) as disk:
         for file in b.folder.iterdir():
-            with open(shutil.copy(file, disk), "rb") as copy:
-                os.fsync(copy.fileno())
-                os.posix_fadvise(copy.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        for ram in ("36GiB", "24GiB"):
-            yield from brief(
-                b, f"24 GiB, {ram} of RAM, skew 0.5", Path(disk, path.name), vram="24GiB", ram=ram
-            )
+            shutil.copy(file, disk)
+        for ram, limits in (("36GiB", (2000, 4000)), ("24GiB", ())):
+            for copy in Path(disk).iterdir():
+                evict(copy)
+            name = f"24 GiB, {ram} of RAM, skew 0.5"
+            yield from brief(b, name, Path(disk, path.name), *limits, vram="24GiB", ram=ram)
+
+
+def evict(path: Path) -> None:
+    """From the page cache."""
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def full_table(b: Bench) -> Iterator[Row]:
@@ -213,9 +322,7 @@ def full_table(b: Bench) -> Iterator[Row]:
         def write(stem: Path, **options: Any) -> Path:
             Path(f"{stem}-00002-of-00002.gguf").symlink_to(table := Path(disk, "table.gguf"))
             path = synthetic_flash_next.write_model(stem, **options)
-            with table.open("rb") as file:
-                os.fsync(file.fileno())
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            evict(table)
             return path
 
         path = b.file(write, skew=0.5, ple_rows=20_000_000)
@@ -230,7 +337,7 @@ def two_gpus(b: Bench) -> Iterator[Row]:
         ("two of 24 GiB", ["cuda:0"] * 2, "24GiB"),
     ):
         with b.open(b.file(skew=0.5), device=device, vram=vram) as model:
-            forced_rate(model, 256)
+            decode_rate(model, varied(model, 256))
             yield (row := b.decode(f"{name}, skew 0.5"))
             rates.append(row.samples)
             yield b.row(f"{name}: prefill 40,000", lambda: prefill_rate(model, 40_000), "", warm=False)
@@ -248,7 +355,7 @@ def qwen(b: Bench) -> Iterator[Row]:
     yield from brief(b, "Qwen3.6-35B-A3B, 12 GiB, skew 0.5", path, vram="12GiB")
 
 
-PARTS = [resident, uniform, skewed, small, two_gpus, qwen, little_ram, full_table]
+PARTS = [resident, uniform, skewed, documents, sharing, small, two_gpus, qwen, little_ram, full_table]
 
 
 def main() -> None:
@@ -266,8 +373,19 @@ def main() -> None:
     add("--profile", nargs="*", default=[], metavar="WORDS", help="profile the rows whose names hold these")
     arguments = parser.parse_args()
     if "check" in arguments.parts:
-        tests = [HERE.parent / "tests" / name for name in ("test_gpu.py", "test_offload.py")]
-        subprocess.run([sys.executable, "-m", "pytest", "-q", "-k", "gpu", *tests], check=True)
+        tests = [HERE.parent / "tests" / name for name in CHECKS]
+        subprocess.run(
+            [
+                sys.executable,
+                "-m",
+                "pytest",
+                "-q",
+                "-k",
+                "(gpu or test_gpu) and not (shim or fake or mini or smollm)",
+                *tests,
+            ],
+            check=True,
+        )
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         bench = Bench(Path(folder), arguments)
         print_table(row for name in arguments.parts if name != "check" for row in parts[name](bench))

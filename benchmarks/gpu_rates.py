@@ -2,93 +2,84 @@
 
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from common import timed
+from synthetic import VOCAB
 
 import strata
-from strata._binding.engine import Work
 
 RNG = np.random.default_rng(0)
 SAMPLING = {"temperature": 1.0, "top_k": 40, "top_p": 0.95}
 
 
-def random_ids(model: strata.Model, count: int) -> list[int]:
-    return RNG.integers(1000, model._runtime.engine.vocabulary - 1000, count).tolist()
+def random_ids(count: int) -> list[int]:
+    return RNG.integers(1000, VOCAB - 1000, count).tolist()
 
 
 def prefill_rate(model: strata.Model, length: int) -> float:
-    prompt = random_ids(model, length)
+    prompt = random_ids(length)
     return length / timed(lambda: model.generate(prompt, max_tokens=1, decoder=None))
 
 
-def forced_rate(
-    model: strata.Model, steps: int = 128, streams: int = 1, after: list[int] | None = None
-) -> float:
-    """Each step samples a token and then takes a random one instead, since a random model's own would loop.
-
-    `after` is a prompt that the Model has read.
-    """
-    engine = model._runtime.engine
-    tokens = np.int32(random_ids(model, (steps + 2) * streams)).reshape(-1, streams, 1)
-
-    def decode(prefixes: strata._scheduling.PrefixCache) -> float:
-        start = prefixes.find(np.int32(after), ())[0] if after else engine.sequence()
-        assert start is not None
-        assert len(start) >= len(after or ()) - 1
-        each = [
-            (start.fork(), engine.sampler(max_tokens=len(tokens) + 1, **SAMPLING)) for _ in range(streams)
-        ]
-        for step, row in enumerate(tokens):
-            if step == 2:  # the graph is captured
-                started = time.perf_counter()
-            engine.step([Work(q, token, s, decode=True) for (q, s), token in zip(each, row, strict=True)])
-            if step % 16 == 15:
-                for _, sampler in each:
-                    sampler.read(0)
-        return steps * streams / (time.perf_counter() - started)
-
-    return model._runtime.call(decode, None)
+def endless(model: strata.Model, tokens: int) -> dict[str, Any]:
+    """Options for exactly this many tokens, without drafts, which random weights would never accept."""
+    return {"max_tokens": tokens, "logit_bias": dict.fromkeys(model.end_tokens, -np.inf), "decoder": None}
 
 
-def sampled(model: strata.Model, tokens: int, decoder: strata.SpeculativeDecoder | None) -> strata.Reply:
-    banned = dict.fromkeys(model.end_tokens, float("-inf"))
-    return model.generate(
-        random_ids(model, 1), max_tokens=tokens, logit_bias=banned, decoder=decoder, **SAMPLING
-    )
+def varied(model: strata.Model, tokens: int) -> dict[str, Any]:
+    """Options under which all tokens are as likely. A random model's own would loop, and flatter a cache."""
+    return endless(model, tokens) | {"temperature": 1000}
+
+
+def decode_rate(model: strata.Model, options: dict[str, Any], after: list[int] | None = None) -> float:
+    return model.generate(after or random_ids(1), **options).timings.decode_rate
+
+
+def total_rate(model: strata.Model, streams: int, tokens: int) -> float:
+    """Of several replies at once."""
+    options = endless(model, tokens) | SAMPLING
+    with ThreadPoolExecutor(streams) as pool:
+        replies = (pool.submit(model.generate, random_ids(1), **options) for _ in range(streams))
+        return streams * tokens / timed(lambda: [reply.result() for reply in list(replies)])
 
 
 def verification_ms(model: strata.Model) -> float:
     """Three drafts from the MTP head, and the step of four rows that checks them."""
     decoder = strata.SpeculativeDecoder("mtp", drafts=3)
-    reply = sampled(model, 65, decoder)
+    reply = model.generate(random_ids(1), **endless(model, 65) | SAMPLING | {"decoder": decoder})
     assert decoder.stats.drafted > 2.8 * decoder.stats.windows
     return 1000 * (len(reply.tokens) - 1) / reply.timings.decode_rate / decoder.stats.windows
 
 
 class Routes(NamedTuple):
-    """What became of the routes between two readings of `Model.stats`."""
+    """What became of the routes in each round between two readings of `Model.stats`."""
 
-    routes: int
-    missed_routes: int
-    cpu_routes: int
+    routes: float
+    missed_routes: float
+    cpu_routes: float
     cpu_expert_seconds: float
+    bytes_to_device: float
+    link_seconds: float
 
     @classmethod
-    def between(cls, before: strata.Stats, after: strata.Stats) -> "Routes":
-        return cls(*(getattr(after, name) - getattr(before, name) for name in cls._fields))
+    def between(cls, before: strata.Stats, after: strata.Stats, rounds: int) -> "Routes":
+        return cls(*((getattr(after, name) - getattr(before, name)) / rounds for name in cls._fields))
 
     @property
     def hit_rate(self) -> float:
         return 1 - self.missed_routes / max(self.routes, 1)
 
     def __str__(self) -> str:
-        _, missed, cpu, seconds = self
+        _, missed, cpu, seconds, moved, waited = self
         text = f"{self.hit_rate:.0%} hits" if missed else ""
         if cpu:
             text += f"; the CPU took {cpu / missed:.0%} of misses, {1e6 * seconds / cpu:.0f} us each"
+        if moved:
+            text += f"; {moved / 1e9:.2f} GB moved, awaited for {1000 * waited:.0f} ms"
         return text
 
 

@@ -16,6 +16,11 @@ from numpy.typing import NDArray
 Q2_0 = 42  # unknown to gguf 0.19
 BLOCK = {int(k): v for k, v in gguf.GGML_QUANT_SIZES.items()} | {Q2_0: (64, 18)}  # weights, bytes
 VOCAB = 248320
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
 class Tensor(NamedTuple):
@@ -75,6 +80,7 @@ def add_vocabulary(writer: gguf.GGUFWriter) -> None:
     writer.add_bos_token_id(248044)
     writer.add_eos_token_id(248046)
     writer.add_add_bos_token(False)
+    writer.add_chat_template(CHATML)
 
 
 def lay_out(writer: gguf.GGUFWriter, path: Path, tensors: list[Tensor]) -> list[int]:

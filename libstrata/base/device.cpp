@@ -25,7 +25,7 @@ void call(auto function, auto... arguments) {
 
 }  // namespace
 
-Device::Device(const strata_backend& table) { adopt(table); }
+Device::Device(const strata_backend& table, bool closes) : closes_(closes) { adopt(table); }
 
 Device::Device(const strata_device& device, const strata_host& host) : host_(host) {
   require(device.library, "a strata_device needs a library or a table");
@@ -54,12 +54,14 @@ void Device::adopt(const strata_backend& given) {
       !!table.available + !!table.allocate + !!table.release + !!table.copy + !!table.record + !!table.wait;
   if (!table.close || !table.supports || !table.prepare || !table.launch || !table.discard ||
       for_memory % 6 || !table.pin != !table.unpin) {
-    if (table.close) table.close(table.self);
+    if (table.close && closes_) table.close(table.self);
     fail(STRATA_BACKEND_FAILED, "the backend's table lacks a function");
   }
 }
 
-Device::~Device() { table_.close(table_.self); }
+Device::~Device() {
+  if (closes_) table_.close(table_.self);
+}
 
 strata_device_info Device::describe() const {
   strata_device_info info{sizeof info, table_.flags, has_memory() ? available() : 0, {}};
@@ -82,6 +84,18 @@ std::shared_ptr<void> Device::prepare(const strata_op* ops, size_t count) const 
   void* run = nullptr;
   with_room([&] { call(table_.prepare, table_.self, ops, uint32_t(count), &run); });
   return {run, [this](void* done) { table_.discard(table_.self, done); }};
+}
+
+std::vector<strata_op_needs> Device::measure(std::span<const strata_op> ops, uint32_t rows,
+                                             uint32_t outputs) const {
+  if (!has_memory() || !table_.measure) return {};
+  std::vector<strata_op_needs> needs(ops.size());
+  call(table_.measure, table_.self, ops.data(), uint32_t(ops.size()), rows, outputs, needs.data());
+  return needs;
+}
+
+void Device::pick(const strata_pick* picks, uint32_t count) const {
+  call(table_.pick, table_.self, picks, count);
 }
 
 void Device::reserve(void* run, const strata_batch& batch) const {

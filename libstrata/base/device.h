@@ -4,7 +4,9 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <span>
 #include <utility>
+#include <vector>
 
 #include "strata_backend.h"
 
@@ -17,9 +19,12 @@ using Poll = std::function<void()>;
 using Side = int;
 constexpr Side kHost = 0, kSides = 1 + STRATA_MOST_DEVICES;
 
+// GPUs align their allocations to this, and their kernels may count on it.
+constexpr uint64_t aligned(uint64_t bytes) { return (bytes + 255) / 256 * 256; }
+
 class Device {
  public:
-  explicit Device(const strata_backend& table);  // takes the backend over
+  explicit Device(const strata_backend& table, bool closes = true);
   Device(const strata_device& device, const strata_host& host);
   ~Device();
   Device(const Device&) = delete;
@@ -28,8 +33,12 @@ class Device {
   bool has_memory() const { return table_.allocate; }
   bool supports(const strata_op& op) const { return table_.supports(table_.self, &op); }
   std::shared_ptr<void> prepare(const strata_op* ops, size_t count) const;
+  // Empty unless the backend can say, and so lets buffers share memory.
+  std::vector<strata_op_needs> measure(std::span<const strata_op> ops, uint32_t rows, uint32_t outputs) const;
   void reserve(void* run, const strata_batch& batch) const;
   void launch(void* run, const strata_batch& batch) const;
+  bool can_pick() const { return has_memory() && table_.pick; }
+  void pick(const strata_pick* picks, uint32_t count) const;
 
   uint64_t available() const { return table_.available(table_.self); }
   Memory allocate(uint64_t bytes, uint32_t kind = STRATA_DEVICE_MEMORY) const;
@@ -54,6 +63,7 @@ class Device {
 
   strata_host host_{};
   strata_backend table_{};
+  const bool closes_ = true;
   mutable std::mutex launching_;  // two GPUs share the CPU
 };
 

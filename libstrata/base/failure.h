@@ -27,6 +27,11 @@ void require(bool holds, const auto&... parts) {
   if (!holds) fail(STRATA_BAD_ARGUMENT, parts...);
 }
 
+inline uint32_t in_range(uint32_t value, uint32_t most, const char* name) {
+  require(value >= 1 && value <= most, name, " must be from 1 to ", most, ", not ", value);
+  return value;
+}
+
 inline std::string abi_name(uint32_t version) { return text(version >> 16, ".", version & 0xffff); }
 
 strata_status guard(strata_error* error, auto body) {

@@ -21,6 +21,30 @@ void require_blocks(uint32_t format, uint64_t count) {
   require(count % block.weights == 0, count, " weights are no whole number of blocks of ", block.weights);
 }
 
+// A caller's config and its devices, as this version knows them.
+struct Config : strata_config {
+  // With `takes_over`, each table is closed in the end, whatever is wrong with another.
+  Config(const strata_config* given, bool takes_over) : strata_config(read_sized(given, "strata_config")) {
+    require(device_count <= STRATA_MOST_DEVICES, "an engine takes at most two devices");
+    std::exception_ptr failure;
+    for (uint32_t i = 0; i < device_count; ++i) {
+      try {
+        const strata_device& device = own_devices[i] = read_sized(devices, "a strata_device", i);
+        accelerators.push_back(
+            {device.backend ? std::make_unique<Device>(*device.backend, takes_over) : nullptr,
+             device.first_op, device.page_limit, device.expert_limit});
+      } catch (...) {
+        failure = std::current_exception();
+      }
+    }
+    if (failure) std::rethrow_exception(failure);
+    devices = own_devices.data();
+  }
+
+  std::array<strata_device, STRATA_MOST_DEVICES> own_devices;
+  std::vector<Accelerator> accelerators;
+};
+
 }  // namespace
 
 uint32_t strata_abi_version(void) { return STRATA_ABI_VERSION; }
@@ -80,26 +104,24 @@ strata_status strata_program_measure(const strata_config* config, uint64_t* page
   });
 }
 
+strata_status strata_program_measure_step(const strata_config* given, strata_step_memory* memory,
+                                          strata_error* error) {
+  return guard(error, [&] {
+    Config config(given, false);
+    config.threads = 1;
+    const uint32_t rows = in_range(config.max_rows, kMostRows, "max_rows");
+    const Backends backends(config, std::move(config.accelerators));
+    const Placement placement(backends, false);
+    write_sized(memory, "strata_step_memory",
+                measure_step(placement, rows, in_range(config.max_outputs, rows, "max_outputs")));
+  });
+}
+
 strata_status strata_engine_open(const strata_config* given, strata_engine** engine, strata_error* error) {
   return guard(error, [&] {
-    strata_config config = read_sized(given, "strata_config");
-    require(config.device_count <= STRATA_MOST_DEVICES, "an engine takes at most two devices");
-    std::array<strata_device, STRATA_MOST_DEVICES> devices;
-    std::vector<Accelerator> accelerators;
-    std::exception_ptr failure;  // every table is taken over, whatever is wrong with another
-    for (uint32_t i = 0; i < config.device_count; ++i) {
-      try {
-        const strata_device& device = devices[i] = read_sized(config.devices, "a strata_device", i);
-        accelerators.push_back({device.backend ? std::make_unique<Device>(*device.backend) : nullptr,
-                                device.first_op, device.page_limit, device.expert_limit});
-      } catch (...) {
-        failure = std::current_exception();
-      }
-    }
-    if (failure) std::rethrow_exception(failure);
+    Config config(given, true);
     require_given(engine);
-    config.devices = devices.data();
-    *engine = new strata_engine(config, std::move(accelerators));
+    *engine = new strata_engine(config, std::move(config.accelerators));
   });
 }
 

@@ -1,105 +1,70 @@
 #include "engine/binding.h"
 
 #include <algorithm>
-#include <utility>
 
 namespace strata {
 
-HostBuffers::HostBuffers(const Placement& placement, uint32_t rows, uint32_t outputs)
-    : placement_(placement),
-      rows_(rows),
-      outputs_(outputs),
-      holds_rows_(placement.buffer_widths.size()),
-      buffers_(holds_rows_.size()) {
-  for (const strata_op& op : placement.ops) {
-    if (op.out.width && !(op.flags & STRATA_ON_OUTPUTS)) holds_rows_[op.out.buffer] = true;
+HostBuffers::HostBuffers(const Placement& placement)
+    : buffers_(placement.buffer_widths.size()), bytes_(buffers_.size()) {
+  for (const Device* device : placement.sides) owner_ = device ? device : owner_;
+}
+
+void HostBuffers::make_room(const Layout& layout) {
+  for (size_t buffer = 0; buffer < buffers_.size(); ++buffer) {
+    if (layout.host_bytes[buffer] <= bytes_[buffer]) continue;
+    buffers_[buffer] = owner_->allocate(layout.host_bytes[buffer], STRATA_MAPPED_MEMORY);
+    bytes_[buffer] = layout.host_bytes[buffer];
   }
 }
 
-float* HostBuffers::operator[](uint32_t index) {
-  if (!buffers_[index]) {
-    const Device* owner = nullptr;
-    for (const Device* device : placement_.sides) owner = device ? device : owner;
-    buffers_[index] =
-        owner->allocate(uint64_t(rows_of(index, rows_)) * placement_.buffer_widths[index] * sizeof(float),
-                        STRATA_MAPPED_MEMORY);
+Binding::Binding(const Placement& placement, const Layout& layout, HostBuffers& host)
+    : rows(layout.rows), second_gpu(layout.second_gpu), host(host), ops_(layout.ops) {
+  host.make_room(layout);
+  for (Side side = 1; side < kSides; ++side) {
+    if (placement.sides[side]) arenas_[side] = placement.sides[side]->allocate(layout.arena_bytes[side]);
   }
-  return reinterpret_cast<float*>(buffers_[index].get());
-}
-
-Binding::Binding(const Placement& placement, HostBuffers& host, uint32_t rows, bool by_layer)
-    : rows(rows), host_(host), ops_(placement.ops) {
-  for (size_t i = 0; i < ops_.size(); ++i) {
-    const Pass pass = Placement::pass_of(ops_[i]);
-    if (runs.empty() || runs.back().device != placement.devices[i] || runs.back().pass != pass ||
-        (by_layer && ops_[i].offload)) {
-      runs.push_back({pass, placement.devices[i], placement.side_of(i), {}, {}, {}});
-    }
-    std::span<strata_op>& ops = runs.back().ops;
-    ops = {&ops_[i] - ops.size(), ops.size() + 1};
-  }
-  bind_buffers(placement);
-  find_second_gpu();
+  for (const Layout::Run& planned : layout.runs) runs.push_back(bind(layout, planned));
   try {
     for (Run& run : runs) run.handle = run.device->prepare(run.ops.data(), run.ops.size());
   } catch (...) {
-    runs.clear();  // before the ops that they point at
+    runs.clear();
     throw;
   }
 }
 
-void Binding::bind_buffers(const Placement& placement) {
-  const std::vector<uint32_t>& widths = placement.buffer_widths;
-  struct Freshness {
-    Side writer = kHost;
-    uint32_t on = ~0u;  // a bit for each side
-    bool outputs = false;
+Binding::Run Binding::bind(const Layout& layout, const Layout::Run& planned) {
+  const Side side = planned.side;
+  Run run{planned.pass, planned.device, side,
+          std::span(ops_).subspan(planned.begin, planned.end - planned.begin)};
+  auto in_arena = [&](Side device, uint32_t block) {
+    return reinterpret_cast<float*>(arenas_[device].get() + layout.arenas[device].offset(block));
   };
-  std::vector<Freshness> fresh(widths.size());
-  for (auto& buffers : buffers_) buffers.resize(widths.size());
-
-  for (Run& run : runs) {
-    auto bind = [&](strata_view& view) {
-      view.stride = widths[view.buffer];
-      if (Memory& own = buffers_[run.side][view.buffer]; run.side != kHost && !own) {
-        own = run.device->allocate(uint64_t(host_.rows_of(view.buffer, rows)) * view.stride * sizeof(float));
-      }
-      view.data = buffer(run.side, view.buffer) + view.offset;
-    };
-    auto read = [&](const strata_view& view) {
-      Freshness& f = fresh[view.buffer];
-      if (f.on >> run.side & 1) return;
-      host_[view.buffer];
-      if (!(f.on & 1 << kHost)) run.inputs.push_back({view.buffer, f.writer, kHost, f.outputs});
-      if (run.side != kHost) run.inputs.push_back({view.buffer, kHost, run.side, f.outputs});
-      f.on |= 1 << run.side | 1 << kHost;
-    };
-    for (strata_op& op : run.ops) {
-      for (strata_view& in : op.in) {
-        if (in.width) {
-          bind(in);
-          read(in);
-        }
-      }
-      if (!op.out.width) continue;
-      bind(op.out);
-      if ((op.flags & STRATA_ACCUMULATE) || op.out.width < op.out.stride) read(op.out);
-      fresh[op.out.buffer] = {run.side, 1u << run.side, (op.flags & STRATA_ON_OUTPUTS) != 0};
-      results[run.pass] =
-          op.kind == STRATA_OP_SHORTLIST ? Result{run.side, op.in[0], op.out} : Result{run.side, op.out, {}};
+  auto point = [&](strata_view& view, uint32_t block) {
+    if (view.width) view.data = (side == kHost ? host[view.buffer] : in_arena(side, block)) + view.offset;
+  };
+  for (size_t i = planned.begin; i < planned.end; ++i) {
+    strata_op& op = ops_[i];
+    for (size_t n = 0; n < std::size(op.in); ++n) point(op.in[n], layout.blocks[i].in[n]);
+    point(op.out, layout.blocks[i].out);
+    if (layout.blocks[i].gets_scratch) {
+      const Arena::Gap gap = layout.arenas[side].scratch(uint32_t(i));
+      op.scratch = arenas_[side].get() + gap.offset;
+      op.scratch_bytes = gap.bytes;
+    }
+    if (op.kind == STRATA_OP_SHORTLIST) {
+      results[run.pass] = {side, op.in[0], op.out};
+    } else if (op.out.width) {
+      results[run.pass] = {side, op.out, {}};
     }
   }
+  for (const auto& [buffer, device, block, width, to_host, outputs] : planned.inputs)
+    run.inputs.push_back({device, to_host, outputs, host[buffer], in_arena(device, block), width});
+  return run;
 }
 
-// All that the second GPU needs is then fetched before its first run, since the first GPU goes on to other
-// rows.
-void Binding::find_second_gpu() {
-  const auto end = std::ranges::find(runs, kDraftHead, &Run::pass),
-             first = std::ranges::find(runs.begin(), end, 2, &Run::side);
-  if (first == end || std::any_of(first, end, [](const Run& run) { return run.side != 2; })) return;
-  second_gpu = first - runs.begin();
-  for (auto run = first + 1; run < end; ++run)
-    std::ranges::copy(std::exchange(run->inputs, {}), std::back_inserter(first->inputs));
+std::span<const Binding::Run> Binding::runs_of(Pass pass) const {
+  const auto drafts = std::ranges::find(runs, kDraftHead, &Run::pass);
+  return pass == kTrunk ? std::span(runs.begin(), drafts) : std::span(drafts, runs.end());
 }
 
 }  // namespace strata

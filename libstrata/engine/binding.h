@@ -1,33 +1,32 @@
-// A placed program made ready for steps of some size: its buffers, its runs, and the transfers between them.
+// A layout with its memory, and with its runs prepared by their backends.
 #pragma once
 
-#include "engine/placement.h"
+#include "engine/layout.h"
 
 namespace strata {
 
-// The host's side of the buffers, which all bindings share. It is pinned if a device is to copy it.
+// The host's side of the buffers. It is pinned if a device is to copy it, which is slow, so it only grows.
 class HostBuffers {
  public:
-  HostBuffers(const Placement& placement, uint32_t rows, uint32_t outputs);
+  explicit HostBuffers(const Placement& placement);
 
-  uint32_t rows_of(uint32_t buffer, uint32_t step_rows) const {
-    return holds_rows_[buffer] ? std::max(step_rows, outputs_) : outputs_;
-  }
-  float* operator[](uint32_t buffer);
+  // No binding may be left that uses the buffers as they were.
+  void make_room(const Layout& layout);
+  float* operator[](uint32_t buffer) const { return reinterpret_cast<float*>(buffers_[buffer].get()); }
 
  private:
-  const Placement& placement_;
-  const uint32_t rows_, outputs_;
-  std::vector<bool> holds_rows_;
+  const Device* owner_ = nullptr;
   std::vector<Memory> buffers_;
+  std::vector<uint64_t> bytes_;
 };
 
 class Binding {
  public:
   struct Transfer {
-    uint32_t buffer;
-    Side from, to;
-    bool outputs;  // whether it holds a row for each output, or for each row of the step
+    Side device;
+    bool to_host, outputs;
+    float *on_host, *on_device;
+    uint32_t width;
   };
 
   struct Run {
@@ -35,9 +34,9 @@ class Binding {
     const Device* device;
     Side side;
     std::span<strata_op> ops;
-    std::vector<Transfer> inputs;
-    std::shared_ptr<void> handle;
-    mutable std::vector<std::shared_ptr<void>> on_cpu{};  // of each op that its backend has handed back
+    std::vector<Transfer> inputs = {};
+    std::shared_ptr<void> handle = {};
+    mutable std::vector<std::shared_ptr<void>> on_cpu = {};  // of each op that its backend has handed back
   };
 
   struct Result {
@@ -45,26 +44,22 @@ class Binding {
     strata_view logits, shortlist;  // on that side; the shortlist may be absent
   };
 
-  // With `by_layer`, each op with an `offload` starts a run.
-  Binding(const Placement& placement, HostBuffers& host, uint32_t rows, bool by_layer);
-  ~Binding() { runs.clear(); }
+  Binding(const Placement& placement, const Layout& layout, HostBuffers& host);
+  ~Binding() { runs.clear(); }  // before the ops and the memory that they point at
 
-  float* buffer(Side side, uint32_t index) const {
-    return side == kHost ? host_[index] : reinterpret_cast<float*>(buffers_[side][index].get());
-  }
+  std::span<const Run> runs_of(Pass pass) const;
 
   const uint32_t rows;
+  const size_t second_gpu;  // as in Layout
+  HostBuffers& host;
   std::vector<Run> runs;
-  size_t second_gpu = 0;  // its first run, if it can work on one slice while the runs before work on the next
   Result results[kPasses];
 
  private:
-  void bind_buffers(const Placement& placement);
-  void find_second_gpu();
+  Run bind(const Layout& layout, const Layout::Run& planned);
 
-  HostBuffers& host_;
   std::vector<strata_op> ops_;
-  std::array<std::vector<Memory>, kSides> buffers_;
+  std::array<Memory, kSides> arenas_;
 };
 
 }  // namespace strata

@@ -35,23 +35,6 @@ std::pair<size_t, uint32_t> longest_match(std::span<const int32_t> tokens) {
 
 }  // namespace
 
-void verify(const Rows& rows, const Drafts& drafts, Sampler& sampler) {
-  Sequence& sequence = *rows.sequence;
-  const uint32_t start = sequence.length() - drafts.count;
-  for (uint32_t i = 0;; ++i) {
-    const Logits& logits = rows.logits[rows.outputs - drafts.count - 1 + i];
-    const int32_t draft = i < drafts.count ? drafts.guesses[i].token : -1;
-    const bool goes_on =
-        sampler.pick(logits, std::span(sequence.tokens).first(start + i), draft, drafts.count);
-    if (i < drafts.guesses.size()) {
-      const bool right = sampler.last() == drafts.guesses[i].token;
-      drafts.guesses[i].kind->note(right);
-      if (drafts.from_head) sampler.drafts().head.note(right);
-    }
-    if (!goes_on) return sequence.keep(start + i);
-  }
-}
-
 Detour::Detour(Sequence& sequence)
     : sequence_(sequence), length_(sequence.length()), replay_(sequence.replay) {
   std::ranges::copy(sequence.recurrent, recurrent_);
@@ -169,7 +152,8 @@ void Drafter::ask_head(std::vector<Drafts*> asking) {
     for (size_t i = 0; i < asking.size(); ++i) {
       Drafts& drafts = *asking[i];
       DraftRecord& record = drafts.sampler->drafts();
-      const auto [token, confidence] = drafts.sampler->guess(rows[i].logits[0], drafts.sequence->tokens);
+      const auto [token, confidence] =
+          picker_.guess(*drafts.sampler, rows[i].logits[0], drafts.sequence->tokens);
       Acceptance& kind = record.by_confidence[std::min(4, int(confidence * 5))];
       if (offer(drafts, token, kind) && worth_asking(drafts, record.head, head_seconds_))
         going_on.push_back(&drafts);

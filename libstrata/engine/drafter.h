@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/stopwatch.h"
-#include "engine/sampler.h"
+#include "engine/picker.h"
 #include "engine/step.h"
 
 namespace strata {
@@ -23,9 +23,6 @@ struct Drafts {
   float chance = 1;    // that those are all right
 };
 
-// Picks a verification batch's tokens for as long as they equal its drafts, and drops the rows after that.
-void verify(const Rows& rows, const Drafts& drafts, Sampler& sampler);
-
 // Whatever happens to a sequence while this lives is undone.
 class Detour {
  public:
@@ -41,8 +38,8 @@ class Detour {
 
 class Drafter {
  public:
-  Drafter(const Program& program, Executor& executor, StateStore& store)
-      : program_(program), executor_(executor), store_(store) {}
+  Drafter(const Program& program, Executor& executor, StateStore& store, Picker& picker)
+      : program_(program), executor_(executor), store_(store), picker_(picker) {}
 
   void propose(std::span<Drafts> all);
   void step_head(std::span<Rows> rows);
@@ -60,6 +57,7 @@ class Drafter {
   const Program& program_;
   Executor& executor_;
   StateStore& store_;
+  Picker& picker_;
 
   // Costs are measured against one sequence's share of a step without drafts.
   size_t batch_ = 0;

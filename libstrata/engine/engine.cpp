@@ -3,36 +3,16 @@
 #include <algorithm>
 
 #include "base/failure.h"
+#include "engine/verification.h"
 
 using namespace strata;
 
 namespace {
 
-constexpr uint32_t kMostThreads = 1024, kMostRows = 1 << 16;
 constexpr uint32_t kMostContext = 1 << 24;  // kernels hold positions in floats
-
-uint32_t in_range(uint32_t value, uint32_t most, const char* name) {
-  require(value >= 1 && value <= most, name, " must be from 1 to ", most, ", not ", value);
-  return value;
-}
-
-std::string choose_build(const char* wanted) {
-  const std::vector<std::string> builds = os::cpu_builds();
-  if (!wanted) return builds.front();
-  if (std::ranges::count(builds, wanted)) return wanted;
-  std::string names;
-  for (const std::string& build : builds) names += (names.empty() ? "" : ", ") + build;
-  fail(STRATA_BACKEND_FAILED, "this processor cannot run the CPU build '", wanted, "'; it can run: ", names);
-}
-
-std::vector<Accelerator> load_libraries(std::vector<Accelerator> accelerators, const strata_config& config,
-                                        const strata_host& host) {
-  require(config.flags <= STRATA_REPEATABLE, "strata_config has an unknown flag");
-  for (size_t i = 0; i < accelerators.size(); ++i) {
-    if (!accelerators[i].device) accelerators[i].device = std::make_unique<Device>(config.devices[i], host);
-  }
-  return accelerators;
-}
+// For each second of a prompt, the streams beside it decode for this long. The prompt keeps most of its
+// speed, and their pauses are eight of their own steps.
+constexpr double kStreamsShare = 0.125;
 
 uint32_t row_count(const strata_work& work) { return work.tokens ? work.token_count : 1; }
 uint32_t output_count(const strata_work& work) { return std::max<uint32_t>(work.logit_rows, !!work.sampler); }
@@ -46,31 +26,25 @@ strata_engine::strata_engine(const strata_config& config, std::vector<Accelerato
     : context_(in_range(config.context, kMostContext, "context")),
       max_rows_(in_range(config.max_rows, kMostRows, "max_rows")),
       max_outputs_(in_range(config.max_outputs, max_rows_, "max_outputs")),
-      program_(config),
-      threads_(in_range(config.threads ? config.threads : os::usable_cores(), kMostThreads, "threads")),
-      pool_(threads_),
-      cpu_build_(choose_build(config.cpu)),
-      ngrams_(program_, pool_.as_host()),
-      cpu_(strata_device{0, 0, 0, ("cpu-" + cpu_build_).c_str(), nullptr, 0, 0, 0, 0, nullptr},
-           pool_.as_host()),
-      reader_(ngrams_.table()),
-      accelerators_(load_libraries(std::move(accelerators), config, pool_.as_host())),
-      placement_(program_, cpu_, reader_, accelerators_),
-      executor_(placement_, accelerators_, pool_.as_host(), config, counters_),
-      store_(placement_, accelerators_, config.state_limit),
-      drafter_(program_, executor_, store_) {}
+      backends_(config, std::move(accelerators)),
+      program_(backends_.program),
+      placement_(backends_, true),
+      picker_(placement_, program_.vocabulary()),
+      executor_(backends_, placement_, config, counters_),
+      store_(placement_, backends_.accelerators, config.state_limit),
+      drafter_(program_, executor_, store_, picker_) {}
 
 strata_engine_info strata_engine::describe() const {
   const Counters& c = counters_;
   strata_engine_info info = {sizeof info,
-                             threads_,
+                             backends_.host.threads,
                              vocabulary(),
                              placement_.declined_ops,
                              0,
                              0,
                              store_.used_bytes(),
-                             cpu_build_.c_str(),
-                             executor_.expert_count(),
+                             backends_.cpu_build.c_str(),
+                             executor_.offloads().expert_count(),
                              c.resident_experts,
                              c.routes,
                              c.missed_routes,
@@ -80,7 +54,9 @@ strata_engine_info strata_engine::describe() const {
                              c.link_seconds,
                              c.prompt_seconds,
                              c.decode_seconds,
-                             c.draft_seconds};
+                             c.draft_seconds,
+                             executor_.can_pause(),
+                             0};
   for (const StateLayout& layout : placement_.layouts) {
     info.page_bytes += layout.page;
     info.recurrent_bytes += layout.recurrent;
@@ -90,7 +66,7 @@ strata_engine_info strata_engine::describe() const {
 
 std::vector<float> strata_engine::expert_scores() {
   const std::lock_guard lock(turn_);
-  return executor_.expert_scores();
+  return executor_.offloads().scores();
 }
 
 strata_sequence* strata_engine::adopt(Sequence sequence) {
@@ -128,7 +104,10 @@ void strata_engine::check(std::span<const strata_work> all) const {
   for (const strata_work& work : all) {
     require(work.sequence && work.sequence->engine == this,
             "a sequence is NULL, or belongs to another engine");
-    require(work.flags <= STRATA_DRAFT, "a strata_work has an unknown flag");
+    require(work.flags <= STRATA_DRAFT || work.flags == (STRATA_DECODE | STRATA_INTERLEAVED),
+            "a strata_work has an unknown flag");
+    require(!(work.flags & STRATA_INTERLEAVED) || (!work.tokens && !work.logit_rows && !work.snapshot_count),
+            "STRATA_INTERLEAVED takes a sampler, and no tokens, logits or snapshots");
     require(work.flags != STRATA_DRAFT || (program_.has_draft_head() && all.size() == 1 && work.tokens &&
                                            !work.sampler && !work.snapshot_count),
             "STRATA_DRAFT needs a draft head, tokens, and a step of its own");
@@ -165,13 +144,10 @@ void strata_engine::check(std::span<const strata_work> all) const {
   require(rows > 0, "a step needs a row");
 }
 
-void strata_engine::run(std::span<const strata_work> all) {
-  check(all);
-  if (all[0].flags == STRATA_DRAFT) return run_draft_head(all[0]);
-
-  std::vector<Rows> rows;
+std::vector<Drafts> strata_engine::draft(std::span<const strata_work> all) {
   std::vector<Drafts> drafts(all.size());
-  uint32_t spare_rows = max_rows_, spare_outputs = max_outputs_;
+  uint32_t spare_rows = max_rows_;
+  uint32_t spare_outputs = max_outputs_;
   for (const strata_work& work : all) {
     spare_rows -= row_count(work);
     spare_outputs -= output_count(work);
@@ -185,10 +161,19 @@ void strata_engine::run(std::span<const strata_work> all) {
     drafts[i].limit =
         std::min({share, context_ - work.sequence->length() - 1, work.sampler->tokens_left() - 1});
   }
-  const Stopwatch drafting;
+  const Stopwatch stopwatch;
   drafter_.propose(drafts);
-  counters_.draft_seconds += drafting.seconds();
+  counters_.draft_seconds += stopwatch.seconds();
+  return drafts;
+}
 
+void strata_engine::run(std::span<const strata_work> all, const Poll& between_layers) {
+  check(all);
+  if (all[0].flags == STRATA_DRAFT) return run_draft_head(all[0]);
+
+  const std::vector<Drafts> drafts = draft(all);
+  std::vector<Rows> rows;
+  std::vector<Picker::Request> picks;
   for (size_t i = 0; i < all.size(); ++i) {
     const strata_work& work = all[i];
     Rows& added = rows.emplace_back(work.sequence);
@@ -198,27 +183,32 @@ void strata_engine::run(std::span<const strata_work> all) {
     added.tentative = (work.flags & STRATA_TENTATIVE) || drafts[i].count;
     added.outputs = output_count(work) + drafts[i].count;
     added.snapshot_rows = {work.snapshot_rows, work.snapshot_count};
-    if (work.tokens) ngrams_.expect({work.tokens + work.token_count, work.upcoming});
+    picks.push_back({work.sampler});
+    if (work.tokens) backends_.ngrams.expect({work.tokens + work.token_count, work.upcoming});
   }
+  auto fetch_masks = [&] {
+    for (const strata_work& work : all) {
+      if (work.sampler) work.sampler->fetch_mask();
+    }
+  };
   const Stopwatch stopwatch;
+  const double before = counters_.decode_seconds + counters_.draft_seconds;
   Step step(rows, store_, executor_);
-  step.execute(kTrunk);
-  (std::ranges::all_of(rows, &Rows::decode) ? counters_.decode_seconds : counters_.prompt_seconds) +=
-      stopwatch.seconds();
-  drafter_.note_cost(drafts, stopwatch.seconds());
+  step.execute(kTrunk, {fetch_masks, between_layers});
+  const double seconds = stopwatch.seconds() - (counters_.decode_seconds + counters_.draft_seconds - before);
+  (std::ranges::all_of(rows, &Rows::decode) ? counters_.decode_seconds : counters_.prompt_seconds) += seconds;
+  drafter_.note_cost(drafts, seconds);
 
   for (size_t i = 0; i < all.size(); ++i) {
-    for (uint32_t row = 0; row < all[i].logit_rows; ++row) {
+    for (uint32_t row = 0; row < all[i].logit_rows; ++row)
       std::copy_n(rows[i].logits[row].all(), vocabulary(), all[i].logits + size_t(row) * vocabulary());
-    }
   }
+  Verification verification(rows, drafts, std::move(picks), picker_);
 
   std::list<strata_sequence> snapshots;
   for (Sequence& snapshot : step.snapshots()) snapshots.push_back({std::move(snapshot), this, {}});
   step.commit();
-  for (size_t i = 0; i < all.size(); ++i) {
-    if (all[i].sampler) verify(rows[i], drafts[i], *all[i].sampler);
-  }
+  verification.finish();
   auto snapshot = snapshots.begin();
   for (const strata_work& work : all) {
     for (uint32_t n = 0; n < work.snapshot_count; ++n, ++snapshot) {
@@ -241,9 +231,48 @@ void strata_engine::run_draft_head(const strata_work& work) {
   }
 }
 
-void strata_engine::step(std::span<const strata_work> work) {
+void strata_engine::run_beside(std::span<const strata_work> work, std::vector<strata_work> streams) {
+  const Stopwatch stopwatch;
+  double spent = 0;
+  auto decode_once = [&] {
+    std::vector<strata_work> ready = streams;
+    std::erase_if(ready,
+                  [](const strata_work& stream) { return stream.sampler->state() != STRATA_SAMPLING; });
+    if (ready.empty()) return false;
+    const Stopwatch own;
+    run(ready);
+    spent += own.seconds();
+    return true;
+  };
+  decode_once();
+  if (work.empty()) return;
+  if (!executor_.can_pause()) return run(work);
+
+  // Once the prompt has begun, no memory can be had from the experts.
+  std::vector<Memory> headroom = store_.take_headroom(streams.size());
+  run(work, [&] {
+    headroom.clear();
+    try {
+      while (spent < kStreamsShare * (stopwatch.seconds() - spent) && decode_once()) continue;
+    } catch (const Failure& failure) {
+      if (failure.status != STRATA_OUT_OF_MEMORY) throw;
+      streams.clear();  // they go on after the prompt
+    }
+  });
+}
+
+void strata_engine::step(std::span<const strata_work> all) {
   const std::lock_guard lock(turn_);
-  run(work);
+  if (std::ranges::none_of(all, [](const strata_work& work) { return work.flags & STRATA_INTERLEAVED; }))
+    return run(all);
+  check(all);
+  std::vector<strata_work> streams, others;
+  for (strata_work work : all) {
+    std::vector<strata_work>& list = work.flags & STRATA_INTERLEAVED ? streams : others;
+    work.flags &= ~STRATA_INTERLEAVED;
+    list.push_back(work);
+  }
+  run_beside(others, std::move(streams));
 }
 
 void strata_engine::decode(std::span<strata_sequence* const> sequences,

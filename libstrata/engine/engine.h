@@ -3,11 +3,12 @@
 
 #include <list>
 
-#include "base/pool.h"
 #include "engine/drafter.h"
-#include "engine/sampler.h"
 #include "engine/sequence.h"
-#include "offload/ngram_reader.h"
+
+namespace strata {
+constexpr uint32_t kMostRows = 1 << 16;  // of a step, so that kernels can count a row's routes in an int
+}
 
 struct strata_sampler : strata::Sampler {
   using Sampler::Sampler;
@@ -39,20 +40,18 @@ struct strata_engine {
 
  private:
   void check(std::span<const strata_work> work) const;
-  void run(std::span<const strata_work> work);
+  void run(std::span<const strata_work> work, const strata::Poll& between_layers = {});
+  std::vector<strata::Drafts> draft(std::span<const strata_work> work);
+  void run_beside(std::span<const strata_work> work, std::vector<strata_work> streams);
   void run_draft_head(const strata_work& work);
 
   // Members are destroyed from the last up, and each uses only those above it.
   const uint32_t context_, max_rows_, max_outputs_;
-  const strata::Program program_;
-  const uint32_t threads_;
-  strata::Pool pool_;
-  const std::string cpu_build_;
-  strata::NgramReader ngrams_;
-  const strata::Device cpu_, reader_;
-  const std::vector<strata::Accelerator> accelerators_;
+  strata::Backends backends_;
+  const strata::Program& program_;
   strata::Counters counters_{};
   strata::Placement placement_;
+  strata::Picker picker_;
   strata::Executor executor_;
   strata::StateStore store_;
   strata::Drafter drafter_;

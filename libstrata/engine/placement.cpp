@@ -4,14 +4,16 @@
 #include <map>
 
 #include "base/failure.h"
+#include "base/uploader.h"
 #include "program/ops.h"
 
 namespace strata {
 
-Placement::Placement(const Program& program, const Device& cpu, const Device& reader,
-                     std::span<const Accelerator> accelerators)
-    : buffer_widths(program.buffer_widths()) {
-  sides[kHost] = &cpu;
+Placement::Placement(const Backends& backends, bool uploads)
+    : buffer_widths(backends.program.buffer_widths()) {
+  const Program& program = backends.program;
+  const std::vector<Accelerator>& accelerators = backends.accelerators;
+  sides[kHost] = &backends.cpu;
   for (size_t i = 0; i < accelerators.size(); ++i)
     sides[1 + i] = accelerators[i].device->has_memory() ? accelerators[i].device.get() : nullptr;
 
@@ -30,12 +32,13 @@ Placement::Placement(const Program& program, const Device& cpu, const Device& re
     places.push_back(!taker ? 0 : taker == accelerators[0].device.get() ? 1 : 2);
     declined_ops += !accelerators.empty() && !taker;
     ops.push_back(op);
-    devices.push_back(taker ? taker : reader.supports(op) ? &reader : &cpu);
+    const Device* on_host = backends.ngram_reader.supports(op) ? &backends.ngram_reader : &backends.cpu;
+    devices.push_back(taker ? taker : on_host);
     if (op.index + 1 == program.draft_begin() || op.index + 1 == program.ops().size())
       add_shortlist(op, *devices.back());
   }
   lay_out_state();
-  for (Side side = 1; side < kSides; ++side) upload_weights(side);
+  for (Side side = 1; uploads && side < kSides; ++side) upload_weights(backends, side);
 }
 
 void Placement::add_shortlist(strata_op last, const Device& device) {
@@ -80,7 +83,7 @@ void Placement::lay_out_state() {
 }
 
 // In one allocation, since a driver rounds each up. Tied weights go up once.
-void Placement::upload_weights(Side side) {
+void Placement::upload_weights(const Backends& backends, Side side) {
   std::map<std::pair<const void*, uint64_t>, std::vector<strata_weight*>> users;
   for (size_t i = 0; i < ops.size(); ++i) {
     if (side_of(i) != side || is_routed(ops[i])) continue;
@@ -88,22 +91,20 @@ void Placement::upload_weights(Side side) {
       if (weight.count) users[{weight.data, matrix_bytes(weight)}].push_back(&weight);
     }
   }
-  auto padded = [](uint64_t bytes) { return (bytes + 255) / 256 * 256; };
   uint64_t total = 0;
-  for (const auto& [source, weights] : users) total += padded(source.second);
+  for (const auto& [source, weights] : users) total += aligned(source.second);
   if (total == 0) return;
-  uint8_t* to = (weights_[side] = sides[side]->allocate(total)).get();
+  weights_[side] = sides[side]->allocate(total);
+  uint8_t* to = weights_[side].get();
+  Uploader uploader(*sides[side], backends.host, total);
   for (const auto& [source, weights] : users) {
     const auto [from, bytes] = source;
-    const bool mapped = weights[0]->file != kNoFile;
-    if (mapped && !os::load_pages(from, bytes))
-      fail(STRATA_BAD_MODEL, "a weight cannot be read from its file");
-    sides[side]->copy(STRATA_TO_DEVICE, to, from, bytes);
-    sides[side]->finish();  // a later failure must not free memory that is still being written
-    if (mapped) os::drop_pages(from, bytes);
+    uploader.add(to, {static_cast<const uint8_t*>(from), backends.program.file_of(*weights[0]), false},
+                 bytes);
     for (strata_weight* weight : weights) weight->data = to;
-    to += padded(bytes);
+    to += aligned(bytes);
   }
+  uploader.wait(uploader.mark());
 }
 
 }  // namespace strata

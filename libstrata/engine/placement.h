@@ -5,8 +5,7 @@
 #include <array>
 #include <span>
 
-#include "base/device.h"
-#include "program/program.h"
+#include "engine/backends.h"
 
 namespace strata {
 
@@ -17,17 +16,13 @@ struct StateLayout {
 
 enum Pass { kTrunk, kDraftHead, kPasses };
 
-// A backend that is offered the ops from `first_op` on, as far as the next accelerator's.
-struct Accelerator {
-  std::unique_ptr<Device> device;
-  uint32_t first_op;
-  uint64_t page_limit, expert_limit;
-};
+// Rows that go through the program together, as each side sees them: with the addresses of its own state.
+using Slice = std::array<strata_batch, kSides>;
 
 struct Placement {
-  // An op that its accelerator declines goes to `reader` if that takes it, and else to the CPU.
-  Placement(const Program& program, const Device& cpu, const Device& reader,
-            std::span<const Accelerator> accelerators);
+  // An op that its accelerator declines goes to the n-gram reader if that takes it, and else to the CPU.
+  // Without `uploads`, no weight is read, and the placement is only good for measuring.
+  Placement(const Backends& backends, bool uploads);
 
   Side side_of(size_t op) const {
     return Side(std::ranges::find(sides.begin() + 1, sides.end(), devices[op]) - sides.begin()) % kSides;
@@ -46,11 +41,9 @@ struct Placement {
  private:
   void add_shortlist(strata_op last, const Device& device);
   void lay_out_state();
-  void upload_weights(Side side);
+  void upload_weights(const Backends& backends, Side side);
 
   std::array<Memory, kSides> weights_;
 };
-
-inline bool is_routed(const strata_op& op) { return op.kind == STRATA_OP_EXPERTS && op.in[1].width; }
 
 }  // namespace strata

@@ -1,4 +1,4 @@
-// Picks the tokens of one reply, and queues them for a reader on another thread.
+// One reply's options for sampling, and the queue that hands its tokens to a reader on another thread.
 #pragma once
 
 #include <chrono>
@@ -7,9 +7,8 @@
 #include <span>
 #include <vector>
 
+#include "engine/adjustments.h"
 #include "engine/draft_record.h"
-#include "engine/logits.h"
-#include "strata.h"
 
 namespace strata {
 
@@ -23,13 +22,17 @@ class Sampler {
   uint32_t tokens_left() const { return options_.max_tokens - picked_; }
   DraftRecord& drafts() { return drafts_; }
 
-  // Picks and queues the token that follows `history`, from finite logits. Returns whether the verification
-  // batch goes on, which it does if that token is `draft` (-1 after the verification batch's last) and the
-  // reply has not ended.
-  bool pick(const Logits& logits, std::span<const int32_t> history, int32_t draft, uint32_t batch_drafts);
+  bool only_lowers() const { return only_lowers_; }  // whether no score is above its logit
 
-  // What pick() would choose if these were the model's logits, and its probability by them.
-  std::pair<int32_t, float> guess(const Logits& logits, std::span<const int32_t> history);
+  // Asks the caller for the next token's mask, unless that has been done.
+  void fetch_mask();
+
+  // The pick of the token that follows `history`, but for its logits. It points into `adjustments`.
+  strata_pick describe(std::span<const int32_t> history, Adjustments& adjustments) const;
+
+  // Queues a token. Returns whether the verification batch goes on, which it does if the token is `draft` (-1
+  // after the last) and the reply has not ended.
+  bool accept(strata_token token, int32_t draft, uint32_t batch_drafts);
 
   // These three may be called from any thread.
   uint32_t state() const;
@@ -38,28 +41,6 @@ class Sampler {
 
  private:
   bool is_worth_reading() const;
-  struct Candidate {
-    float weight;
-    int32_t id;
-    bool operator<(const Candidate& other) const {
-      return weight != other.weight ? weight > other.weight : id < other.id;
-    }
-  };
-
-  using Scores = std::span<const float>;  // of the tokens in view
-
-  Scores view_all(const Logits& logits);
-  Scores view_shortlist(const float* shortlist);
-  int32_t token_at(size_t place) const;
-  size_t place_of(uint32_t token) const;  // past the end if it is not in view
-  Scores adjust(Scores logits, std::span<const int32_t> history, const uint32_t* mask);
-  float choose_candidates(Scores scores);
-  int32_t draw(uint64_t position);
-  int32_t race(uint64_t position) const;
-  void keep_best(Scores scores, size_t count);
-  void keep_nucleus();
-  void report(Scores logits, strata_token& token);
-
   strata_sampling options_;  // whose arrays are the caller's, and not to be read
   const uint32_t vocabulary_;
   std::vector<std::pair<int32_t, float>> bias_;
@@ -68,11 +49,9 @@ class Sampler {
   uint32_t picked_ = 0;
   DraftRecord drafts_;
   int32_t last_ = -1;
-  bool only_lowers_;                 // whether a token outside the shortlist stays below it
-  std::vector<uint32_t> stretches_;  // in view, rising; empty if all are
-  std::vector<uint32_t> stretch_places_;
-  std::vector<float> listed_, scores_;
-  std::vector<Candidate> candidates_;
+  bool only_lowers_;
+  bool mask_is_current_ = false;
+  std::vector<uint32_t> mask_;  // empty if all tokens are allowed
 
   mutable std::mutex mutex_;
   std::condition_variable ready_;

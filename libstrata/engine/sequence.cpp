@@ -7,6 +7,8 @@
 namespace strata {
 namespace {
 
+constexpr size_t kBlocksOfDrafts = 2;  // that a chain of drafts holds besides the sequence's own
+
 // An export is this, the tokens, the pages and the recurrent state; each of those has all sides' parts.
 struct ExportHeader {
   uint32_t magic = 0x51455353 /* "SSEQ" */, version = 1;
@@ -58,8 +60,22 @@ void StateStore::make_room(Sequence& sequence, uint32_t length) {
 }
 
 void StateStore::expect_spans(size_t count) {
-  // A chain of drafts holds two blocks besides the sequence's own.
-  for (BlockPool& pool : recurrent_) pool.keep_spare(2 * count);
+  for (BlockPool& pool : recurrent_) pool.keep_spare(kBlocksOfDrafts * count);
+}
+
+std::vector<Memory> StateStore::take_headroom(size_t sequences) {
+  std::vector<Memory> blocks;
+  try {
+    for (size_t i = 0; i < kBlocksOfDrafts * sequences; ++i) {
+      for (Side side = 1; side < kSides; ++side) {
+        blocks.push_back(recurrent_[side].take());
+        blocks.push_back(pages_[side].take());
+      }
+    }
+  } catch (const Failure& failure) {
+    if (failure.status != STRATA_OUT_OF_MEMORY) throw;
+  }
+  return blocks;
 }
 
 uint64_t StateStore::exported_size(uint32_t length) const {

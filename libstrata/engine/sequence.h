@@ -36,6 +36,8 @@ class StateStore {
   void make_room(Sequence& sequence, uint32_t length);
 
   Memory take_recurrent(Side side) { return recurrent_[side].take(); }
+  // Blocks for this many sequences to decode a while, as far as there is room. Holding them keeps that free.
+  std::vector<Memory> take_headroom(size_t sequences);
   void expect_spans(size_t count);
 
   uint64_t exported_size(uint32_t length) const;

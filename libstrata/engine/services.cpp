@@ -26,7 +26,7 @@ strata_status serve_mailbox(const strata_batch* batch, strata_error* error) {
   return guard(error, [&] {
     Offload* offload = static_cast<const Launch*>(batch->engine)->offload;
     require(offload, "serve_mailbox is for a backend that has been given a mailbox");
-    offload->serve(*batch);
+    offload->serve();
   });
 }
 

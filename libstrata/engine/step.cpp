@@ -37,10 +37,10 @@ void Step::add(Part& part, StateStore& store) {
 
   auto snapshot = rows.snapshot_rows.begin();
   for (uint32_t begin = 0; begin < count;) {
-    if (const size_t used = layouts_.back().row_spans.size();
+    if (const size_t used = slices_.back().row_spans.size();
         used && used + (rows.tentative ? count : 1) > slice_rows_)
-      layouts_.emplace_back();
-    const uint32_t room = rows.tentative ? count : slice_rows_ - uint32_t(layouts_.back().row_spans.size());
+      slices_.emplace_back();
+    const uint32_t room = rows.tentative ? count : slice_rows_ - uint32_t(slices_.back().row_spans.size());
     const uint32_t end = std::min(begin + room, snapshot < rows.snapshot_rows.end() ? *snapshot : count);
     add_span(part, std::exchange(begin, end), end, store);
     if (snapshot < rows.snapshot_rows.end() && end == *snapshot) {
@@ -52,12 +52,12 @@ void Step::add(Part& part, StateStore& store) {
 
 void Step::add_span(Part& part, uint32_t begin, uint32_t end, StateStore& store) {
   const Sequence& sequence = *part.rows.sequence;
-  Layout& layout = layouts_.back();
-  const uint32_t row = uint32_t(layout.row_spans.size());
+  Arrays& arrays = slices_.back();
+  const uint32_t row = uint32_t(arrays.row_spans.size());
   std::array<Memory, kSides> after;
   for (Side side = 0; side < kSides; ++side) {
     after[side] = store.take_recurrent(side);
-    layout.spans[side].push_back(
+    arrays.spans[side].push_back(
         {.row = row,
          .rows = end - begin,
          .position = part.start + begin,
@@ -70,36 +70,36 @@ void Step::add_span(Part& part, uint32_t begin, uint32_t end, StateStore& store)
          .state_out = after[side].get()});
   }
   part.states.push_back(after);
-  layout.row_spans.insert(layout.row_spans.end(), end - begin, uint32_t(layout.spans[kHost].size() - 1));
+  arrays.row_spans.insert(arrays.row_spans.end(), end - begin, uint32_t(arrays.spans[kHost].size() - 1));
   for (uint32_t i = std::max(begin, uint32_t(part.rows.tokens.size()) - part.rows.outputs); i < end; ++i)
-    layout.output_rows.push_back(row + i - begin);
+    arrays.output_rows.push_back(row + i - begin);
   if (part.rows.decode) {
-    layout.decode_rows = uint32_t(layout.row_spans.size());
-    layout.decode_outputs = uint32_t(layout.output_rows.size());
+    arrays.decode_rows = uint32_t(arrays.row_spans.size());
+    arrays.decode_outputs = uint32_t(arrays.output_rows.size());
   }
 }
 
-void Step::execute(Pass pass) {
+void Step::execute(Pass pass, const StepHooks& hooks) {
   std::vector<Slice> slices;
-  for (const Layout& layout : layouts_) {
+  for (const Arrays& arrays : slices_) {
     Slice& slice = slices.emplace_back();
     for (Side side = 0; side < kSides; ++side) {
       slice[side] = {.size = sizeof(strata_batch),
-                     .rows = uint32_t(layout.row_spans.size()),
-                     .decode_rows = layout.decode_rows,
-                     .outputs = uint32_t(layout.output_rows.size()),
-                     .decode_outputs = layout.decode_outputs,
-                     .span_count = uint32_t(layout.spans[side].size()),
-                     .spans = layout.spans[side].data(),
-                     .row_spans = layout.row_spans.data(),
-                     .output_rows = layout.output_rows.data(),
+                     .rows = uint32_t(arrays.row_spans.size()),
+                     .decode_rows = arrays.decode_rows,
+                     .outputs = uint32_t(arrays.output_rows.size()),
+                     .decode_outputs = arrays.decode_outputs,
+                     .span_count = uint32_t(arrays.spans[side].size()),
+                     .spans = arrays.spans[side].data(),
+                     .row_spans = arrays.row_spans.data(),
+                     .output_rows = arrays.output_rows.data(),
                      .abort = nullptr,
                      .engine = nullptr,
                      .run_on_cpu = nullptr,
                      .serve_mailbox = nullptr};
     }
   }
-  const std::vector<Logits> logits = executor_.execute(pass, slices);
+  const std::vector<Logits> logits = executor_.execute(pass, slices, hooks);
   auto next = logits.begin();
   for (bool decode : {true, false}) {
     for (Part& part : parts_) {

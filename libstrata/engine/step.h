@@ -25,7 +25,7 @@ class Step {
   Step(std::span<Rows> rows, StateStore& store, Executor& executor);
 
   // Computes the step, and checks that its logits are numbers.
-  void execute(Pass pass);
+  void execute(Pass pass, const StepHooks& hooks = {});
 
   std::vector<Sequence> snapshots() const;  // in the order of `rows`
   void commit();
@@ -49,7 +49,7 @@ class Step {
   void add_span(Part& part, uint32_t begin, uint32_t end, StateStore& store);
 
   // The arrays of a Slice.
-  struct Layout {
+  struct Arrays {
     std::vector<strata_span> spans[kSides];
     std::vector<uint32_t> row_spans, output_rows;
     uint32_t decode_rows = 0, decode_outputs = 0;
@@ -57,7 +57,7 @@ class Step {
 
   Executor& executor_;
   std::list<Part> parts_;
-  std::vector<Layout> layouts_{1};
+  std::vector<Arrays> slices_{1};
   uint32_t slice_rows_;
 };
 

@@ -262,7 +262,7 @@ __global__ void __launch_bounds__(32) attend_plainly(Attention a, Batch batch) {
 
 }  // namespace
 
-Runner prepare_attend(const strata_op& op, Loader&) {
+Runner prepare_attend(const strata_op& op, const Loader&) {
   const Attention a{op.in[0],
                     op.in[1],
                     op.in[2],

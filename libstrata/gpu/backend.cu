@@ -76,6 +76,10 @@ strata_status copy(void* self, uint32_t queue, uint32_t direction, void* to, con
   });
 }
 
+// AMD's runtime has separate hardware queues for each priority. In the same one, a layer's kernels would wait
+// for the next layer's copies.
+constexpr int kTransferPriority = -1;
+
 struct DestroyEvent {
   void operator()(GPU(Event_t) event) const { (void)GPU(EventDestroy)(event); }
 };
@@ -86,7 +90,7 @@ strata_status record(void* self, uint32_t queue, uint64_t* event, strata_error* 
     const auto copies = queue == STRATA_TRANSFER_QUEUE ? std::exchange(q.pending, {}) : std::vector<Copy>{};
     const Stream& stream = queue == STRATA_COMPUTE_QUEUE ? q.stream
                            : q.transfers                 ? *q.transfers
-                                                         : q.transfers.emplace();
+                                                         : q.transfers.emplace(kTransferPriority);
     queue_copies(copies, stream);
     GPU(Event_t) made;
     check(GPU(EventCreateWithFlags)(&made, GPU(EventDisableTiming)), "marking its queue");
@@ -139,6 +143,13 @@ void open(const strata_host& host, strata_backend& table) {
   };
   table.reserve = [](void* self, void* run, const strata_batch* batch, strata_error* error) {
     return with_queue(self, error, [&](Queue& q) { q.reserve(*static_cast<Run*>(run), *batch); });
+  };
+  table.measure = [](void* self, const strata_op* ops, uint32_t op_count, uint32_t rows, uint32_t outputs,
+                     strata_op_needs* needs, strata_error* error) {
+    return with_queue(self, error, [&](Queue& q) { q.measure({ops, op_count}, rows, outputs, needs); });
+  };
+  table.pick = [](void* self, const strata_pick* picks, uint32_t pick_count, strata_error* error) {
+    return with_queue(self, error, [&](Queue& q) { launch_picks({q.gpu, q.stream}, picks, pick_count); });
   };
   table.flags = queue->gpu.integrated ? STRATA_INTEGRATED : 0;
   table.pin = pin;

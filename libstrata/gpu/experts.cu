@@ -1,5 +1,6 @@
 // EXPERTS, as two products. For decode rows, a shared expert that comes before a routed op joins its
 // launches.
+#include "gpu/fusion.h"
 #include "gpu/routing.h"
 
 namespace strata::gpu {
@@ -92,18 +93,9 @@ void run_dense(Step& step, const strata_op& op, bool decodes) {
   }
 }
 
-bool can_join(const strata_op& shared, const strata_op& routed) {
-  for (int m = 0; m < 3; ++m) {
-    const strata_weight &a = shared.weights[m], &b = routed.weights[m];
-    if (a.rows != b.rows || !quant::is_quantized(a.format) || !quant::is_quantized(b.format)) return false;
-  }
-  return same_view(shared.in[0], routed.in[0]) && same_view(shared.out, routed.out) &&
-         (routed.flags & STRATA_ACCUMULATE);
-}
-
 // `route` and `before` are absent, or the ops that precede `op`.
 void run_routed(Step& step, const Chooser& route, const strata_op* before, const strata_op& op) {
-  const strata_op* shared = before && can_join(*before, op) ? before : nullptr;
+  const strata_op* shared = before && is_shared_expert(*before, op) ? before : nullptr;
   const Routes routes = find_routes(step, route, op, shared);
   if (before) run_dense(step, *before, !shared);
 
@@ -140,31 +132,19 @@ void run_routed(Step& step, const Chooser& route, const strata_op* before, const
 
 }  // namespace
 
-Runner prepare_experts(const strata_op& op, Loader& loader) {
+Runner prepare_experts(const strata_op& op, const Loader& loader) {
   if (op.offload) return [&op](Step& step) { run_routed(step, {}, nullptr, op); };
-  const strata_op* next = loader.next_if(STRATA_OP_EXPERTS);
-  if (!next || !next->offload || !can_join(op, *next))
-    return [&op](Step& step) { run_dense(step, op, true); };
-  loader.absorb();
-  return [&op, next](Step& step) { run_routed(step, {}, &op, *next); };
+  if (loader.fused.empty()) return [&op](Step& step) { run_dense(step, op, true); };
+  return [&op, &routed = loader.fused[0]](Step& step) { run_routed(step, {}, &op, routed); };
 }
 
-Runner prepare_route(const strata_op& op, Loader& loader) {
+Runner prepare_route(const strata_op& op, const Loader& loader) {
   const float* bias = loader.widen(op.weights[0]);
-  Loader ahead = loader;
-  const strata_op *before = nullptr, *routed = ahead.next_if(STRATA_OP_EXPERTS);
-  if (routed && !routed->offload) {
-    before = routed;
-    ahead.absorb();
-    routed = ahead.next_if(STRATA_OP_EXPERTS);
-  }
-  if (!routed || !routed->offload || !same_view(routed->in[1], op.out) ||
-      (before && before->out.buffer == routed->in[0].buffer)) {
-    return [&op, bias](Step& step) { launch_route(step, op, bias); };
-  }
-  ahead.absorb();
-  loader.following = ahead.following;
-  return [&op, bias, before, routed](Step& step) { run_routed(step, {&op, bias}, before, *routed); };
+  if (loader.fused.empty()) return [&op, bias](Step& step) { launch_route(step, op, bias); };
+  const strata_op* before = loader.fused.size() > 1 ? &loader.fused[0] : nullptr;
+  return [&op, bias, before, &routed = loader.fused.back()](Step& step) {
+    run_routed(step, {&op, bias}, before, routed);
+  };
 }
 
 }  // namespace strata::gpu

@@ -26,14 +26,6 @@ class ForkGate {
   }
   void unlock() { --inside_; }
 
-  // Lets go for a call that may come back into the backend.
-  auto outside(auto call) {
-    unlock();
-    const auto result = call();
-    lock();
-    return result;
-  }
-
  private:
   static constexpr std::chrono::microseconds kNap{100};
   static constexpr std::chrono::seconds kPatience{10};

@@ -11,13 +11,6 @@ Tokens parts_of(const strata_view& view, int parts) {
   return {view.data, parts, int(view.stride), int(view.width) / parts};
 }
 
-bool can_mix(const strata_op& op, const Product& p, const strata_op& mix, const Loader& loader) {
-  return op.heads == 1 && p.matrix_count == 1 && !p.accumulate && same_view(mix.in[1], op.out) &&
-         mix.out.buffer != op.in[0].buffer && mix.in[0].buffer != op.out.buffer &&
-         (op.flags & STRATA_FLEETING) &&
-         mixes_streams(loader.gpu, p.matrices[0], p.columns, op.out.width / mix.out.width);
-}
-
 // Each part of a row is a token, whose expert is that part's matrix.
 __global__ void route_parts(Product p, int tokens, Route* routes) {
   await_inputs();
@@ -72,28 +65,21 @@ Product product_of(const strata_op& op, int first, int last) {
   return p;
 }
 
-Runner prepare_project(const strata_op& op, Loader& loader) {
+Runner prepare_project(const strata_op& op, const Loader& loader) {
   Product p = product_of(op, 0, 3);
   p.in = parts_of(op.in[0], op.heads);
   p.out = parts_of(op.out, op.heads);
   p.scale = op.scale;
   p.accumulate = op.flags & STRATA_ACCUMULATE;
   if (op.flags & STRATA_GROUPED) return prepare_grouped(p);
-  if (const strata_op* mix = loader.next_if(STRATA_OP_HYPER_MIX); mix && can_mix(op, p, *mix, loader)) {
-    loader.absorb();
-    p.streams = mix->in[0];
-    p.out = parts_of(mix->out, 1);
-    return [p](Step& step) {
-      multiply_decode(step, p);
-      multiply_prompt(step, p);
-    };
-  }
-  const strata_op* next = loader.next_if(STRATA_OP_SILU);
-  if (next && op.heads == 1 && same_start(next->in[0], op.out) && next->out.width <= op.out.width &&
-      next->out.buffer != op.in[0].buffer) {
-    p.silu_out = next->out;
-    loader.absorb();
-    look_ahead(p, loader);
+  for (const strata_op& next : loader.fused) {
+    if (next.kind == STRATA_OP_HYPER_MIX) {
+      p.streams = next.in[0];
+      p.out = parts_of(next.out, 1);
+    } else {
+      p.silu_out = next.out;
+      look_ahead(p, loader);
+    }
   }
   return [p](Step& step) {
     multiply_decode(step, p);

@@ -1,14 +1,15 @@
 #include <cstring>
 #include <utility>
 
-#include "gpu/fork_gate.h"
+#include "gpu/fusion.h"
 #include "gpu/queue.h"
 
 namespace strata::gpu {
 namespace {
 
-constexpr size_t kMostGraphs = 64, kOpsBetweenChecks = 48, kOpsPastMail = 8;
-constexpr std::chrono::seconds kPatience{60};
+constexpr size_t kMostGraphs = 64;        // of a run; each takes some 20 MiB for a large model
+constexpr size_t kOpsBetweenChecks = 48;  // of the abort word: about two layers
+constexpr int kPlannedSpans = 8;          // of a step that is measured ahead; each may leave a chunk short
 
 Prepare* preparer(uint32_t kind) {
   switch (kind) {
@@ -67,21 +68,7 @@ int page_count(const strata_span& span) {
   return span.pages ? divide_up(span.position + span.rows, STRATA_PAGE_TOKENS) : 0;
 }
 
-void serve_until(const Event& event, const strata_batch& batch) {
-  const auto deadline = std::chrono::steady_clock::now() + kPatience;
-  GPU(Error_t) result;
-  while ((result = GPU(EventQuery)(event)) == GPU(ErrorNotReady)) {
-    strata_error error;
-    auto serve = [&] { return batch.serve_mailbox(&batch, &error); };
-    if (const strata_status status = ForkGate::instance().outside(serve))
-      throw Failure(status, error.message);
-    if (std::chrono::steady_clock::now() > deadline)
-      throw Failure(STRATA_BACKEND_FAILED, "the GPU did not finish a layer in time");
-  }
-  check(result, "computing");
-}
-
-// What a captured graph depends on.
+// What a graph depends on.
 std::array<int, 5> shape_of(const strata_batch& batch, const Step& step) {
   return {int(batch.rows), int(batch.outputs), step.batch.span_count, step.batch.chunk_count, step.longest};
 }
@@ -112,25 +99,53 @@ bool Queue::supports(const strata_op& op) {
   }
 }
 
+Runner Queue::runner_for(std::span<const strata_op> group, std::span<const strata_op> run,
+                         const Widen& widen) const {
+  const size_t end = group.data() + group.size() - run.data();
+  return preparer(group[0].kind)(group[0], {gpu, widen, group.subspan(1), run.subspan(end)});
+}
+
+void Queue::measure(std::span<const strata_op> given, uint32_t rows, uint32_t outputs,
+                    strata_op_needs* needs) const {
+  strata_mailbox mailbox{};
+  strata_offload offload{};
+  offload.mailbox = &mailbox;
+  std::vector<strata_op> ops(given.begin(), given.end());
+  for (strata_op& op : ops) {
+    if (op.kind == STRATA_OP_EXPERTS && op.in[1].width) op.offload = &offload;
+  }
+  for (const auto group : fuse(ops, gpu)) {
+    Step step{gpu, stream};
+    step.batch.span_count = kPlannedSpans;
+    step.batch.chunk_count = rows / kChunkRows + kPlannedSpans;
+    step.rows = group[0].flags & STRATA_ON_OUTPUTS ? outputs : rows;
+    step.longest = rows;
+    step.measuring = true;
+    runner_for(group, ops, [](const strata_weight&) { return nullptr; })(step);
+    needs[0].scratch_bytes = step.scratch.own_used;
+    for (size_t i = 1; i < group.size(); ++i) needs[i].fused = 1;
+    needs += group.size();
+  }
+}
+
 std::unique_ptr<Run> Queue::prepare(std::span<const strata_op> ops) {
   auto run = std::make_unique<Run>();
-  if (!ticket_)
-    check(GPU(MemsetAsync)((ticket_ = heap.owned(sizeof(uint32_t))).get(), 0, sizeof(uint32_t), stream),
-          "loading");
+  if (!ticket_) {
+    ticket_ = heap.owned(sizeof(uint32_t));
+    check(GPU(MemsetAsync)(ticket_.get(), 0, sizeof(uint32_t), stream), "loading");
+  }
   auto widen = [&](const strata_weight& weight) -> const float* {
     if (!weight.count || weight.format == STRATA_F32) return static_cast<const float*>(weight.data);
     run->widened.push_back(heap.owned(size_t(weight.rows) * weight.columns * sizeof(float)));
     float* floats = reinterpret_cast<float*>(run->widened.back().get());
-    launch_widen({gpu, stream, {}, 0, 0, 0, nullptr, false}, weight, floats);
+    launch_widen({gpu, stream}, weight, floats);
     return floats;
   };
-  for (Loader loader{gpu, widen, ops}; !loader.following.empty();) {
-    const strata_op& op = loader.following[0];
-    loader.absorb();
-    Runner runner = preparer(op.kind)(op, loader);
-    const bool posts =
-        std::any_of(&op, loader.following.data(), [](const strata_op& o) { return o.offload; });
-    run->ops.push_back({std::move(runner), (op.flags & STRATA_ON_OUTPUTS) != 0, posts});
+  for (const auto group : fuse(ops, gpu)) {
+    const strata_op& op = group[0];
+    run->ops.push_back({runner_for(group, ops, widen),
+                        (op.flags & STRATA_ON_OUTPUTS) != 0,
+                        {static_cast<uint8_t*>(op.scratch), op.scratch_bytes}});
   }
   check(GPU(StreamSynchronize)(stream), "loading");
   return run;
@@ -183,7 +198,7 @@ Step Queue::lay_out(const strata_batch& batch) {
                      batch.abort,
                      int(batch.span_count),
                      chunks};
-  return {gpu, stream, tables, 0, 0, int(longest), nullptr, true};
+  return {gpu, stream, tables, 0, 0, int(longest), true};
 }
 
 void Queue::fetch(void* to, const void* from, size_t bytes) {
@@ -191,7 +206,7 @@ void Queue::fetch(void* to, const void* from, size_t bytes) {
     return check(GPU(MemcpyAsync)(to, from, bytes, GPU(MemcpyDefault), stream), "copying");
   Gpu in_order = gpu;
   in_order.overlaps = false;
-  const Step step{in_order, stream, {}, 0, 0, 0, nullptr, false};
+  const Step step{in_order, stream};
   step.launch(copy_words, divide_up(bytes / 8, 256), 256, 0, static_cast<uint64_t*>(to),
               static_cast<const uint64_t*>(from), bytes / 8);
 }
@@ -233,27 +248,18 @@ void Queue::upload(const strata_batch& batch, const Batch& tables) {
   check(GPU(EventRecord)(staged_, stream), "starting a step");
 }
 
-// Returns the scratch that the ops need. A launch blocks while the runtime's queue is full, and a GPU that
-// waits for its mail would never empty it. So `paced` launches go only a few ops past one that may mail.
-size_t Queue::run_ops(const Run& run, const strata_batch& batch, Step step, bool paced) {
-  size_t most = 0, count = 0, since_mail = 0;
+// Returns the scratch that the ops need besides what the engine lends.
+size_t Queue::run_ops(const Run& run, const strata_batch& batch, Step step) {
+  const bool watches = batch.decode_rows < batch.rows || gpu.choices.no_graphs;
+  size_t most = 0, count = 0;
   for (const Run::Op& op : run.ops) {
     step.rows = op.on_outputs ? batch.outputs : batch.rows;
     step.decode_rows = op.on_outputs ? batch.decode_outputs : batch.decode_rows;
     if (step.rows == 0) break;
-    if ((batch.decode_rows < batch.rows || gpu.choices.no_graphs) && count++ % kOpsBetweenChecks == 0)
-      step.launch(watch_abort, 1, 32, 0, step.batch);
-    step.scratch_used = 0;
+    if (watches && count++ % kOpsBetweenChecks == 0) step.launch(watch_abort, 1, 32, 0, step.batch);
+    step.scratch = {op.scratch, step.scratch.own};
     op.run(step);
-    most = std::max(most, step.scratch_used);
-    if (since_mail && (op.posts || since_mail++ == kOpsPastMail)) {
-      serve_until(mailed_, batch);
-      since_mail = 0;
-    }
-    if (paced && op.posts) {
-      check(GPU(EventRecord)(mailed_, stream), "marking its queue");
-      since_mail = 1;
-    }
+    most = std::max(most, step.scratch.own_used);
   }
   return most;
 }
@@ -265,23 +271,13 @@ void Queue::reserve(Run& run, const strata_batch& batch) {
   grow(decoding ? decode_scratch_ : prompt_scratch_, run_ops(run, batch, step));
 }
 
-void Queue::capture(Run& run, const strata_batch& batch, const Step& step) {
+void Queue::build_graph(Run& run, const strata_batch& batch, const Step& step) {
   if (std::exchange(run.epoch, epoch_) != epoch_ || run.graphs.size() >= kMostGraphs) run.graphs.clear();
-  check(GPU(StreamBeginCapture)(stream, GPU(StreamCaptureModeRelaxed)), "capturing a step");
-  GPU(Graph_t) graph = nullptr;
-  try {
-    run_ops(run, batch, step);
-  } catch (...) {
-    if (GPU(StreamEndCapture)(stream, &graph) == GPU(Success)) (void)GPU(GraphDestroy)(graph);
-    throw;
-  }
-  check(GPU(StreamEndCapture)(stream, &graph), "capturing a step");
-  GPU(GraphExec_t) ready = nullptr;
-  const auto result = GPU(GraphInstantiateWithFlags)(&ready, graph, 0);
-  (void)GPU(GraphDestroy)(graph);
-  check(result, "capturing a step");
-  run.graphs[shape_of(batch, step)] = {ready,
-                                       [](GPU(GraphExec_t) done) { (void)GPU(GraphExecDestroy)(done); }};
+  GraphBuilder builder;
+  Step building = step;
+  building.graph = &builder;
+  run_ops(run, batch, building);
+  run.graphs[shape_of(batch, step)] = builder.finish();
 }
 
 // After reserve().
@@ -289,10 +285,13 @@ void Queue::launch(Run& run, const strata_batch& batch) {
   Step step = lay_out(batch);
   upload(batch, step.batch);
   const bool decoding = batch.rows == batch.decode_rows;
-  step.scratch = (decoding ? decode_scratch_ : prompt_scratch_).memory.get();
+  step.scratch.own = (decoding ? decode_scratch_ : prompt_scratch_).memory.get();
   step.measuring = false;
-  if (!decoding || gpu.choices.no_graphs) return void(run_ops(run, batch, step, true));
-  if (run.epoch != epoch_ || !run.graphs.contains(shape_of(batch, step))) capture(run, batch, step);
+  if (!decoding || gpu.choices.no_graphs) {
+    run_ops(run, batch, step);
+    return;
+  }
+  if (run.epoch != epoch_ || !run.graphs.contains(shape_of(batch, step))) build_graph(run, batch, step);
   check(GPU(GraphLaunch)(run.graphs[shape_of(batch, step)].get(), stream), "starting a step");
 }
 

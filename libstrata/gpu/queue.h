@@ -13,19 +13,22 @@ namespace strata::gpu {
 struct Run {
   struct Op {
     Runner run;
-    bool on_outputs, posts;
+    bool on_outputs;
+    std::span<uint8_t> scratch;  // that the engine lends
   };
   std::vector<Op> ops;
   std::vector<std::shared_ptr<uint8_t>> widened;
 
-  // Steps of decode rows are captured once for each shape, and replayed.
-  std::map<std::array<int, 5>, std::shared_ptr<std::remove_pointer_t<GPU(GraphExec_t)>>> graphs;
+  // Steps of decode rows become a graph once for each shape, and replayed.
+  std::map<std::array<int, 5>, Graph> graphs;
   uint64_t epoch = 0;  // of the addresses in them
 };
 
 class Stream {
  public:
-  Stream() { check(GPU(StreamCreateWithFlags)(&stream_, GPU(StreamNonBlocking)), "starting"); }
+  explicit Stream(int priority = 0) {
+    check(GPU(StreamCreateWithPriority)(&stream_, GPU(StreamNonBlocking), priority), "starting");
+  }
   ~Stream() { (void)GPU(StreamDestroy)(stream_); }
   Stream(const Stream&) = delete;
   operator GPU(Stream_t)() const { return stream_; }
@@ -50,6 +53,7 @@ class Queue {
   Queue(int index, size_t memory_limit, const char* options);
 
   static bool supports(const strata_op& op);
+  void measure(std::span<const strata_op> ops, uint32_t rows, uint32_t outputs, strata_op_needs* needs) const;
   std::unique_ptr<Run> prepare(std::span<const strata_op> ops);
   void reserve(Run& run, const strata_batch& batch);
   void launch(Run& run, const strata_batch& batch);
@@ -71,15 +75,19 @@ class Queue {
     size_t bytes = 0;
   };
 
+  using Widen = decltype(Loader::widen);
+
+  Runner runner_for(std::span<const strata_op> group, std::span<const strata_op> run,
+                    const Widen& widen) const;
   void grow(Buffer& buffer, size_t bytes);
   Step lay_out(const strata_batch& batch);
   void upload(const strata_batch& batch, const Batch& tables);
-  size_t run_ops(const Run& run, const strata_batch& batch, Step step, bool paced = false);
-  void capture(Run& run, const strata_batch& batch, const Step& step);
+  size_t run_ops(const Run& run, const strata_batch& batch, Step step);
+  void build_graph(Run& run, const strata_batch& batch, const Step& step);
 
   Buffer decode_scratch_, prompt_scratch_, tables_, staging_;
   std::shared_ptr<uint8_t> ticket_;
-  const Event staged_, mailed_;
+  const Event staged_;
   uint64_t epoch_ = 1;  // rises when a buffer that graphs use moves
 };
 

@@ -198,7 +198,7 @@ __global__ void gate_heads(Delta d) {
 
 }  // namespace
 
-Runner prepare_convolve(const strata_op& op, Loader& loader) {
+Runner prepare_convolve(const strata_op& op, const Loader& loader) {
   const Convolution c{
       op.in[0], op.out,         loader.widen(op.weights[0]), int(op.weights[0].columns), int(op.step),
       op.flags, op.state_offset};
@@ -210,7 +210,7 @@ Runner prepare_convolve(const strata_op& op, Loader& loader) {
   };
 }
 
-Runner prepare_gated_delta(const strata_op& op, Loader& loader) {
+Runner prepare_gated_delta(const strata_op& op, const Loader& loader) {
   const Delta d{op.in[0],
                 op.in[1],
                 op.in[2],

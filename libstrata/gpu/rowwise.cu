@@ -182,7 +182,7 @@ __global__ void match_gate(View keys, View queries, View value, float epsilon, V
 }
 
 Runner prepare_write_and_norm(HyperWrite write, const strata_view& x, int groups, const strata_op* normed,
-                              Loader& loader) {
+                              const Loader& loader) {
   const float* weight = normed ? loader.widen(normed->weights[0]) : nullptr;
   return [=, &x](Step& step) {
     const strata_op op = normed ? *normed : strata_op{};
@@ -198,7 +198,7 @@ void launch_widen(const Step& step, const strata_weight& weight, float* out) {
               strata_view{0, 0, weight.columns, weight.columns, out});
 }
 
-Runner prepare_embed(const strata_op& op, Loader&) {
+Runner prepare_embed(const strata_op& op, const Loader&) {
   return [&op](Step& step) {
     const Table table(op.weights[0]);
     step.launch(embed, dim3(step.rows, divide_up(table.columns, 8 * 64)), 64, 0, table, step.batch.rows,
@@ -206,40 +206,36 @@ Runner prepare_embed(const strata_op& op, Loader&) {
   };
 }
 
-Runner prepare_angles(const strata_op& op, Loader& loader) {
+Runner prepare_angles(const strata_op& op, const Loader& loader) {
   return [&op, rates = loader.widen(op.weights[0])](Step& step) {
     step.launch(angles, step.rows, 64, 0, rates, step.batch.rows, op.step, op.scale, op.out);
   };
 }
 
-Runner prepare_norm(const strata_op& op, Loader& loader) {
+Runner prepare_norm(const strata_op& op, const Loader& loader) {
   return prepare_write_and_norm({}, op.in[0], op.heads, &op, loader);
 }
 
-Runner prepare_hyper_write(const strata_op& op, Loader& loader) {
-  const strata_op* next = loader.next_if(STRATA_OP_NORM);
-  const bool joins = next && same_start(next->in[0], op.out) && next->out.width == op.out.width &&
-                     next->heads == op.in[1].width && next->out.buffer != op.in[0].buffer &&
-                     next->out.buffer != op.in[1].buffer;
-  if (joins) loader.absorb();
-  return prepare_write_and_norm({op.in[0], op.in[1]}, op.out, op.in[1].width, joins ? next : nullptr, loader);
+Runner prepare_hyper_write(const strata_op& op, const Loader& loader) {
+  const strata_op* normed = loader.fused.empty() ? nullptr : &loader.fused[0];
+  return prepare_write_and_norm({op.in[0], op.in[1]}, op.out, op.in[1].width, normed, loader);
 }
 
-Runner prepare_elementwise(const strata_op& op, Loader& loader) {
+Runner prepare_elementwise(const strata_op& op, const Loader& loader) {
   return [&op, bias = loader.widen(op.weights[0])](Step& step) {
     step.launch(elementwise, dim3(step.rows, divide_up(op.out.width, 256)), 256, 0, op.kind, op.in[0],
                 op.in[1], bias, op.heads, step.batch.output_rows, op.out);
   };
 }
 
-Runner prepare_rotate(const strata_op& op, Loader& loader) {
+Runner prepare_rotate(const strata_op& op, const Loader& loader) {
   return [&op, weight = loader.widen(op.weights[0])](Step& step) {
     step.launch(rotate, dim3(step.rows, divide_up(op.heads, 4)), 128, 0, op.in[0], op.in[1], weight,
                 op.epsilon, op.heads, op.flags & STRATA_ADJACENT, op.out);
   };
 }
 
-Runner prepare_match_gate(const strata_op& op, Loader&) {
+Runner prepare_match_gate(const strata_op& op, const Loader&) {
   return [&op](Step& step) {
     step.launch(match_gate, dim3(step.rows, op.out.width / op.in[2].width), threads_for(op.in[2].width), 0,
                 op.in[0], op.in[1], op.in[2], op.epsilon, op.out);

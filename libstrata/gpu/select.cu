@@ -196,7 +196,7 @@ __global__ void __launch_bounds__(1024)
 
 }  // namespace
 
-Runner prepare_select(const strata_op& op, Loader&) {
+Runner prepare_select(const strata_op& op, const Loader&) {
   const Select s{op.in[0],      op.in[1],     op.in[2], op.out,
                  int(op.heads), int(op.step), op.cache, op.state_offset};
   return [s](Step& step) {

@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(kKept* kGroup)
 
 }  // namespace
 
-Runner prepare_shortlist(const strata_op& op, Loader&) {
+Runner prepare_shortlist(const strata_op& op, const Loader&) {
   return [&op](Step& step) {
     const int stretches = divide_up(op.in[0].width, kStretch);
     const dim3 grid(step.rows, divide_up(stretches, kWarps));

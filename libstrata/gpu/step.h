@@ -7,7 +7,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "gpu/vendor/runtime.h"
+#include "gpu/vendor/launch.h"
 #include "quant/formats.h"
 #include "strata_backend.h"
 
@@ -55,7 +55,7 @@ struct alignas(16) Signals {
   uint32_t parts_done[kMostSplitBlocks];  // of a product whose rows are split among blocks
 };
 
-// These change with every step, in place, so a captured graph serves every step of its shape. They are
+// These change with every step, in place, so a graph serves every step of its shape. They are
 // written before the step's first kernel starts.
 struct Batch {
   const Row* rows;
@@ -161,29 +161,39 @@ STRATA_INLINE Group unpack(const uint8_t* row, unsigned group) {
 
 // ---- On the host
 
+// Memory for the length of one op: first what the engine lends, and then the backend's own.
+struct Scratch {
+  std::span<uint8_t> lent;
+  uint8_t* own = nullptr;
+  size_t lent_used = 0, own_used = 0;
+};
+
 // One op's view of a step. Ops run twice: first only to add up the scratch that they take.
 struct Step {
   const Gpu& gpu;
   GPU(Stream_t) stream;
-  Batch batch;
-  int rows, decode_rows;
-  int longest;  // at least any row's position + 1
-  uint8_t* scratch;
-  bool measuring;
-  size_t scratch_used = 0;
+  Batch batch = {};
+  int rows = 0, decode_rows = 0;
+  int longest = 0;  // at least any row's position + 1
+  bool measuring = false;
+  GraphBuilder* graph = nullptr;  // takes the kernels in place of the stream
+  Scratch scratch = {};
 
   template <class T>
   T* allocate(size_t count) {
-    const size_t at = scratch_used;
-    scratch_used += (count * sizeof(T) + 255) / 256 * 256;
-    return measuring ? nullptr : reinterpret_cast<T*>(scratch + at);
+    const size_t bytes = (count * sizeof(T) + 255) / 256 * 256;
+    const bool fits = scratch.lent_used + bytes <= scratch.lent.size();
+    size_t& used = fits ? scratch.lent_used : scratch.own_used;
+    const size_t at = std::exchange(used, used + bytes);
+    return measuring ? nullptr : reinterpret_cast<T*>((fits ? scratch.lent.data() : scratch.own) + at);
   }
 
   template <class... Parameters>
   void launch(void (*kernel)(Parameters...), dim3 grid, int threads, size_t shared,
               std::type_identity_t<Parameters>... arguments) const {
-    if (!measuring && grid.x && grid.y && grid.z)
-      gpu::launch(gpu, stream, kernel, grid, threads, shared, arguments...);
+    if (measuring || !grid.x || !grid.y || !grid.z) return;
+    if (graph) return graph->add(gpu, kernel, {grid, threads, shared}, arguments...);
+    gpu::launch(gpu, stream, kernel, {grid, threads, shared}, arguments...);
   }
 };
 
@@ -194,23 +204,11 @@ struct Loader {
   const Gpu& gpu;
   // A small weight as floats on the device, or null if it is absent.
   std::function<const float*(const strata_weight&)> widen;
-  // The ops of the run that follow. An op that also does the first few of them drops those from here.
-  std::span<const strata_op> following;
-
-  const strata_op* next_if(uint32_t kind) const {
-    return !following.empty() && following[0].kind == kind ? &following[0] : nullptr;
-  }
-  void absorb() { following = following.subspan(1); }
+  std::span<const strata_op> fused;      // the further ops that it computes: see fusion.h
+  std::span<const strata_op> following;  // the rest of the run
 };
 
-inline bool same_start(const strata_view& a, const strata_view& b) {
-  return a.buffer == b.buffer && a.offset == b.offset;
-}
-
-inline bool same_view(const strata_view& a, const strata_view& b) {
-  return same_start(a, b) && a.width == b.width;
-}
-
+void launch_picks(const Step& step, const strata_pick* picks, int count);
 void launch_route(const Step& step, const strata_op& op, const float* bias);
 void launch_widen(const Step& step, const strata_weight& weight, float* out);
 
@@ -218,7 +216,7 @@ constexpr int kWidestHead = 256, kWidestDeltaHead = 128, kMostExperts = 4096;
 constexpr int kWidestLatent = 576, kWidestLatentValue = 512;
 
 // The engine has checked an op's shapes before any of these sees it.
-using Prepare = Runner(const strata_op& op, Loader& loader);
+using Prepare = Runner(const strata_op& op, const Loader& loader);
 Prepare prepare_embed, prepare_angles, prepare_norm, prepare_project, prepare_elementwise, prepare_rotate,
     prepare_convolve, prepare_select, prepare_attend, prepare_gated_delta, prepare_route, prepare_experts,
     prepare_hyper_write, prepare_match_gate, prepare_shortlist;

@@ -24,7 +24,7 @@ extern "C" {
 /* A minor version only adds, so whatever was built for one works with any other of the same major version. */
 enum {
   STRATA_ABI_MAJOR = 1,
-  STRATA_ABI_MINOR = 0,
+  STRATA_ABI_MINOR = 1,
   STRATA_ABI_VERSION = STRATA_ABI_MAJOR << 16 | STRATA_ABI_MINOR
 };
 
@@ -139,7 +139,9 @@ typedef struct strata_op {
   strata_weight weights[4];
   uint64_t state_offset, state_bytes; /* set by the engine: this op's part of a page or of recurrent state */
   const struct strata_offload* offload; /* set by the engine: see strata_backend.h */
-  uint64_t reserved[4];
+  void* scratch;                        /* set by the engine: see `measure` in strata_backend.h */
+  uint64_t scratch_bytes;
+  uint64_t reserved[2];
 } strata_op;
 
 /* ---- Engines ---- */
@@ -219,6 +221,10 @@ typedef struct strata_engine_info {
   double cpu_expert_seconds, link_seconds; /* computing misses, and waiting for a prompt's copies */
 
   double prompt_seconds, decode_seconds, draft_seconds; /* in steps with prompt rows, in others, and before */
+
+  /* Since 1.1 */
+  uint32_t interleaves; /* 1 if STRATA_INTERLEAVED works decode between the layers of a long step */
+  uint32_t reserved;
 } strata_engine_info;
 
 typedef struct strata_machine {
@@ -237,6 +243,18 @@ STRATA_API strata_status strata_machine_describe(strata_machine* machine, strata
  */
 STRATA_API strata_status strata_program_measure(const strata_config* config, uint64_t* page_bytes,
                                                 uint64_t* recurrent_bytes, strata_error* error);
+
+/* The buffers of a step of strata_config.max_rows prompt rows, of which max_outputs give logits. */
+typedef struct strata_step_memory {
+  uint32_t size, reserved;
+  uint64_t device_bytes; /* with the backend's scratch; of two devices, the larger figure */
+  uint64_t host_bytes;
+} strata_step_memory;
+
+/* Since 1.1. Fills `memory` as the devices of `config` would need it. No weight is read, and a device that is
+ * given as a table is left open. */
+STRATA_API strata_status strata_program_measure_step(const strata_config* config, strata_step_memory* memory,
+                                                     strata_error* error);
 
 /* Checks the program, maps its files, and places each op on a backend. */
 STRATA_API strata_status strata_engine_open(const strata_config* config, strata_engine** engine,
@@ -388,7 +406,11 @@ enum {
   STRATA_DECODE = 1,    /* decode rows, whose results do not depend on the rest of the step */
   STRATA_TENTATIVE = 2, /* a verification batch: strata_sequence_keep can take any of these rows back */
   STRATA_DRAFT =
-      4 /* alone in its step: run the draft head on `tokens` in turn, and leave the sequence as it was */
+      4, /* alone in its step: run the draft head on `tokens` in turn, and leave the sequence as it was */
+  /* Since 1.1. Only with STRATA_DECODE and a sampler, and with nothing else set. It decodes in steps of its
+   * own: one before the other works, and more between their layers. Those steps stand even if the call fails.
+   */
+  STRATA_INTERLEAVED = 8
 };
 
 /* The rows that one sequence adds to a step. */

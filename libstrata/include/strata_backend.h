@@ -48,7 +48,7 @@ typedef struct strata_batch {
   /* For a backend on host memory: the CPU backend computes the run's op at this index, for this step. */
   strata_status (*run_on_cpu)(const struct strata_batch* batch, uint32_t index, strata_error* error);
   /* For a backend that waits for its work inside `launch`: answers now what it has posted to its mailbox.
-   * Otherwise the host answers only while it waits for an event. */
+   * Otherwise another thread answers, a fraction of a millisecond later. */
   strata_status (*serve_mailbox)(const struct strata_batch* batch, strata_error* error);
 } strata_batch;
 
@@ -90,6 +90,34 @@ enum { STRATA_TO_DEVICE = 0, STRATA_TO_HOST = 1, STRATA_WITHIN_DEVICE = 2 };
 enum { STRATA_COMPUTE_QUEUE = 0, STRATA_TRANSFER_QUEUE = 1 };
 
 enum { STRATA_INTEGRATED = 1 /* its memory is a part of the host's */ };
+
+/* What a backend needs for one op of a run. */
+typedef struct strata_op_needs {
+  uint64_t scratch_bytes; /* of all the ops that are fused with this one, if it is their first */
+  uint32_t fused;         /* 1 if it is computed together with the op before */
+  uint32_t reserved;
+} strata_op_needs;
+
+/* A token's score is (its logit, under the repetition penalty if `repeated`) - penalty + bias. */
+typedef struct strata_adjustment {
+  int32_t token;
+  uint32_t repeated;
+  float penalty, bias;
+} strata_adjustment;
+
+/* One token to pick, exactly as libstrata/sampling/choose.h does. The pointers are to device memory. */
+typedef struct strata_pick {
+  const float* logits;
+  float* scores;                        /* scratch, as long as the logits */
+  const uint32_t* mask;                 /* NULL, or as in strata_sampling.guide */
+  const strata_adjustment* adjustments; /* at most one for each token */
+  strata_token* result;                 /* in mapped memory: gets `id`, and the log-probabilities if wanted */
+  uint64_t key;                         /* of the random draws: a hash of the seed and the position */
+  uint32_t vocabulary, adjustment_count;
+  float temperature, top_p, min_p, repetition_penalty;
+  uint32_t top_k;
+  int32_t logprobs;
+} strata_pick;
 
 typedef struct strata_backend {
   uint32_t size, abi_version;
@@ -134,6 +162,16 @@ typedef struct strata_backend {
    * copies, and returns its address for the device; or NULL. */
   const void* (*pin)(void* self, const void* memory, uint64_t bytes);
   void (*unpin)(void* self, const void* memory);
+
+  /* Since 1.1, and optional. Fills `needs`, which is zeroed, for ops that will be one run, in steps of about
+   * this many prompt rows and outputs. Their views have no `data` yet, and they may lack their `offload`.
+   * With this, values that are never in use together share memory, whatever their buffers. The first op of
+   * each fused group gets at least the `scratch` that it asked for, to use until the group has ended. */
+  strata_status (*measure)(void* self, const strata_op* ops, uint32_t count, uint32_t rows, uint32_t outputs,
+                           strata_op_needs* needs, strata_error* error);
+  /* Since 1.1, and optional. Queues these picks, which lie in device memory, on the compute queue. Without
+   * it, a sampler that needs more than the shortlist fetches all the logits. */
+  strata_status (*pick)(void* self, const strata_pick* picks, uint32_t count, strata_error* error);
 } strata_backend;
 
 /* What the engine lends to a backend that it loads. It outlives the backend. */

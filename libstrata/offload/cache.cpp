@@ -4,7 +4,6 @@
 #include <cstring>
 
 #include "base/failure.h"
-#include "base/stopwatch.h"
 
 namespace strata {
 namespace {
@@ -29,13 +28,15 @@ std::vector<float> first_scores(const ExpertStore& store, std::span<const float>
 
 }  // namespace
 
-ExpertCache::ExpertCache(Device& device, ExpertStore& store, std::span<const float> scores,
-                         Counters& counters)
+ExpertCache::ExpertCache(Device& device, ExpertStore& store, Uploader& uploader,
+                         std::span<const float> scores, Counters& counters)
     : device_(device),
       store_(store),
+      uploader_(uploader),
       counters_(counters),
       kind_of_(sort_into_kinds()),
       policy_(kind_of_, first_scores(store, scores)),
+      demand_(store.count()),
       held_(store.count()),
       table_(device.allocate(kHeader + kMatrices * store.count() * sizeof(void*), STRATA_MAPPED_MEMORY)),
       device_table_(device.allocate(kHeader + kMatrices * store.count() * sizeof(void*))),
@@ -43,13 +44,10 @@ ExpertCache::ExpertCache(Device& device, ExpertStore& store, std::span<const flo
       device_uses_(device.zeros(store.count() * sizeof(uint32_t))),
       counted_(store.count()) {
   std::memset(table_.get(), 0, kHeader + kMatrices * store.count() * sizeof(void*));
-  device_.reclaim = [this](uint64_t bytes) { return shrink(bytes); };
+  device_.reclaim = [this](uint64_t bytes) { return !frozen_ && shrink(bytes); };
 }
 
-ExpertCache::~ExpertCache() {
-  device_.reclaim = nullptr;
-  device_.drain(STRATA_TRANSFER_QUEUE);
-}
+ExpertCache::~ExpertCache() { device_.reclaim = nullptr; }
 
 std::vector<uint32_t> ExpertCache::sort_into_kinds() {
   const uint64_t slab_bytes = std::min(kSlabBytes, store_.bytes() / kFewestSlabs);
@@ -102,30 +100,60 @@ void ExpertCache::grow(size_t most_slabs) {
 bool ExpertCache::shrink(uint64_t bytes) {
   settle();
   uint64_t freed = 0;
+  std::vector<uint32_t> kept;
+  for (const Kind& kind : kinds_) kept.push_back(kind.slots);
   while (freed < bytes) {
-    Kind& kind = *std::ranges::max_element(kinds_, {}, &Kind::share);
-    if (kind.slabs.empty()) break;
-    kind.slabs.pop_back();
-    const uint32_t slots = uint32_t(kind.slabs.size()) * kind.slab_slots;
-    freed += (std::exchange(kind.slots, slots) - slots) * kind.slot_bytes;
-    for (uint32_t expert : policy_.resize(uint32_t(&kind - kinds_.data()), slots)) evict(expert);
+    auto share = [&](size_t kind) { return double(kept[kind]) / kinds_[kind].experts; };
+    size_t fullest = 0;
+    for (size_t kind = 1; kind < kinds_.size(); ++kind)
+      fullest = share(kind) > share(fullest) ? kind : fullest;
+    if (kept[fullest] == 0) break;
+    const uint32_t in_last_slab = (kept[fullest] - 1) % kinds_[fullest].slab_slots + 1;
+    kept[fullest] -= in_last_slab;
+    freed += in_last_slab * kinds_[fullest].slot_bytes;
+  }
+  for (uint32_t kind = 0; kind < kinds_.size(); ++kind) {
+    if (kept[kind] < kinds_[kind].slots) resize(kind, kept[kind]);
   }
   return freed > 0;
+}
+
+// Frees the last slabs. Their best experts move within the device, so that it is the worst that leave it.
+void ExpertCache::resize(uint32_t number, uint32_t slots) {
+  Kind& kind = kinds_[number];
+  const auto first_gone = kind.slabs.begin() + slots / kind.slab_slots;
+  const std::vector<Memory> gone(first_gone, kind.slabs.end());
+  Policy::Resized change = policy_.resize(number, slots);
+  kind.slabs.erase(first_gone, kind.slabs.end());
+  kind.slots = slots;
+  try {
+    for (const Policy::Move& move : change.rescued) {
+      const void* const from = this->slots()[kMatrices * move.expert];
+      device_.copy(STRATA_WITHIN_DEVICE, address(move, 0), from, kind.slot_bytes);
+    }
+    if (!change.rescued.empty()) device_.finish();
+  } catch (...) {
+    for (uint32_t expert : change.evicted) evict(expert);
+    start(std::move(change.rescued));  // from the host instead
+    throw;
+  }
+  for (uint32_t expert : change.evicted) evict(expert);
+  for (const Policy::Move& move : change.rescued) {
+    if (move.evicted != Policy::kNone) evict(move.evicted);
+    enter(move);
+  }
 }
 
 void ExpertCache::fill(uint64_t limit, uint64_t spare) {
   limit_ = limit;
   spare_ = spare;
   grow(SIZE_MAX);
-  const Stopwatch stopwatch;
-  const uint64_t before = counters_.bytes_to_device;
   std::vector<Policy::Move> moves = policy_.plan(SIZE_MAX);
   std::ranges::sort(moves, {}, &Policy::Move::expert);  // the files' order
   for (size_t i = 0; i < moves.size(); i += kFillsAtOnce) {
     start({moves.begin() + i, moves.begin() + std::min(moves.size(), i + kFillsAtOnce)});
     settle();
   }
-  link_rate_ = double(counters_.bytes_to_device - before) / stopwatch.seconds();
 }
 
 void ExpertCache::evict(uint32_t expert) {
@@ -136,59 +164,45 @@ void ExpertCache::evict(uint32_t expert) {
   table_changed_ = true;
 }
 
+void ExpertCache::enter(const Policy::Move& move) {
+  for (int i = 0; i < kMatrices; ++i) slots()[kMatrices * move.expert + i] = address(move, i);
+  held_[move.expert] = true;
+  ++held_count_;
+  ++counters_.resident_experts;
+  table_changed_ = true;
+  store_.unload(move.expert);
+}
+
 void ExpertCache::start(std::vector<Policy::Move> moves) {
   moves_ = std::move(moves);
-  queued_ = 0;
   for (const Policy::Move& move : moves_) {
     if (move.evicted != Policy::kNone) evict(move.evicted);
   }
+  queue_moves();
 }
 
-// If a copy fails, all of them are queued again later.
-void ExpertCache::queue_copy() {
-  if (queued_ == moves_.size()) return;
-  const size_t index = std::exchange(queued_, 0);
-  const Policy::Move& move = moves_[index];
-  const ExpertStore::Layer& layer = store_.layer_of(move.expert);
-  store_.load(move.expert);
-  for (int i = 0; i < kMatrices; ++i) {
-    device_.copy(STRATA_TO_DEVICE, address(move, i), layer.matrix(move.expert, i), layer.bytes[i],
-                 STRATA_TRANSFER_QUEUE);
+void ExpertCache::queue_moves() {
+  drops_ = uploader_.drops();
+  for (const Policy::Move& move : moves_) {
+    const ExpertStore::Layer& layer = store_.layer_of(move.expert);
+    for (int i = 0; i < kMatrices; ++i)
+      uploader_.add(address(move, i), store_.source(move.expert, i), layer.bytes[i]);
+    counters_.bytes_to_device += layer.slot_bytes;
   }
-  counters_.bytes_to_device += layer.slot_bytes;
-  if (index + 1 == moves_.size()) landing_.emplace(device_, STRATA_TRANSFER_QUEUE);
-  queued_ = index + 1;
+  landing_ = uploader_.mark();
 }
 
 void ExpertCache::publish() {
-  try {
-    if (!landing_ || !landing_->reached()) return;
-  } catch (const Failure&) {
-    landing_.reset();
-    queued_ = 0;
-    throw;
-  }
-  landing_.reset();
-  for (const Policy::Move& move : std::exchange(moves_, {})) {
-    for (int i = 0; i < kMatrices; ++i) slots()[kMatrices * move.expert + i] = address(move, i);
-    held_[move.expert] = true;
-    ++held_count_;
-    ++counters_.resident_experts;
-    store_.unload(move.expert);
-  }
-  queued_ = 0;
-  table_changed_ = true;
+  if (moves_.empty()) return;
+  if (drops_ != uploader_.drops()) return queue_moves();  // a copy has failed
+  if (!uploader_.has_landed(landing_)) return;
+  for (const Policy::Move& move : std::exchange(moves_, {})) enter(move);
 }
 
 void ExpertCache::settle() {
-  while (queued_ < moves_.size()) queue_copy();
-  try {
-    if (landing_) landing_->wait();
-  } catch (const Failure&) {
-    landing_.reset();
-    queued_ = 0;
-    throw;
-  }
+  publish();
+  if (moves_.empty()) return;
+  uploader_.wait(landing_);
   publish();
 }
 
@@ -213,11 +227,16 @@ void ExpertCache::send_layer(const ExpertStore::Layer& layer) {
                kMatrices * layer.count * sizeof(void*));
 }
 
-void ExpertCache::end_loans() {
-  for (uint32_t expert = 0; expert < store_.count(); ++expert) {
+void ExpertCache::end_loans(const ExpertStore::Layer& layer) {
+  for (uint32_t expert = layer.first; expert < layer.first + layer.count; ++expert) {
     if (!held_[expert]) std::fill_n(slots() + kMatrices * expert, kMatrices, nullptr);
   }
-  table_changed_ = may_grow_ = true;
+  table_changed_ = true;
+}
+
+void ExpertCache::end_loans() {
+  for (const ExpertStore::Layer& layer : store_.layers()) end_loans(layer);
+  may_grow_ = true;
 }
 
 void ExpertCache::fetch_uses() {
@@ -238,6 +257,7 @@ void ExpertCache::count_uses(uint32_t rows) {
   counters_.routes += routes;
   counters_.missed_routes += missed;
   policy_.observe(uses, rows);
+  demand_.observe(uses, rows);
 }
 
 }  // namespace strata

@@ -3,10 +3,8 @@
 // waits.
 #pragma once
 
-#include <optional>
-
 #include "base/counters.h"
-#include "offload/policy.h"
+#include "offload/demand.h"
 #include "offload/store.h"
 
 namespace strata {
@@ -14,7 +12,8 @@ namespace strata {
 class ExpertCache {
  public:
   // `scores` is empty, or what scores() gave in an earlier process.
-  ExpertCache(Device& device, ExpertStore& store, std::span<const float> scores, Counters& counters);
+  ExpertCache(Device& device, ExpertStore& store, Uploader& uploader, std::span<const float> scores,
+              Counters& counters);
   ~ExpertCache();
 
   // Takes up to `limit` of the memory, less `spare` bytes, and fills it before it returns.
@@ -24,21 +23,22 @@ class ExpertCache {
   bool holds_all() const { return held_count_ == store_.count(); }
   std::vector<float> scores() const { return policy_.scores(); }
   strata_offload describe(uint32_t layer, strata_mailbox* mailbox) const;
-  double link_rate() const { return link_rate_; }  // bytes a second
+  const Demand& demand() const { return demand_; }
 
-  // Between steps. `adapt` publishes the copies that have landed, and chooses the next ones.
+  // While it is frozen, it gives up no memory.
+  void set_frozen(bool frozen) { frozen_ = frozen; }
+
+  // Between steps. `adapt` publishes the copies that have landed, and gives the uploader the next ones.
   void adapt();
   void settle();  // waits for the copies under way, and publishes them
   void send_table(float link_share);
   void fetch_uses();
   void count_uses(uint32_t rows);  // once that has landed
 
-  // While a step runs: queues one of the chosen copies, if any is left.
-  void queue_copy();
-
   // Points the table at copies that last for one step.
   void lend(uint32_t expert, int matrix, const uint8_t* copy) { slots()[kMatrices * expert + matrix] = copy; }
   void send_layer(const ExpertStore::Layer& layer);
+  void end_loans(const ExpertStore::Layer& layer);
   void end_loans();
 
  private:
@@ -57,27 +57,31 @@ class ExpertCache {
   void grow(size_t most_slabs);
   bool shrink(uint64_t bytes);
   void start(std::vector<Policy::Move> moves);
+  void queue_moves();
   void publish();
+  void enter(const Policy::Move& move);
+  void resize(uint32_t kind, uint32_t slots);
   void evict(uint32_t expert);
 
   static constexpr size_t kHeader = 64;  // of the table, for the link's share
 
   Device& device_;
   ExpertStore& store_;
+  Uploader& uploader_;
   Counters& counters_;
   std::vector<Kind> kinds_;
   const std::vector<uint32_t> kind_of_;
   Policy policy_;
+  Demand demand_;
   std::vector<uint8_t> held_;
   uint32_t held_count_ = 0, steps_ = 0;
   uint64_t limit_ = 0, spare_ = 0;
-  double link_rate_ = 0;
   const Memory table_, device_table_, uses_, device_uses_;
   std::vector<uint32_t> counted_;
-  bool table_changed_ = true, may_grow_ = false;
-  std::vector<Policy::Move> moves_;
-  size_t queued_ = 0;
-  std::optional<Event> landing_;
+  bool table_changed_ = true, may_grow_ = false, frozen_ = false;
+  std::vector<Policy::Move> moves_;  // under way
+  Uploader::Ticket landing_ = 0;
+  uint32_t drops_ = 0;  // the uploader's, when it gave that ticket
 };
 
 }  // namespace strata

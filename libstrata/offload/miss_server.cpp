@@ -5,36 +5,55 @@
 
 #include "base/failure.h"
 #include "base/stopwatch.h"
+#include "program/ops.h"
 
 namespace strata {
 namespace {
 
-constexpr float kShareStep = 2e-4f,
-                kLargestShare = 0.73f;    // the CPU keeps some misses, and so stays measured
+constexpr float kShareStep = 2e-4f;       // for each request, so that the share moves over tens of tokens
+constexpr float kLargestShare = 0.73f;    // the CPU keeps some misses, and so stays measured
 constexpr uint32_t kPatienceMs = 20'000;  // a miss may have to come from a slow disk
+constexpr size_t kHeaderBytes = 64;       // a cache line for the mailbox's own words
+constexpr float kOnDevice = -1, kOverLink = -2;  // in place of an expert's id
+
+struct Widths {
+  size_t row = 0, routes = 0;
+
+  void include(const strata_op& op) {
+    row = std::max<size_t>({row, op.in[0].width, op.out.width});
+    routes = std::max<size_t>(routes, op.in[1].width);
+  }
+  uint64_t bytes(uint32_t rows) const { return kHeaderBytes + (2 * row + routes) * rows * sizeof(float); }
+};
 
 }  // namespace
+
+uint64_t MissServer::bytes_for(std::span<const strata_op> ops, uint32_t max_rows) {
+  Widths widths;
+  for (const strata_op& op : ops) {
+    if (is_routed(op)) widths.include(op);
+  }
+  return widths.bytes(max_rows);
+}
 
 MissServer::MissServer(const Device& cpu, const Device& device, ExpertStore& store, uint32_t max_rows,
                        Counters& counters)
     : cpu_(cpu), store_(store), counters_(counters) {
-  size_t floats = 0;
-  for (const ExpertStore::Layer& layer : store.layers()) {
-    floats = std::max<size_t>(floats, size_t(std::max(layer.op.in[0].width, layer.op.out.width)) * max_rows);
-    route_floats_ = std::max<size_t>(route_floats_, size_t(layer.op.in[1].width) * max_rows);
-    ops_.push_back(layer.op);
-  }
-  memory_ = device.allocate(64 + (2 * floats + route_floats_) * sizeof(float), STRATA_MAPPED_MEMORY);
-  float* rows = reinterpret_cast<float*>(memory_.get() + 64);
+  Widths widths;
+  for (const ExpertStore::Layer& layer : store.layers()) widths.include(ops_.emplace_back(layer.op));
+  const size_t floats = widths.row * max_rows;
+  route_floats_ = widths.routes * max_rows;
+  memory_ = device.allocate(widths.bytes(max_rows), STRATA_MAPPED_MEMORY);
+  float* rows = reinterpret_cast<float*>(memory_.get() + kHeaderBytes);
   box() = {0, 0, 0, kPatienceMs, 0, 0, rows, rows + 2 * floats, rows + floats};
   std::fill_n(box().input, floats, 0.0f);
-  std::fill_n(box().routes, route_floats_, -1.0f);
+  std::fill_n(box().routes, route_floats_, kOnDevice);
+  auto bind = [](strata_view& view, float* data) {
+    view.data = data;
+    view.stride = view.width;
+  };
   for (strata_op& op : ops_) {
     op.flags &= ~STRATA_ACCUMULATE;
-    auto bind = [](strata_view& view, float* data) {
-      view.data = data;
-      view.stride = view.width;
-    };
     bind(op.in[0], box().input);
     bind(op.in[1], box().routes);
     bind(op.out, box().output);
@@ -42,58 +61,91 @@ MissServer::MissServer(const Device& cpu, const Device& device, ExpertStore& sto
   }
 }
 
-void MissServer::compute(uint32_t index, const strata_batch& batch) {
+void MissServer::open(const strata_batch& batch, bool expects_misses) {
+  const std::lock_guard lock(serving_);
+  batch_ = batch;
+  // The device writes only the rows that have a miss.
+  std::fill_n(box().routes, std::exchange(stale_floats_, 0), kOnDevice);
+  if (expects_misses) standby_.start_watching();
+}
+
+std::exception_ptr MissServer::close() {
+  standby_.stop_watching();
+  const std::lock_guard lock(serving_);
+  batch_.reset();
+  const bool unanswered = std::exchange(box().served, box().posted) != box().posted;
+  const bool expired = std::exchange(box().expired, 0);
+  if (unanswered || expired) stale_floats_ = route_floats_;
+  if (failed_.exchange(false)) return std::exchange(failure_, nullptr);
+  if (!expired) return nullptr;
+  return std::make_exception_ptr(
+      Failure(STRATA_BACKEND_FAILED, "the device gave up waiting for the CPU's share of the experts"));
+}
+
+// Returns how many floats of the routes the layer uses.
+size_t MissServer::compute(uint32_t index) {
   const Stopwatch stopwatch;
   const ExpertStore::Layer& layer = store_.layers()[index];
-  const size_t width = layer.op.in[1].width,
-               rows = layer.op.flags & STRATA_ON_OUTPUTS ? batch.outputs : batch.rows;
+  const size_t width = layer.op.in[1].width;
+  const size_t floats = width * (layer.op.flags & STRATA_ON_OUTPUTS ? batch_->outputs : batch_->rows);
   rows_of_.assign(layer.count, 0);
-  for (const float* routes = box().routes; routes < box().routes + rows * width; routes += width) {
+  for (const float* routes = box().routes; routes < box().routes + floats; routes += width) {
     for (float id : std::span(routes, width / 2)) {
       if (id >= 0 && id < float(layer.count)) ++rows_of_[int(id)];
     }
   }
   double all_work = 0;
   for (uint32_t i = 0; i < layer.count; ++i) {
-    if (rows_of_[i]) {
-      store_.load(layer.first + i);
-      all_work += work(layer.slot_bytes, rows_of_[i]);
-      counters_.cpu_routes += rows_of_[i];
-    }
+    if (!rows_of_[i]) continue;
+    store_.load(layer.first + i);
+    all_work += work(layer.slot_bytes, rows_of_[i]);
+    counters_.cpu_routes += rows_of_[i];
   }
-  cpu_.launch(runs_[index].get(), batch);
-  std::fill_n(box().routes, rows * width, -1.0f);  // the device writes only the rows that have a miss
+  cpu_.launch(runs_[index].get(), *batch_);
   counters_.cpu_expert_seconds += stopwatch.seconds();
   if (all_work > 0) blend(seconds_per_work_, stopwatch.seconds() / all_work);
+  return floats;
 }
 
-bool MissServer::serve(const strata_batch& batch) {
-  const uint32_t posted = std::atomic_ref(box().posted).load(std::memory_order_acquire);
-  std::atomic_ref served(box().served);
-  if (int32_t(posted - served.load(std::memory_order_relaxed)) <= 0) return false;
+void MissServer::answer(uint32_t posted) {
   if (box().op >= ops_.size()) fail(STRATA_BACKEND_FAILED, "the device posted misses for an unknown op");
-  const std::span routes(box().routes, size_t(ops_[box().op].in[1].width) * batch.decode_rows);
-  const bool linked = std::ranges::count(routes, -2.0f);
-  compute(box().op, batch);
+  const std::span routes(box().routes, size_t(ops_[box().op].in[1].width) * batch_->decode_rows);
+  const bool linked = std::ranges::count(routes, kOverLink);
+  std::fill_n(box().routes, compute(box().op), kOnDevice);
   // The share settles where the link is the later of the two a fifth of the time.
   const bool awaited = std::atomic_ref(box().waiting).load(std::memory_order_relaxed) == posted;
   const float growth = linked ? 1 : 0.1f;
   link_share_ = std::clamp(link_share_ + kShareStep * (awaited ? growth : -4), 0.0f, kLargestShare);
-  served.store(posted, std::memory_order_release);
+  std::atomic_ref(box().served).store(posted, std::memory_order_release);
+}
+
+bool MissServer::try_serving() noexcept {
+  const std::unique_lock lock(serving_, std::try_to_lock);
+  if (!lock || !batch_ || failed_) return false;
+  const uint32_t posted = std::atomic_ref(box().posted).load(std::memory_order_acquire);
+  if (int32_t(posted - std::atomic_ref(box().served).load(std::memory_order_relaxed)) <= 0) return false;
+  try {
+    answer(posted);
+  } catch (...) {
+    failure_ = std::current_exception();
+    failed_ = true;
+    std::atomic_ref(*const_cast<uint32_t*>(batch_->abort)).store(1);  // or the device would go on waiting
+  }
   return true;
 }
 
-void MissServer::serve_ahead(uint32_t layer, const strata_batch& batch) {
-  ahead_ = true;
-  compute(layer, batch);
-  std::atomic_ref(box().served).store(box().posted + 1, std::memory_order_release);
+bool MissServer::serve() {
+  standby_.beat();
+  const bool served = try_serving();
+  if (failed_) std::rethrow_exception(failure_);
+  return served;
 }
 
-bool MissServer::forget() {
-  const bool unanswered = std::exchange(box().served, box().posted) != box().posted,
-             expired = std::exchange(box().expired, 0);
-  if (std::exchange(ahead_, false) || unanswered || expired) std::fill_n(box().routes, route_floats_, -1.0f);
-  return expired;
+void MissServer::serve_ahead(uint32_t layer) {
+  const std::lock_guard lock(serving_);
+  stale_floats_ = route_floats_;  // in case it fails
+  stale_floats_ = compute(layer);
+  std::atomic_ref(box().served).store(box().posted + 1, std::memory_order_release);
 }
 
 }  // namespace strata

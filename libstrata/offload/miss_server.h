@@ -1,7 +1,11 @@
-// The CPU's side of a device's mailbox.
+// The CPU's side of a device's mailbox: it computes the experts that the device lacks.
 #pragma once
 
+#include <exception>
+#include <optional>
+
 #include "base/counters.h"
+#include "offload/standby.h"
 #include "offload/store.h"
 
 namespace strata {
@@ -11,16 +15,21 @@ class MissServer {
   MissServer(const Device& cpu, const Device& device, ExpertStore& store, uint32_t max_rows,
              Counters& counters);
 
+  // What a mailbox takes of the host's memory, for steps of these ops.
+  static uint64_t bytes_for(std::span<const strata_op> ops, uint32_t max_rows);
+
   strata_mailbox& box() const { return *reinterpret_cast<strata_mailbox*>(memory_.get()); }
 
+  // Between these, requests are answered even if nobody calls serve(). The device must be idle at close(),
+  // which returns why a request went unanswered, if one did.
+  void open(const strata_batch& batch, bool expects_misses);
+  std::exception_ptr close();
+
   // Computes the misses that the device has posted. Returns whether there were any.
-  bool serve(const strata_batch& batch);
+  bool serve();
 
   // Computes what the caller has put in the mailbox, and answers the request that the device has yet to post.
-  void serve_ahead(uint32_t layer, const strata_batch& batch);
-
-  // Drops a request that the device, now idle, gave up on. Returns whether it had waited in vain.
-  bool forget();
+  void serve_ahead(uint32_t layer);
 
   // What the CPU is expected to take for an expert with this many rows, or 0 before it is known.
   double seconds_for(uint64_t expert_bytes, uint32_t rows) const {
@@ -31,20 +40,31 @@ class MissServer {
   float link_share() const { return link_share_; }
 
  private:
+  // Reading an expert's weights takes about six times as long as using them on one row.
   static double work(uint64_t bytes, uint32_t rows) { return double(bytes) * (0.85 + 0.15 * rows); }
-  void compute(uint32_t layer, const strata_batch& batch);
+
+  bool try_serving() noexcept;
+  void answer(uint32_t posted);
+  size_t compute(uint32_t layer);
 
   const Device& cpu_;
   ExpertStore& store_;
   Counters& counters_;
   Memory memory_;
+  size_t route_floats_ = 0;
   std::vector<strata_op> ops_;  // bound to the mailbox
   std::vector<std::shared_ptr<void>> runs_;
-  size_t route_floats_ = 0;
+
+  std::mutex serving_;
+  std::optional<strata_batch> batch_;
+  std::exception_ptr failure_;
+  std::atomic<bool> failed_ = false;
   std::vector<uint32_t> rows_of_;
-  bool ahead_ = false;
+  size_t stale_floats_ = 0;  // of the routes, which may hold a request that has been answered
   double seconds_per_work_ = 0;
   float link_share_ = 0.2f;
+
+  Standby standby_{[this] { return try_serving(); }};
 };
 
 }  // namespace strata

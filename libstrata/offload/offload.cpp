@@ -1,6 +1,5 @@
 #include "offload/offload.h"
 
-#include <algorithm>
 #include <cmath>
 
 #include "program/ops.h"
@@ -9,70 +8,106 @@ namespace strata {
 namespace {
 
 constexpr uint32_t kStreamedRows = 8;  // fewer prompt rows are quicker through the mailbox
+constexpr float kShareSteps = 32;  // the link's share is rounded, since each change costs a copy of the table
 
 }  // namespace
 
 Offload::Offload(Device& device, std::span<strata_op* const> ops, const Options& o)
-    : store_(ops, o.ram),
+    : store_(ops, o.program, o.ram),
       misses_(o.cpu, device, store_, o.max_rows, o.counters),
-      cache_(device, store_, o.scores, o.counters),
-      streamer_(device, store_, cache_, misses_, o.counters, o.repeatable),
+      uploader_(device, o.host, store_.bytes()),
+      cache_(device, store_, uploader_, o.scores, o.counters),
+      streamer_(device, store_, cache_, uploader_, misses_, o.counters, o.repeatable),
       shared_(ops.size()),
       repeatable_(o.repeatable),
       limit_(o.limit),
       spare_(o.spare) {
   if (store_.bytes() + o.wanted > device.available() || store_.bytes() > o.limit) store_.pin(device, o.host);
   for (uint32_t layer = 0; layer < ops.size(); ++layer) {
-    ops[layer]->offload = &(shared_[layer] = cache_.describe(layer, &misses_.box()));
+    shared_[layer] = cache_.describe(layer, &misses_.box());
+    ops[layer]->offload = &shared_[layer];
     for (int i = 0; i < kMatrices; ++i) ops[layer]->weights[i].data = store_.layers()[layer].pinned[i];
     trunk_layers_ += !(ops[layer]->flags & STRATA_IN_DRAFT_HEAD);
   }
 }
 
+Offload::~Offload() { uploader_.drop(); }  // before the memory that it copies to is freed
+
+// A second queue can keep an idle GPU awake, so one that holds every expert is never given any work there.
+void Offload::fill() {
+  if (store_.is_pinned()) uploader_.use_queue(STRATA_TRANSFER_QUEUE);
+  cache_.fill(limit_, spare_);
+  uploader_.use_queue(STRATA_TRANSFER_QUEUE);
+}
+
 bool Offload::wants_streaming(const strata_batch& batch) const {
   const uint32_t prompt_rows = batch.rows - batch.decode_rows;
-  return !holds_all() && (repeatable_ ? prompt_rows || !store_.is_pinned() : prompt_rows >= kStreamedRows);
+  return !holds_all() && (repeatable_ ? prompt_rows || streams_decode_rows() : prompt_rows >= kStreamedRows);
 }
 
 float Offload::link_share() const {
-  if (streaming_ || !store_.is_pinned()) return 0;
+  if (step_.streaming || !store_.is_pinned()) return 0;
   if (repeatable_) return 1;
-  return std::round(32 * misses_.link_share()) / 32;  // each change costs a copy of the table
+  if (paused_) return 0;  // the link is busy with the prompt's experts
+  return std::round(kShareSteps * misses_.link_share()) / kShareSteps;
 }
 
 void Offload::begin(const strata_batch& batch, bool drafting, bool streaming) {
-  drafting_ = drafting;
-  streaming_ = streaming;
+  step_ = {batch, drafting, streaming};
   if (streaming) {
     streamer_.begin(batch, drafting ? trunk_layers_ : 0, drafting ? uint32_t(shared_.size()) : trunk_layers_);
-  } else if (!drafting) {
+  } else if (!drafting && !paused_) {
     cache_.adapt();
   }
   cache_.send_table(link_share());
+  misses_.open(batch, !streaming && !holds_all());
 }
 
-void Offload::supply(const strata_op& op, const strata_batch& batch) {
-  if (streaming_) streamer_.supply(op, batch, [&] { poll(batch); });
+void Offload::request(const strata_op& op) {
+  streamer_.request(op, step_.batch, [&] { poll(); });
 }
 
-void Offload::poll(const strata_batch& batch) {
+void Offload::supply(const strata_op& op) { streamer_.supply(op, step_.batch); }
+
+void Offload::pause_for(const Poll& steps) {
+  const Step outer = step_;
+  auto set_paused = [&](bool paused) {
+    paused_ = paused;
+    cache_.set_frozen(paused);
+    step_ = outer;
+  };
+  set_paused(true);
   try {
-    if (!misses_.serve(batch)) cache_.queue_copy();
+    steps();
   } catch (...) {
-    std::atomic_ref(*const_cast<uint32_t*>(batch.abort)).store(1);  // or the device would go on waiting
+    set_paused(false);
+    throw;
+  }
+  set_paused(false);
+  misses_.open(step_.batch, false);
+}
+
+void Offload::poll() {
+  try {
+    if (!misses_.serve()) uploader_.advance();
+  } catch (...) {
+    std::atomic_ref(*const_cast<uint32_t*>(step_.batch.abort)).store(1);  // or the device would go on waiting
     throw;
   }
 }
 
 void Offload::before_last_wait() {
-  if (!drafting_) cache_.fetch_uses();
+  if (counts_uses()) cache_.fetch_uses();
 }
 
-bool Offload::end(const strata_batch& batch, bool succeeded) {
+std::exception_ptr Offload::end(bool succeeded) {
+  const std::exception_ptr failure = misses_.close();
+  const uint32_t rows = std::exchange(step_.batch, {}).rows;
+  if (paused_) return failure;
   streamer_.end();
   if (!succeeded) cache_.end_loans();  // the table may not have arrived
-  if (succeeded && !drafting_) cache_.count_uses(batch.rows);
-  return misses_.forget();
+  if (succeeded && counts_uses()) cache_.count_uses(rows);
+  return failure;
 }
 
 }  // namespace strata

@@ -8,6 +8,7 @@ namespace strata {
 class Offload {
  public:
   struct Options {
+    const Program& program;
     const Device& cpu;
     const strata_host& host;
     Counters& counters;
@@ -22,35 +23,52 @@ class Offload {
 
   // `ops` run on `device`, and have host addresses for their weights. Each is given its `offload`.
   Offload(Device& device, std::span<strata_op* const> ops, const Options& options);
+  ~Offload();
 
-  void fill() { cache_.fill(limit_, spare_); }
+  void fill();
   std::vector<float> scores() const { return cache_.scores(); }
+  uint32_t expert_count() const { return store_.count(); }
   bool holds_all() const { return cache_.holds_all(); }
 
-  // Whether this step should go layer by layer, through supply().
+  // Whether this step should go layer by layer, through request() and supply().
   bool wants_streaming(const strata_batch& batch) const;
+  bool streams_decode_rows() const { return repeatable_ && !store_.is_pinned(); }
   void release_stages() { streamer_.release(); }
 
+  bool is_in_step() const { return step_.batch.abort; }
+  bool is_paused() const { return paused_; }
+
+  // A step, in the order of the calls.
   void begin(const strata_batch& batch, bool drafting, bool streaming);
-  void supply(const strata_op& op, const strata_batch& batch);
-  void poll(const strata_batch& batch);  // while the host waits for the device
-  void serve(const strata_batch& batch) { misses_.serve(batch); }
+  void request(const strata_op& op);
+  // Runs other steps, which may not stream. No expert enters or leaves the device for them.
+  void pause_for(const Poll& steps);
+  void supply(const strata_op& op);
+  void poll();  // while the host waits for the device
+  void serve() { misses_.serve(); }
   void before_last_wait();
-  bool end(const strata_batch& batch,
-           bool succeeded);  // returns whether the device waited for the CPU in vain
+  std::exception_ptr end(bool succeeded);  // returns why the CPU's share is missing, if it is
 
  private:
+  struct Step {
+    strata_batch batch;
+    bool drafting, streaming;
+  };
+
   float link_share() const;
+  bool counts_uses() const { return !step_.drafting && !paused_; }  // else a later step does
 
   ExpertStore store_;
   MissServer misses_;
+  Uploader uploader_;
   ExpertCache cache_;
   Streamer streamer_;
   std::vector<strata_offload> shared_;
   const bool repeatable_;
   const uint64_t limit_, spare_;
   uint32_t trunk_layers_ = 0;
-  bool drafting_ = false, streaming_ = false;
+  Step step_{};
+  bool paused_ = false;
 };
 
 }  // namespace strata

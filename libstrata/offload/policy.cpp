@@ -68,16 +68,38 @@ void Policy::observe(std::span<const Use> uses, uint32_t rows) {
       std::min(kMostSwaps, allowance_ + misses * kSwapsPerMiss * std::clamp(focus_ - 1.1, 0.002, 1.0));
 }
 
-std::vector<uint32_t> Policy::resize(uint32_t kind, uint32_t count) {
-  std::vector<uint32_t>&slots = kinds_[kind].slots, evicted;
-  for (size_t slot = count; slot < slots.size(); ++slot) {
-    if (slots[slot] != kNone) {
-      evicted.push_back(slots[slot]);
-      held_[slots[slot]] = false;
-    }
+// The `most` slots whose experts are least worth keeping, with the score that it takes to displace each.
+std::vector<std::pair<float, uint32_t>> Policy::worst_slots(const Kind& kind, size_t most) const {
+  const float margin = float(kMargin * unit_);
+  return lowest(most, kind.slots.size(), INFINITY, [&](uint32_t slot) {
+    return kind.slots[slot] == kNone ? -INFINITY : scores_[kind.slots[slot]] + margin;
+  });
+}
+
+Policy::Resized Policy::resize(uint32_t number, uint32_t count) {
+  Kind& kind = kinds_[number];
+  Resized result;
+  for (size_t slot = count; slot < kind.slots.size(); ++slot) {
+    if (kind.slots[slot] == kNone) continue;
+    result.evicted.push_back(kind.slots[slot]);
+    held_[kind.slots[slot]] = false;
   }
-  slots.resize(count, kNone);
-  return evicted;
+  kind.slots.resize(count, kNone);
+  if (result.evicted.empty()) return result;
+  std::ranges::sort(result.evicted, std::greater(), [&](uint32_t expert) { return scores_[expert]; });
+  for (const auto& [bar, slot] : worst_slots(kind, result.evicted.size())) {
+    const uint32_t expert = result.evicted[result.rescued.size()];
+    if (scores_[expert] <= bar) break;
+    result.rescued.push_back({slot, expert, kind.slots[slot]});
+    apply(kind, result.rescued.back());
+  }
+  return result;
+}
+
+void Policy::apply(Kind& kind, const Move& move) {
+  if (move.evicted != kNone) held_[move.evicted] = false;
+  kind.slots[move.slot] = move.expert;
+  held_[move.expert] = true;
 }
 
 std::vector<Policy::Move> Policy::plan(size_t most_fills) {
@@ -87,14 +109,11 @@ std::vector<Policy::Move> Policy::plan(size_t most_fills) {
     Move move;
   };
   std::vector<Option> options;
-  const float margin = float(kMargin * unit_);
   for (Kind& kind : kinds_) {
     const size_t empty = std::ranges::count(kind.slots, kNone);
     const size_t wanted = std::min(empty, most_fills) + size_t(allowance_);
     if (wanted == 0) continue;
-    const auto worst = lowest(wanted, kind.slots.size(), INFINITY, [&](uint32_t slot) {
-      return kind.slots[slot] == kNone ? -INFINITY : scores_[kind.slots[slot]] + margin;
-    });
+    const auto worst = worst_slots(kind, wanted);
     if (worst.empty()) continue;
     const auto best = lowest(worst.size(), kind.experts.size(), -worst[0].first, [&](uint32_t i) {
       constexpr float kUnlessHeld[] = {0, INFINITY};  // a branch would be mispredicted half the time
@@ -111,9 +130,12 @@ std::vector<Policy::Move> Policy::plan(size_t most_fills) {
   std::vector<Move> moves;
   for (const auto& [gain, kind, move] : options) {
     if (move.evicted == kNone ? most_fills == 0 : allowance_ < 1) continue;
-    move.evicted == kNone ? void(--most_fills) : void((--allowance_, held_[move.evicted] = false));
-    kind->slots[move.slot] = move.expert;
-    held_[move.expert] = true;
+    if (move.evicted == kNone) {
+      --most_fills;
+    } else {
+      --allowance_;
+    }
+    apply(*kind, move);
     moves.push_back(move);
   }
   return moves;

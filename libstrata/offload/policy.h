@@ -24,8 +24,11 @@ class Policy {
   // Notes the experts that a step of this many rows used.
   void observe(std::span<const Use> uses, uint32_t rows);
 
-  // Sets the number of slots of a kind. Returns the experts that were in those that are gone.
-  std::vector<uint32_t> resize(uint32_t kind, uint32_t slots);
+  struct Resized {
+    std::vector<uint32_t> evicted;  // the experts that were in the slots that are gone
+    std::vector<Move> rescued;      // those of them that take the slot of a worse one
+  };
+  Resized resize(uint32_t kind, uint32_t slots);
 
   // Fills up to `most_fills` empty slots, and makes the swaps that are likely to repay their copies.
   std::vector<Move> plan(size_t most_fills);
@@ -36,6 +39,9 @@ class Policy {
   struct Kind {
     std::vector<uint32_t> experts, slots;
   };
+
+  std::vector<std::pair<float, uint32_t>> worst_slots(const Kind& kind, size_t most) const;
+  void apply(Kind& kind, const Move& move);
 
   std::vector<Kind> kinds_;
   std::vector<float> scores_;  // times `unit_`, which grows so that they need not all decay

@@ -11,7 +11,8 @@
 
 namespace strata {
 
-ExpertStore::ExpertStore(std::span<strata_op* const> ops, uint64_t ram) : ram_(ram) {
+ExpertStore::ExpertStore(std::span<strata_op* const> ops, const Program& program, uint64_t ram)
+    : program_(program), ram_(ram) {
   for (const strata_op* op : ops) {
     Layer& layer = layers_.emplace_back(Layer{*op, count(), op->weights[0].count, {}, 0, {}});
     for (int i = 0; i < kMatrices; ++i)
@@ -21,6 +22,11 @@ ExpertStore::ExpertStore(std::span<strata_op* const> ops, uint64_t ram) : ram_(r
   }
   states_.resize(count());
   listed_.resize(count());
+}
+
+Uploader::Source ExpertStore::source(uint32_t expert, int matrix) const {
+  const Layer& layer = layer_of(expert);
+  return {layer.matrix(expert, matrix), program_.file_of(layer.op.weights[matrix]), is_pinned()};
 }
 
 void ExpertStore::pin(const Device& device, const strata_host& host) {
@@ -63,7 +69,10 @@ void ExpertStore::pin(const Device& device, const strata_host& host) {
 
 void ExpertStore::load(uint32_t expert) {
   if (is_pinned()) return;
-  if (states_[expert] != kAbsent) return void(states_[expert] = kUsedAgain);
+  if (states_[expert] != kAbsent) {
+    states_[expert] = kUsedAgain;
+    return;
+  }
   const Layer& layer = layer_of(expert);
   while (loaded_bytes_ + layer.slot_bytes > ram_ && !loaded_.empty()) {  // a second chance for those in use
     const uint32_t oldest = loaded_.front();

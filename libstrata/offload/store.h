@@ -6,13 +6,12 @@
 #include <span>
 #include <vector>
 
-#include "base/device.h"
+#include "base/uploader.h"
+#include "program/program.h"
 
 namespace strata {
 
 constexpr int kMatrices = 3;  // of an expert
-
-constexpr uint64_t aligned(uint64_t bytes) { return (bytes + 255) / 256 * 256; }
 
 // Experts are numbered through the layers.
 class ExpertStore {
@@ -29,7 +28,7 @@ class ExpertStore {
   };
 
   // At most `ram` bytes of them are kept in the process's memory.
-  ExpertStore(std::span<strata_op* const> ops, uint64_t ram);
+  ExpertStore(std::span<strata_op* const> ops, const Program& program, uint64_t ram);
 
   std::span<const Layer> layers() const { return layers_; }
   const Layer& layer_of(uint32_t expert) const { return layers_[layer_numbers_[expert]]; }
@@ -37,14 +36,17 @@ class ExpertStore {
   uint64_t bytes() const { return bytes_; }
   bool is_pinned() const { return !pins_.empty(); }
 
+  Uploader::Source source(uint32_t expert, int matrix) const;
+
   // Pins them all, or none.
   void pin(const Device& device, const strata_host& host);
 
-  // Brings an expert into memory, so that a file that cannot be read is an error and not a signal.
+  // Maps an expert for the CPU, so that a file that cannot be read is an error and not a signal.
   void load(uint32_t expert);
   void unload(uint32_t expert);
 
  private:
+  const Program& program_;
   std::vector<Layer> layers_;
   std::vector<uint32_t> layer_numbers_;
   std::vector<std::shared_ptr<const uint8_t>> pins_;

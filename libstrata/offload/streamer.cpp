@@ -2,15 +2,23 @@
 
 #include <algorithm>
 
-#include "base/stopwatch.h"
+#include "base/failure.h"
 
 namespace strata {
 namespace {
 
-constexpr uint32_t kBulkRows = 16;  // for the average expert
+constexpr float kNearlySure = 3;  // rows expected for an expert; by chance it then gets none once in twenty
+constexpr double kNearlyAll =
+    0.95;                       // of a layer's missing experts; then the next layer will use them all too
+constexpr double kLead = 1.25;  // the link gets this many times the work that lasts until the next routes
+constexpr uint64_t kStageMargin = 12;  // a stage has a twelfth to spare, for the experts that it displaces
+
+size_t rows_of(const strata_op& op, const strata_batch& batch) {
+  return op.flags & STRATA_ON_OUTPUTS ? batch.outputs : batch.rows;
+}
 
 uint64_t routes_of(const strata_op& op, const strata_batch& batch) {
-  return uint64_t(batch.rows) * op.in[1].width / 2;
+  return rows_of(op, batch) * op.in[1].width / 2;
 }
 
 }  // namespace
@@ -27,112 +35,190 @@ std::vector<uint32_t> Streamer::missing(uint32_t index) const {
 void Streamer::begin(const strata_batch& batch, uint32_t first_layer, uint32_t end_layer) {
   cache_.settle();
   if (cache_.holds_all() || first_layer == end_layer) return;
-  const ExpertStore::Layer& first = store_.layers()[first_layer];
-  in_bulk_ = routes_of(first.op, batch) >= kBulkRows * first.count;
+  first_layer_ = first_layer;
   end_layer_ = end_layer;
-  for (;;) {  // the stages take the place of experts, which then need room in them
-    uint64_t needed = 0;
-    for (uint32_t index = first_layer; index < end_layer; ++index) {
-      const ExpertStore::Layer& layer = store_.layers()[index];
-      needed = std::max(
-          needed, std::min<uint64_t>(missing(index).size(), routes_of(layer.op, batch)) * layer.slot_bytes);
-    }
-    if (needed <= stage_bytes_ && (!needed || !in_bulk_ || stages_[1])) break;
-    release();
-    for (int i = 0; i <= in_bulk_; ++i) stages_[i] = device_.allocate(needed + needed / 12);
-    stage_bytes_ = needed + needed / 12;
+  const auto layers = store_.layers().subspan(first_layer, end_layer - first_layer);
+  looks_ahead_ = std::ranges::all_of(layers, [&](const ExpertStore::Layer& layer) {
+    return float(routes_of(layer.op, batch)) >= kNearlySure * float(layer.count);
+  });
+  uint64_t route_bytes = 0;
+  for (const ExpertStore::Layer& layer : layers)
+    route_bytes = std::max(route_bytes, 2 * routes_of(layer.op, batch) * sizeof(float));
+  if (route_bytes > route_bytes_) {
+    routes_ = device_.allocate(2 * route_bytes, STRATA_MAPPED_MEMORY);
+    route_bytes_ = 2 * route_bytes;
   }
+  make_stages(batch, first_layer);
+  drops_ = uploader_.drops();
   active_ = true;
-  if (in_bulk_) send(first_layer, missing(first_layer));
+}
+
+// The stages take the place of experts, which then need room in them.
+void Streamer::make_stages(const strata_batch& batch, uint32_t first_layer) {
+  for (;;) {
+    uint64_t needed = 0;
+    for (uint32_t index = first_layer; index < end_layer_; ++index) {
+      const ExpertStore::Layer& layer = store_.layers()[index];
+      const uint64_t experts = std::min<uint64_t>(missing(index).size(), routes_of(layer.op, batch));
+      needed = std::max(needed, experts * layer.slot_bytes);
+    }
+    if (needed <= stage_bytes_ && (!needed || !looks_ahead_ || stages_[1].memory)) return;
+    release();
+    const uint64_t bytes = needed + needed / kStageMargin;
+    for (int i = 0; i <= looks_ahead_; ++i) stages_[i].memory = device_.allocate(bytes);
+    stage_bytes_ = bytes;
+  }
+}
+
+void Streamer::release() {
+  for (Stage& stage : stages_) stage = {};
+  stage_bytes_ = 0;
+}
+
+// Queues a copy of the view's rows to the host, where they lie side by side.
+void Streamer::fetch(const strata_view& view, size_t rows, float* to) const {
+  const size_t together = view.stride == view.width ? rows : 1;
+  for (size_t row = 0; row < rows; row += together) {
+    device_.copy(STRATA_TO_HOST, to + row * view.width, view.data + row * view.stride,
+                 together * view.width * sizeof(float));
+  }
+}
+
+// The rows that go to each of the layer's experts.
+std::vector<uint32_t> Streamer::count_routes(const strata_op& op, size_t rows) const {
+  const uint32_t width = op.in[1].width;
+  std::vector<uint32_t> counts(op.weights[0].count);
+  for (size_t row = 0; row < rows; ++row) {
+    for (float id : std::span(reinterpret_cast<const float*>(routes_.get()) + row * width, width / 2)) {
+      if (id >= 0 && id < float(counts.size())) ++counts[int(id)];
+    }
+  }
+  return counts;
+}
+
+// Takes out of `experts` those with the fewest rows, for as long as the CPU gains time by computing them.
+void Streamer::leave_to_cpu(uint32_t index, size_t rows, std::span<const uint32_t> rows_of,
+                            std::vector<uint32_t>& experts) {
+  const ExpertStore::Layer& layer = store_.layers()[index];
+  auto rows_for = [&](uint32_t expert) { return rows_of[expert - layer.first]; };
+  std::ranges::stable_sort(experts, std::greater(), rows_for);
+  const double crossing = uploader_.seconds_for(layer.slot_bytes);
+  size_t sent = experts.size();
+  for (double cpu_seconds = 0; sent > 0; --sent) {
+    const double known = misses_.seconds_for(layer.slot_bytes, rows_for(experts[sent - 1]));
+    const double seconds = known > 0 ? known : 2 * crossing;
+    cpu_seconds += seconds;
+    // The two sides work at once only if the experts are pinned. Otherwise the CPU also feeds the link.
+    const bool gains = store_.is_pinned() ? cpu_seconds <= crossing * double(sent) : seconds <= crossing;
+    if (!gains) break;
+  }
+  // The rows' inputs cross to the host twice, and their results once, however few experts the CPU takes.
+  const uint64_t row_bytes = (2 * layer.op.in[0].width + layer.op.out.width) * sizeof(float);
+  if ((experts.size() - sent) * layer.slot_bytes <= rows * row_bytes) return;
+  on_cpu_.resize(layer.count);
+  for (uint32_t expert : std::span(experts).subspan(sent)) on_cpu_[expert - layer.first] = true;
+  experts.resize(sent);
+}
+
+// The layer's missing experts that are nearly sure to be used, the surest first, as many as cross in
+// `seconds`.
+std::vector<uint32_t> Streamer::likely(uint32_t index, size_t rows, double seconds, bool all) const {
+  auto expected = [&](uint32_t expert) { return cache_.demand().expected(expert, uint32_t(rows)); };
+  std::vector<uint32_t> experts = missing(index);
+  if (!all) std::erase_if(experts, [&](uint32_t expert) { return expected(expert) < kNearlySure; });
+  const double fitting = seconds / uploader_.seconds_for(store_.layers()[index].slot_bytes);
+  if (fitting < double(experts.size())) {
+    std::ranges::stable_sort(experts, std::greater(), expected);
+    experts.resize(size_t(fitting));
+  }
+  return experts;
 }
 
 // Neighbours go in one copy where the file has them side by side.
-void Streamer::send(uint32_t index, std::span<const uint32_t> experts) {
+void Streamer::send(uint32_t index, std::vector<uint32_t> experts) {
+  if (experts.empty()) return;
+  std::ranges::sort(experts);
   const ExpertStore::Layer& layer = store_.layers()[index];
-  uint8_t* to = stages_[in_bulk_ ? index % 2 : 0].get();
-  for (size_t begin = 0, end; begin < experts.size(); begin = end) {
-    for (end = begin; end < experts.size() && experts[end] - experts[begin] == end - begin; ++end)
-      store_.load(experts[end]);
-    for (int m = 0; m < kMatrices; ++m) {
-      const uint64_t bytes = layer.bytes[m], together = layer.op.weights[m].stride == bytes ? end - begin : 1;
-      for (size_t i = begin; i < end; i += together, to += aligned(together * bytes)) {
-        device_.copy(STRATA_TO_DEVICE, to, layer.matrix(experts[i], m), together * bytes,
-                     STRATA_TRANSFER_QUEUE);
-        for (size_t n = 0; n < together; ++n) cache_.lend(experts[i + n], m, to + n * bytes);
-      }
+  Stage& stage = stage_of(index);
+  for (int m = 0; m < kMatrices; ++m) {
+    const uint64_t bytes = layer.bytes[m];
+    const bool packed = layer.op.weights[m].stride == bytes;
+    for (size_t begin = 0, end = 1; begin < experts.size(); begin = end++) {
+      while (packed && end < experts.size() && experts[end] == experts[end - 1] + 1) ++end;
+      uint8_t* const to = stage.memory.get() + stage.used;
+      uploader_.add(to, store_.source(experts[begin], m), (end - begin) * bytes);
+      for (size_t i = begin; i < end; ++i) stage.loans.push_back({experts[i], m, to + (i - begin) * bytes});
+      stage.used += aligned((end - begin) * bytes);
     }
   }
   counters_.bytes_to_device += experts.size() * layer.slot_bytes;
-  arrivals_[index % 2].emplace(device_, STRATA_TRANSFER_QUEUE);
+  stage.arrival = uploader_.mark();
 }
 
-void Streamer::split(const strata_op& op, const strata_batch& batch, const Poll& poll) {
-  const uint32_t index = op.offload->op, used = op.in[1].width / 2;
-  const ExpertStore::Layer& layer = store_.layers()[index];
-  const size_t rows = op.flags & STRATA_ON_OUTPUTS ? batch.outputs : batch.rows;
-  auto fetch = [&](const strata_view& view, float* to) {
-    const size_t together = view.stride == view.width ? rows : 1;
-    for (size_t row = 0; row < rows; row += together) {
-      device_.copy(STRATA_TO_HOST, to + row * view.width, view.data + row * view.stride,
-                   together * view.width * sizeof(float));
-    }
-  };
-  fetch(op.in[1], misses_.box().routes);
-  if (!sends_all_) fetch(op.in[0], misses_.box().input);
-  device_.finish(STRATA_COMPUTE_QUEUE, poll);
-
-  std::vector<uint32_t> rows_of(layer.count), experts = missing(index);
-  auto each_route = [&](auto visit) {
-    for (size_t n = 0; n < rows * used; ++n) {
-      if (float& id = misses_.box().routes[n / used * 2 * used + n % used];
-          id >= 0 && id < float(layer.count))
-        visit(id);
-    }
-  };
-  each_route([&](float id) { ++rows_of[int(id)]; });
-  auto rows_for = [&](uint32_t expert) { return rows_of[expert - layer.first]; };
-  std::erase_if(experts, [&](uint32_t expert) { return rows_for(expert) == 0; });
-  std::ranges::stable_sort(experts, std::greater(), rows_for);
-  const double crossing = double(layer.slot_bytes) / std::max(cache_.link_rate(), 1e9);
-  std::vector<uint8_t> on_cpu(layer.count);
-  double cpu_seconds = 0;
-  for (; !sends_all_ && !experts.empty(); experts.pop_back()) {
-    const double known = misses_.seconds_for(layer.slot_bytes, rows_for(experts.back()));
-    const double with_it = cpu_seconds + (known > 0 ? known : 2 * crossing);
-    if (with_it > crossing * double(experts.size())) break;
-    cpu_seconds = with_it;
-    on_cpu[experts.back() - layer.first] = true;
-  }
-  std::ranges::sort(experts);
-  send(index, experts);
-  each_route([&](float& id) { id = on_cpu[int(id)] ? id : -1; });
-  if (cpu_seconds > 0) {
-    misses_.serve_ahead(index, batch);
-  } else {
-    std::fill_n(misses_.box().routes, rows * 2 * used, -1.0f);
-  }
-}
-
-void Streamer::supply(const strata_op& op, const strata_batch& batch, const Poll& poll) {
+void Streamer::request(const strata_op& op, const strata_batch& batch, const Poll& poll) {
   if (!active_) return;
   const uint32_t index = op.offload->op;
-  if (!in_bulk_) {
-    split(op, batch, poll);
-  } else if (index + 1 < end_layer_) {
-    device_.finish(STRATA_COMPUTE_QUEUE, poll);  // the layer before has left the other stage
-    send(index + 1, missing(index + 1));
+  const ExpertStore::Layer& layer = store_.layers()[index];
+  const size_t rows = rows_of(op, batch);
+  fetch(op.in[1], rows, reinterpret_cast<float*>(routes_.get()));
+  device_.finish(STRATA_COMPUTE_QUEUE, poll);
+  const double layer_seconds = since_supply_.seconds();
+  if (index > first_layer_) {
+    cache_.end_loans(store_.layers()[index - 1]);
+    stage_of(index - 1).used = 0;
+    stage_of(index - 1).loans.clear();
   }
+
+  std::vector<uint32_t> rows_of = count_routes(op, rows);
+  std::vector<uint32_t> experts = missing(index);
+  auto is_unused = [&](uint32_t expert) { return rows_of[expert - layer.first] == 0; };
+  const double unused = double(std::ranges::count_if(experts, is_unused));
+  const bool uses_nearly_all = unused <= (1 - kNearlyAll) * double(experts.size());
+  for (const Loan& loan : stage_of(index).loans) rows_of[loan.expert - layer.first] = 0;  // it was sent ahead
+  std::erase_if(experts, is_unused);
+  on_cpu_.clear();
+  if (!sends_all_) leave_to_cpu(index, rows, rows_of, experts);
+  send(index, experts);
+  if (looks_ahead_ && index > first_layer_ && index + 1 < end_layer_)
+    send(index + 1, likely(index + 1, rows, kLead * layer_seconds, uses_nearly_all));
+  // If this layer's experts are all there, its launch comes first, and the next wait starts these copies.
+  if (store_.is_pinned() && !uploader_.has_landed(stage_of(index).arrival)) {
+    while (uploader_.advance()) continue;
+  }
+}
+
+void Streamer::compute_on_cpu(const strata_op& op, size_t rows) {
+  const uint32_t width = op.in[1].width;
+  fetch(op.in[0], rows, misses_.box().input);
+  float* const routes = misses_.box().routes;
+  std::copy_n(reinterpret_cast<const float*>(routes_.get()), rows * width, routes);
+  for (size_t row = 0; row < rows; ++row) {
+    for (float& id : std::span(routes + row * width, width / 2)) {
+      if (!(id >= 0 && id < float(on_cpu_.size()) && on_cpu_[int(id)])) id = -1;
+    }
+  }
+  device_.finish();
+  misses_.serve_ahead(op.offload->op);
+}
+
+void Streamer::supply(const strata_op& op, const strata_batch& batch) {
+  if (!active_) return;
+  const uint32_t index = op.offload->op;
+  if (!on_cpu_.empty()) compute_on_cpu(op, rows_of(op, batch));
   const Stopwatch stopwatch;
-  arrivals_[index % 2]->wait(poll);
+  uploader_.wait(stage_of(index).arrival);
+  if (uploader_.drops() != drops_)
+    fail(STRATA_BACKEND_FAILED, "a copy of an expert to the device has failed");
   counters_.link_seconds += stopwatch.seconds();
+  for (const auto& [expert, matrix, copy] : stage_of(index).loans) cache_.lend(expert, matrix, copy);
   cache_.send_layer(store_.layers()[index]);
+  since_supply_ = {};
 }
 
 void Streamer::end() {
   if (!std::exchange(active_, false)) return;
-  arrivals_[0].reset();
-  arrivals_[1].reset();
-  device_.drain(STRATA_TRANSFER_QUEUE);
+  uploader_.drop();
+  for (Stage& stage : stages_) stage = {stage.memory, 0, {}, 0};
   cache_.end_loans();
 }
 

@@ -12,6 +12,8 @@ constexpr uint32_t kNoFile = UINT32_MAX;  // strata_weight.file of a constant, o
 // Throws unless the op's views, weights and parameters fit together. Backends rely on this.
 void check_op(const strata_op& op);
 
+inline bool is_routed(const strata_op& op) { return op.kind == STRATA_OP_EXPERTS && op.in[1].width; }
+
 struct StateNeed {
   bool paged;
   uint64_t bytes;  // in each page, or in each sequence

@@ -43,6 +43,10 @@ Program::Program(const strata_config& config) {
   check_shared_state();
 }
 
+const os::MappedFile* Program::file_of(const strata_weight& weight) const {
+  return weight.file == kNoFile ? nullptr : &files_[weight.file];
+}
+
 void Program::check_shared_state() const {
   std::map<uint32_t, const strata_op*> first;
   for (size_t i = 0; i < ops_.size(); ++i) {
@@ -64,7 +68,8 @@ void Program::append(const strata_op* ops, uint32_t count) {
     strata_op& op = ops_.emplace_back(ops[i]);
     require(op.size == sizeof op, "an op has size ", op.size, ", not ", sizeof op);
     try {
-      expect(std::ranges::max(op.reserved) == 0, "it sets a reserved field");
+      expect(std::ranges::max(op.reserved) == 0 && !op.scratch && !op.scratch_bytes,
+             "it sets a reserved field");
       for (strata_weight& weight : op.weights) locate(weight);
       expect(op.flags < 2 * STRATA_GROUPED, "it has an unknown flag");
       check_op(op);

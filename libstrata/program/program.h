@@ -19,6 +19,7 @@ class Program {
   bool has_draft_head() const { return draft_begin_ < ops_.size(); }
   const std::vector<uint32_t>& buffer_widths() const { return buffer_widths_; }
   const os::MappedFile& file(uint32_t index) const { return files_[index]; }
+  const os::MappedFile* file_of(const strata_weight& weight) const;  // null for a constant
   uint32_t vocabulary() const { return ops_.back().out.width; }
   uint32_t token_limit() const { return token_limit_; }  // ids below this have an embedding
 

@@ -81,6 +81,31 @@ class DeviceInfo(NamedTuple):
     integrated: bool
 
 
+class StepRoom(NamedTuple):
+    """A GPU's memory that state and a step's buffers share, so that steps shrink as the state grows."""
+
+    shared: int
+    row: int  # bytes of buffers for one row
+    fewest: int  # rows, for which state always leaves room
+
+
+def measure_step(program: CompiledProgram, rows: int, device: Device | None) -> tuple[int, int]:
+    """The bytes that a step of prompt rows takes on the device and on the host, as the backend tells."""
+    fields = [device.fields()] if device else []
+    devices = ffi.new("strata_device[]", fields)
+    config = new(
+        "strata_config",
+        max_rows=rows,
+        max_outputs=1,
+        devices=devices,
+        device_count=len(fields),
+        **program.fields,
+    )
+    memory = new("strata_step_memory")
+    call(lib.strata_program_measure_step, config, memory)
+    return memory.device_bytes, memory.host_bytes
+
+
 class Sequence:
     """Tokens and their state. It is freed with its last reference, or with its engine."""
 
@@ -166,12 +191,13 @@ class Engine:
         repeatable: bool = False,
         expert_ram: int = 0,
         expert_scores: SequenceOf[float] = (),
+        step_room: StepRoom | None = None,
     ) -> None:
         self.max_rows = max_rows
         self.max_outputs = max_outputs
         self.state_limit = state_limit
         self.repeatable = repeatable
-        self.interleaves = False
+        self._step_room = step_room
         self.lock = threading.RLock()  # re-entrant, because a Sequence may be collected at any point
         self.has_draft_head = program.draft_begin is not None
         self._process = os.getpid()
@@ -212,6 +238,7 @@ class Engine:
         self.declined_ops: int = info.declined_ops
         self.page_bytes: int = info.page_bytes
         self.recurrent_bytes: int = info.recurrent_bytes
+        self.interleaves = bool(info.interleaves)
         self.cpu: str = ffi.string(info.cpu).decode()
         self.arithmetic = _arithmetic(self.cpu, devices) if repeatable else None
         places = ffi.new("uint32_t[]", len(program.instructions))
@@ -263,7 +290,8 @@ class Engine:
         """The fields of `strata_engine_info` that change."""
         info = self.describe()
         names = [name for name, _ in ffi.typeof(info[0]).fields]
-        return {name: getattr(info, name) for name in ("state_bytes", *names[names.index("experts") :])}
+        counters = names[names.index("experts") : names.index("interleaves")]
+        return {name: getattr(info, name) for name in ("state_bytes", *counters)}
 
     def expert_scores(self) -> NDArray[np.float32]:
         scores = np.empty(self.describe().experts, np.float32)
@@ -279,7 +307,11 @@ class Engine:
 
     def rows_that_fit(self, unread: int) -> int:
         """The most rows of a step, while this many tokens are still to get their state."""
-        return self.max_rows
+        if self._step_room is None:
+            return self.max_rows
+        shared, row, fewest = self._step_room
+        free = shared - self.state_bytes - self.bytes_for(min(unread, self.max_rows))
+        return min(self.max_rows, max(fewest, free // row))
 
     def make_sequence(self, function: Any, *arguments: Any) -> Sequence:
         handle = ffi.new("strata_sequence**")
@@ -304,7 +336,7 @@ class Engine:
         for struct, work in zip(structs, works, strict=True):
             struct.size = ffi.sizeof("strata_work")
             struct.flags = work.decode * lib.STRATA_DECODE + work.tentative * lib.STRATA_TENTATIVE
-            struct.flags += work.draft * lib.STRATA_DRAFT
+            struct.flags += work.draft * lib.STRATA_DRAFT + work.interleaved * lib.STRATA_INTERLEAVED
             struct.sequence = work.sequence.handle
             if work.tokens is not None:
                 tokens = work.tokens if work.upcoming is None else np.r_[work.tokens, work.upcoming]

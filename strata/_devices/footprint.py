@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from strata._binding.compiling import CompiledProgram
-from strata._binding.engine import PAGE_TOKENS
+from strata._binding.engine import PAGE_TOKENS, Device, measure_step
 from strata._binding.program import Instruction, Program, Weight
+
+MEASURED_ROWS = 4096  # of the step that is measured; so many that what it needs only once does not count
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,7 +20,8 @@ class Footprint:
     table: int  # the n-gram table, which stays in its file
     page: int
     recurrent: int
-    row: int  # buffers and scratch for one row of a step
+    row: int  # a GPU's buffers and scratch for one row of a step
+    host_row: int  # the host's buffers for it
     output: int  # the logits of one row
 
     def state(self, tokens: int) -> int:
@@ -34,23 +37,16 @@ def _bytes(weight: Weight | None) -> int:
     return weight.count * weight.rows * weight.format.nbytes(weight.columns) if weight else 0
 
 
-def _scratch(op: Instruction) -> int:
-    """For one row: what a GPU holds between the products of EXPERTS, the op that takes most."""
-    if op.kind != "experts" or not (up := op.weights[0]):
-        return 0
-    routes = op.inputs[1].width // 2 if _is_routed(op) and op.inputs[1] else 1
-    return routes * (11 * up.rows + 5 * up.columns)
-
-
 class MemoryEstimator:
     """It refuses a program that the engine could not run."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, gpu: Device | None = None) -> None:
         compiled = CompiledProgram(program)
-        self.ops, self._trunk = program.instructions, program.instructions[: program.draft_begin]
+        self.ops = program.instructions
+        self._trunk = program.instructions[: program.draft_begin]
         self._paged, self._recurrent = compiled.state_sizes()
         self._output = 4 * self.ops[-1].out.width if self.ops[-1].out else 0
-        self._row = 4 * sum(compiled.widths) - self._output + max(map(_scratch, self.ops))
+        self._rows = [max(1, size // MEASURED_ROWS) for size in measure_step(compiled, MEASURED_ROWS, gpu)]
 
     def measure(self, begin: int = 0, end: int | None = None) -> Footprint:
         ops = self.ops[begin:end]
@@ -64,8 +60,9 @@ class MemoryEstimator:
             sum(map(_bytes, tables)),
             sum(self._paged[begin:end]),
             sum(self._recurrent[begin:end]),
-            self._row,
-            self._output,
+            row=self._rows[0],
+            host_row=self._rows[1],
+            output=self._output,
         )
 
     def cut(self, share: float) -> int:

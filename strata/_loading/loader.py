@@ -79,22 +79,22 @@ class Loader:
                 "the model was trained on %d tokens, and may degrade before %d", file.context, limits.context
             )
         with _naming(pack):
-            estimator = MemoryEstimator(program)
-        plan, options = self._place(estimator, limits)
+            plan, options = self._place(program, limits)
         if not pack.head and (architecture := pack.metadata["general.architecture"]) in WITH_HEADS:
             plan = replace(plan, notes=[*plan.notes, f"No MTP head is used: {head_advice(architecture)}."])
         return program, plan, options
 
-    def _place(self, estimator: MemoryEstimator, limits: Limits) -> tuple[Plan, dict[str, Any]]:
-        if not any(found.info.available for found in self._devices):
-            plan, options = plan_host(estimator, limits)
+    def _place(self, program: Program, limits: Limits) -> tuple[Plan, dict[str, Any]]:
+        gpus = [found.device for found in self._devices if found.info.available]
+        if not gpus:
+            plan, options = plan_host(MemoryEstimator(program), limits)
             return plan, options | {"devices": [found.device for found in self._devices]}
         try:
-            return plan_gpus(estimator, limits, self._devices)
+            return plan_gpus(MemoryEstimator(program, gpus[0]), limits, self._devices)
         except OutOfMemoryError as error:
             if not self._gpu_is_optional:
                 raise
-            plan, options = plan_host(estimator, limits)
+            plan, options = plan_host(MemoryEstimator(program), limits)
             logger.warning("the model runs on the CPU, since %s", error)
             return replace(plan, notes=[*plan.notes, f"The GPU is not used, since {error}."]), options
 

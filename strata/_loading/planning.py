@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from textwrap import wrap
 from typing import Any, NoReturn
 
-from strata._binding.engine import PAGE_TOKENS
+from strata._binding.engine import PAGE_TOKENS, StepRoom
 from strata._devices.discovery import Found, distinct_labels
 from strata._devices.footprint import Footprint, MemoryEstimator
 from strata._errors import OutOfMemoryError
@@ -19,8 +19,16 @@ PARTS = {
     "ngrams": "n-gram table",
 }
 OUTPUTS = 64  # rows of logits in a step
-HOST_ROWS, RESIDENT_ROWS, MOST_ROWS = 512, 6144, 16384  # each step streams the missing experts once
+# The rows of a prompt's step:
+HOST_ROWS = 512  # on the CPU, which gains nothing from more
+RESIDENT_ROWS = 6144  # enough to fill a GPU, where longer steps would cost it some experts
+MOST_ROWS = 16384  # where experts are missing, since each step makes one pass over those
+KEPT_ROWS = 4096  # that KV leaves room for, if it can; with fewer, that pass takes longer than the compute
 FEWEST_ROWS = 256
+# A prompt's missing experts arrive in two stages that take turns, each a twelfth larger than a layer's.
+STAGE_LAYERS = 2 * (1 + 1 / 12)
+STEP_STATES = 4  # recurrent blocks of one step: before it, after it, and the two snapshots of a turn
+USABLE_RAM = 0.9  # the rest is for the process itself, and the system
 SLICES = 4  # in a step on two GPUs: both work during all but the first and the last
 SNAPSHOTS = 8  # of recurrent state, that are planned for beside a sequence of the whole context
 
@@ -79,9 +87,11 @@ def _longest(limits: Limits, need: Footprint, room: int, option: str) -> int:
     fits = max(0, left // need.page * PAGE_TOKENS if need.page else limits.context * (left >= 0))
     least = limits.context if limits.context_is_firm else 1
     if fits < least:
+        advice = f"{fits:,} tokens: lower `context`, or raise" if fits else "not enough for one token: raise"
         raise OutOfMemoryError(
-            f"a context of {least:,} tokens needs {need.state(least):,} bytes of state, and memory leaves "
-            f"room for {room:,}, or {fits:,} tokens: lower `context`, or raise {option}"
+            f"a context of {least:,} tokens needs {show_bytes(need.state(least))} of state. With "
+            f"{show_bytes(limits.ram)} of RAM there is room for {show_bytes(room)}, "
+            f"which is {advice} {option}"
         )
     return min(limits.context, fits)
 
@@ -90,9 +100,10 @@ def plan_host(estimator: MemoryEstimator, limits: Limits) -> tuple[Plan, dict[st
     """The plan, and the arguments of `Engine` that carry it out."""
     need = estimator.measure()
     # Weights are mapped, so the system can page them; state gets a quarter even if they do not all fit.
-    state_limit = max(int(0.9 * limits.ram) - need.dense - need.experts, limits.ram // 4, 1)
+    state_limit = max(int(USABLE_RAM * limits.ram) - need.dense - need.experts, limits.ram // 4, 1)
     context = _longest(limits, need, state_limit, "`ram`")
-    state, buffers = need.state(context), HOST_ROWS * need.row + OUTPUTS * need.output
+    state = need.state(context)
+    buffers = HOST_ROWS * need.host_row + OUTPUTS * need.output
     dense = min(need.dense, max(0, limits.ram - state - buffers))
     experts = min(need.experts, max(0, limits.ram - state - buffers - dense))
     memory = {
@@ -107,7 +118,10 @@ def plan_host(estimator: MemoryEstimator, limits: Limits) -> tuple[Plan, dict[st
 
 class _Gpu:
     def __init__(self, found: Found, label: str, need: Footprint, first_op: int) -> None:
-        self.found, self.label, self.need, self.first_op = found, label, need, first_op
+        self.found = found
+        self.label = label
+        self.need = need
+        self.first_op = first_op
         self.budget = found.info.available
         self.room = self.budget - need.dense - OUTPUTS * need.output
         if self.page_room() < need.page:
@@ -122,25 +136,33 @@ class _Gpu:
         )
 
     def buffers(self, rows: int, streaming: bool) -> int:
-        """A prompt's missing experts arrive a layer ahead."""
-        return rows * self.need.row + streaming * int(2.2 * self.need.widest_layer)
+        return rows * self.need.row + streaming * int(STAGE_LAYERS * self.need.widest_layer)
 
     def page_room(self, rows: int = FEWEST_ROWS) -> int:
-        return self.room - self.buffers(rows, True) - 4 * self.need.recurrent
+        return self.room - self.buffers(rows, True) - STEP_STATES * self.need.recurrent
 
     def spare(self, context: int, rows: int) -> int:
         """What is left with every expert resident."""
         state = self.need.state(context) + SNAPSHOTS * self.need.recurrent
         return self.room - self.buffers(rows, False) - state - self.need.experts
 
-    def rows(self, context: int, alone: bool) -> int:
-        """Larger steps are faster, until their buffers crowd out state or experts, or idle the other GPU."""
+    def most_rows(self, context: int, alone: bool) -> int:
+        """Larger steps are faster, until their buffers crowd out the experts, or idle the other GPU."""
         resident = self.spare(context, 0) >= 0 or not self.need.experts
         roomy = alone and self.spare(context, MOST_ROWS) >= 0
-        rows = RESIDENT_ROWS if resident and not roomy else MOST_ROWS
+        return _rows_in(
+            self.page_room(0), self.need.row, RESIDENT_ROWS if resident and not roomy else MOST_ROWS
+        )
+
+    def kept_rows(self, context: int) -> int:
+        """Those of a step when the context is full. Buffers get half the room, or more if KV leaves it."""
         room = self.page_room(0)
-        fitting = max(room // 2, room - self.need.state(context)) // self.need.row
-        return max(FEWEST_ROWS, min(rows, fitting // FEWEST_ROWS * FEWEST_ROWS))
+        beside_state = _rows_in(room - self.need.state(context), self.need.row, MOST_ROWS)
+        return max(beside_state, _rows_in(room // 2, self.need.row, KEPT_ROWS))
+
+
+def _rows_in(room: int, row: int, most: int) -> int:
+    return max(FEWEST_ROWS, min(most, room // row // FEWEST_ROWS * FEWEST_ROWS))
 
 
 def _share_out(estimator: MemoryEstimator, devices: Sequence[Found]) -> list[_Gpu]:
@@ -160,12 +182,15 @@ def plan_gpus(
     """The plan, and the arguments of `Engine` that carry it out."""
     need, gpus = estimator.measure(), _share_out(estimator, devices)
     shared_with_gpus = sum(gpu.budget for gpu in gpus if gpu.found.info.integrated)
-    ram = max(0, min(int(0.9 * limits.ram), limits.free_ram) - shared_with_gpus)
-    # Rows cross to the host and back for misses, and between GPUs.
-    host_row = need.row // 8
-    rows = min(limits.context, *(gpu.rows(limits.context, len(gpus) == 1) for gpu in gpus))
-    rows = max(FEWEST_ROWS, min(rows, ram // 4 // host_row // FEWEST_ROWS * FEWEST_ROWS))
-    host_buffers = rows * host_row + OUTPUTS * need.output
+    ram = max(0, min(int(USABLE_RAM * limits.ram), limits.free_ram) - shared_with_gpus)
+    most_rows = min(limits.context, *(gpu.most_rows(limits.context, len(gpus) == 1) for gpu in gpus))
+    most_rows = _rows_in(min(most_rows * need.host_row, ram // 4), need.host_row, MOST_ROWS)
+    rows = min(most_rows, *(gpu.kept_rows(limits.context) for gpu in gpus))
+    if len(gpus) > 1:  # the engine cuts a step into slices of one size
+        most_rows = rows
+    host_buffers = (
+        most_rows * need.host_row + 2 * OUTPUTS * need.output
+    )  # prompts and decoding each have logits
     page_rooms = [max(gpu.page_room(rows), gpu.need.page) for gpu in gpus]
     pages_on_gpus = min(room // max(gpu.need.page, 1) for gpu, room in zip(gpus, page_rooms, strict=True))
     state_room = need.state(pages_on_gpus * PAGE_TOKENS) + max(0, ram - host_buffers) // 2
@@ -205,10 +230,10 @@ def plan_gpus(
         max(gpu.spare(context, rows), (page_room - wanted) // 4, 0)
         for gpu, page_room in zip(gpus, page_rooms, strict=True)
     )
-    return Plan(context, limits.threads, memory, budgets, notes), {
+    options = {
         "state_limit": wanted + spare,
-        "max_rows": rows if len(gpus) == 1 else SLICES * rows,
-        "slice_rows": rows,
+        "max_rows": most_rows if len(gpus) == 1 else SLICES * rows,
+        "slice_rows": most_rows,
         "expert_ram": expert_ram,
         "devices": [
             replace(
@@ -219,3 +244,6 @@ def plan_gpus(
             for gpu, page_room in zip(gpus, page_rooms, strict=True)
         ],
     }
+    if len(gpus) == 1:
+        options["step_room"] = StepRoom(gpus[0].page_room(0), need.row, rows)
+    return Plan(context, limits.threads, memory, budgets, notes), options

@@ -13,6 +13,7 @@ from strata._scheduling.prefixes import PrefixCache
 
 ROOM_TO_GROW = 256  # tokens; a request is admitted only if its reply can get at least this far
 WORTH_SHARING = 64  # tokens; for fewer, a request does not wait for another to read them
+SHORTEST_STEP = 256  # rows; the engine takes the same buffers for fewer
 CACHE_SHARE = 0.25  # of the memory for state; on a GPU, what the cache holds is lost to the experts
 ALWAYS_CACHED = 4  # entries, whatever their size: the snapshots and the reply of the last request
 
@@ -80,8 +81,8 @@ class Admission:
             except Exception as error:
                 self.finish(job, error)
 
-    def make_room(self, job: Job, error: OutOfMemoryError) -> None:
-        """Give up the cheapest thing that frees memory. If there is none, `job` fails."""
+    def make_room(self, job: Job, rows: int, error: OutOfMemoryError) -> None:
+        """Give up the cheapest thing that frees memory for `job`'s rows. If there is none, it fails."""
         if self._prefixes.evict(pinned_too=True):
             return
         if any(each.marks or each.snapshots for each in self.running):
@@ -90,6 +91,8 @@ class Admission:
                 each.snapshots = []
         elif len(self.running) > 1:
             self._put_back(max(self.running, key=lambda each: (each.paused, each.submitted_at)))
+        elif rows > SHORTEST_STEP:  # as when another program has taken some of the GPU's memory
+            job.most_rows = rows // 2
         else:
             self.finish(job, error)
 

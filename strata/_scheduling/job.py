@@ -1,5 +1,6 @@
 """One request, as the worker and the caller share it."""
 
+import sys
 import time
 from dataclasses import dataclass, field
 
@@ -42,6 +43,7 @@ class Job:
     leader: "Job | None" = None  # a job that was running first, and begins with the same `shared` tokens
     shared: int = 0
     follows: bool = False  # whether it lets the leader read those tokens for it
+    most_rows: int = sys.maxsize  # of a step; lowered if memory runs short
     suspect: bool = False  # it was part of a step that failed, and takes the next one alone
 
     def __post_init__(self) -> None:

@@ -27,6 +27,7 @@ class Stepper:
         jobs = [job for job in jobs if job.suspect][:1] or jobs
         if not jobs:
             return False
+        works: dict[Job, Work] = {}
         try:
             if any(len(job.unread) or job.suspect for job in jobs):
                 works = self._plan(jobs)
@@ -41,9 +42,9 @@ class Stepper:
         except Exception as error:
             failure = error
         if isinstance(failure, OutOfMemoryError):
-            # Its frames and the works would keep sequences from being freed.
-            works = {}
-            self._jobs.make_room(jobs[0], failure.with_traceback(None))
+            rows = sum(work.rows for work in works.values())
+            works.clear()  # they and the error's frames would keep sequences from being freed
+            self._jobs.make_room(jobs[0], rows, failure.with_traceback(None))
         elif len(jobs) == 1:
             self._jobs.finish(jobs[0], failure)
         else:  # a failed step changes nothing, so each can try alone, and only the cause fails again
@@ -75,7 +76,7 @@ class Stepper:
         works = dict(streams)
         for job in sorted(jobs, key=left.__getitem__):
             if len(job.unread) and rows > 0 and outputs > 0:
-                works[job] = work = self._next_chunk(job, rows, outputs)
+                works[job] = work = self._next_chunk(job, min(rows, job.most_rows), outputs)
                 rows -= work.rows
                 outputs -= 1 if work.logits is None else len(work.logits)
         return works

@@ -20,6 +20,8 @@ from strata.backends._table import KINDS, Table, array, describe_op, describe_st
 
 DEVICE, MAPPED = lib.STRATA_DEVICE_MEMORY, lib.STRATA_MAPPED_MEMORY
 POISON = 0xFF
+EXPERT_BYTES = 3 * 128 * 128 * 34 // 32  # in flash-next-mini
+SCRATCH = 100  # bytes for each row
 
 
 class DeviceError(Exception):
@@ -32,11 +34,7 @@ def address(pointer):
 
 def holding(device, share):
     """The device, with room for this share of flash-next-mini's 80 experts."""
-    return (
-        device
-        if share == 1
-        else replace(device, expert_limit=max(1, round(80 * share) * 3 * 128 * 128 * 34 // 32))
-    )
+    return device if share == 1 else replace(device, expert_limit=max(1, round(80 * share) * EXPERT_BYTES))
 
 
 class FakeDevice(Table):
@@ -57,7 +55,7 @@ class FakeDevice(Table):
         self._export("release", self._release)
         self._export("discard", lambda _, run: self.runs.__delitem__(address(run)))
         self._export("close", self._close)
-        for name in ("prepare", "launch", "copy", "record", "wait"):
+        for name in ("measure", "prepare", "launch", "copy", "record", "wait"):
             self._export(name, partial(self._with_status, name), lib.STRATA_BACKEND_FAILED)
 
     @property
@@ -68,6 +66,9 @@ class FakeDevice(Table):
     @property
     def idle(self):
         return not any(self._queued) and not self._events
+
+    def wait_until_idle(self):
+        wait(list(self._events.values()))
 
     def _note(self, name):
         self.counts[name] += 1
@@ -156,6 +157,10 @@ class FakeDevice(Table):
     def _supports(self, _, op):
         return op.kind in KINDS and not self._declines(describe_op(op))
 
+    def _do_measure(self, ops, length, rows, outputs, needs):
+        for index in range(length):
+            needs[index].scratch_bytes = SCRATCH * rows
+
     def _do_prepare(self, ops, length, run):
         run[0] = ffi.cast("void*", next(self._numbers))
         self.runs[address(run[0])] = [
@@ -171,7 +176,12 @@ class FakeDevice(Table):
         self._require(self._owns(address(batch.abort), 4, MAPPED), "the abort word is not mapped")
         if batch.abort[0] or (op.flags & lib.STRATA_ON_OUTPUTS and not batch.outputs):
             return
+        self.rows = batch.rows
         self._note(described.kind)
+        scratch = array(op.scratch, (op.scratch_bytes,), np.uint8)
+        self._require(len(scratch) >= SCRATCH * batch.rows * bool(self.struct.measure), "an op lacks its scratch")
+        self._check("scratch", scratch)
+        scratch[:] = POISON
         step = describe_step(op, batch)
         self._check("a view", step.out, *step.inputs)
         self._check("a weight", *(weight.data for weight in described.weights if weight))
@@ -190,15 +200,15 @@ class FakeDevice(Table):
         np.add.at(uses, ids.astype(int), 1)
         resident = slots[ids.astype(int), 0] != 0
         self.counts.update(hits=resident.sum(), misses=(~resident).sum())
-        mailing = ~resident.all(1)
+        posting = ~resident.all(1)
 
         mailbox = self.mailbox = op.offload.mailbox
         if not resident.all():
             self._require(self._owns(address(mailbox), ffi.sizeof(mailbox[0]), MAPPED), "an unmapped mailbox")
-            self._mail(mailbox.input, step.inputs[0])[mailing] = step.inputs[0][mailing]
-            self._mail(mailbox.routes, step.inputs[1])[mailing] = np.hstack(
+            self._rows(mailbox.input, step.inputs[0])[posting] = step.inputs[0][posting]
+            self._rows(mailbox.routes, step.inputs[1])[posting] = np.hstack(
                 [np.where(resident, -1, ids), shares]
-            )[mailing]
+            )[posting]
             mailbox.op = op.offload.op
             mailbox.posted += 1
             self._note("post")
@@ -218,9 +228,9 @@ class FakeDevice(Table):
                     mailbox.expired = 1
                     return
                 time.sleep(1e-4)
-            step.out[mailing] += self._mail(mailbox.output, step.out)[mailing]
+            step.out[posting] += self._rows(mailbox.output, step.out)[posting]
 
-    def _mail(self, pointer, like):
+    def _rows(self, pointer, like):
         rows = array(pointer, (like.size,), np.float32).reshape(like.shape)
         self._check("the mailbox", rows, kind=MAPPED)
         return rows

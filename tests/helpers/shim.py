@@ -9,7 +9,7 @@ from helpers.native import run, tool
 SOURCE = ROOT / "libstrata"
 FAMILIES = {"RDNA3": 11, "RDNA4": 12, "RDNA2": 10, "CDNA": 9}
 # For strata_simt_break(), as in native/simt/simt.h.
-MATRIX, DOT4, GRAPHS, ROOT = 1, 2, 4, 8
+MATRIX, DOT4, GRAPHS, SQUARE_ROOT = 1, 2, 4, 8
 
 
 def build(folder, family):

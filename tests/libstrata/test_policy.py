@@ -69,7 +69,10 @@ class Recorder(Backend):
         return kernel
 
 
-def test_on_granite_s_routing_it_is_as_good_as_the_best_fixed_choice(play, granite_path):
+def test_on_granite_s_routing_it_is_as_good_as_the_best_fixed_choice(play, request, slow):
+    if not slow:
+        pytest.skip("runs with --slow")
+    granite_path = request.getfixturevalue("granite_path")
     with strata.Model(granite_path, device=(recorder := Recorder()), context=1024) as model:
         for text in kl.texts("granite").values():
             model.logits(text.ids[:300].tolist())

@@ -107,7 +107,9 @@ def test_a_new_gpu_is_examined_once(new_gpu, mini_path, cache, monkeypatch, capl
     ],
     ids=["matrix units", "dot4 and graphs"],
 )
-def test_a_wrong_kernel_is_replaced(new_gpu, mini_path, broken, fallbacks, caplog):
+def test_a_wrong_kernel_is_replaced(new_gpu, mini_path, broken, fallbacks, caplog, slow):
+    if broken == shim.MATRIX and not slow:
+        pytest.skip("runs with --slow")
     new_gpu(broken)
     with strata.Model(mini_path, device="hip", kv="f16", context=128, mtp=None) as model:
         assert kl.prompt_kl(model, [kl.texts("mini")["medium"].first(40)]) < kl.CPU_LIMITS["mini"]
@@ -115,7 +117,7 @@ def test_a_wrong_kernel_is_replaced(new_gpu, mini_path, broken, fallbacks, caplo
 
 
 def test_a_gpu_that_is_wrong_throughout_is_not_used(new_gpu, mini_path, caplog):
-    new_gpu(shim.ROOT)
+    new_gpu(shim.SQUARE_ROOT)
     with strata.Model(mini_path, context=64) as model:
         assert list(model.plan.ops) == ["cpu"]
     assert "even with plain kernels" in caplog.text

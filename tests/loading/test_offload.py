@@ -7,11 +7,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from helpers import kl
-from helpers.fake_device import DeviceError, FakeDevice, holding
+from helpers.fake_device import EXPERT_BYTES, DeviceError, FakeDevice, holding
 from numpy.testing import assert_array_equal
 
 import strata
 from strata._binding.engine import Device
+from strata._binding.native import ffi
 from strata._devices.footprint import MemoryEstimator
 from strata._gguf import open_pack
 from strata.architectures import _describe
@@ -141,27 +142,84 @@ def test_state_takes_the_experts_room_and_gives_it_back(mini_path):
         assert engine.describe().resident_experts == 80
 
 
-def test_a_stalled_worker_fails_one_request(open_model):
-    """The host is held up in a wait, so the device's patience runs out."""
-    fake_device = FakeDevice()
-    with open_model(holding(Device(fake_device), 0)) as model:
+def test_misses_are_served_while_the_driver_blocks_the_worker(open_model):
+    """As when another library frees memory: the driver then holds every caller until the device is idle."""
+    fake = FakeDevice()
+    with open_model(holding(Device(fake), 0)) as model:
         expected = model.generate(IDS[:4], max_tokens=3, temperature=0).tokens
-        fake_device.mailbox.patience_ms = 20
-        stalled = threading.Event()
-
-        def stall(event):
-            if event == "wait" and not stalled.is_set():
-                stalled.set()
-                time.sleep(1.5)
-
-        fake_device.hook = stall
-        with pytest.raises(strata.BackendError, match="gave up waiting"):
-            model.generate(IDS[4:8], max_tokens=3)
-        fake_device.mailbox.patience_ms = 20_000
+        fake.hook = lambda event: event == "wait" and fake.wait_until_idle()
         assert model.generate(IDS[:4], max_tokens=3, temperature=0).tokens == expected
 
 
-@pytest.mark.parametrize("after", [0, 9])
+def test_a_device_that_gives_up_waiting_fails_one_request(open_model):
+    fake = FakeDevice()
+    with open_model(holding(Device(fake), 0)) as model:
+        expected = model.generate(IDS[:4], max_tokens=3, temperature=0).tokens
+        fake.hook = lambda event: event == "post" and setattr(fake.mailbox, "expired", 1)
+        with pytest.raises(strata.BackendError, match="gave up waiting"):
+            model.generate(IDS[4:8], max_tokens=3)
+        fake.hook = lambda event: None
+        assert model.generate(IDS[:4], max_tokens=3, temperature=0).tokens == expected
+
+
+@pytest.mark.parametrize("length", [10, 100, 300])
+def test_a_prompt_moves_only_the_experts_that_it_uses(device, open_model, length):
+    """One token over and over keeps to a few experts, and with `repeatable` the CPU takes none."""
+    with open_model(device(0), repeatable=True) as model:
+        model.logits([IDS[5]] * length, last=1)
+        used = np.count_nonzero(
+            model._runtime.call(lambda _: model._runtime.engine.expert_scores(), None) > 0.01
+        )
+        assert 0 < used < 60
+        assert model.stats.bytes_to_device == used * EXPERT_BYTES
+
+
+def test_a_stream_decodes_between_a_prompt_s_layers(device, mini_path):
+    options = {"devices": [device(0.35)], "max_rows": 512, "max_outputs": 64}
+    with kl.open_engine(mini_path, **options) as engine:
+        assert engine.interleaves
+        stream, sampler = engine.sequence(), engine.sampler(max_tokens=1000)
+        engine.step([kl.Work(stream, TEXT.ids[:20], sampler)])
+        fake, started = options["devices"][0].source, time.monotonic()
+
+        def dawdle(event):
+            """Until the stream's share of the prompt's time is worth another step."""
+            if event == "route" and fake.rows > 8:
+                time.sleep(9 * (time.monotonic() - started))
+                fake.hook = lambda event: None
+
+        if is_fake := isinstance(fake, FakeDevice):
+            fake.hook = dawdle
+        prompt = kl.Work(engine.sequence(), TEXT.ids, logits=np.empty((7, engine.vocabulary), np.float32))
+        engine.step([kl.Work(stream, sampler=sampler, decode=True, interleaved=True), prompt])
+        picked = [token.id for token in sampler.read(0)[0]]
+        assert len(picked) >= 2 + is_fake
+        assert TEXT.kl(prompt.logits, len(IDS) - 7).mean() < 3 * LIMIT
+        again = kl.feed(engine, engine.sequence(), stream.tokens())[19:]
+        assert (again.max(1) - again[range(len(picked)), picked]).max() < 0.2
+
+
+def test_buffers_share_memory_by_their_lifetimes(mini_path):
+    program = _describe(open_pack(mini_path), "f16")[1]
+    sharing, plain = FakeDevice(), FakeDevice()
+    plain.struct.measure = ffi.NULL
+    rows = [MemoryEstimator(program, Device(each)).measure().row for each in (sharing, plain)]
+    assert rows[0] < 0.5 * rows[1]
+    with kl.open_engine(mini_path, devices=[Device(plain)]) as engine:
+        assert TEXT.kl(kl.feed(engine, engine.sequence(), TEXT.ids[:40])).mean() < LIMIT
+
+
+def test_steps_shrink_when_another_program_takes_the_memory(open_model):
+    fake = FakeDevice()
+    with open_model(holding(Device(fake), 0), context=2048) as model:
+        expected = model.logits(IDS * 3, last=1)
+    fake = FakeDevice()
+    with open_model(holding(Device(fake), 0), context=2048) as model:
+        fake.capacity = fake.used + 700 * model._runtime.engine._step_room.row + 40 * EXPERT_BYTES
+        assert kl.mean_kl(expected, model.logits(IDS * 3, last=1)) < LIMIT
+
+
+@pytest.mark.parametrize("after", [0, 2, 4])
 def test_a_failed_copy_of_an_expert_fails_one_request(open_model, after):
     fake_device = FakeDevice()
     with open_model(holding(Device(fake_device), 0.35)) as model:

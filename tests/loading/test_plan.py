@@ -42,5 +42,5 @@ def test_a_gpu_too_small_for_the_dense_weights_is_refused_with_the_numbers(mini_
 
 
 def test_a_context_that_fits_nowhere_is_refused_with_what_would(mini_path):
-    with pytest.raises(strata.OutOfMemoryError, match=r"or [\d,]+ tokens: lower `context`, or raise `vram`"):
+    with pytest.raises(strata.OutOfMemoryError, match=r"is [\d,]+ tokens: lower `context`, or raise `vram`"):
         plan(mini_path, 32, ram="64MiB", context=1_000_000)

@@ -68,7 +68,9 @@ def fail_each_allocation(shim, path, folder):
         print(stage, failures)
 
 
-def test_each_allocation_of_the_engine_may_fail(mini_path, tmp_path):
+def test_each_allocation_of_the_engine_may_fail(mini_path, tmp_path, slow):
+    if not slow:
+        pytest.skip("runs with --slow")
     shim = tmp_path / "failing.so"
     run(tool("c++"), "-std=c++20", "-shared", "-fPIC", TESTS / "native/failing_allocator.cpp", "-o", shim)
     script = "import sys, test_faults; test_faults.fail_each_allocation(*sys.argv[1:])"

@@ -51,11 +51,12 @@ class Queue {
   std::thread worker_{&Queue::serve, this};
 };
 
-std::shared_ptr<Queue> queue_of(int gpu) {
+std::shared_ptr<Queue> queue_of(int gpu, int priority) {
   static std::mutex mutex;
-  static std::weak_ptr<Queue> shared;
+  static std::weak_ptr<Queue> by_priority[2];
   if (gpu) return std::make_shared<Queue>();
   const std::lock_guard lock(mutex);
+  std::weak_ptr<Queue>& shared = by_priority[priority != 0];
   std::shared_ptr<Queue> queue = shared.lock();
   if (!queue) shared = queue = std::make_shared<Queue>();
   return queue;
@@ -64,14 +65,10 @@ std::shared_ptr<Queue> queue_of(int gpu) {
 }  // namespace
 
 struct Stream {
-  const std::shared_ptr<Queue> queue = queue_of(current_gpu);
-  Graph* capture = nullptr;
+  const std::shared_ptr<Queue> queue;
 };
 
-void submit(Stream* stream, Task task, bool launch) {
-  stream->capture ? stream->capture->push_back(std::move(task))
-                  : stream->queue->push(std::move(task), launch);
-}
+void submit(Stream* stream, Task task, bool launch) { stream->queue->push(std::move(task), launch); }
 
 void check_shared(size_t bytes) {
   if (bytes > shared_bytes_of(current_gpu)) throw std::length_error("a launch needs too much shared memory");
@@ -114,8 +111,8 @@ hipError_t hipMemsetAsync(void* to, int value, size_t bytes, hipStream_t stream)
   return hipSuccess;
 }
 
-hipError_t hipStreamCreateWithFlags(hipStream_t* stream, int) {
-  *stream = new simt::Stream;
+hipError_t hipStreamCreateWithPriority(hipStream_t* stream, int, int priority) {
+  *stream = new simt::Stream{simt::queue_of(simt::current_gpu, priority)};
   return hipSuccess;
 }
 
@@ -154,19 +151,18 @@ hipError_t hipEventSynchronize(hipEvent_t event) {
   return hipSuccess;
 }
 
-hipError_t hipStreamBeginCapture(hipStream_t stream, int) {
-  stream->capture = new simt::Graph;
-  return hipSuccess;
-}
-
-hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t* graph) {
-  *graph = stream->capture;
-  stream->capture = nullptr;
+hipError_t hipGraphAddKernelNode(hipGraphNode_t* node, hipGraph_t graph, const hipGraphNode_t*, size_t,
+                                 const hipKernelNodeParams* parameters) {
+  simt::check_shared(parameters->sharedMemBytes);
+  graph->nodes.push_back([p = *parameters, thread = parameters->func(parameters->kernelParams)] {
+    simt::run(p.gridDim, p.blockDim, p.sharedMemBytes, thread);
+  });
+  *node = graph;
   return hipSuccess;
 }
 
 hipError_t hipGraphLaunch(hipGraphExec_t graph, hipStream_t stream) {
-  simt::submit(stream, [kernels = *graph] {
+  simt::submit(stream, [kernels = graph->nodes] {
     for (const simt::Task& kernel : kernels) kernel();
   });
   return hipSuccess;

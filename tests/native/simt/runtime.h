@@ -1,21 +1,41 @@
 // A stand-in for the HIP runtime. GPU 0 is as AMD's are set up: it has 64 KiB of shared memory, and all its
-// streams share one hardware queue. GPU 1 has a Hopper's shared memory, and a queue for each stream.
+// streams of one priority share a hardware queue. GPU 1 has a Hopper's shared memory, and a queue for each
+// stream.
 #pragma once
 
 #include <future>
+#include <tuple>
 
 namespace simt {
 
 struct Stream;
 using Task = std::function<void()>;
-using Graph = std::vector<Task>;
+
+// Nodes run in the order in which they were added.
+struct Graph {
+  std::vector<Task> nodes;
+  size_t edges = 0;
+};
+
+// Any kernel. Called with the addresses of its arguments, it copies them and gives what a thread runs.
+struct Kernel : std::function<Task(void**)> {
+  Kernel() = default;
+  template <class... Arguments>
+  Kernel(void (*kernel)(Arguments...))
+      : std::function<Task(void**)>([kernel](void** next) {
+          return Task([kernel, copies = std::tuple<Arguments...>{*static_cast<Arguments*>(*next++)...}] {
+            std::apply(kernel, copies);
+          });
+        }) {}
+};
+
 void submit(Stream* stream, Task task, bool launch = false);
 void check_shared(size_t bytes);
 
 }  // namespace simt
 
 enum hipError_t { hipSuccess, hipErrorNotReady, hipErrorOutOfMemory, hipErrorNotSupported };
-enum { hipMemcpyDefault, hipStreamNonBlocking, hipEventDisableTiming, hipStreamCaptureModeRelaxed };
+enum { hipMemcpyDefault, hipStreamNonBlocking, hipEventDisableTiming };
 enum {
   hipHostMallocMapped,
   hipHostMallocPortable,
@@ -26,7 +46,14 @@ enum {
 using hipStream_t = simt::Stream*;
 using hipGraph_t = simt::Graph*;
 using hipGraphExec_t = simt::Graph*;
+using hipGraphNode_t = void*;
 using hipEvent_t = std::shared_future<void>*;
+struct hipKernelNodeParams {
+  simt::Kernel func;
+  dim3 gridDim, blockDim;
+  unsigned sharedMemBytes;
+  void** kernelParams;
+};
 struct hipDeviceProp_t {
   const char *name, *gcnArchName;
   size_t sharedMemPerBlock;
@@ -64,7 +91,7 @@ inline hipError_t hipMemGetInfo(size_t* free, size_t* total) {
 hipError_t hipMemcpyAsync(void* to, const void* from, size_t bytes, int, hipStream_t stream);
 hipError_t hipMemsetAsync(void* to, int value, size_t bytes, hipStream_t stream);
 
-hipError_t hipStreamCreateWithFlags(hipStream_t* stream, int);
+hipError_t hipStreamCreateWithPriority(hipStream_t* stream, int, int priority);
 hipError_t hipStreamDestroy(hipStream_t stream);
 hipError_t hipStreamSynchronize(hipStream_t stream);
 hipError_t hipEventCreateWithFlags(hipEvent_t* event, int);
@@ -76,10 +103,20 @@ inline hipError_t hipEventDestroy(hipEvent_t event) {
   return hipSuccess;
 }
 
-hipError_t hipStreamBeginCapture(hipStream_t stream, int);
-hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t* graph);
+inline hipError_t hipGraphCreate(hipGraph_t* graph, int) {
+  *graph = new simt::Graph;
+  return hipSuccess;
+}
+hipError_t hipGraphAddKernelNode(hipGraphNode_t* node, hipGraph_t graph, const hipGraphNode_t*, size_t,
+                                 const hipKernelNodeParams* parameters);
+inline hipError_t hipGraphAddDependencies(hipGraph_t graph, const hipGraphNode_t*, const hipGraphNode_t*,
+                                          size_t count) {
+  graph->edges += count;
+  return hipSuccess;
+}
 inline hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t* ready, hipGraph_t graph, int) {
-  if (simt::faults & simt::kGraphs) return hipErrorNotSupported;
+  const bool is_a_chain = graph->nodes.empty() || graph->edges + 1 == graph->nodes.size();
+  if ((simt::faults & simt::kGraphs) || !is_a_chain) return hipErrorNotSupported;
   *ready = new simt::Graph(*graph);
   return hipSuccess;
 }
