@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata._chat.dialect import Phase, Thoughts
+from strata._chat.parser import ReplyParser
 from strata._errors import SchemaError
 from strata._text import Tokenizer
 
@@ -34,8 +35,13 @@ class LogitMasker:
         matcher: "LLMatcher | None",
         budget: int | None,
         must_speak: bool,
+        parser: ReplyParser | None,
     ) -> None:
-        """`must_speak` holds the answer to `text_mask` until it has a token that is not whitespace."""
+        """`must_speak` holds the answer to `text_mask` until it has a token that is not whitespace.
+
+        `parser` tells which closing marker ends the thought. Without one, the first does.
+        """
+        self._parser = parser
         self._tokenizer = tokenizer
         self._text_mask = text_mask
         self._matcher = matcher
@@ -75,6 +81,8 @@ class LogitMasker:
 
     def advance(self, token_id: int) -> None:
         """A token that cannot come next is a `ValueError`, and changes nothing."""
+        if self._parser and self._state.phase is not Phase.ANSWER:
+            self._parser.push(token_id)
         self._state = self._after(self._state, token_id)
         if self._first_word_mask is None:
             return
@@ -88,7 +96,10 @@ class LogitMasker:
             if token == state.forced[0]:
                 return state._replace(forced=state.forced[1:])
         elif state.phase is Phase.THOUGHT:
-            if token == self._closer:
+            is_thinking = self._parser.is_thinking if self._parser else token != self._closer
+            if is_thinking is None:  # to close it now could put a stray marker in the answer
+                return _State(Phase.THOUGHT, state.thought + 1)
+            if not is_thinking:
                 return _State(Phase.ANSWER, forced=self._gap if self._matcher else ())
             return self._thinking(state.thought + 1)
         elif state.phase is Phase.UNDECIDED and token == self._opener:
@@ -105,7 +116,7 @@ class LogitMasker:
         raise ValueError(f"token {token} is not allowed here")
 
     def _thinking(self, spent: int) -> _State:
-        if spent == self._budget:
+        if self._budget is not None and spent >= self._budget:
             return _State(Phase.ANSWER, forced=self._closing)
         return _State(Phase.THOUGHT, spent)
 

@@ -12,6 +12,7 @@ import numpy as np
 from strata._chat import lark
 from strata._chat.dialect import Dialect, Phase
 from strata._chat.masker import WORD_BITS, LogitMasker, Mask
+from strata._chat.parser import ReplyParser
 from strata._chat.schema import Schema
 from strata._chat.tools import Tool
 from strata._errors import SchemaError
@@ -65,8 +66,14 @@ class MaskerFactory:
             return None
         matcher = self._compile(grammars) if grammars else None
         must_speak = resumed and answer is None  # the caller's own grammar says whether it may be blank
+        parser = None
+        if budget_binds and not matcher:
+            parser = ReplyParser(
+                self._dialect, self._tokenizer, prompt_ids, tools=tools, stop=(), chat=True, structured=False
+            )
+        thoughts = self._dialect.thoughts
         return LogitMasker(
-            self._tokenizer, self._dialect.thoughts, self._text_mask, phase, matcher, think_budget, must_speak
+            self._tokenizer, thoughts, self._text_mask, phase, matcher, think_budget, must_speak, parser
         )
 
     def _answer_grammar(self, schema: Schema | None, regex: str | None, grammar: str | None) -> str | None:

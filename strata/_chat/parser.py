@@ -71,6 +71,11 @@ class ReplyParser:
         """Whether a stop string has matched. Later tokens are ignored."""
         return self._text.stopped
 
+    @property
+    def is_thinking(self) -> bool | None:
+        """None after a closing marker that may yet turn out to be part of the thought."""
+        return None if self._doubt else self._phase is Phase.THOUGHT
+
     def push(self, token_id: int) -> list[Parsed]:
         self._unread.append(token_id)
         self._read_tokens(ended=False)

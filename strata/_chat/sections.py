@@ -92,14 +92,18 @@ class Answer:
         self._syntax = syntax
         self._tools = tools
         self._stream = stream
-        self._splitter = Splitter(
-            syntax, tools, lambda rest: any(text in rest for text in stream.stops), structured
-        )
+        self._splitter = Splitter(syntax, tools, self._stops_in, structured)
         self._space: list[str] = []  # whitespace, which is dropped if only calls follow
         self._follows_call = False
         self._keeps_space = True
         self._spoke = False
         self.is_blank = True
+
+    def _stops_in(self, rest: str) -> bool:
+        """Whether the text after a call ends the answer. It may be more of a value, if those are not quoted."""
+        if self._syntax.quotes_strings:
+            return any(stop in rest for stop in self._stream.stops)
+        return rest.startswith(tuple(stop.lstrip() for stop in self._stream.stops if not stop.isspace()))
 
     def feed(self, text: str) -> list[Parsed]:
         self.is_blank &= not text.strip()

@@ -143,6 +143,19 @@ def test_a_budget_closes_the_thought_as_the_template_would(chat, budget):
     assert masker.mask() is None
 
 
+@pytest.mark.parametrize("start", ['The tag "</think>"', "So `a </think> b`"])
+def test_a_budget_goes_on_counting_after_a_quoted_marker(chat, start):
+    masker = masker_for(chat, think=True, think_budget=20)
+    assert follow(masker, (chat.encode(start) + chat.encode("a") * 20)[:20])
+    assert list(allowed(masker)) == chat.encode("\n")
+
+
+def test_a_budget_leaves_the_answer_alone(chat):
+    masker = masker_for(chat, think=True, think_budget=5)
+    assert follow(masker, chat.encode("A `</think>So it is not closed at all.\nAnd so on."))
+    assert masker.finished
+
+
 def test_a_refused_token_changes_nothing(chat):
     masker = masker_for(chat, schema=TOTAL)
     for token in (*chat.encode("a"), chat.tokenizer.eos_id):

@@ -112,15 +112,29 @@ def test_a_call_with_one_tag_dropped_or_doubled_is_right_or_flagged(chat):
 
 @every_syntax
 def test_a_call_that_is_cut_off_is_right_or_flagged(chat):
-    arguments = {"content": "a </parameter></function> </arg_value> c </tool_call> b", "mode": "a"}
+    endings = "\n</parameter>\n</function>\n</tool_call>\nd </arg_value></tool_call> e"
+    content = f"a </parameter></function> </arg_value> c </tool_call> b{endings}"
+    arguments = {"content": content, "mode": "a"}
     reply, calls = written(chat, ("write", arguments))
     for length in range(len(reply)):
-        if reply[:length].rstrip(" </").endswith("</function>"):
-            continue  # so far it is a whole call
         parsed = chat.parse(reply[:length], tools=TOOLS, cut_off=True)
         assert all(call.error or (call.name, call.arguments) in calls for call in parsed.calls), reply[
             :length
         ]
+
+
+@every_syntax
+def test_a_quoted_call_is_text_in_a_reply_that_is_cut_off(chat):
+    example, _ = written(chat, ("write", {"content": "x"}))
+    reply = f'Write "{example}" and then'
+    assert chat.parse(reply, tools=TOOLS, cut_off=True).text == reply
+
+
+@every_syntax
+def test_a_stop_string_in_a_value_shortens_no_call(chat):
+    content = "a\n</parameter>\n</function>\n</tool_call>\nb STOP </arg_value></tool_call> c STOP d"
+    reply, calls = written(chat, ("write", {"content": content}))
+    assert meant(chat.parse(reply, tools=TOOLS, stop=["STOP"])) == calls
 
 
 @every_syntax

@@ -111,8 +111,7 @@ class BareSyntax(Syntax):
             return None
         arguments, error = self._read_arguments(text[head.end() : ending.start], source.tools.get(name))
         if not ending.is_sound:
-            is_cut = source.cut_off and ending.end == len(text)
-            error = CUT_OFF if is_cut else malformed(f"a closing tag is missing: {self._EXPECTED}")
+            error = CUT_OFF if source.cut_off else malformed(f"a closing tag is missing: {self._EXPECTED}")
         raw = text[start : ending.end].strip().removesuffix(self.closer).rstrip()
         return Block([Call(name, arguments, raw, error)], ending.end)
 
@@ -163,19 +162,23 @@ class BareSyntax(Syntax):
                 is_doubtful = bool(runs_on)
         if not source.ended:
             return None
-        if best is None and others and not source.cut_off:
+        # Had the reply gone on, a later ending could have shown that the last one was part of a value.
+        if source.cut_off and not (tail and best and best.start == start):
+            is_closed = best and text.endswith(self.closer, 0, best.end)
+            if best and is_closed and not re.compile(self._INNER_HEAD).search(text, best.end):
+                return best._replace(is_sound=False)
+            return _Ending(len(text), len(text), is_sound=False)
+        if best is None and others:
             # A head was never closed: it is part of a value, or the model began its call anew.
             is_plain = len(others) == 1 and inner_names.isdisjoint(source.tools)
             return others[-1]._replace(is_sound=others[-1].is_sound and is_plain)
-        if best is None or (source.cut_off and not best.is_sound and not inner_names):
+        if best is None:
             return _Ending(len(text), len(text), is_sound=False)
         if is_doubtful:
             return best._replace(is_sound=False)
         rest = text[best.end :].strip()
         if self.closer.startswith(rest):
             return best._replace(end=len(text))
-        if source.cut_off and not text.endswith(self.closer, 0, best.end):
-            return _Ending(len(text), len(text), is_sound=False)
         return best
 
     def _is_followed(self, text: str, ending: _Ending, next_call: int) -> bool:
