@@ -6,6 +6,7 @@ from types import ModuleType as _ModuleType
 
 from strata import backends, quant, speculative
 from strata._binding.native import get_include
+from strata._chat import Tool
 from strata._conversation.session import AsyncSession, Session
 from strata._conversation.stream import Stream
 from strata._errors import (
@@ -20,7 +21,20 @@ from strata._errors import (
     StrataError,
     TemplateError,
 )
-from strata._events import Done, Event, Logprob, Progress, Reasoning, Reply, Text, Timings, ToolCall, Usage
+from strata._events import (
+    Done,
+    Event,
+    Logprob,
+    Progress,
+    Reasoning,
+    Reply,
+    Text,
+    Timings,
+    ToolCall,
+    ToolCallDelta,
+    ToolResult,
+    Usage,
+)
 from strata._loading.loader import plan
 from strata._loading.planning import Plan
 from strata._model import Model
@@ -55,7 +69,10 @@ __all__ = [
     "TemplateError",
     "Text",
     "Timings",
+    "Tool",
     "ToolCall",
+    "ToolCallDelta",
+    "ToolResult",
     "Usage",
     "backends",
     "get_include",
@@ -69,6 +86,6 @@ _logging.getLogger("strata").addHandler(_logging.NullHandler())
 
 def __getattr__(name: str) -> _ModuleType:
     """These have dependencies of their own, and are imported on first use."""
-    if name in ("batch", "openai", "testing"):
+    if name in ("batch", "mcp", "openai", "testing"):
         return _importlib.import_module(f"strata.{name}")
     raise AttributeError(f"module 'strata' has no attribute {name!r}")

@@ -9,7 +9,7 @@ FinishReason: TypeAlias = Literal["stop", "length", "tool_calls", "cancelled"]
 
 @dataclass(frozen=True, slots=True)
 class Progress:
-    """`done` of `total`: bytes for the stages "download" and "convert", tokens for "prompt"."""
+    """`done` of `total`: bytes in "download" and "convert", tokens in "prompt" and "reply", or "tools"."""
 
     stage: str
     done: int
@@ -40,6 +40,24 @@ class ToolCall:
     arguments: dict[str, Any]
     raw: str
     error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallDelta:
+    """The next piece of a call's arguments, as JSON text. The pieces close the object only if it is sound."""
+
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, slots=True)
+class ToolResult:
+    """What the model is told about a call. With `is_error`, that is not what the tool returned."""
+
+    call: ToolCall
+    content: str
+    is_error: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +105,7 @@ class Reply:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     parsed: Any = None
+    stop_string: str | None = None
     tokens: list[int] = field(repr=False)
     logprobs: list[Logprob] | None = field(repr=False)
     timings: Timings = field(repr=False)
@@ -103,4 +122,4 @@ class Done:
     reply: Reply
 
 
-Event: TypeAlias = Progress | Reasoning | Text | ToolCall | Done
+Event: TypeAlias = Progress | Reasoning | Text | ToolCallDelta | ToolCall | ToolResult | Done

@@ -5,19 +5,22 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self, Unpack
+from typing import Any, Literal, Self, Unpack, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from strata._chat import as_tools
+from strata._chat.tools import ToolLike
 from strata._conversation.history import History, as_list, as_messages
 from strata._conversation.options import ChatOptions, Options, check_options
+from strata._conversation.replying import Replying
 from strata._conversation.session import AsyncSession, Session
 from strata._conversation.stream import Stream, finish
 from strata._conversation.threads import FOR_FILES
 from strata._conversation.turn import Request
 from strata._devices.discovery import DeviceChoice
+from strata._errors import ClosedError
 from strata._events import Progress, Reply
 from strata._gguf import open_pack
 from strata._loading.expert_scores import ExpertScores
@@ -85,6 +88,42 @@ class Model:
                 pack, files, engine, self._plan.context, tokenizer, folder, cache_bytes, scores
             )
 
+    @classmethod
+    async def open(cls, source: str | os.PathLike[str], **options: Any) -> Self:
+        """`Model(source, **options)` on another thread, from which `progress` is called too.
+
+        If the task is cancelled, a download or conversion stops, and whatever was loaded is freed.
+        """
+        report = options.pop("progress", None)
+        is_wanted = True
+
+        def progress(event: Progress) -> None:
+            if not is_wanted:
+                raise ClosedError("opening the Model was cancelled")
+            if report is not None:
+                report(event)
+
+        def load() -> Any:
+            model = cls(source, progress=progress, **options)
+            if not is_wanted:
+                model.close()
+            return model
+
+        try:
+            return cast(Self, await FOR_FILES.run(load))
+        except BaseException:
+            is_wanted = False
+            raise
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        import anyio
+
+        with anyio.CancelScope(shield=True):
+            await FOR_FILES.run(self.close)
+
     def __enter__(self) -> Self:
         return self
 
@@ -135,14 +174,19 @@ class Model:
     def render(
         self,
         messages: Sequence[Any],
-        tools: Sequence[Callable[..., Any] | Mapping[str, Any]] | None = None,
+        tools: Sequence[ToolLike] | None = None,
         *,
         think: Think | None = None,
         template_options: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
     ) -> list[int]:
         """The prompt that `chat` would read."""
-        options = check_options({"think": think, "template_options": template_options}, chat=True)
-        return self._runtime.render(messages, as_tools(tools or ()), options)
+        given = {
+            "think": think,
+            "template_options": template_options,
+            "continue_final_message": continue_final_message,
+        }
+        return self._runtime.render(messages, as_tools(tools or ()), check_options(given, chat=True))
 
     def logits(self, ids: TokenIds, last: int | None = None) -> NDArray[np.float32]:
         """[rows, vocabulary]: row i scores the token after `ids[i]`. `last` keeps that many last rows."""
@@ -168,7 +212,9 @@ class Model:
         return self._stream(prompt, chat, options)
 
     def _stream(self, prompt: Any, chat: bool, options: Mapping[str, Any]) -> Stream:
-        return Stream(self._runtime, lambda: Request(prompt, chat, check_options(options, chat=chat)))
+        return Stream(
+            Replying(self._runtime, lambda: Request(prompt, chat, check_options(options, chat=chat)))
+        )
 
     def session(
         self,

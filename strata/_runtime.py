@@ -14,15 +14,21 @@ from typing import Any, TypeVar
 import numpy as np
 
 from strata._binding.engine import Engine, Tokens
-from strata._chat import Dialect, MaskerFactory, Tool
+from strata._chat import CheckedTool, Dialect, MaskerFactory
+from strata._chat.dialect import Phase
 from strata._chat.rounds import with_every_call_answered, with_faults_unwrapped
+from strata._chat.trimming import render_trimmed
+from strata._chat.unfinished import Unfinished
 from strata._errors import BusyError, ClosedError, ContextOverflowError, ModelFileError
+from strata._events import Message
 from strata._gguf import Pack
 from strata._loading.expert_scores import ExpertScores
 from strata._loading.open_files import OpenFiles
 from strata._options import sampling_defaults, thinking_budget
 from strata._scheduling import Job, PrefixCache, Scheduler
 from strata._scheduling.archive import DiskArchive
+from strata._support.counters import Counters
+from strata._support.wakeup import Wakeup
 from strata._text import ChatTemplate, Tokenizer, normalize_messages
 
 T = TypeVar("T")
@@ -60,6 +66,7 @@ class Runtime:
             files.check_names()
             self.engine = engine
             self.context = context
+            self.counters = Counters()
             self.path = pack.paths[0]
             self.fingerprint = files.fingerprint
             self.head_fingerprint = files.head_fingerprint
@@ -98,7 +105,7 @@ class Runtime:
     def render(
         self,
         messages: Sequence[Any],
-        tools: Sequence[Tool],
+        tools: Sequence[CheckedTool],
         options: Mapping[str, Any],
         *,
         for_reply: bool = True,
@@ -106,19 +113,60 @@ class Runtime:
         deadline: float = math.inf,
     ) -> list[int]:
         """With `must_fit`, a prompt that is far over the context is refused before all of it is tokenized."""
+        checked = normalize_messages(messages)
+        unfinished = None
+        if options.get("continue_final_message"):
+            unfinished = Unfinished.last_of(checked, self.dialect)
+            checked.pop()
+            if unfinished.phase is Phase.UNDECIDED:  # it is empty, so the reply starts as any other
+                unfinished = None
+        checked = with_every_call_answered(checked)
+        render = partial(
+            self._render,
+            unfinished=unfinished,
+            tools=tools,
+            options=options,
+            for_reply=for_reply,
+            limit=self.context if must_fit else None,
+            deadline=deadline,
+        )
+        if options.get("overflow") != "trim":
+            return render(checked)
+        count = partial(self._count, deadline=deadline)
+        return render_trimmed(render, checked, tools, count, self.context, options.get("max_tokens"))
+
+    def _count(self, text: str, deadline: float) -> int:
+        """Exact only up to a little over the context."""
+        try:
+            return len(self.tokenizer.encode_prompt(text, limit=self.context, deadline=deadline))
+        except ContextOverflowError as error:
+            return error.needed
+
+    def _render(
+        self,
+        messages: list[Message],
+        unfinished: Unfinished | None,
+        tools: Sequence[CheckedTool],
+        options: Mapping[str, Any],
+        for_reply: bool,
+        limit: int | None,
+        deadline: float,
+    ) -> list[int]:
         variables: Mapping[str, Any] = options.get("template_options") or {}
         think = options.get("think")
         if think is not None:
             variables = {"enable_thinking": thinking_budget(think) != 0, **variables}
-        messages = with_every_call_answered(normalize_messages(messages))
+        if unfinished:
+            messages = [*messages, unfinished.with_placeholder()]
         messages, definitions = self.dialect.prepare(list(map(with_faults_unwrapped, messages)), tools)
         return self.template.render(
             messages,
             tools=definitions,
-            add_generation_prompt=for_reply,
+            add_generation_prompt=for_reply and not unfinished,
             options=variables,
             effort=think if isinstance(think, str) else None,
-            limit=self.context if must_fit else None,
+            unfinished=unfinished.text if unfinished else None,
+            limit=limit,
             deadline=deadline,
         )
 
@@ -174,6 +222,15 @@ class Runtime:
             self.scheduler.check_alive()
             if time.monotonic() > deadline:
                 raise timed_out()
+        return future.result()
+
+    async def call_async(self, task: Callable[[PrefixCache], T]) -> T:
+        future = self.scheduler.call(task)
+        done = Wakeup()
+        future.add_done_callback(lambda _: done.notify())
+        while not future.done():
+            self.scheduler.check_alive()
+            await done.wait_async(_IDLE_SECONDS)
         return future.result()
 
     def wait(self, job: Job, seconds: float = POLL_SECONDS) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from strata._chat.inline_thoughts import THOUGHT_MARKERS, move_thought
 from strata._chat.syntaxes import SYNTAXES, Call, Hermes, Syntax
-from strata._chat.tools import Tool
+from strata._chat.tools import CheckedTool
 from strata._text import ChatTemplate, Tokenizer
 from strata._text.guard import MarkedText, Marker
 from strata._text.messages import Message, template_messages
@@ -60,7 +60,7 @@ class Dialect:
         return Phase.ANSWER if last == self.thoughts.closer else Phase.UNDECIDED
 
     def prepare(
-        self, messages: Sequence[Any], tools: Sequence[Tool]
+        self, messages: Sequence[Any], tools: Sequence[CheckedTool]
     ) -> tuple[list[Message], list[dict[str, Any]] | None]:
         """Arguments for `ChatTemplate.render`, with whatever the template would drop written into content."""
         turns = template_messages(messages)

@@ -14,7 +14,8 @@ from strata._chat.dialect import Dialect, Phase
 from strata._chat.masker import WORD_BITS, LogitMasker, Mask
 from strata._chat.parser import ReplyParser
 from strata._chat.schema import Schema
-from strata._chat.tools import Tool
+from strata._chat.tools import CheckedTool
+from strata._chat.unfinished import Unfinished
 from strata._errors import SchemaError
 from strata._text import Tokenizer
 from strata._text.tokenizer import check_text
@@ -45,12 +46,13 @@ class MaskerFactory:
         schema: Schema | None = None,
         regex: str | None = None,
         grammar: str | None = None,
-        tools: Sequence[Tool] = (),
+        tools: Sequence[CheckedTool] = (),
         tool_choice: Any = None,
         think_budget: int | None = None,
         max_tokens: int,
         chat: bool,
         resumed: bool = False,
+        continues: Unfinished | None = None,
     ) -> LogitMasker | None:
         """None if nothing needs constraining. Whatever cannot be enforced is a `SchemaError` now.
 
@@ -59,6 +61,8 @@ class MaskerFactory:
         if think_budget is not None and think_budget < 0:
             raise ValueError(f"a thinking budget cannot be negative, and is {think_budget}")
         phase = self._dialect.phase_after(prompt_ids) if chat and not resumed else Phase.ANSWER
+        if continues and not resumed:
+            phase = continues.phase
         answer = self._answer_grammar(schema, regex, grammar)
         grammars = self._with_calls(answer, tools if chat else (), tool_choice)
         budget_binds = think_budget is not None and think_budget < max_tokens and phase is not Phase.ANSWER
@@ -69,7 +73,14 @@ class MaskerFactory:
         parser = None
         if budget_binds and not matcher:
             parser = ReplyParser(
-                self._dialect, self._tokenizer, prompt_ids, tools=tools, stop=(), chat=True, structured=False
+                self._dialect,
+                self._tokenizer,
+                prompt_ids,
+                tools=tools,
+                stop=(),
+                chat=True,
+                structured=False,
+                continues=continues,
             )
         thoughts = self._dialect.thoughts
         return LogitMasker(
@@ -95,7 +106,9 @@ class MaskerFactory:
         except Exception as error:  # the converter raises nothing narrower
             raise SchemaError(f"the grammar is neither GBNF nor Lark with a `start` rule: {error}") from None
 
-    def _with_calls(self, answer: str | None, tools: Sequence[Tool], tool_choice: Any) -> dict[str, str]:
+    def _with_calls(
+        self, answer: str | None, tools: Sequence[CheckedTool], tool_choice: Any
+    ) -> dict[str, str]:
         """Lark sources by name, the outermost first."""
         syntax = self._dialect.syntax
         rules = lark.Lark(self._tokenizer.markers)
@@ -180,7 +193,7 @@ def _reason(matcher: "LLMatcher") -> str:
     return re.sub(r"^at \d+\(\d+\): |\n *\d+ \| .*", "", matcher.get_error(), flags=re.DOTALL).strip()
 
 
-def _choose(tools: Sequence[Tool], tool_choice: Any) -> tuple[str, Sequence[Tool]]:
+def _choose(tools: Sequence[CheckedTool], tool_choice: Any) -> tuple[str, Sequence[CheckedTool]]:
     """One of "auto", "none", "required" and "named", and the tools that may be called."""
     match tool_choice:
         case None | "auto" | "none":

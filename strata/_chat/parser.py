@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from strata._chat.dialect import Dialect, Phase, Thoughts
 from strata._chat.sections import Answer, Parsed, Thought
 from strata._chat.splitter import REREAD_SHARE, Calls
-from strata._chat.tools import Tool
+from strata._chat.tools import CheckedTool
+from strata._chat.unfinished import Unfinished
 from strata._text import TextStream, Tokenizer
 
 
@@ -37,11 +38,12 @@ class ReplyParser:
         tokenizer: Tokenizer,
         prompt_ids: Sequence[int],
         *,
-        tools: Sequence[Tool],
+        tools: Sequence[CheckedTool],
         stop: Sequence[str],
         chat: bool,
         structured: bool,
         tool_choice: object = None,
+        continues: Unfinished | None = None,
     ) -> None:
         self._tokenizer = tokenizer
         self._thoughts = dialect.thoughts if chat else None
@@ -49,12 +51,16 @@ class ReplyParser:
         # A grammar starts at the first closing marker, so under one that marker always ends the thought.
         self._has_grammar = structured or (bool(tools) and tool_choice not in (None, "auto"))
         by_name = {tool.name: tool for tool in tools} if chat and tool_choice != "none" else {}
-        self._decoder = TextStream(tokenizer, (), continuation=structured or not chat)
+        self._decoder = TextStream(tokenizer, (), continuation=structured or not chat or bool(continues))
         self._text = TextStream(tokenizer, stop, continuation=True)
         is_named = tool_choice not in (None, "auto", "required")
         self._thought = Thought(dialect.syntax, {} if is_named else by_name)
-        self._answer = Answer(dialect.syntax, by_name, self._text, structured)
+        self._answer = Answer(
+            dialect.syntax, by_name, self._text, structured, continues.content if continues else ""
+        )
         self._phase = dialect.phase_after(prompt_ids) if chat else Phase.ANSWER
+        if continues:
+            self._phase = continues.phase
         ends_with_opener = self._thoughts and len(prompt_ids) and prompt_ids[-1] == self._thoughts.opener
         self._skip = "\n" if ends_with_opener else ""  # the template's line breaks that are still to come
         self._space = ""  # at the start, where a thought may still open
@@ -70,6 +76,10 @@ class ReplyParser:
     def stopped(self) -> bool:
         """Whether a stop string has matched. Later tokens are ignored."""
         return self._text.stopped
+
+    @property
+    def stop_string(self) -> str | None:
+        return self._text.matched
 
     @property
     def is_thinking(self) -> bool | None:

@@ -6,6 +6,7 @@ A round is one message's calls, and the results after it. The messages are norma
 import json
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from strata._events import Message, ToolCall
@@ -22,6 +23,17 @@ def call_entry(call: ToolCall) -> Message:
     if call.error:
         entry["error"] = call.error
     return entry
+
+
+def call_of(entry: Message) -> ToolCall:
+    """The reverse of `call_entry`, as far as an entry from anywhere allows."""
+    given = entry["function"].get("arguments")
+    raw = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+    arguments = None
+    with suppress(ValueError, RecursionError):
+        arguments = json.loads(raw)
+    arguments = arguments if isinstance(arguments, dict) else {}
+    return ToolCall(str(entry.get("id", "")), entry["function"]["name"], arguments, raw, fault_of(entry))
 
 
 def arguments_text(call: ToolCall) -> str:
@@ -147,9 +159,16 @@ def with_every_call_answered(messages: Sequence[Message]) -> list[Message]:
     return complete
 
 
-def with_last_round_reopened(messages: Sequence[Message]) -> list[Message]:
-    """Takes back the `NO_RESULT`s that the last round was given."""
+def last_results(messages: Sequence[Message]) -> Sequence[Message]:
+    """The results at the end, which no reply has read yet."""
     start = len(messages)
     while start and messages[start - 1]["role"] == "tool":
         start -= 1
-    return [*messages[:start], *(result for result in messages[start:] if result["content"] != NO_RESULT)]
+    return messages[start:]
+
+
+def with_last_round_reopened(messages: Sequence[Message]) -> list[Message]:
+    """Takes back the `NO_RESULT`s that the last round was given."""
+    results = last_results(messages)
+    start = len(messages) - len(results)
+    return [*messages[:start], *(result for result in results if result["content"] != NO_RESULT)]

@@ -1,23 +1,26 @@
 """The two sections of a reply, the thought and the answer, from text to events."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TypeAlias
 
 from strata._chat.calls import understand
+from strata._chat.deltas import CallFollower
+from strata._chat.rounds import arguments_text
 from strata._chat.splitter import Calls, Piece, Splitter
 from strata._chat.syntaxes import Syntax
 from strata._chat.syntaxes.base import LOOKAHEAD
-from strata._chat.tools import Tool
-from strata._events import Reasoning, Text, ToolCall
+from strata._chat.tools import CheckedTool
+from strata._events import Reasoning, Text, ToolCall, ToolCallDelta
 from strata._text import TextStream
 
-Parsed: TypeAlias = Reasoning | Text | ToolCall
+Parsed: TypeAlias = Reasoning | Text | ToolCallDelta | ToolCall
 
 
 class Thought:
     """Calls in it are drafts, and so reasoning, unless they end the reply."""
 
-    def __init__(self, syntax: Syntax, tools: Mapping[str, Tool]) -> None:
+    def __init__(self, syntax: Syntax, tools: Mapping[str, CheckedTool]) -> None:
         self._tools = tools
         self._quotes_strings = syntax.quotes_strings
         self.splitter = Splitter(syntax, tools, lambda rest: len(rest) > LOOKAHEAD)
@@ -87,27 +90,44 @@ class Answer:
     """Separates calls from text, which alone is searched for stop strings."""
 
     def __init__(
-        self, syntax: Syntax, tools: Mapping[str, Tool], stream: TextStream, structured: bool
+        self,
+        syntax: Syntax,
+        tools: Mapping[str, CheckedTool],
+        stream: TextStream,
+        structured: bool,
+        begun: str,
     ) -> None:
         self._syntax = syntax
         self._tools = tools
         self._stream = stream
-        self._splitter = Splitter(syntax, tools, self._stops_in, structured)
+        self._splitter = Splitter(syntax, tools, self._stops_in, structured, begun)
+        self._follower: CallFollower | None = None  # of the text that the splitter holds
+        self._is_following = False
         self._space: list[str] = []  # whitespace, which is dropped if only calls follow
         self._follows_call = False
         self._keeps_space = True
-        self._spoke = False
-        self.is_blank = True
+        self._spoke = bool(begun)
+        self.is_blank = not begun.strip()
 
     def _stops_in(self, rest: str) -> bool:
-        """Whether the text after a call ends the answer. It may be more of a value, if those are not quoted."""
+        """Whether the text after a call ends the answer. Unless values are quoted, it may be more of one."""
         if self._syntax.quotes_strings:
             return any(stop in rest for stop in self._stream.stops)
         return rest.startswith(tuple(stop.lstrip() for stop in self._stream.stops if not stop.isspace()))
 
     def feed(self, text: str) -> list[Parsed]:
         self.is_blank &= not text.strip()
-        return self.take(self._splitter.feed(text))
+        pieces = self._splitter.feed(text)
+        return self.take(pieces) + self._follow(text)
+
+    def _follow(self, text: str) -> list[Parsed]:
+        """The next piece of the call that is being written, if there is one."""
+        if not self._is_following and self._splitter.is_holding:
+            self._is_following = True
+            text = self._splitter.possible_call
+            self._follower = CallFollower(self._syntax, self._tools) if text else None
+        delta = self._follower.feed(text) if self._follower and not self._stream.stopped else None
+        return [*_shown(self._stream.flush()), delta] if delta else []
 
     def finish(self, cut_off: bool) -> list[Parsed]:
         events = self.take(self._splitter.finish(cut_off))
@@ -121,6 +141,8 @@ class Answer:
             if self._stream.stopped:
                 break
             events += self._call(piece) if isinstance(piece, Calls) else self._say(piece)
+            self._follower = None
+            self._is_following = False
         return events
 
     def _call(self, block: Calls) -> list[Parsed]:
@@ -130,8 +152,11 @@ class Answer:
             self._space = []
         # The text on the two sides of a call stays apart by the whitespace before it, or else after it.
         self._keeps_space = self._spoke and not self._space
-        calls = [understand(call, self._tools, self._syntax.quotes_strings) for call in block.calls]
-        return [*_shown(self._stream.flush()), *calls]
+        events = _shown(self._stream.flush())
+        for index, written in enumerate(block.calls):
+            call = understand(written, self._tools, self._syntax.quotes_strings)
+            events += _concluded(call, None if index else self._follower)
+        return events
 
     def _say(self, text: str) -> list[Parsed]:
         if not self._keeps_space:
@@ -146,6 +171,15 @@ class Answer:
         if space := text[len(words) :]:
             self._space.append(space)
         return _shown(shown)
+
+
+def _concluded(call: ToolCall, follower: CallFollower | None) -> list[Parsed]:
+    """The call, after the rest of its arguments if it is sound. Pieces that it belies stay unfinished."""
+    rest = "" if call.error else arguments_text(call)
+    if follower and follower.name == call.name and (call.error or rest.startswith(follower.sent)):
+        call = replace(call, id=follower.id)
+        rest = rest.removeprefix(follower.sent)
+    return [ToolCallDelta(call.id, call.name, rest), call] if rest else [call]
 
 
 def _shown(text: str) -> list[Parsed]:

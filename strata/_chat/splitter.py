@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 from strata._chat.prose import Prose
 from strata._chat.syntaxes import Block, Call, Source, Syntax
 from strata._chat.syntaxes.base import PROSE, malformed
-from strata._chat.tools import Tool
+from strata._chat.tools import CheckedTool
 
 # Held text is read again each time it has grown by this share, so a long call costs linear time.
 REREAD_SHARE = 1 / 32
@@ -38,10 +38,12 @@ class Splitter:
     def __init__(
         self,
         syntax: Syntax,
-        tools: Mapping[str, Tool],
+        tools: Mapping[str, CheckedTool],
         is_done_with: Callable[[str], bool],
         structured: bool = False,
+        begun: str = "",
     ) -> None:
+        """`begun` is prose that came before, in the prompt."""
         self._syntax = syntax
         self._tools = tools
         self._is_done_with = is_done_with
@@ -54,7 +56,19 @@ class Splitter:
         self._held: list[str] = []
         self._unread = 0  # characters that may arrive before the held text is read again
         self._follows_call = False
-        self._prose = Prose()
+        self._prose = Prose().after(begun)
+
+    @property
+    def possible_call(self) -> str:
+        """The held text, unless it stands where a call would only be shown."""
+        held = "".join(self._held)
+        prose = self._prose
+        is_shown = held and (prose.in_code_block or prose.in_code_span or prose.opening_quote)
+        return "" if is_shown else held
+
+    @property
+    def is_holding(self) -> bool:
+        return any(self._held)
 
     @property
     def prose_so_far(self) -> Prose:

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from itertools import islice
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from strata._chat.schema import checked
-from strata._chat.schema_tree import JsonSchema, subschemas
+from strata._chat.schema_tree import MOST_BRANCHES, JsonSchema, branches, subschemas
 from strata._text.messages import plain
 
 if TYPE_CHECKING:
@@ -23,14 +24,32 @@ _LIKE_A_SCHEMA_KEY = re.compile(r"schema|param|^arg|^inputs?$|^properties$", re.
 _ABOUT_THE_RESULT = re.compile(r"output|return|response|result", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Tool:
-    """`definition` has OpenAI's shape. A tool without a `function` is run by the caller."""
+    """A tool whose `parameters` are given as a JSON Schema.
+
+    `function`, sync or async, is called with the arguments as keywords once they fit that schema.
+    """
+
+    name: str
+    description: str
+    parameters: Mapping[str, Any]
+    function: Callable[..., Any]
+
+
+ToolLike: TypeAlias = Callable[..., Any] | Tool | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class CheckedTool:
+    """Any kind of tool. `definition` has OpenAI's shape. A tool without a `function` is run by the caller."""
 
     definition: dict[str, Any]
     function: Callable[..., Any] | None = None
     _parameters: Mapping[str, inspect.Parameter] = field(default_factory=dict, repr=False, compare=False)
-    _types: Mapping[str, "PythonType"] = field(default_factory=dict, repr=False, compare=False)
+    _types: Mapping[str, "PythonType"] | None = field(
+        default=None, repr=False, compare=False
+    )  # if it has hints
 
     @property
     def name(self) -> str:
@@ -40,7 +59,7 @@ class Tool:
     def schema(self) -> JsonSchema:
         """Of the arguments, as one object."""
         schema = {"type": "object"} | (self.definition["function"].get("parameters") or {"properties": {}})
-        if self.function is None:
+        if self._types is None:
             return schema
         # pydantic would drop a misspelt key, and the function would get that field's default.
         schema = copy.deepcopy(schema)
@@ -48,6 +67,11 @@ class Tool:
             if "properties" in node:
                 node.setdefault("additionalProperties", False)
         return schema
+
+    @cached_property
+    def forms(self) -> list[JsonSchema]:
+        """The alternatives that `schema` offers. Most tools have one."""
+        return list(islice(branches(self.schema, self.schema), MOST_BRANCHES))
 
     @cached_property
     def validator(self) -> "Validator":
@@ -65,6 +89,8 @@ class Tool:
             raise TypeError(f"the tool {self.name} has no function to run")
         if reason := self.validator.mismatch(plain(arguments, "arguments")):
             raise ValueError(reason)
+        if self._types is None:
+            return partial(self.function, **arguments)
         named = {}
         for name, value in arguments.items():
             try:
@@ -79,11 +105,11 @@ class Tool:
         return partial(self.function, *positional, **named)
 
 
-def as_tools(items: Iterable[Any] | None) -> tuple[Tool, ...]:
-    """Each item is a function, a Tool, or a definition in the shape of OpenAI, MCP or Anthropic."""
+def as_tools(items: Iterable[Any] | None) -> tuple[CheckedTool, ...]:
+    """Each item is a function, a `Tool`, or a definition in the shape of OpenAI, MCP or Anthropic."""
     if isinstance(items, str | Mapping) or not isinstance(items, Iterable | None):
         raise TypeError(f"tools should be a list, not {type(items).__name__}")
-    tools: dict[str, Tool] = {}
+    tools: dict[str, CheckedTool] = {}
     for index, item in enumerate(items or ()):
         tool = _as_tool(item, f"tools[{index}]")
         if not _NAME.fullmatch(tool.name):
@@ -94,17 +120,22 @@ def as_tools(items: Iterable[Any] | None) -> tuple[Tool, ...]:
     return tuple(tools.values())
 
 
-def _as_tool(item: Any, where: str) -> Tool:
-    if isinstance(item, Tool):
+def _as_tool(item: Any, where: str) -> CheckedTool:
+    if isinstance(item, CheckedTool):
         return item
+    if isinstance(item, Tool):
+        if not callable(item.function):
+            raise TypeError(f"{where}.function should be a function, not {type(item.function).__name__}")
+        fields = {"name": item.name, "description": item.description, "parameters": item.parameters}
+        return CheckedTool(_from_definition(plain(fields, where), where).definition, item.function)
     if isinstance(item, Mapping) or (hasattr(item, "model_dump") and not callable(item)):
         return _from_definition(plain(item, where), where)
     if callable(item):
         return _from_function(item)
-    raise TypeError(f"{where} should be a function or a dict, not {type(item).__name__}")
+    raise TypeError(f"{where} should be a function, a Tool or a dict, not {type(item).__name__}")
 
 
-def _from_definition(item: dict[str, Any], where: str) -> Tool:
+def _from_definition(item: dict[str, Any], where: str) -> CheckedTool:
     kind = item.pop("type", None) or "function"
     if kind != "function" and not (kind == "custom" and "input_schema" in item):
         raise ValueError(f"{where} has type {kind!r}, and strata calls only tools of type 'function'")
@@ -122,7 +153,7 @@ def _from_definition(item: dict[str, Any], where: str) -> Tool:
     parameters = function.get("parameters", {})
     if not isinstance(parameters, dict) or parameters.get("type", "object") != "object":
         raise ValueError(f"the parameters of {where} should be a JSON Schema of type 'object'")
-    tool = Tool({"type": "function", "function": function})
+    tool = CheckedTool({"type": "function", "function": function})
     checked(tool.schema, f"{where}.parameters")
     return tool
 
@@ -140,7 +171,7 @@ def _refuse_stray_schemas(fields: dict[str, Any], known: tuple[str, ...], where:
             )
 
 
-def _from_function(function: Callable[..., Any]) -> Tool:
+def _from_function(function: Callable[..., Any]) -> CheckedTool:
     from strata._chat.python_types import PythonType, describe, type_hints
 
     named = function.func if isinstance(function, partial) else function
@@ -168,7 +199,7 @@ def _from_function(function: Callable[..., Any]) -> Tool:
                 described["default"] = plain(parameters[key].default, key)
     schema = {"type": "object", "properties": properties, "required": required} | definitions
     definition = {"name": name, "description": summary, "parameters": schema}
-    tool = Tool({"type": "function", "function": definition}, function, parameters, types)
+    tool = CheckedTool({"type": "function", "function": definition}, function, parameters, types)
     checked(tool.schema, f"the schema of the tool {name}")
     return tool
 

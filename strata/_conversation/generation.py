@@ -62,8 +62,9 @@ class Generation:
             self._runtime.scheduler.wake()
         return Output(tokens, ended) if tokens or ended else None
 
-    async def read_async(self) -> Progress | Output:
-        while (news := self.read(0)) is None:
+    async def read_async(self, until: float) -> Progress | Output | None:
+        """None if there is still nothing when `time.monotonic` has passed `until`."""
+        while (news := self.read(0)) is None and time.monotonic() < until:
             if self._is_in_prompt:
                 await self._runtime.wait_async(self.job)
             else:

@@ -14,12 +14,14 @@ import numpy as np
 from strata._binding.engine import Tokens
 from strata._chat import Schema, as_tools
 from strata._chat.rounds import (
+    last_results,
     pending_calls,
     result_message,
     with_every_call_answered,
     with_last_round_reopened,
 )
 from strata._conversation.options import ChatOptions, check_options, override
+from strata._conversation.replying import Replying
 from strata._conversation.session_file import SavedSession
 from strata._conversation.stream import Stream
 from strata._conversation.turn import Request
@@ -61,6 +63,8 @@ class History:
         self.runtime = runtime
         self.messages = messages  # replaced, never changed, so forks and streams can share it
         self.options = check_options(options, chat=True)
+        if self.options.get("continue_final_message"):
+            raise ValueError("continue_final_message is an option of one call, not of a Session")
         Drafting(runtime, self.options)  # refuses an unfit decoder now, not at the first turn
         self._pin = Pin()
         self._holders: dict[str, object] = {}
@@ -75,13 +79,13 @@ class History:
         self._closed = True
         self._pin = Pin()  # the cache forgets a pin once nothing refers to it
 
-    def _claim(self, holder: object) -> None:
+    def claim(self, holder: object) -> None:
         """Unlike a lock it knows its holder, so a release is safe wherever Ctrl-C has struck."""
         self.check_open()
         if self._holders.setdefault("turn", holder) is not holder:
             raise BusyError("the Session is in the middle of another turn; fork it to run two at once")
 
-    def _release(self, holder: object) -> None:
+    def release(self, holder: object) -> None:
         if self._holders.get("turn") is holder:
             del self._holders["turn"]
 
@@ -89,10 +93,10 @@ class History:
     def exclusive(self) -> Iterator[None]:
         holder = object()
         try:
-            self._claim(holder)
+            self.claim(holder)
             yield
         finally:
-            self._release(holder)
+            self.release(holder)
 
     def merged(self, options: Mapping[str, Any]) -> ChatOptions:
         return override(self.options, check_options(options, chat=True))
@@ -108,14 +112,18 @@ class History:
 
         def begin() -> Request:
             if exclusive:
-                self._claim(holder)
-            messages = with_every_call_answered(self.messages + as_messages(given))
-            return Request(messages, True, self.merged(options), self._pin)
+                self.claim(holder)
+            messages = self.messages + as_messages(given)
+            merged = self.merged(options)
+            if not merged.get("continue_final_message"):  # or that message would not be the last
+                messages = with_every_call_answered(messages)
+            return Request(messages, True, merged, self._pin, last_results(self.messages))
 
-        return Stream(self.runtime, begin, self._commit, partial(self._release, holder))
+        return Stream(Replying(self.runtime, begin, self._commit, partial(self.release, holder)))
 
     def _commit(self, request: Request, reply: Reply) -> None:
-        self.messages = [*cast(list[Message], request.prompt), copy.deepcopy(reply.message)]
+        before = request.prompt[:-1] if request.options.get("continue_final_message") else request.prompt
+        self.messages = [*cast(list[Message], before), copy.deepcopy(reply.message)]
 
     def fork(self) -> Self:
         self.check_open()

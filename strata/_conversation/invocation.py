@@ -1,107 +1,135 @@
-"""One tool call of `Session.run`: whether it may be made, making it, and what the model is told."""
+"""One tool call of a run: whether it may be made, making it, and what the model is told."""
 
 import dataclasses
 import inspect
 import json
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+import math
+import time
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from strata._chat import Tool
-from strata._chat.rounds import fault_of, result_message
-from strata._conversation.history import History
-from strata._events import Message, ToolCall
-from strata._runtime import logger
+from strata._chat import CheckedTool
+from strata._chat.rounds import fault_of
+from strata._conversation.execution import Execution
+from strata._events import Message, ToolCall, ToolResult
+from strata._runtime import deadline_for, logger
+from strata._support.wakeup import Wakeup
 
 # From a call and what its tool raised, to what the model is told.
 ToolErrorHandler: TypeAlias = Callable[[ToolCall, Exception], str]
+
+_MAY_HAVE_ACTED = "It may or may not have had its effect."
 
 
 def describe_error(call: ToolCall, error: Exception) -> str:
     return f"Error: {type(error).__name__}: {error}"
 
 
-class _InvalidCallError(Exception):
-    """The model's mistake, which it is told about, as opposed to the tool's."""
-
-
-@dataclasses.dataclass
 class Invocation:
-    """Its outcome joins the history the moment it is known, so that no retry repeats the call."""
+    """It has a `result` from the start if the call is faulty."""
 
-    history: History
-    entry: Message  # of a message's `tool_calls`
-    tool: Tool | None
-    on_error: ToolErrorHandler
-    _arguments: dict[str, Any] = dataclasses.field(default_factory=dict)
-    _awaitable: Awaitable[Any] | None = None  # from a function that only wraps an async one
-
-    @property
-    def is_async(self) -> bool:
-        """It may become true in `run`, and then `run_async` finishes the call."""
-        return self._awaitable is not None or (self.tool is not None and self.tool.is_async)
-
-    @property
-    def _name(self) -> str:
-        return str(self.entry["function"]["name"])
-
-    def run(self) -> None:
-        with self._reporting():
-            result = self._bind()()
-            if inspect.isawaitable(result):
-                self._awaitable = result
-            else:
-                self._record(result)
-
-    async def run_async(self) -> None:
-        with self._reporting():
-            awaitable = self._bind()() if self._awaitable is None else self._awaitable
-            self._record(await awaitable)
-
-    def _bind(self) -> Callable[[], Any]:
-        if fault := fault_of(self.entry):
-            raise _InvalidCallError(fault)
-        if self.tool is None:
-            raise _InvalidCallError(f"there is no tool named {self._name!r}")
-        self._arguments = _read_arguments(self.entry["function"].get("arguments"), self.tool)
+    def __init__(
+        self,
+        entry: Message,
+        call: ToolCall,
+        tool: CheckedTool | None,
+        on_error: ToolErrorHandler,
+        changed: Wakeup,
+    ) -> None:
+        self.entry = entry  # of a message's `tool_calls`
+        self.call = call
+        self.result: ToolResult | None = None
+        self.deadline = math.inf
+        self._timeout: float | None = None
+        self._on_error = on_error
+        self._was_seen = False
         try:
-            return self.tool.bind(self._arguments)
+            function = _bind(entry, tool)
         except ValueError as error:
-            raise _InvalidCallError(error) from error
+            self.refuse(str(error))
+        except Exception as error:  # from a type's own validator
+            self._fail(error)
+        else:
+            self.execution = Execution(function, tool is not None and tool.is_async, changed)
 
-    @contextmanager
-    def _reporting(self) -> Iterator[None]:
-        try:
-            yield
-        except _InvalidCallError as error:
-            logger.info("a call to %r is not made: %s", self._name, error)
-            self._record(f"Error: the call was not made: {error}")
-        except Exception as error:
-            logger.warning("the tool %s raised an exception", self._name, exc_info=error)
-            raw = json.dumps(self._arguments, ensure_ascii=False)
-            call = ToolCall(self.entry.get("id", ""), self._name, self._arguments, raw)
-            self._record(self.on_error(call, error))
+    def refuse(self, reason: str) -> None:
+        logger.info("a call to %r is not made: %s", self.call.name, reason)
+        self._conclude(f"Error: the call was not made: {reason}")
 
-    def _record(self, result: Any) -> None:
-        if not isinstance(result, str):
-            result = json.dumps(result, ensure_ascii=False, default=_jsonable, skipkeys=True)
-        content = result.encode(errors="replace").decode()
-        self.history.messages = [*self.history.messages, result_message(self.entry, content)]
+    def start(self, timeout: float | None, *, on_loop: bool, inline: bool) -> None:
+        self._timeout = timeout
+        self.deadline = deadline_for(timeout)
+        self.execution.start(on_loop=on_loop, inline=inline)
+
+    def advance(self) -> None:
+        """Sets `result` once there is one."""
+        if self.execution.advance():
+            self._take_outcome()
+        elif time.monotonic() >= self.deadline:
+            self.execution.cancel()
+            logger.warning("the tool %s did not finish within its timeout", self.call.name)
+            self._conclude(f"Error: the tool gave no result in {self._timeout:g} seconds. {_MAY_HAVE_ACTED}")
+
+    def abandon(self) -> None:
+        """The run is over. Unless the tool was stopped, its call gets a result, so no retry repeats it."""
+        execution = self.execution
+        execution.cancel()
+        if self._was_seen or execution.was_cancelled:
+            return
+        if not execution.has_ended or isinstance(execution.error, Exception):
+            self._conclude(f"Error: the call was interrupted. {_MAY_HAVE_ACTED}")
+        elif execution.error is None and (execution.is_async or not inspect.isawaitable(execution.value)):
+            self._take_outcome()
+
+    def _take_outcome(self) -> None:
+        self._was_seen = True
+        error = self.execution.error
+        if error is None:
+            try:
+                self._conclude(_as_text(self.execution.value), is_error=False)
+            except Exception as unfit:
+                self._fail(unfit)
+        elif isinstance(error, Exception):
+            self._fail(error)
+        else:
+            raise error
+
+    def _fail(self, error: Exception) -> None:
+        logger.warning("the tool %s raised an exception", self.call.name, exc_info=error)
+        self._conclude(_as_text(self._on_error(self.call, error)))
+
+    def _conclude(self, content: str, is_error: bool = True) -> None:
+        self.result = ToolResult(self.call, content.encode(errors="replace").decode(), is_error)
 
 
-def _read_arguments(given: Any, tool: Tool) -> dict[str, Any]:
+def _bind(entry: Message, tool: CheckedTool | None) -> Callable[[], Any]:
+    """A `ValueError` is the model's mistake, which it is told about."""
+    if fault := fault_of(entry):
+        raise ValueError(fault)
+    if tool is None:
+        raise ValueError(f"there is no tool named {entry['function']['name']!r}")
+    return tool.bind(_read_arguments(entry["function"].get("arguments"), tool))
+
+
+def _read_arguments(given: Any, tool: CheckedTool) -> dict[str, Any]:
     """Histories come from anywhere. Arguments that were lost on the way must not turn into the defaults."""
     if given is None or given == "":
         if tool.schema.get("properties"):
-            raise _InvalidCallError("its arguments are missing")
+            raise ValueError("its arguments are missing")
         return {}
     try:
-        arguments = json.loads(given) if isinstance(given, str) else given
+        arguments = json.loads(given if isinstance(given, str) else json.dumps(given))  # the tool's own copy
     except (ValueError, RecursionError) as error:
-        raise _InvalidCallError(f"its arguments are not JSON: {error}") from error
+        raise ValueError(f"its arguments are not JSON: {error}") from error
     if not isinstance(arguments, dict):
-        raise _InvalidCallError("its arguments are not a JSON object")
+        raise ValueError("its arguments are not a JSON object")
     return arguments
+
+
+def _as_text(result: Any) -> str:
+    if isinstance(result, str):
+        return result
+    return json.dumps(result, ensure_ascii=False, default=_jsonable, skipkeys=True)
 
 
 def _jsonable(value: Any) -> Any:

@@ -2,10 +2,12 @@
 
 import difflib
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypedDict, cast
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, Literal, TypedDict, cast
 
 from strata._chat import as_tools
+from strata._chat.tools import ToolLike
+from strata._events import ToolCall
 from strata._options import ADVICE, NUMBERS, Think
 from strata._support.arguments import LARGE, check_number
 from strata._text import EFFORTS
@@ -47,22 +49,52 @@ class Options(SamplingOptions, total=False):
 class ChatOptions(Options, total=False):
     """What calls with messages take."""
 
-    tools: Sequence[Callable[..., Any] | Mapping[str, Any]] | None
+    tools: Sequence[ToolLike] | None
     tool_choice: str | Mapping[str, Any] | None
     think: Think | None
     template_options: Mapping[str, Any] | None
+    overflow: Literal["error", "trim"] | None
+    continue_final_message: bool | None
+
+
+class ToolOptions(TypedDict, total=False):
+    """How a run calls its tools."""
+
+    approve: Callable[[ToolCall], bool | Awaitable[bool]] | None
+    tool_timeout: float | None
+    concurrent_tools: bool | None
+    on_tool_error: Callable[[ToolCall, Exception], str] | None
+
+
+class RunOptions(ChatOptions, ToolOptions, total=False):
+    """What `run` and `stream_run` take."""
+
+
+def split_run_options(given: Mapping[str, Any]) -> tuple[ToolOptions, dict[str, Any]]:
+    """The run's own options, checked, and the rest."""
+    _refuse_unknown(given, RunOptions.__annotations__)
+    names = ToolOptions.__annotations__
+    own = {name: _check_option(name, given[name]) for name in names if given.get(name) is not None}
+    return cast(ToolOptions, own), {name: value for name, value in given.items() if name not in names}
+
+
+def _refuse_unknown(given: Mapping[str, Any], names: Mapping[str, Any]) -> None:
+    for name in given:
+        if name in names:
+            continue
+        if name in ChatOptions.__annotations__:
+            raise TypeError(f"{name} needs messages, not a raw prompt")
+        if name in ToolOptions.__annotations__:
+            raise TypeError(f"{name} is an option of run and stream_run only")
+        near = difflib.get_close_matches(name, names, 1)
+        raise TypeError(f"unknown option {name!r}" + (f"; did you mean {near[0]!r}?" if near else ""))
 
 
 def check_options(given: Mapping[str, Any], *, chat: bool) -> ChatOptions:
-    """A checked copy, in which `stop` is a list, `logprobs` a count, and each tool a `Tool`."""
-    names = (ChatOptions if chat else Options).__annotations__
+    """A checked copy, in which `stop` is a list, `logprobs` a count, and each tool a `CheckedTool`."""
+    _refuse_unknown(given, (ChatOptions if chat else Options).__annotations__)
     options = dict(given)
     for name, value in given.items():
-        if name in ChatOptions.__annotations__ and name not in names:
-            raise TypeError(f"{name} needs messages, not a raw prompt")
-        if name not in names:
-            near = difflib.get_close_matches(name, names, 1)
-            raise TypeError(f"unknown option {name!r}" + (f"; did you mean {near[0]!r}?" if near else ""))
         if value is not None:
             options[name] = _check_option(name, value)
     if sum(options.get(name) is not None for name in CONSTRAINTS) > 1:
@@ -88,6 +120,14 @@ def _check_option(name: str, value: Any) -> Any:
             return _check_bias(value)
         case "template_options":
             return plain(value, name)
+        case "overflow" if value not in ("error", "trim"):
+            raise ValueError(f"overflow must be 'error' or 'trim', not {value!r}")
+        case "tool_timeout":
+            return check_number(name, value, *NUMBERS["timeout"], ADVICE["timeout"])
+        case "approve" | "on_tool_error" if not callable(value):
+            raise TypeError(f"{name} must be a function, not {value!r}")
+        case "continue_final_message" | "concurrent_tools" if not isinstance(value, bool):
+            raise TypeError(f"{name} must be a bool, not {type(value).__name__}")
         case "tools":
             return as_tools(value)
         case "decoder" if not isinstance(value, str | SpeculativeDecoder):

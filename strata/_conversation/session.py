@@ -3,17 +3,15 @@
 import copy
 import os
 from collections.abc import Sequence
-from contextlib import closing
 from functools import partial
 from typing import Self, Unpack
 
-from strata._conversation.agent import run_steps
+from strata._conversation.agent import MAX_STEPS, Run
 from strata._conversation.choice import Choice
 from strata._conversation.history import History, Input
-from strata._conversation.invocation import Invocation, ToolErrorHandler
-from strata._conversation.options import ChatOptions
+from strata._conversation.options import ChatOptions, RunOptions
 from strata._conversation.stream import Stream, finish, finish_async
-from strata._conversation.threads import FOR_FILES, FOR_PROMPTS, Task, within
+from strata._conversation.threads import FOR_FILES, FOR_PROMPTS, within
 from strata._events import Message, Reply
 
 
@@ -31,6 +29,12 @@ class BaseSession:
     def stream(self, message: Input = None, **options: Unpack[ChatOptions]) -> Stream:
         """Like `chat`, as events. The turn joins the history when `Done` is reached."""
         return self._history.stream(message, options)
+
+    def stream_run(
+        self, message: Input = None, *, max_steps: int = MAX_STEPS, **options: Unpack[RunOptions]
+    ) -> Stream:
+        """Like `run`, as events: those of each reply, a `ToolResult` for each call, and one `Done`."""
+        return Stream(Run(self._history, message, max_steps, options, is_watched=True))
 
     def fork(self) -> Self:
         """An independent Session with the same history and options. No state is copied."""
@@ -59,29 +63,21 @@ class Session(BaseSession):
         return finish(self.stream(message, **options))
 
     def run(
-        self,
-        message: Input = None,
-        *,
-        max_steps: int = 16,
-        on_tool_error: ToolErrorHandler | None = None,
-        **options: Unpack[ChatOptions],
+        self, message: Input = None, *, max_steps: int = MAX_STEPS, **options: Unpack[RunOptions]
     ) -> Reply:
         """Chat, and call the model's tools, until it answers or has replied `max_steps` times.
 
         Each result joins the history at once. After an interruption the same call carries on from there.
-        `on_tool_error(call, exception)` returns what the model is told when a tool raises; by default that is
-        the exception's type and message. If it raises, the run ends.
+        The reply is the last one, with the `usage` of them all.
+
+        Args:
+            approve: is asked before each call, and returns whether to make it.
+            tool_timeout: the seconds after which a tool is given up on, and the model is told so.
+            concurrent_tools: makes the calls of one reply side by side.
+            on_tool_error: is given a call and what its tool raised, and returns what the model is told.
+                By default that is the exception's type and message. If it raises, the run ends.
         """
-        with closing(run_steps(self._history, message, max_steps, on_tool_error, options)) as steps:
-            for step in steps:
-                if isinstance(step, Stream):
-                    reply = finish(step)
-                    continue
-                if not step.is_async:
-                    step.run()
-                if step.is_async:
-                    _run_on_own_loop(step)
-        return reply
+        return finish(Stream(Run(self._history, message, max_steps, options, is_watched=False)))
 
     def choose(
         self, question: Input, options: Sequence[str], *, timeout: float | None = None
@@ -118,23 +114,9 @@ class AsyncSession(BaseSession):
         return await finish_async(self.stream(message, **options))
 
     async def run(
-        self,
-        message: Input = None,
-        *,
-        max_steps: int = 16,
-        on_tool_error: ToolErrorHandler | None = None,
-        **options: Unpack[ChatOptions],
+        self, message: Input = None, *, max_steps: int = MAX_STEPS, **options: Unpack[RunOptions]
     ) -> Reply:
-        with closing(run_steps(self._history, message, max_steps, on_tool_error, options)) as steps:
-            for step in steps:
-                if isinstance(step, Stream):
-                    reply = await finish_async(step)
-                    continue
-                if not step.is_async:
-                    await _run_to_the_end(step)
-                if step.is_async:
-                    await step.run_async()
-        return reply
+        return await finish_async(self.stream_run(message, max_steps=max_steps, **options))
 
     async def choose(
         self, question: Input, options: Sequence[str], *, timeout: float | None = None
@@ -155,28 +137,3 @@ class AsyncSession(BaseSession):
 
     async def save(self, path: str | os.PathLike[str]) -> None:
         await FOR_FILES.run(partial(self._history.save, path))
-
-
-def _run_on_own_loop(invocation: Invocation) -> None:
-    """On another thread, since this one may be inside a loop already, as in a notebook."""
-    import anyio
-
-    task = Task(partial(anyio.run, invocation.run_async))
-    try:
-        task.wait()
-    finally:
-        task.wait()  # after Ctrl-C too, so that the result is recorded
-    task.result()
-
-
-async def _run_to_the_end(invocation: Invocation) -> None:
-    """A thread cannot be stopped, so even a cancelled run waits for the tool's result and records it."""
-    import anyio
-
-    task = Task(invocation.run)
-    try:
-        await task.wait_async()
-    finally:
-        with anyio.CancelScope(shield=True):
-            await task.wait_async()
-    task.result()

@@ -1,38 +1,58 @@
-"""A reply as it is generated, for sync and async code alike."""
+"""Events as they happen, for sync and async code alike."""
 
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
-from functools import partial
 from types import TracebackType
 from typing import Self
 
-from strata._conversation.threads import FOR_PROMPTS, within
-from strata._conversation.turn import Request, Turn
 from strata._errors import ClosedError
 from strata._events import Done, Event, Reply
-from strata._runtime import Runtime, deadline_for
+
+
+class Source(ABC):
+    """The work behind a Stream."""
+
+    @abstractmethod
+    def start(self) -> None:
+        """Raises whatever is wrong with the request."""
+
+    @abstractmethod
+    async def start_async(self) -> None: ...
+
+    @abstractmethod
+    def poll(self) -> list[Event]:
+        """Wait a little, and return what has happened since the last call. `Done` comes last."""
+
+    @abstractmethod
+    async def poll_async(self) -> list[Event]: ...
+
+    @abstractmethod
+    def cancel(self) -> None:
+        """From any thread, at any time. Polling then soon reaches `Done`."""
+
+    def commit(self, reply: Reply) -> None:  # noqa: B027 (it is optional)
+        """The reader has reached `Done`."""
+
+    def wind_down(self) -> None:  # noqa: B027
+        """Before `close`, where there is time to wait for the work to stop."""
+
+    async def wind_down_async(self) -> None:  # noqa: B027
+        pass
+
+    @abstractmethod
+    def close(self, error: BaseException | None) -> None:
+        """Stop and let go, without waiting. It may be called twice, or without `start`."""
 
 
 class Stream:
-    """Iterate it for `Progress`, `Reasoning`, `Text` and `ToolCall` events, and last of all `Done`.
+    """Iterate it for events, of which the last is `Done`.
 
     Use `with` or `async with`: entering raises any error in the request, and leaving before `Done` stops the
-    compute and undoes the turn.
+    compute and undoes the reply.
     """
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        begin: Callable[[], Request],
-        commit: Callable[[Request, Reply], None] = lambda request, reply: None,
-        release: Callable[[], None] = lambda: None,
-    ) -> None:
-        """`release` undoes `begin`. It may be called twice, or after a `begin` that failed or never ran."""
-        self._runtime = runtime
-        self._begin = begin
-        self._commit = commit
-        self._release = release
-        self._turn: Turn | None = None
+    def __init__(self, source: Source) -> None:
+        self._source = source
         self._events: deque[Event] = deque()
         self._reply: Reply | None = None
         self._started = False
@@ -51,72 +71,78 @@ class Stream:
     def cancel(self) -> None:
         """Stop, from any thread, and keep what there is as a reply whose finish reason is "cancelled"."""
         self._cancelled = True
-        if turn := self._turn:
-            turn.cancel()
+        self._source.cancel()
 
-    def _end(self) -> None:
+    def _close(self, error: BaseException | None = None) -> None:
         self._started = True
         self._over = True
-        self._release()
-        if self._turn:
-            self._turn.cancel()
+        self._source.close(error)
+
+    def _end(self, error: BaseException | None = None) -> None:
+        try:
+            self._source.wind_down()
+        finally:
+            self._close(error)
+
+    async def _end_async(self, error: BaseException | None = None) -> None:
+        try:
+            if not isinstance(error, GeneratorExit):  # a coroutine that is being closed may not wait
+                await self._source.wind_down_async()
+        finally:
+            self._close(error)
 
     def __del__(self) -> None:
         if getattr(self, "_started", False) and not self._over:  # Ctrl-C can cut `__init__` short
-            self._end()
+            self._close()
 
-    def _open(self) -> tuple[Callable[[], Turn], float]:
-        """The slow part of starting, which changes nothing and so may run on any thread; and its deadline."""
-        self._started = True
-        request = self._begin()
-        deadline = deadline_for(request.options.get("timeout"))
-        return partial(Turn, self._runtime, request, deadline), deadline
-
-    def _start(self, turn: Turn) -> None:
-        self._turn = turn
-        turn.start()
-        if self._cancelled:
-            turn.cancel()
-
-    def _pop(self, turn: Turn) -> Event:
+    def _pop(self) -> Event:
         event = self._events.popleft()
         if isinstance(event, Done):
-            self._commit(turn.request, event.reply)
+            self._source.commit(event.reply)
             self._reply = event.reply
-            self._end()
+            self._close()
         return event
 
     def __enter__(self) -> Self:
         try:
             if not self._started:
-                self._start(within(*self._open()))
+                self._started = True
+                self._source.start()
             return self
-        except BaseException:
-            self._end()
+        except BaseException as error:
+            self._close(error)
             raise
 
     async def __aenter__(self) -> Self:
         try:
             if not self._started:
-                self._start(await FOR_PROMPTS.run(*self._open()))
+                self._started = True
+                await self._source.start_async()
             return self
-        except BaseException:
-            self._end()
+        except BaseException as error:
+            self._close(error)
             raise
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         try:
-            if self._cancelled and error is None:
-                self._drain()  # a cancelled turn has nothing left to wait for
+            if self._cancelled and error is None:  # what is left comes at once
+                for _ in self:
+                    pass
         finally:
             self._end()
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self.__exit__(kind, error, traceback)
+        import anyio
+
+        if self._cancelled and error is None:
+            with anyio.CancelScope(shield=True):
+                async for _ in self:
+                    pass
+        await self._end_async(error if isinstance(error, GeneratorExit) else None)
 
     def __iter__(self) -> Self:
         return self
@@ -126,36 +152,33 @@ class Stream:
 
     def __next__(self) -> Event:
         self.__enter__()
-        if self._over or not self._turn:
+        if self._over:
             raise StopIteration
         try:
             while not self._events:
-                self._events += self._turn.poll()
-            return self._pop(self._turn)
-        except BaseException:
-            self._end()
+                self._events += self._source.poll()
+            return self._pop()
+        except BaseException as error:
+            self._end(error)
             raise
 
     async def __anext__(self) -> Event:
         await self.__aenter__()
-        if self._over or not self._turn:
+        if self._over:
             raise StopAsyncIteration
         try:
             while not self._events:
-                self._events += await self._turn.poll_async()
-            return self._pop(self._turn)
-        except BaseException:
-            self._end()
+                self._events += await self._source.poll_async()
+            return self._pop()
+        except BaseException as error:
+            await self._end_async(error)
             raise
-
-    def _drain(self) -> None:
-        for _ in self:
-            pass
 
 
 def finish(stream: Stream) -> Reply:
     with stream:
-        stream._drain()
+        for _ in stream:
+            pass
     return stream.reply
 
 

@@ -73,10 +73,6 @@ class Task(Future[T]):
                 raise timed_out()
             self._ended.wait(min(POLL_SECONDS, deadline - time.monotonic()))
 
-    async def wait_async(self) -> None:
-        while not self.done():
-            await self._ended.wait_async(math.inf)
-
 
 def within(function: Callable[[], T], deadline: float) -> T:
     """Returns by the deadline even if `function` is in a library that cannot be interrupted."""

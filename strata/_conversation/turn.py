@@ -2,16 +2,20 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 from strata._binding.engine import Tokens
 from strata._binding.sampler import Token
 from strata._chat import ReplyParser, Schema, as_tools
+from strata._chat.dialect import Phase
 from strata._chat.rounds import call_entry
+from strata._chat.sections import Parsed
+from strata._chat.unfinished import Unfinished
 from strata._conversation.generation import Generation, Output
 from strata._conversation.options import CONSTRAINTS, ChatOptions
+from strata._conversation.oversize import fit_results
 from strata._conversation.threads import FOR_REPLIES
 from strata._errors import SchemaError
 from strata._events import (
@@ -31,9 +35,10 @@ from strata._events import (
 from strata._options import sampler_fields, thinking_budget
 from strata._runtime import POLL_SECONDS, Runtime
 from strata._scheduling import Job, Pin
+from strata._text import normalize_messages
 from strata.speculative._drafting import Drafting
 
-Part: TypeAlias = Reasoning | Text | ToolCall
+LONGEST_SILENCE = 5.0  # seconds; well within the time after which clients and proxies give up
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +49,7 @@ class Request:
     chat: bool
     options: ChatOptions
     pin: Pin | None = None
+    results: Sequence[Message] = ()  # those of `prompt` that give way to an error if they do not fit
 
 
 class Turn:
@@ -60,7 +66,9 @@ class Turn:
         self._schema = None if options.get("schema") is None else Schema(options["schema"])
         self._sampling = sampler_fields(options, runtime.sampling)
 
+        self._opening: list[Event] = []
         prompt = runtime.check_ids(self._encode(), room=1)
+        self._continues = self._unfinished()
         room = runtime.context - len(prompt)
         self._max_tokens = min(options.get("max_tokens") or room, room)
         self._parser = ReplyParser(
@@ -72,23 +80,45 @@ class Turn:
             stop=options.get("stop") or (),
             chat=request.chat,
             structured=any(options.get(name) is not None for name in CONSTRAINTS),
+            continues=self._continues,
         )
         self._tokens: list[Token] = []
-        self._parts: list[Part] = []
+        self._parts: list[Parsed] = []
         self._scored = 0  # tokens whose log-probabilities a `Text` has carried
         self._cancelled = False
         self._generation = self._prepare(prompt, runtime.marks(prompt), resumed=False)
         self._first_job = self._generation.job
+        self._silence_ends = time.monotonic() + LONGEST_SILENCE
 
     def _encode(self) -> Any:
         runtime = self._runtime
         prompt = self.request.prompt
         if self.request.chat:
-            options = self.request.options
-            return runtime.render(prompt, self._tools, options, must_fit=True, deadline=self._deadline)
+            return self._render()
         if isinstance(prompt, str):
             return runtime.tokenizer.encode_prompt(prompt, limit=runtime.context, deadline=self._deadline)
         return prompt
+
+    def _render(self) -> list[int]:
+        runtime = self._runtime
+        request = self.request
+        options = request.options
+        render = partial(
+            runtime.render, tools=self._tools, options=options, must_fit=True, deadline=self._deadline
+        )
+        if not request.results or options.get("continue_final_message"):
+            return render(request.prompt)
+        messages: list[Any] = list(request.prompt)
+        fitted = fit_results(render, messages, request.results, runtime.context, options.get("max_tokens"))
+        self.request = replace(request, prompt=fitted.messages)
+        self._opening += fitted.replacements
+        return fitted.prompt
+
+    def _unfinished(self) -> Unfinished | None:
+        if not self.request.options.get("continue_final_message"):
+            return None
+        unfinished = Unfinished.last_of(normalize_messages(self.request.prompt[-1:]), self._runtime.dialect)
+        return None if unfinished.phase is Phase.UNDECIDED else unfinished
 
     def _prepare(self, prompt: Tokens, marks: list[int], *, resumed: bool) -> Generation:
         runtime = self._runtime
@@ -105,6 +135,7 @@ class Turn:
             max_tokens=max_tokens,
             chat=self.request.chat,
             resumed=resumed,
+            continues=self._continues,
         )
         sampler = runtime.engine.sampler(
             stop_tokens=sorted(runtime.tokenizer.stop_ids),
@@ -129,14 +160,32 @@ class Turn:
 
     def poll(self) -> list[Event]:
         """Wait a little, and return what has happened since the last call. `Done` comes last."""
-        return self._events(self._generation.read(POLL_SECONDS))
+        return self._take_opening() or self._or_progress(self._events(self._generation.read(POLL_SECONDS)))
 
     async def poll_async(self) -> list[Event]:
-        news = await self._generation.read_async()
-        if isinstance(news, Progress):
-            return self._events(news)
+        if self._opening:
+            return self._take_opening()
+        news = await self._generation.read_async(self._silence_ends)
+        if not isinstance(news, Output):
+            return self._or_progress(self._events(news))
         # Checking a call or an answer may take time, and runs the user's validators.
-        return await FOR_REPLIES.run(partial(self._events, news))
+        return self._or_progress(await FOR_REPLIES.run(partial(self._events, news)))
+
+    def _take_opening(self) -> list[Event]:
+        events = self._opening
+        self._opening = []
+        return events
+
+    def _or_progress(self, events: list[Event]) -> list[Event]:
+        """A queue, a slow step and text that is held back must not look like a hang."""
+        now = time.monotonic()
+        if not events and now < self._silence_ends:
+            return []
+        self._silence_ends = now + LONGEST_SILENCE
+        job = self._first_job
+        if job.read < len(job.prompt):
+            return events or [Progress("prompt", job.read, len(job.prompt))]
+        return events or [Progress("reply", len(self._tokens), self._max_tokens)]
 
     def _events(self, news: Progress | Output | None) -> list[Event]:
         if news is None:
@@ -144,8 +193,10 @@ class Turn:
         if isinstance(news, Progress):
             return [news] if self._generation.job is self._first_job else []
         known = len(self._parts)
+        known_tokens = len(self._tokens)
         self._push(news.tokens)
         goes_on = not self._parser.stopped and (not news.ended or self._resume())
+        self._runtime.counters.count_tokens(max(0, len(self._tokens) - known_tokens))
         if goes_on:
             return [*self._parts[known:]]
         self._runtime.check_result(self._first_job)
@@ -182,7 +233,7 @@ class Turn:
     def _wants_logprobs(self) -> bool:
         return self._sampling["logprobs"] >= 0
 
-    def _add(self, parts: Sequence[Part]) -> None:
+    def _add(self, parts: Sequence[Parsed]) -> None:
         for part in parts:
             if self._wants_logprobs and isinstance(part, Text):
                 part = Text(part.text, self._new_logprobs())
@@ -213,6 +264,7 @@ class Turn:
             accepted_tokens=drafts.accepted,
             reasoning_tokens=self._parser.reasoning_tokens,
         )
+        before = self._continues or Unfinished("", "", Phase.UNDECIDED)
         return Reply(
             text=text,
             finish_reason="tool_calls" if calls and reason == "stop" else reason,
@@ -220,10 +272,11 @@ class Turn:
             reasoning=reasoning,
             tool_calls=calls,
             parsed=self._parse(text) if is_whole else None,
+            stop_string=self._parser.stop_string,
             tokens=[token.id for token in self._tokens],
             logprobs=list(map(_logprob, self._tokens)) if self._wants_logprobs else None,
             timings=self._timings(),
-            message=assistant_message(text, reasoning, calls),
+            message=assistant_message(before.content + text, before.reasoning + reasoning, calls),
         )
 
     def _parse(self, text: str) -> Any:

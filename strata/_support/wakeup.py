@@ -35,7 +35,7 @@ class Wakeup:
         import anyio
 
         notified = anyio.Event()
-        self._wake_task = partial(_loop_caller(), notified.set)
+        self._wake_task = partial(loop_caller(), notified.set)
         try:
             if not self._signals.empty():
                 notified.set()
@@ -46,7 +46,7 @@ class Wakeup:
         self.wait(0)
 
 
-def _loop_caller() -> Callable[[Callable[[], None]], object]:
+def loop_caller() -> Callable[[Callable[[], None]], object]:
     """Lets any thread have this loop call a function. anyio's way makes that thread wait for the loop."""
     import asyncio
 

@@ -18,8 +18,8 @@ _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _UNREAD_FIELDS = {
     "function_call": "give the call in tool_calls",
     "audio": "strata reads only text",
-    "prefix": "to have a reply continued, pass a raw prompt",
-    "partial": "to have a reply continued, pass a raw prompt",
+    "prefix": "to have a reply continued, pass continue_final_message=True",
+    "partial": "to have a reply continued, pass continue_final_message=True",
 }
 _DEEPEST = 64  # levels of nesting: far more than real data has, and within what the template engine parses
 _ARGUMENTS_DEPTH = 4  # of a call's arguments in its message: tool_calls, the call, function, arguments

@@ -22,7 +22,11 @@ class TextStream:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._drop_space = tokenizer.add_space_prefix and not continuation
         self._held = ""
-        self.stopped = False
+        self.matched: str | None = None
+
+    @property
+    def stopped(self) -> bool:
+        return self.matched is not None
 
     def push(self, token: int) -> str:
         """The text that is now safe to show; nothing once a stop string has matched."""
@@ -46,9 +50,10 @@ class TextStream:
         # The match that ends first wins, so the result does not depend on how the text was cut into tokens.
         matches = [(start + len(stop), start) for stop in self.stops if (start := text.find(stop)) >= 0]
         if matches:
-            self.stopped = True
+            end, start = min(matches)
+            self.matched = text[start:end]
             self._held = ""
-            return text[: min(matches)[1]]
+            return text[:start]
         safe = len(text)
         for stop in self.stops:
             start = text.find(stop[0], 0, safe)

@@ -94,21 +94,28 @@ class Tokenizer:
         return list(chain.from_iterable(batches))
 
     def encode_prompt(
-        self, text: str, guard: str = "", *, limit: int | None = None, deadline: float = math.inf
+        self,
+        text: str,
+        guard: str = "",
+        *,
+        limit: int | None = None,
+        deadline: float = math.inf,
+        follows: bool = False,
     ) -> list[int]:
         """With markers, and one BOS if the model uses one. `guard` is dropped once markers are found.
 
         It gives up on a prompt that is far over `limit` tokens, or when `time.monotonic` passes `deadline`.
+        Text that `follows` other text gets no BOS, and no space from SentencePiece.
         """
         check_text(text, "the prompt")
         ids: list[int] = []
-        for batch in self._encode_marked(text, guard):
+        for batch in self._encode_marked(text, guard, follows):
             ids += batch
             if limit is not None and len(ids) > limit + _COUNTED_EXCESS:
                 raise ContextOverflowError(len(ids), limit, at_least=True)
             if time.monotonic() > deadline:
                 raise TimeoutError("the request did not finish within its timeout")
-        if self.add_bos and self.bos_id is not None:
+        if self.add_bos and self.bos_id is not None and not follows:
             return [self.bos_id, *dropwhile(self.bos_id.__eq__, ids)]
         return ids
 
@@ -152,13 +159,19 @@ class Tokenizer:
     def _spell(self, token: int) -> str:
         return self._tokens[token].replace(SPACE, " ") if self._sentencepiece else self._tokens[token]
 
-    def _encode_marked(self, text: str, guard: str) -> Iterator[list[int]]:
+    def _encode_marked(self, text: str, guard: str, follows: bool = False) -> Iterator[list[int]]:
+        def between(start: int, end: int) -> Iterator[list[int]]:
+            part = text[start:end].replace(guard, "")
+            return (
+                self._encode_words(part) if follows and start == 0 else self._encode_plain(part, start == 0)
+            )
+
         start = 0
         for marker in self._marker_pattern.finditer(text):
-            yield from self._encode_plain(text[start : marker.start()].replace(guard, ""), first=start == 0)
+            yield from between(start, marker.start())
             yield [self.markers[marker[0]]]
             start = marker.end()
-        yield from self._encode_plain(text[start:].replace(guard, ""), first=start == 0)
+        yield from between(start, len(text))
 
     def _encode_plain(self, text: str, first: bool) -> Iterator[list[int]]:
         return self._encode_words(" " + text if self._needs_space(text, first) else text)

@@ -1,6 +1,7 @@
 """A model file that knows nothing: a token for each byte, a template that loses nothing, and zeros."""
 
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,8 @@ _TEMPLATE = r"""
     {%- if enable_thinking is false %}<think></think>{% endif -%}
 {% endif -%}
 """
+# A message that is to be continued breaks off in its content, or else in its reasoning.
+_UNFINISHED = re.compile(r'(?P<fields>\{.*?"content": |\{.*?"reasoning_content": )"(?P<text>.*)', re.DOTALL)
 
 
 def spell(tokens: Iterable[int]) -> str:
@@ -34,6 +37,8 @@ def read_chat(prompt: list[int]) -> tuple[list[dict[str, Any]], list[dict[str, A
         tools, *messages = (json.loads(spell(prompt[a + 1 : b])) for a, b in zip(starts, ends, strict=False))
     except ValueError:
         return [], []
+    if len(starts) > len(ends) and (begun := _UNFINISHED.fullmatch(spell(prompt[starts[-1] + 1 :]))):
+        messages.append(json.loads(begun["fields"] + json.dumps(begun["text"]) + "}"))
     for message in messages:
         message.pop("thinking", None)  # a copy of `reasoning_content`, for templates that use this name
     return messages, tools

@@ -12,7 +12,17 @@ from typing import Any
 
 from strata import Model
 from strata._support.arguments import check_number
-from strata.testing._blank import CALL, END, END_CALL, END_THINK, THINK, read_chat, spell, write_blank_model
+from strata.testing._blank import (
+    CALL,
+    END,
+    END_CALL,
+    END_THINK,
+    START,
+    THINK,
+    read_chat,
+    spell,
+    write_blank_model,
+)
 from strata.testing._player import Player
 
 
@@ -72,8 +82,11 @@ def _play_next(
         raise AssertionError(f"the script has no reply for request {len(seen)}")
     if isinstance(reply, str):
         reply = ScriptedReply(reply)
-    may_think = seen[-1].messages and prompt[-1] != END_THINK
+    messages = seen[-1].messages
+    may_think = messages and prompt[-1] == START
     tokens = [THINK, *reply.reasoning.encode(), END_THINK] if reply.reasoning and may_think else []
+    if messages and "content" not in messages[-1]:  # a thought that is to be continued
+        tokens = [*reply.reasoning.encode(), END_THINK]
     tokens += reply.text.encode()
     for index, (name, arguments) in enumerate(reply.tool_calls):
         call = json.dumps({"name": name, "arguments": dict(arguments)}, ensure_ascii=False)

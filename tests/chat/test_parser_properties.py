@@ -6,7 +6,7 @@ import re
 from functools import cache
 from itertools import pairwise
 
-from helpers.chats import using
+from helpers.chats import check_deltas, using
 
 from strata._chat import as_tools
 from strata._chat.syntaxes import Call
@@ -81,6 +81,26 @@ def test_values_that_hold_any_markup_come_back_whole(chat):
         parsed = parse(chat, rng, reply)
         assert (meant(parsed), parsed.text) == (calls, ""), reply
         assert [call.error for call in parsed.calls] == [None] * len(calls), reply
+        assert {delta.id for delta in parsed.deltas} == {call.id for call in parsed.calls}, reply
+
+
+def edit(path: str, line: int, edits: list[dict[str, str | float]], note: str | None, text: str): ...
+
+
+@every_syntax
+def test_arguments_come_while_they_are_written(chat):
+    arguments = {
+        "path": "007",
+        "line": 3,
+        "edits": [{"old": 'a "b"\n\\ 🦩', "at": 1.5}] * 3,
+        "note": None,
+        "text": "<p>One line\n\tand another</p> " * 20,
+    }
+    reply, calls = written(chat, ("edit", arguments))
+    parsed = chat.parse(reply, tools=as_tools([edit]))
+    assert meant(parsed) == calls
+    assert {delta.id for delta in parsed.deltas} == {parsed.calls[0].id}
+    assert max(len(delta.arguments) for delta in parsed.deltas) < 40
 
 
 @every_syntax
@@ -147,7 +167,7 @@ def test_tags_in_prose_are_text(chat):
         mentions += rng.sample([f"`{example}`", f"\n```xml\n{example}\n```\n", "it's"], rng.randrange(3))
         prose = f"See {' and '.join(rng.sample(mentions, len(mentions)))}. The answer is 42."
         parsed = parse(chat, rng, prose)
-        assert (parsed.text, parsed.calls) == (prose, [])
+        assert (parsed.text, parsed.calls, parsed.deltas) == (prose, [], [])
         if not chat.dialect.syntax.leading:
             parsed = parse(chat, rng, f"{prose}\n{example}")
             assert (parsed.text, meant(parsed)) == (prose, [("write", {"content": "x"})])
@@ -164,5 +184,6 @@ def test_every_word_of_any_reply_ends_up_somewhere_in_order(chat):
         parser = chat.parser(tools=TOOLS, think=rng.random() < 0.5)
         events = [event for token in chat.encode(reply) for event in parser.push(token)]
         events += parser.finish(cut_off=rng.random() < 0.3)
-        kept = "".join(event.raw if hasattr(event, "raw") else event.text for event in events)
+        kept = "".join(getattr(event, "raw", "") + getattr(event, "text", "") for event in events)
+        check_deltas(events)
         assert re.findall(r"w\d+w", kept) == re.findall(r"w\d+w", reply), reply

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from strata._chat import ReplyParser
 from strata._chat.syntaxes import Call
-from strata._events import Text
+from strata._events import Text, ToolCall
 
 TRIP = {"code": "007", "days": 3, "tags": ["🦩", "</tool_call>"]}
 LISTED = json.dumps(
@@ -384,5 +384,6 @@ def test_text_and_calls_are_not_held_back(chat):
     parser = ReplyParser(chat.dialect, chat.tokenizer, [], tools=TOOLS, stop=(), chat=True, structured=False)
     assert parser.push(*chat.encode("a")) == [Text("a")]
     reply = xml("clock") + "\n<tool_call>\n<function=book>\n<parameter=code>\nand so on"
-    (call,) = [event for token in chat.encode(reply) for event in parser.push(token)]
+    events = [event for token in chat.encode(reply) for event in parser.push(token)]
+    (call,) = [event for event in events if isinstance(event, ToolCall)]
     assert call.name == "clock"

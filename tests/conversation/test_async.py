@@ -142,7 +142,7 @@ async def test_hundreds_of_tasks_queue_with_no_thread_each(model, probe):
     assert len(replies) == 300
 
 
-async def test_a_cancelled_run_records_the_tool_that_was_running(mini_path):
+async def test_a_cancelled_run_does_not_repeat_the_tool_that_was_running(mini_path):
     started = threading.Event()
     may_end = threading.Event()
     calls = []
@@ -162,7 +162,27 @@ async def test_a_cancelled_run_records_the_tool_that_was_running(mini_path):
             tasks.start_soon(session.run, "Pay")
             await until(started)
             tasks.cancel_scope.cancel()
-            may_end.set()
-        assert session.messages[-1]["role"] == "tool"
+        assert "interrupted" in session.messages[-1]["content"]
+        may_end.set()
         assert (await session.run("Pay")).text == "Paid."
     assert calls == ["pay", "notify"]
+
+
+async def test_a_model_opens_and_closes_without_blocking(mini_path):
+    async with await strata.Model.open(mini_path, threads=1, context=256) as model:
+        assert model.context == 256
+    with pytest.raises(strata.ClosedError):
+        model.chat("Hi")
+    with pytest.raises(strata.ModelFileError):
+        await strata.Model.open(mini_path.with_name("missing.gguf"))
+
+
+async def test_a_stream_that_waits_says_so(model, probe, monkeypatch):
+    monkeypatch.setattr("strata._conversation.turn.LONGEST_SILENCE", 0)
+    for step, stage in [(1, "prompt"), (2, "reply")]:
+        with probe.holding(step), anyio.fail_after(PATIENCE):
+            async with model.async_session(**ENDLESS, decoder=None).stream("Hi") as stream:
+                await until(probe.held)
+                events = [await anext(stream) for _ in range(5)]
+        assert events[-1].stage == stage
+        settle(model)

@@ -2,6 +2,7 @@
 
 import json
 from functools import cache
+from itertools import pairwise
 from types import SimpleNamespace
 from typing import Literal
 
@@ -10,7 +11,7 @@ import pytest
 
 from helpers import DATA
 from strata._chat import Dialect, ReplyParser, as_tools
-from strata._events import Reasoning, Text, ToolCall
+from strata._events import Reasoning, Text, ToolCall, ToolCallDelta
 from strata._gguf import read_header
 from strata._text import ChatTemplate, Tokenizer
 from strata._text.vocabulary import CONTROL, USER_DEFINED
@@ -74,12 +75,29 @@ class Chat:
         parser = self.parser(**options)
         tokens = self.encode(reply) if isinstance(reply, str) else reply
         events = [event for token in tokens for event in parser.push(token)] + parser.finish(cut_off)
+        check_deltas(events)
         return SimpleNamespace(
+            deltas=[event for event in events if isinstance(event, ToolCallDelta)],
             reasoning="".join(event.text for event in events if isinstance(event, Reasoning)),
             text="".join(event.text for event in events if isinstance(event, Text)),
             calls=[event for event in events if isinstance(event, ToolCall)],
             stopped=parser.stopped,
         )
+
+
+def check_deltas(events):
+    """A sound call's pieces are its arguments, and come just before it. No other pieces are JSON."""
+    pieces = {}
+    for before, event in pairwise([None, *events]):
+        if isinstance(event, ToolCallDelta):
+            assert event.id not in pieces or before.id == event.id
+            pieces[event.id] = pieces.get(event.id, "") + event.arguments
+        elif isinstance(event, ToolCall) and not event.error:
+            assert (before.id, before.name) == (event.id, event.name)
+            assert pieces.pop(event.id) == json.dumps(event.arguments, ensure_ascii=False)
+    for text in pieces.values():
+        with pytest.raises(json.JSONDecodeError):
+            json.JSONDecoder().raw_decode(text)
 
 
 open_chat = cache(Chat)

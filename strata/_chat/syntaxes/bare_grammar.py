@@ -7,7 +7,7 @@ from typing import Any
 from strata._chat.enforceable import FORMAT_PATTERNS
 from strata._chat.lark import ANYTHING, Lark, either, literal, regex, search_pattern, text_without
 from strata._chat.schema_tree import MOST_BRANCHES, JsonSchema, branches
-from strata._chat.tools import Tool
+from strata._chat.tools import CheckedTool
 from strata._errors import SchemaError
 
 # Crossed with a count of characters, "holds no closing tag" makes more states than llguidance can build.
@@ -20,7 +20,7 @@ def bare(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def arguments_grammar(lark: Lark, tool: Tool, head: Callable[[str], str], end: str) -> str:
+def arguments_grammar(lark: Lark, tool: CheckedTool, head: Callable[[str], str], end: str) -> str:
     """Each argument is `head(key)`, its value, and the tag `end`."""
     root = tool.schema
     forms = []

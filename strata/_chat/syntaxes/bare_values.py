@@ -14,7 +14,7 @@ from strata._chat.prose import QUOTES
 from strata._chat.schema_tree import MOST_BRANCHES, JsonSchema, branches
 from strata._chat.syntaxes.bare_grammar import bare
 from strata._chat.syntaxes.base import CUT_OFF, PROSE, Block, Call, Source, Syntax, malformed
-from strata._chat.tools import Tool
+from strata._chat.tools import CheckedTool
 
 _SAME_LINE = re.compile(r"[ \t]*[^\s<]")
 _JSON_START = re.compile(r"[-\d\[{]|(?:true|false|null|none)\Z", re.IGNORECASE)
@@ -31,10 +31,10 @@ class _Ending(NamedTuple):
 class Unused:
     """The parameters that a call has not given. A tool that lists none may have any."""
 
-    def __init__(self, tool: Tool | None, given: Container[str]) -> None:
+    def __init__(self, tool: CheckedTool | None, given: Container[str]) -> None:
         self._given = given
         self._root = tool.schema if tool else {}
-        forms = list(islice(branches(self._root, self._root), MOST_BRANCHES))
+        forms = tool.forms if tool else []
         self._listed: list[tuple[str, Any]] = []
         for form in forms:
             self._listed += (
@@ -74,12 +74,25 @@ class BareSyntax(Syntax):
     quotes_strings = False
 
     value_end: str
+    value_gap = ""  # what templates put on both sides of a value
     _EXPECTED: str  # the form of a call, for an error
     _HEAD: str  # after the opener; it captures the name
     _INNER_HEAD: str  # a head that is surely one, with its opener; it captures `name`
     _KEY: str  # all that stands before a value; it captures `key`
     _TAIL: str  # after the last value's end
     _WEAK_TAIL: str  # what may end a call even though the last value is not closed
+
+    @property
+    def plain_head(self) -> str:
+        return self._INNER_HEAD
+
+    @property
+    def plain_key(self) -> str:
+        """A pattern for all that stands before a value, as templates write it. It captures `key`."""
+        return rf"\s*{self._KEY}{self.value_gap}"
+
+    def holds_call(self, value: str) -> bool:
+        return re.search(self._INNER_HEAD, value) is not None
 
     @abstractmethod
     def _is_boundary(self, arguments: str, found: re.Match[str]) -> bool:
@@ -164,7 +177,7 @@ class BareSyntax(Syntax):
             return None
         # Had the reply gone on, a later ending could have shown that the last one was part of a value.
         if source.cut_off and not (tail and best and best.start == start):
-            is_closed = best and text.endswith(self.closer, 0, best.end)
+            is_closed = best and best.is_sound and text.endswith(self.closer, 0, best.end)
             if best and is_closed and not re.compile(self._INNER_HEAD).search(text, best.end):
                 return best._replace(is_sound=False)
             return _Ending(len(text), len(text), is_sound=False)
@@ -185,7 +198,7 @@ class BareSyntax(Syntax):
         """Whether a call is closed and the next comes at once. It then need not wait for the reply's end."""
         return text.endswith(self.closer, 0, ending.end) and not text[ending.end : next_call].strip()
 
-    def _read_arguments(self, text: str, tool: Tool | None) -> tuple[dict[str, str], str | None]:
+    def _read_arguments(self, text: str, tool: CheckedTool | None) -> tuple[dict[str, str], str | None]:
         """`text` runs from the head through the last value's end."""
         if not text.strip():
             return {}, None

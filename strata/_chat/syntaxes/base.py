@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from strata._chat.lark import Lark
-from strata._chat.tools import Tool
+from strata._chat.tools import CheckedTool
 from strata._text.guard import Marker
 
 # Characters within which a call shows itself: its opener, a long name and the next tag.
@@ -30,7 +30,7 @@ class Source(NamedTuple):
     """A reply from an opener on."""
 
     text: str
-    tools: Mapping[str, Tool]
+    tools: Mapping[str, CheckedTool]
     ended: bool  # whether this is all of it
     cut_off: bool  # whether it ended before the model ended it
     in_sentence: bool  # whether the opener follows a word and a space, and its line goes on
@@ -63,6 +63,11 @@ class Syntax(ABC):
     def tags(self) -> tuple[str, ...]:
         return (*self.openers, *self.inner_tags, self.closer)
 
+    @property
+    @abstractmethod
+    def plain_head(self) -> str:
+        """A pattern for all that stands before the first argument of a flawless call. It captures `name`."""
+
     def bare_openers(self, names: Iterable[str]) -> list[str]:
         """How a call to one of these tools starts if the model leaves out its opener."""
         return []
@@ -83,7 +88,7 @@ class Syntax(ABC):
         """The parts of a `MarkedText`."""
 
     @abstractmethod
-    def grammar(self, lark: Lark, tools: Sequence[Tool], several: bool) -> str:
+    def grammar(self, lark: Lark, tools: Sequence[CheckedTool], several: bool) -> str:
         """An expression for one call to any of `tools`, or with `several` for one or more."""
 
     def after_openers(self, text: str) -> int:

@@ -7,7 +7,7 @@ from strata._chat.lark import Lark, either, literal
 from strata._chat.syntaxes.bare_grammar import arguments_grammar, bare
 from strata._chat.syntaxes.bare_values import BareSyntax, Unused
 from strata._chat.syntaxes.base import Block, Call, Source
-from strata._chat.tools import Tool
+from strata._chat.tools import CheckedTool
 from strata._text.guard import Marker
 
 # A key with all but one of the four tags around it, or with one of them twice.
@@ -76,7 +76,7 @@ class Glm(BareSyntax):
             parts.append(Marker(self.closer))
         return parts[1:]
 
-    def grammar(self, lark: Lark, tools: Sequence[Tool], several: bool) -> str:
+    def grammar(self, lark: Lark, tools: Sequence[CheckedTool], several: bool) -> str:
         gap = literal(self._gap)
         key_start, key_end, value_start, _ = map(lark.marker, self.inner_tags)
 

@@ -17,7 +17,7 @@ from strata._chat.syntaxes.base import (
     tagged_grammar,
     write_tagged,
 )
-from strata._chat.tools import Tool
+from strata._chat.tools import CheckedTool
 from strata._text.guard import Marker
 from strata._text.messages import plain
 
@@ -42,6 +42,12 @@ DECODER = json.JSONDecoder(strict=False, object_pairs_hook=_object)  # models le
 
 class JsonSyntax(Syntax):
     """Objects in a row or in a list. They are read one by one, so a broken one spares those before it."""
+
+    @property
+    def plain_head(self) -> str:
+        tags = "|".join(re.escape(opener) for opener in self.openers if not opener.startswith("{"))
+        opener = f"(?:{tags})?" if self.leading else f"(?:{tags})"
+        return opener + r'\s*\[?\s*\{\s*"name":\s*"(?P<name>[^"]*)",\s*"(?:arguments|parameters)":\s*\{'
 
     def read(self, source: Source) -> Block | None:
         text = source.text
@@ -101,7 +107,7 @@ class Hermes(JsonSyntax):
     def write(self, calls: Sequence[Call]) -> list[str]:
         return write_tagged(self, (write_json(call, "arguments") for call in calls))
 
-    def grammar(self, lark: Lark, tools: Sequence[Tool], several: bool) -> str:
+    def grammar(self, lark: Lark, tools: Sequence[CheckedTool], several: bool) -> str:
         body = either(json_grammar(lark, tool, "arguments") for tool in tools)
         return tagged_grammar(self, lark, body, several)
 
@@ -123,7 +129,7 @@ class JsonList(JsonSyntax):
     def write(self, calls: Sequence[Call]) -> list[str]:
         return [Marker(self.openers[0]), f"[{', '.join(write_json(call, 'arguments') for call in calls)}]"]
 
-    def grammar(self, lark: Lark, tools: Sequence[Tool], several: bool) -> str:
+    def grammar(self, lark: Lark, tools: Sequence[CheckedTool], several: bool) -> str:
         call = lark.rule(either(json_grammar(lark, tool, "arguments") for tool in tools))
         more = f'(", " {call})*' if several else ""
         return f'{either(map(lark.marker, self.openers))} "[" {call} {more} "]"'
@@ -155,7 +161,7 @@ class Llama3(JsonSyntax):
     def write(self, calls: Sequence[Call]) -> list[str]:
         return ["; ".join(write_json(call, "parameters") for call in calls)]
 
-    def grammar(self, lark: Lark, tools: Sequence[Tool], several: bool) -> str:
+    def grammar(self, lark: Lark, tools: Sequence[CheckedTool], several: bool) -> str:
         return either(json_grammar(lark, tool, "parameters") for tool in tools)
 
 
@@ -195,14 +201,14 @@ def write_json(call: Call, key: str) -> str:
     return json.dumps({"name": call.name, key: call.arguments}, ensure_ascii=False)
 
 
-def arguments_grammar(lark: Lark, tool: Tool) -> str:
+def arguments_grammar(lark: Lark, tool: CheckedTool) -> str:
     schema = tool.schema
     if schema.get("properties") == {}:
         schema = {"additionalProperties": False} | schema
     return lark.json(schema)
 
 
-def json_grammar(lark: Lark, tool: Tool, key: str) -> str:
+def json_grammar(lark: Lark, tool: CheckedTool, key: str) -> str:
     # Cut where JSON's own tokens end: the lexer is greedy, and a JSON answer may start the same way.
     head = ("{", '"name"', ": ", literal(tool.name), ", ", literal(key), ": ")
     return f'{" ".join(map(literal, head))} {arguments_grammar(lark, tool)} "}}"'

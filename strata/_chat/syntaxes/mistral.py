@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from strata._chat.lark import Lark, either, literal
 from strata._chat.syntaxes.base import LOOKAHEAD, Block, Call, Source
 from strata._chat.syntaxes.json_calls import DECODER, JsonList, arguments_grammar, call_with, reason_of
-from strata._chat.tools import Tool
+from strata._chat.tools import CheckedTool
 from strata._text.guard import Marker
 
 _OPENER = "[TOOL_CALLS]"
@@ -63,6 +63,10 @@ class Mistral(MistralList):
     def __init__(self, *, with_ids: bool) -> None:
         self._with_ids = with_ids
 
+    @property
+    def plain_head(self) -> str:
+        return r"\[TOOL_CALLS\]\s*(?P<name>[\w.:/-]+)(?:\[CALL_ID\]\w*)?\[ARGS\]\s*\{"
+
     def is_used_by(self, template: str) -> bool:
         return _OPENER in template and _ARGS in template and self._with_ids == (_CALL_ID in template)
 
@@ -77,7 +81,7 @@ class Mistral(MistralList):
             ]
         return parts
 
-    def grammar(self, lark: Lark, tools: Sequence[Tool], several: bool) -> str:
+    def grammar(self, lark: Lark, tools: Sequence[CheckedTool], several: bool) -> str:
         own_id = f"({lark.marker(_CALL_ID)} /[A-Za-z0-9]{{{_ID_LENGTH}}}/)?" if self._with_ids else ""
         body = either(
             f"{literal(tool.name)} {own_id} {lark.marker(_ARGS)} {arguments_grammar(lark, tool)}"

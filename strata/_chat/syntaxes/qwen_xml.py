@@ -7,7 +7,7 @@ from strata._chat.lark import Lark, either, literal
 from strata._chat.syntaxes.bare_grammar import arguments_grammar, bare
 from strata._chat.syntaxes.bare_values import BareSyntax, Unused
 from strata._chat.syntaxes.base import Call, tagged_grammar, write_tagged
-from strata._chat.tools import Tool
+from strata._chat.tools import CheckedTool
 
 _PARAMETER_TAG = re.compile(r"<parameter[ =>]|</parameter>")
 
@@ -19,6 +19,7 @@ class QwenXml(BareSyntax):
     """
 
     value_end = "</parameter>"
+    value_gap = "\n"
     _EXPECTED = "it should be <function=NAME>, <parameter=KEY>VALUE</parameter> for each, </function>"
     _HEAD = r"<function=([^<>\n]*)>"
     _INNER_HEAD = r"(?:<tool_call>\s*)?<function=(?P<name>[^<>\n]*)>(?=\s*(?:<parameter=|</function>))"
@@ -91,7 +92,7 @@ class QwenXml(BareSyntax):
         ]
         return "\n".join([f"<function={call.name}>", *lines, "</function>"])
 
-    def grammar(self, lark: Lark, tools: Sequence[Tool], several: bool) -> str:
+    def grammar(self, lark: Lark, tools: Sequence[CheckedTool], several: bool) -> str:
         def head(key: str) -> str:
             return literal(f"\n<parameter={key}>\n")
 
