@@ -15,7 +15,7 @@ ROOM_TO_GROW = 256  # tokens; a request is admitted only if its reply can get at
 WORTH_SHARING = 64  # tokens; for fewer, a request does not wait for another to read them
 SHORTEST_STEP = 256  # rows; the engine takes the same buffers for fewer
 CACHE_SHARE = 0.25  # of the memory for state; on a GPU, what the cache holds is lost to the experts
-ALWAYS_CACHED = 4  # entries, whatever their size: the snapshots and the reply of the last request
+ALWAYS_CACHED = 4  # entries, whatever their size: a conversation's snapshots and its last reply
 
 
 class Admission:

@@ -47,6 +47,7 @@ class PrefixCache:
         self._keys = itertools.count()
         self._pins: weakref.WeakSet[Pin] = weakref.WeakSet()
         self._clock = 0
+        self._latest: list[int] = []  # the keys of what the last request left
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -105,8 +106,9 @@ class PrefixCache:
         is_start = (table["length"] == len(start)) & (self._entries.sharing(start) == len(start))
         starts = table["key"][is_start].tolist()
         self._raise(starts + keys[-2:], priority)
+        self._latest = starts + keys
         if pin:
-            pin.keys = frozenset(starts + keys)
+            pin.keys = frozenset(self._latest)
             self._pins.add(pin)
 
     def share(self, original: Pin, pin: Pin) -> None:
@@ -133,9 +135,13 @@ class PrefixCache:
         self._entries.remove(np.flatnonzero(related & ~self._pinned()))
 
     def evict(self, *, pinned_too: bool, spare: int = 0) -> bool:
-        """Drop the least valuable entry, but none of the best `spare`. False if there is none to drop."""
+        """Drop the least valuable entry. False if there is none to drop.
+
+        With `spare`, the best so many stay, as does what the last request left, which has had no chance to
+        prove its worth.
+        """
         table = self._entries.table
-        pinned = self._pinned()
+        pinned = self._pinned() | self._having(self._latest if spare else ())
         if np.count_nonzero(~pinned | pinned_too) <= spare:
             return False
         choices = np.flatnonzero(pinned if pinned.all() else ~pinned)

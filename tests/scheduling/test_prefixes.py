@@ -125,10 +125,11 @@ def test_only_memory_limits_how_many_sessions_keep_their_state(mini_path):
 
 def test_a_prefix_outlasts_the_questions_that_start_from_it(mini_path):
     with strata.Model(mini_path, threads=1, ram="40MiB", context=1024) as model:
-        prefix = model.tokenize(prose(model, 500))
-        model.generate([*prefix, 5], max_tokens=1)
-        for first in range(300, 330):
-            assert fresh(model.generate([*prefix, *range(first, first + 70)], max_tokens=1)) == 70
+        for seed in (0, 1):  # the second finds the cache full of the first's
+            prefix = model.tokenize(prose(model, 500, seed))
+            model.generate([*prefix, 5], max_tokens=1)
+            for first in range(300, 315):
+                assert fresh(model.generate([*prefix, *range(first, first + 70)], max_tokens=1)) == 70
 
 
 def test_closed_sessions_give_their_memory_back(mini_path):
