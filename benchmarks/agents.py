@@ -1,4 +1,4 @@
-"""What an agent pays for: prefix reuse, forks, saved sessions, batching, async, schemas and a busy host."""
+"""What an agent pays for: prefix reuse, forks, saved sessions, batching, async, schemas, tools and scores."""
 
 import argparse
 import asyncio
@@ -7,6 +7,7 @@ import statistics
 import tempfile
 import threading
 import time
+import tracemalloc
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -149,6 +150,58 @@ def overheads(open_model: Opener, rounds: int) -> Iterator[Row]:
     yield compare("under a schema, against plain", masked, base, 0.9, 0.98)
 
 
+def tool_arguments(open_model: Opener, rounds: int) -> Iterator[Row]:
+    """A long call against plain text, after one cached prompt. Forcing the call adds a grammar's cost."""
+    schema = {"type": "object", "properties": {"cities": CITIES}, "required": ["cities"]}
+    tools = [{"name": "save", "description": "Saves cities.", "parameters": schema}]
+    messages = [{"role": "user", "content": QUESTION}]
+    length = 128
+
+    def rate(stream: strata.Stream, kind: type) -> float:
+        started = time.perf_counter()
+        with stream:
+            pieces = sum(isinstance(event, kind) for event in stream)
+        assert pieces > length / 2, "it did not stream"
+        return len(stream.reply.tokens) / (time.perf_counter() - started)
+
+    def call() -> float:
+        stream = model.stream(messages, tools=tools, tool_choice="save", think=False, **options)
+        return rate(stream, strata.ToolCallDelta)
+
+    def plain() -> float:
+        return rate(model.stream(prompt, **options), strata.Text)
+
+    with open_model() as model:
+        options = endless(model, length)
+        prompt = model.render(messages, tools, think=False)
+        alternate(1, call, plain)  # reads the prompt, and indexes the vocabulary
+        streamed, base = alternate(rounds, call, plain)
+    yield compare("streaming a call's arguments, against plain", streamed, base, 0.95, None)
+
+
+def scores(open_model: Opener, rounds: int) -> Iterator[Row]:
+    def cold(call: Callable[[], object]) -> float:
+        model.clear_cache()
+        return timed(call)
+
+    with open_model() as model:
+        ids = model.tokenize(source_text(model, 4000))
+        model.generate(ids[:128], max_tokens=1)  # brings the weights into memory
+        score = partial(model.score, ids[:1], ids[1:])
+        prefill = partial(model.generate, ids, max_tokens=1)
+        scoring, reading = alternate(rounds, partial(cold, score), partial(cold, prefill))
+        ratios = [a / b for a, b in zip(scoring, reading, strict=True)]
+        note = f"{statistics.median(scoring):.1f} s against {statistics.median(reading):.1f} s"
+        yield Row("score 4,000 tokens, over reading them", ratios, "x", 1.5, None, True, note)
+
+        tracemalloc.start()
+        cold(score)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        note = f"all their logits are {len(ids) * model.logits(ids[:1]).nbytes / 1e6:.0f} MB"
+        yield Row("peak of Python's memory while scoring", [peak / 1e6], " MB", note=note)
+
+
 def busy_thread(open_model: Opener, rounds: int) -> Iterator[Row]:
     def rate() -> float:
         return 200 / timed(partial(model.generate, random_prompt(model, 1), **endless(model, 200)))
@@ -176,7 +229,8 @@ def busy_thread(open_model: Opener, rounds: int) -> Iterator[Row]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (turns, long_session, streams, overheads, busy_thread)}
+    everything = (turns, long_session, streams, overheads, tool_arguments, scores, busy_thread)
+    parts = {part.__name__: part for part in everything}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a GGUF file or a hub name")
     parser.add_argument("--threads", type=int)

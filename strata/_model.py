@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self, Unpack, cast
@@ -15,13 +16,14 @@ from strata._chat.tools import ToolLike
 from strata._conversation.history import History, as_list, as_messages
 from strata._conversation.options import ChatOptions, Options, check_options
 from strata._conversation.replying import Replying
+from strata._conversation.scoring import Scoring
 from strata._conversation.session import AsyncSession, Session
 from strata._conversation.stream import Stream, finish
-from strata._conversation.threads import FOR_FILES
+from strata._conversation.threads import FOR_FILES, FOR_PROMPTS, within
 from strata._conversation.turn import Request
 from strata._devices.discovery import DeviceChoice
 from strata._errors import ClosedError
-from strata._events import Progress, Reply
+from strata._events import Logprob, Progress, Reply
 from strata._gguf import open_pack
 from strata._loading.expert_scores import ExpertScores
 from strata._loading.heads import parse_mtp, with_head
@@ -30,8 +32,8 @@ from strata._loading.lookup import resolve
 from strata._loading.open_files import OpenFiles
 from strata._loading.planning import Plan
 from strata._options import Think
-from strata._runtime import Runtime
-from strata._scheduling import Job, Stats
+from strata._runtime import Runtime, deadline_for
+from strata._scheduling import Job, PrefixCache, Stats
 from strata._support.arguments import check_number
 from strata._support.sizes import parse_limit
 from strata._text import Tokenizer
@@ -158,7 +160,21 @@ class Model:
 
     @property
     def stats(self) -> Stats:
-        return self._runtime.scheduler.stats()
+        counters = self._runtime.counters
+        return replace(
+            self._runtime.scheduler.stats(),
+            generated_tokens=counters.generated_tokens,
+            finished_requests=counters.finished_requests,
+            failed_requests=counters.failed_requests,
+        )
+
+    def clear_cache(self) -> None:
+        """Forget every prompt that has been read, in `cache_dir` too. Sessions keep their messages."""
+        self._runtime.call(PrefixCache.clear, None)
+
+    async def async_clear_cache(self) -> None:
+        """`clear_cache`, for async code."""
+        await self._runtime.call_async(PrefixCache.clear)
 
     def tokenize(self, text: str, *, special: bool = False) -> list[int]:
         """Never adds BOS. With `special`, the spellings of control tokens become those tokens."""
@@ -195,6 +211,40 @@ class Model:
         logits = np.empty((rows, self._runtime.engine.vocabulary), np.float32)
         self._runtime.run(Job(prompt=prompt, logits=logits, marks=[len(prompt) - rows]))
         return logits
+
+    def score(
+        self,
+        prompt: str | TokenIds,
+        continuation: str | TokenIds,
+        *,
+        top: int = 0,
+        timeout: float | None = None,
+    ) -> list[Logprob]:
+        """The log-probability of each token of `continuation`, and of the `top` likeliest in its place.
+
+        Texts are read as `generate` reads them, and are tokenized apart.
+        """
+        with self._runtime.counters.request():
+            deadline = _deadline(timeout)
+            scoring = within(partial(Scoring, self._runtime, prompt, continuation, top, deadline), deadline)
+            self._runtime.run(scoring.job)
+            return scoring.logprobs()
+
+    async def async_score(
+        self,
+        prompt: str | TokenIds,
+        continuation: str | TokenIds,
+        *,
+        top: int = 0,
+        timeout: float | None = None,
+    ) -> list[Logprob]:
+        """`score`, for async code."""
+        with self._runtime.counters.request():
+            deadline = _deadline(timeout)
+            prepare = partial(Scoring, self._runtime, prompt, continuation, top, deadline)
+            scoring = await FOR_PROMPTS.run(prepare, deadline)
+            await self._runtime.run_async(scoring.job)
+            return await FOR_PROMPTS.run(scoring.logprobs)
 
     def generate(self, prompt: str | TokenIds, **options: Unpack[Options]) -> Reply:
         """Continue token ids, or raw text, which may hold control tokens and gets a BOS if one is used."""
@@ -251,3 +301,7 @@ class Model:
     ) -> AsyncSession:
         """`load_session`, for async code."""
         return AsyncSession(await FOR_FILES.run(partial(History.load, self._runtime, path, options)))
+
+
+def _deadline(timeout: float | None) -> float:
+    return deadline_for(check_options({"timeout": timeout}, chat=False)["timeout"])

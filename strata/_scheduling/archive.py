@@ -81,6 +81,12 @@ class DiskArchive:
             if shared_length(old, tokens) >= min(len(old), len(tokens)):
                 self._remove(path)
 
+    def clear(self) -> None:
+        """Other processes' files for this model go too. A file that cannot be deleted is an error."""
+        self._index.clear()
+        for path in self._folder.glob("*.prefix"):
+            path.unlink(missing_ok=True)
+
     def _remove(self, path: Path) -> None:
         self._index.pop(path, None)
         with suppress(OSError):

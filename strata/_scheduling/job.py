@@ -10,16 +10,18 @@ from numpy.typing import NDArray
 from strata._binding.engine import Sequence, Tokens
 from strata._binding.sampler import Sampler
 from strata._scheduling.prefixes import Pin
+from strata._scheduling.scores import Scores
 from strata._support.wakeup import Wakeup
 
 
 @dataclass(eq=False, kw_only=True)
 class Job:
-    """Read `prompt`; then fill `logits` for its last rows, or generate with `sampler`, or do nothing more."""
+    """Read `prompt`; then fill `logits` or `scores` for its last rows, generate with `sampler`, or stop."""
 
     prompt: Tokens
     sampler: Sampler | None = None
     logits: NDArray[np.float32] | None = None
+    scores: Scores | None = None
     marks: list[int] = field(default_factory=list)  # lengths to which a later prompt is likely to return
     pin: Pin | None = None
     deadline: float = float("inf")
@@ -73,6 +75,8 @@ class Job:
     @property
     def outputs(self) -> int:
         """How many of the prompt's last rows it needs the logits of."""
+        if self.scores:
+            return len(self.scores.targets)
         return len(self.logits) if self.logits is not None else int(self.sampler is not None)
 
     def reusable(self, prompt_only: bool) -> Tokens:

@@ -24,6 +24,7 @@ class Archive(Protocol):
     def put(self, sequence: Sequence) -> None: ...
     def get(self, prompt: Tokens, longer_than: int) -> Sequence | None: ...
     def distrust(self, tokens: Tokens) -> None: ...
+    def clear(self) -> None: ...
 
 
 class _Match(NamedTuple):
@@ -125,6 +126,12 @@ class PrefixCache:
         self._entries.remove(np.flatnonzero(self._entries.sharing(tokens)))
         if self._archive and len(tokens):
             self._archive.distrust(tokens)
+
+    def clear(self) -> None:
+        """Drop everything, pinned or not, from the archive too."""
+        self._entries = Entries()
+        if self._archive:
+            self._archive.clear()
 
     def retire(self, prefix: Tokens, common: int) -> None:
         """Move `prefix` to the archive. Drop what continues it, and its snapshots past `common` tokens."""

@@ -25,6 +25,11 @@ class Stats:
     decode_seconds: float  # in the other steps
     draft_seconds: float
 
+    # Of requests for a reply or a score. The Model counts these, since some never reach its scheduler.
+    generated_tokens: int = 0
+    finished_requests: int = 0  # those that ended without an error, cancelled ones too
+    failed_requests: int = 0
+
     @property
     def hit_rate(self) -> float | None:
         """The share of routes whose expert was resident, or None if there were none."""

@@ -91,11 +91,13 @@ class Stepper:
         if self._engine.repeatable:
             rows = min(rows, VERIFICATION_ROWS if replays else len(job.prompt) - start)
         logits = None
-        if job.logits is not None:
-            quiet = max(0, left - len(job.logits))  # rows before the first whose logits are wanted
+        if job.logits is not None or job.scores:
+            quiet = max(0, left - job.outputs)  # rows before the first whose logits are wanted
             rows = min(rows, quiet + most_outputs)
-            if rows > quiet:
-                logits = job.logits[len(job.logits) - left + quiet :][: rows - quiet]
+            if rows > quiet and job.logits is not None:
+                logits = job.logits[job.outputs - left + quiet :][: rows - quiet]
+            elif rows > quiet:
+                logits = np.empty((rows - quiet, self._engine.vocabulary), np.float32)
         sampler = job.sampler if rows == left else None
         if logits is None and sampler is None:  # the engine finds a NaN by the logits that it reaches
             logits = np.empty((1, self._engine.vocabulary), np.float32)
@@ -117,6 +119,9 @@ class Stepper:
         for job, work in works.items():
             job.suspect = False
             if work.tokens is not None:
+                scored = job.outputs - (len(job.unread) - work.rows)
+                if job.scores and work.logits is not None and scored > 0:
+                    job.scores.take(scored - len(work.logits), work.logits)
                 job.unread = job.unread[work.rows :]
                 job.snapshots += work.snapshots
                 if work.sampler and job.first_token_at is None:

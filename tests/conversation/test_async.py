@@ -171,6 +171,9 @@ async def test_a_cancelled_run_does_not_repeat_the_tool_that_was_running(mini_pa
 async def test_a_model_opens_and_closes_without_blocking(mini_path):
     async with await strata.Model.open(mini_path, threads=1, context=256) as model:
         assert model.context == 256
+        assert await model.async_score("The", " sky") == model.score("The", " sky")
+        await model.async_clear_cache()
+        assert model.stats.state_bytes == 0
     with pytest.raises(strata.ClosedError):
         model.chat("Hi")
     with pytest.raises(strata.ModelFileError):

@@ -115,7 +115,9 @@ def test_a_run_has_the_events_of_every_reply_and_their_usage(reader, tools, scri
     assert reply.text == "".join(text.text for text in reader.of(strata.Text)) == "Done."
     after = model.stats
     assert reply.usage.prompt_tokens == after.prompt_tokens - before.prompt_tokens
-    assert reply.usage.completion_tokens > len(reply.tokens)
+    assert (
+        reply.usage.completion_tokens == after.generated_tokens - before.generated_tokens > len(reply.tokens)
+    )
 
 
 @pytest.mark.parametrize("is_async", [False, True])
