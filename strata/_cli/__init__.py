@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from strata import StrataError
+from strata._cli.doctor import version
 from strata._support.system import discard_stdout
 
 COMMANDS = ("run", "chat", "batch", "serve", "plan", "convert", "bench", "doctor")
@@ -19,6 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="strata", description="Run large mixture-of-experts language models."
     )
+    parser.add_argument("--version", action="version", version=version("strata-llm"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in COMMANDS:
         module = importlib.import_module(f"{__name__}.{name}")

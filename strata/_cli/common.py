@@ -1,7 +1,8 @@
 """Arguments and output that the commands share."""
 
+import re
 import sys
-from argparse import ArgumentParser, BooleanOptionalAction, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +14,7 @@ SAMPLING = {
     "max_tokens": int, "temperature": float, "top_k": int, "top_p": float, "min_p": float, "seed": int,
     "presence_penalty": float, "frequency_penalty": float, "repetition_penalty": float,
 }  # fmt: skip
+_TOKENS_IN = {"": 1, "k": 1 << 10, "m": 1 << 20}
 
 
 def add_model_arguments(parser: ArgumentParser, *, running: bool = True) -> None:
@@ -24,7 +26,11 @@ def add_model_arguments(parser: ArgumentParser, *, running: bool = True) -> None
         type=lambda text: text.split(",") if "," in text else text,
         help="auto (default), cpu, cuda:0, hip:0, two GPUs as hip:0,hip:1, or a plug-in's name",
     )
-    add("--context", type=int, help="the most tokens in a sequence (default: the model's own)")
+    add(
+        "--context",
+        type=token_count,
+        help="the most tokens in a sequence, such as 8192 or 32k (default: the model's own)",
+    )
     add("--kv", choices=["int8", "f16"], default="int8")
     add("--vram", help="the most to take of each GPU, such as 16GiB; --vram=-2GiB leaves that much free")
     add("--ram", help="the same for the host's memory")
@@ -33,6 +39,14 @@ def add_model_arguments(parser: ArgumentParser, *, running: bool = True) -> None
     if running:
         add("--repeatable", action="store_true", help="the same bits on every run, at some cost in speed")
         add("--cache-dir", help="keep read prompts and expert scores here for later runs")
+
+
+def token_count(text: str) -> int:
+    """A k is 1,024, as in the sizes of contexts everywhere."""
+    found = re.fullmatch(r"(-?\d{1,12})([km]?)", text.lower())
+    if not found:
+        raise ArgumentTypeError(f"should be a number of tokens such as 8192 or 32k, not {text!r}")
+    return int(found[1]) * _TOKENS_IN[found[2]]
 
 
 def add_mtp_argument(add: Callable[..., object]) -> None:
@@ -102,6 +116,8 @@ def print_stream(stream: strata.Stream) -> None:
     thinking = False
     with stream:
         for event in stream:
+            if isinstance(event, strata.Progress):
+                continue
             if isinstance(event, strata.Reasoning):
                 print(event.text, end="", file=sys.stderr, flush=True)
             elif thinking:

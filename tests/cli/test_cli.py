@@ -70,6 +70,30 @@ def test_chat_remembers_and_outlives_a_turn_that_is_too_long(command, model, min
     assert "the context holds 128" in err
 
 
+def test_chat_saves_clears_and_resumes(command, mini_path, tmp_path):
+    file = tmp_path / "talk"
+    options = [*BRIEF, "--no-think"]
+    lines = (
+        f"/help\nOne\n/save {tmp_path}/absent/talk\n/clear\n/claer\n/etc/hosts\n/save {file}\n/exit\nLost\n"
+    )
+    status, _, err = command("chat", mini_path, *options, "--system", "Be brief.", stdin=lines)
+    assert (status, err.count("/save FILE"), err.count("tokens/s]")) == (0, 2, 2)
+    assert "No such file" in err
+    assert command("chat", mini_path, *options, "--resume", file, stdin=f"Two\n/save {file}\n")[0] == 0
+    with strata.Model(mini_path, threads=1) as model:
+        said = [each["content"] for each in model.load_session(file).messages if each["role"] != "assistant"]
+    assert said == ["Be brief.", "/etc/hosts", "Two"]
+
+
+def test_the_version_and_a_context_that_is_no_number(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        command("--version")
+    assert capsys.readouterr().out.startswith("strata")
+    with pytest.raises(SystemExit, match="2"):
+        command("plan", "model.gguf", "--context", "32kb")
+    assert "such as 8192 or 32k" in capsys.readouterr().err
+
+
 def test_convert_writes_a_model_that_runs(command, tmp_path):
     folder = tiny.save(tmp_path / "llama", *tiny.load("llama"))
     target = tmp_path / "llama.gguf"
@@ -135,7 +159,7 @@ def test_mtp_names_a_head(command, mini_path, tmp_path):
         (["bench", "{model}", "--repeats", "0"], "at least 1"),
         (["bench", "{model}", "--long", "--context", "512"], "cannot hold 5,600"),
         (["bench", "{model}", "--plot", "{folder}/rates.svg"], "needs --long"),
-        (["plan", "{model}", "--device", "cpu", "--ram", "1MiB", "--context", "100000"], "lower `context`"),
+        (["plan", "{model}", "--device", "cpu", "--ram", "1MiB", "--context", "100000"], "tokens needs"),
         (["convert", "{folder}", "{folder}/out.gguf"], "config.json"),
         (["convert", "{folder}", "{folder}/out.gguf", "--format", "Q9"], "Q9"),
     ],
