@@ -86,6 +86,6 @@ _logging.getLogger("strata").addHandler(_logging.NullHandler())
 
 def __getattr__(name: str) -> _ModuleType:
     """These have dependencies of their own, and are imported on first use."""
-    if name in ("batch", "mcp", "openai", "testing"):
+    if name in ("anthropic", "batch", "mcp", "openai", "testing"):
         return _importlib.import_module(f"strata.{name}")
     raise AttributeError(f"module 'strata' has no attribute {name!r}")

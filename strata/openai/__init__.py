@@ -1,11 +1,12 @@
 """The OpenAI protocol over a `Model`: as the official client with no socket, or as an ASGI application."""
 
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from strata import Model
+from strata._serving import MAX_REQUESTS
+from strata._serving.extras import needing_extra
 from strata._support.arguments import check_number
 
 if TYPE_CHECKING:
@@ -14,21 +15,23 @@ if TYPE_CHECKING:
 
 __all__ = ["app", "async_client", "client"]
 
-_MAX_REQUESTS = 512  # each holds a socket, and a process may usually open 1,024 files
-
 
 def client(model: Model) -> "OpenAI":
     """The official client, answered in this process. Closing it leaves `model` open."""
-    with _extra("openai"):
-        from strata.openai._clients import make_client
-    return make_client(model)
+    with needing_extra("openai"):
+        from openai import OpenAI
+
+        from strata._serving.transport import CLIENT_SETTINGS, ORIGIN, http_client
+    return OpenAI(base_url=f"{ORIGIN}/v1", http_client=http_client(model), **CLIENT_SETTINGS)
 
 
 def async_client(model: Model) -> "AsyncOpenAI":
     """`client`, for asyncio and trio."""
-    with _extra("openai"):
-        from strata.openai._clients import make_async_client
-    return make_async_client(model)
+    with needing_extra("openai"):
+        from openai import AsyncOpenAI
+
+        from strata._serving.transport import CLIENT_SETTINGS, ORIGIN, async_http_client
+    return AsyncOpenAI(base_url=f"{ORIGIN}/v1", http_client=async_http_client(model), **CLIENT_SETTINGS)
 
 
 def app(
@@ -36,11 +39,11 @@ def app(
     *,
     api_key: str | None = None,
     max_body: int = 32 << 20,
-    max_requests: int = _MAX_REQUESTS,
+    max_requests: int = MAX_REQUESTS,
     allow_origins: Iterable[str] = (),
     allow_hosts: Iterable[str] | None = None,
 ) -> "Starlette":
-    """An ASGI application, to serve or to mount.
+    """An ASGI application, to serve or to mount. It answers Anthropic's Messages API too.
 
     Args:
         api_key: if given, every request but `/health` must bear it.
@@ -52,16 +55,8 @@ def app(
     """
     max_body = check_number("max_body", max_body, int, 0, math.inf)
     max_requests = check_number("max_requests", max_requests, int, 1, math.inf)
-    with _extra("serve"):
-        from strata.openai._access import Access
-        from strata.openai._server import make_app
-    return make_app(model, Access(api_key, allow_origins, allow_hosts), max_body, max_requests)
-
-
-@contextmanager
-def _extra(name: str) -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        advice = f"{error}: run `pip install 'strata-llm[{name}]'`"
-        raise ModuleNotFoundError(advice, name=error.name) from error
+    with needing_extra("serve"):
+        from strata._serving.access import Access
+        from strata._serving.residence import Resident
+        from strata._serving.server import make_app
+    return make_app(Resident(model), Access(api_key, allow_origins, allow_hosts), max_body, max_requests)

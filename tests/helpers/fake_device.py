@@ -179,7 +179,9 @@ class FakeDevice(Table):
         self.rows = batch.rows
         self._note(described.kind)
         scratch = array(op.scratch, (op.scratch_bytes,), np.uint8)
-        self._require(len(scratch) >= SCRATCH * batch.rows * bool(self.struct.measure), "an op lacks its scratch")
+        self._require(
+            len(scratch) >= SCRATCH * batch.rows * bool(self.struct.measure), "an op lacks its scratch"
+        )
         self._check("scratch", scratch)
         scratch[:] = POISON
         step = describe_step(op, batch)

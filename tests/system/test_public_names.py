@@ -7,7 +7,7 @@ import strata
 
 
 def test_all_lists_every_public_name():
-    imported_on_demand = {"architectures", "batch", "mcp", "openai", "testing"}
+    imported_on_demand = {"anthropic", "architectures", "batch", "mcp", "openai", "testing"}
     assert {name for name in vars(strata) if not name.startswith("_")} - imported_on_demand == set(
         strata.__all__
     )

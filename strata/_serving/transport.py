@@ -1,30 +1,26 @@
-"""The official clients, over a transport that calls the protocol where another would open a socket."""
+"""A transport for the official clients, which calls the protocol where another would open a socket."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
 import httpx2
-import openai
 
 from strata import Model
-from strata.openai._protocol import EventStream, Request, Response, respond, respond_async
+from strata._serving.dispatch import Request, Response, respond, respond_async
+from strata._serving.run import EventStream
 
+ORIGIN = "http://strata.invalid"
 # No network lies between, so nothing is worth a retry, and a slow reply is no sign of a lost one.
-_SETTINGS: dict[str, Any] = {
-    "base_url": "http://strata.invalid/v1",
-    "api_key": "unused",
-    "max_retries": 0,
-    "timeout": None,
-}
+CLIENT_SETTINGS: dict[str, Any] = {"api_key": "unused", "max_retries": 0, "timeout": None}
 
 
-def make_client(model: Model) -> openai.OpenAI:
-    return openai.OpenAI(http_client=httpx2.Client(transport=_Transport(model)), **_SETTINGS)
+def http_client(model: Model) -> httpx2.Client:
+    return httpx2.Client(transport=_Transport(model))
 
 
-def make_async_client(model: Model) -> openai.AsyncOpenAI:
-    return openai.AsyncOpenAI(http_client=httpx2.AsyncClient(transport=_Transport(model)), **_SETTINGS)
+def async_http_client(model: Model) -> httpx2.AsyncClient:
+    return httpx2.AsyncClient(transport=_Transport(model))
 
 
 class _Transport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
@@ -41,7 +37,8 @@ class _Transport(httpx2.BaseTransport, httpx2.AsyncBaseTransport):
 
 
 def _unwrap(request: httpx2.Request, body: bytes) -> Request:
-    return Request(request.method, request.url.path, body, request.extensions.get("timeout", {}).get("read"))
+    timeout = request.extensions.get("timeout", {}).get("read")
+    return Request(request.method, request.url.path, body, "anthropic-version" in request.headers, timeout)
 
 
 def _wrap(response: Response) -> httpx2.Response:

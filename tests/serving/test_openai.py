@@ -6,8 +6,10 @@ import sys
 import threading
 import time
 from contextlib import ExitStack
+from functools import partial
 
 import anyio
+import numpy as np
 import pytest
 
 import strata
@@ -169,11 +171,19 @@ def test_a_call_that_is_cut_off_is_text(script):
 
 @pytest.mark.parametrize(
     "parameters",
-    [{"reasoning_effort": "none"}, {"extra_body": {"chat_template_kwargs": {"enable_thinking": False}}}],
+    [
+        {"reasoning_effort": "none"},
+        {"chat_template_kwargs": {"enable_thinking": False}},
+        {"enable_thinking": False},
+        {"think": False},
+        {"thinking": {"type": "disabled"}, "reasoning_effort": "high"},
+        {"reasoning": {"enabled": False}},
+        {"thinking_budget_tokens": 0},
+    ],
 )
 def test_thinking_can_be_turned_off(script, parameters):
     _, client = script(ScriptedReply("Hello", reasoning="Hmm"))
-    assert chat(client, **parameters).choices[0].message.to_dict() == {
+    assert chat(client, extra_body=parameters).choices[0].message.to_dict() == {
         "role": "assistant",
         "content": "Hello",
     }
@@ -206,8 +216,88 @@ def test_text_completions_match_the_model(mini):
     assert [offset for piece in scored for offset in piece.logprobs.text_offset] == scores.text_offset
     forced = create(prompt="x", logit_bias={str(mini.tokenize("z")[0]): 100}, **parameters)
     assert forced.choices[0].text == "z" * 8
-    with pytest.raises(openai.BadRequestError, match="one string"):
-        create(prompt=["a", "b"], **parameters)
+    with pytest.raises(openai.BadRequestError, match="should be a string"):
+        create(prompt=["a", 1], **parameters)
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")
+def test_several_prompts_each_get_their_own_replies(mini):
+    prompts = ["def main(", "import"]
+    expected = [mini.generate(prompt, max_tokens=6, temperature=0) for prompt in prompts]
+    create = partial(strata.openai.client(mini).completions.create, model="any", max_tokens=6, temperature=0)
+    whole = create(prompt=prompts, n=2)
+    assert [choice.text for choice in whole.choices] == [reply.text for reply in expected for _ in "ab"]
+    assert whole.usage.prompt_tokens == sum(reply.usage.prompt_tokens for reply in expected)
+    texts = ["", ""]
+    for chunk in create(prompt=prompts, stream=True, echo=True):
+        texts[chunk.choices[0].index] += chunk.choices[0].text
+    assert texts == [prompt + reply.text for prompt, reply in zip(prompts, expected, strict=True)]
+    with pytest.raises(openai.BadRequestError, match="128 replies at most"):
+        create(prompt=prompts, n=65)
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")
+def test_an_echo_scores_the_prompt(mini):
+    text = "def café(x):<|im_end|> return"
+    ids = mini.tokenize(text, special=True)
+    logits = mini.logits(ids).astype(float)
+    expected = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+    create = partial(strata.openai.client(mini).completions.create, model="any", echo=True, logprobs=1)
+    only = create(prompt=text, max_tokens=0)
+    scores = only.choices[0].logprobs
+    assert (only.choices[0].text, only.usage.completion_tokens) == (text, 0)
+    assert (scores.token_logprobs[0], scores.top_logprobs[0]) == (None, None)
+    assert scores.token_logprobs[1:] == pytest.approx(expected[range(len(ids) - 1), ids[1:]], abs=0.1)
+    assert [max(top.values()) for top in scores.top_logprobs[1:]] == pytest.approx(
+        expected.max(axis=1)[:-1], abs=0.1
+    )
+    assert text[scores.text_offset[-1] :] == scores.tokens[-1]
+    # Evaluations drop the last entry, so it must be the generated token's even if that ends the reply.
+    ended = create(prompt=[ids, ids[:1]], max_tokens=1, logit_bias={str(min(mini.end_tokens)): 100})
+    assert [len(choice.logprobs.tokens) for choice in ended.choices] == [len(ids) + 1, 2]
+
+
+def test_n_replies_differ_and_read_the_prompt_once(mini):
+    client = strata.openai.client(mini)
+    messages = [{"role": "user", "content": "Count the sheep. " * 40}]
+    parameters = {"n": 4, "seed": 1, "temperature": 5, "max_tokens": 8, "reasoning_effort": "none"}
+    before = mini.stats
+    whole = chat(client, messages, **parameters)
+    read = mini.stats.prompt_tokens - before.prompt_tokens - (mini.stats.cached_tokens - before.cached_tokens)
+    assert read < 1.25 * whole.usage.prompt_tokens
+    assert len({choice.message.content for choice in whole.choices}) == 4
+    assert whole.usage.completion_tokens == 32
+    with client.chat.completions.stream(model="any", messages=messages, **parameters) as stream:
+        ends = [each for event in stream if event.type == "chunk" for each in event.chunk.choices]
+    assert sorted(each.index for each in ends if each.finish_reason) == [0, 1, 2, 3]
+
+
+def test_ignore_eos_runs_to_the_limit(mini):
+    client = strata.openai.client(mini)
+    parameters = {"logit_bias": {str(min(mini.end_tokens)): 100}, "max_tokens": 5, "reasoning_effort": "none"}
+    assert chat(client, **parameters).usage.completion_tokens == 1
+    assert chat(client, **parameters, extra_body={"ignore_eos": True}).usage.completion_tokens == 5
+
+
+def test_tokenize_speaks_as_llama_cpp_and_as_vllm(mini):
+    post = partial(strata.openai.client(mini).post, cast_to=object)
+    text = "Hé<|im_end|>"
+    ids = mini.tokenize(text, special=True)
+    assert post("/tokenize", body={"content": text})["tokens"] == ids
+    assert post("/tokenize", body={"prompt": text, "model": "any"})["count"] == len(ids)
+    assert post("/tokenize", body={"content": text, "parse_special": False})["tokens"] == mini.tokenize(text)
+    assert (
+        post("/tokenize", body={"content": text, "with_pieces": True})["tokens"][-1]["piece"] == "<|im_end|>"
+    )
+    assert post("/tokenize", body={"messages": HI, "tools": [SQUARE]})["tokens"] == mini.render(HI, [SQUARE])
+    assert post("/detokenize", body={"tokens": ids}) == {"content": text, "prompt": text}
+    for path, body in [
+        ("/tokenize", {}),
+        ("/detokenize", {"tokens": [-1]}),
+        ("/detokenize", {"tokens": ["a"]}),
+    ]:
+        with pytest.raises(openai.BadRequestError):
+            post(path, body=body)
 
 
 def test_response_format_and_tool_choice_bind_a_real_model(mini):
@@ -251,7 +341,12 @@ def test_a_bad_request_is_a_400_that_says_why_and_reads_nothing(script, stream):
         ({"messages": []}, "messages should hold"),
         ({"messages": [1, 2]}, "messages should hold"),
         ({"messages": [{"role": "user", "content": "a\ud83d"}]}, "lone surrogate"),
-        ({"n": 2}, "n can only be 1"),
+        ({"n": 0}, "n should be at least 1"),
+        ({"n": 129}, "n should be at most 128"),
+        ({"think": True, "reasoning_effort": "none"}, "turns it off"),
+        ({"thinking_budget": 5, "reasoning_effort": "low"}, "give only one"),
+        ({"ignore_eos": True, "regex": "a"}, "which must end"),
+        ({"add_generation_prompt": False}, "opposite of continue_final_message"),
         ({"audio": {"voice": "ash"}}, "audio is not supported"),
         ({"temprature": 0}, "temprature is not supported"),
         ({"temperature": "hot"}, "temperature must be a number"),
@@ -265,7 +360,7 @@ def test_a_bad_request_is_a_400_that_says_why_and_reads_nothing(script, stream):
         ({"tools": [SQUARE | {"parameters": PARAMETERS}]}, r"tools\[0\].parameters is not supported"),
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"reasoning_effort": "some"}, "should be one of none"),
-        ({"tools": [{"type": "custom"}]}, r"tools\[0\].type is .*custom"),
+        ({"tools": [{"type": "funtion"}]}, r"tools\[0\].type is .*funtion"),
         ({"tool_choice": "required"}, "there are no tools"),
         ({"response_format": "json"}, "response_format should be an object"),
         ({"response_format": {"type": "json_schema", "json_schema": UNIQUE}}, "uniqueItems"),
@@ -281,7 +376,17 @@ def test_a_bad_request_is_a_400_that_says_why_and_reads_nothing(script, stream):
 
 def test_parameters_that_change_nothing_are_accepted(script):
     _, client = script("Hello")
-    reply = chat(client, n=1, user="me", store=False, stop=None, tools=[], metadata={"a": "b"})
+    reply = chat(
+        client,
+        n=1,
+        user="me",
+        store=False,
+        stop=None,
+        tools=[],
+        metadata={"a": "b"},
+        verbosity="low",
+        extra_body={"keep_alive": "5m"},
+    )
     assert reply.choices[0].message.content == "Hello"
 
 
@@ -375,7 +480,6 @@ def test_the_async_client_replies_streams_and_cancels(script, backend):
 
 def test_a_missing_extra_gives_the_install_command(script, monkeypatch):
     model, _ = script()
-    monkeypatch.delitem(sys.modules, "strata.openai._clients")
     monkeypatch.setitem(sys.modules, "openai", None)
     with pytest.raises(ModuleNotFoundError, match=r"pip install 'strata-llm\[openai\]'"):
         strata.openai.client(model)

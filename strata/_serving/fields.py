@@ -1,9 +1,10 @@
 """Reads a request's JSON so that no field is passed over in silence."""
 
+import math
 from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias, TypeVar
 
-from strata.openai._errors import ApiError
+from strata._serving.errors import ApiError
 
 Json: TypeAlias = dict[str, Any]
 T = TypeVar("T")
@@ -33,6 +34,20 @@ class Fields:
     def required(self, name: str, kind: type[T]) -> T:
         if (value := self.optional(name, kind)) is None:
             raise self.wrong(name, "is required")
+        return value
+
+    def one_of(self, name: str, allowed: Collection[str]) -> str | None:
+        value = self.optional(name, str)
+        if value is not None and value not in allowed:
+            raise self.wrong(name, f"should be one of {', '.join(allowed)}")
+        return value
+
+    def count(self, name: str, least: int, most: float = math.inf) -> int | None:
+        value = self.optional(name, int)
+        if value is not None and value < least:
+            raise self.wrong(name, f"should be at least {least}")
+        if value is not None and value > most:
+            raise self.wrong(name, f"should be at most {most}")
         return value
 
     def child(self, name: str) -> "Fields":

@@ -1,7 +1,6 @@
-"""Exceptions as the protocol reports them."""
+"""Exceptions as the protocols report them."""
 
 import logging
-from typing import Any
 
 from strata import ClosedError, ContextOverflowError, OutOfMemoryError, SchemaError, TemplateError
 
@@ -22,10 +21,8 @@ class ApiError(Exception):
     ) -> None:
         super().__init__(message)
         self.status = status
-        kind = "invalid_request_error" if status < 500 else "server_error"
-        if status == 429:
-            kind = "rate_limit_error"
-        self.json: dict[str, Any] = {"message": message, "type": kind, "param": param, "code": code}
+        self.code = code
+        self.param = param
 
 
 def as_api_error(error: Exception, *, started: bool) -> ApiError:
@@ -37,7 +34,9 @@ def as_api_error(error: Exception, *, started: bool) -> ApiError:
         return error
     for kind, (status, code) in _KNOWN.items():
         if isinstance(error, kind):
-            return ApiError(str(error), status=status, code=code)
+            known = ApiError(str(error), status=status, code=code)
+            known.__cause__ = error
+            return known
     if not started and isinstance(error, ValueError | TypeError | OverflowError | RecursionError):
         return ApiError(str(error))
     logger.error("a request failed", exc_info=error)

@@ -1,12 +1,16 @@
 """The server, over loopback."""
 
 import http.client
+import itertools
 import json
+import re
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 
@@ -67,6 +71,10 @@ def test_the_key_guards_all_but_health():
             assert ask(port, "POST", CHAT, json.dumps(HI), Authorization=wrong)[0] == 401
         with client_for(f"http://127.0.0.1:{port}/v1", "sesame") as client:
             assert client.chat.completions.create(**HI).choices[0].message.content == "Hello"
+        status, text = ask(port, "POST", "/v1/messages", json.dumps(HI), **{"x-api-key": "sesam"})
+        assert (status, json.loads(text)["error"]["type"]) == (401, "authentication_error")
+        assert ask(port, "GET", "/metrics")[0] == 401
+        assert ask(port, "GET", "/metrics", **{"x-api-key": "sesame"})[0] == 200
         with pytest.raises(ValueError, match="empty"):
             strata.openai.app(model, api_key="")
 
@@ -101,6 +109,87 @@ def test_a_dropped_connection_cancels_its_request(stream, caplog):
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 
+@pytest.mark.parametrize(
+    ("path", "body", "sign"),
+    [
+        (CHAT, HI, b": working\n"),
+        ("/v1/messages", HI, b"event: ping\n"),
+        ("/v1/responses", {"input": "Hi"}, b"event: response.in_progress\n"),
+    ],
+)
+def test_a_stream_that_waits_is_not_silent(path, body, sign, monkeypatch):
+    monkeypatch.setattr("strata._serving.server._LONGEST_SILENCE", 0.01)
+    release = threading.Event()
+
+    def stalling():
+        release.wait(30)
+        yield "Hello"
+
+    with (
+        scripted_model(stalling()) as model,
+        serving(strata.openai.app(model)) as port,
+        connect(port) as link,
+    ):
+        link.request("POST", path, json.dumps(body | {"stream": True}))
+        response = link.getresponse()
+        assert len(list(itertools.islice(filter(sign.__eq__, response), 3))) == 3
+        release.set()
+        assert b'"H"' in response.read()
+
+
+def test_requests_are_logged_and_counted_without_their_text(caplog):
+    from prometheus_client.parser import text_string_to_metric_families
+
+    caplog.set_level("INFO", "strata.server")
+    with scripted_model(["Hello"]) as model, serving(strata.openai.app(model)) as port:
+        ask(port, "POST", CHAT + "?key=private", json.dumps(HI | {"stream": True}))
+        ask(port, "POST", CHAT, json.dumps(HI | {"temperature": "private"}))
+        ask(port, "GET", "/a%0Dforged")
+        assert eventually(lambda: len(caplog.messages) == 3)
+        families = text_string_to_metric_families(ask(port, "GET", "/metrics")[1])
+    values = {
+        (each.name, *each.labels.values()): each.value for family in families for each in family.samples
+    }
+    assert values["strata_generated_tokens_total",] == 6
+    assert values["strata_running",] == 0
+    assert values["strata_first_token_seconds_count",] == 1
+    for labels in [(CHAT, "200"), (CHAT, "400"), ("other", "404")]:
+        assert values["strata_http_requests_total", *labels] == 1
+    assert re.fullmatch(
+        rf"127.0.0.1 POST {CHAT} 200 \S+ s, prompt \d+ tokens \(0 cached\), reply 6", caplog.messages[0]
+    )
+    assert not re.search("private|\r", " ".join(caplog.messages))
+
+
+def test_an_idle_model_is_unloaded_and_comes_back(mini_path, tmp_path):
+    def is_loaded():
+        return json.loads(ask(port, "GET", "/v1/status")[1])["loaded"]
+
+    path = tmp_path / "model.gguf"
+    path.symlink_to(mini_path)
+    body = json.dumps(HI | {"max_tokens": 2})
+    options = ["--port", "0", "--threads", "1", "--context", "1k", "--idle-unload", "0.1s", "--no-access-log"]
+    with subprocess.Popen(
+        [sys.executable, "-m", "strata", "serve", path, *options], stderr=subprocess.PIPE
+    ) as process:
+        try:
+            port = int(re.search(rb":(\d+)/v1", process.stderr.readline())[1])
+            assert eventually(lambda: not is_loaded())
+            assert [ask(port, "GET", each)[0] for each in ("/health", "/v1/models", "/metrics")] == [200] * 3
+            assert ask(port, "POST", "/absent", body)[0] == 404
+            assert not is_loaded()
+            path.unlink()
+            assert ask(port, "POST", CHAT, body)[0] == 503
+            path.symlink_to(mini_path)
+            with ThreadPoolExecutor() as pool:
+                assert list(pool.map(lambda _: ask(port, "POST", CHAT, body)[0], range(3))) == [200] * 3
+            assert eventually(lambda: not is_loaded())
+            status = json.loads(ask(port, "GET", "/v1/status")[1])
+            assert (status["max_context"], status["state_bytes"]) == (1024, 0)
+        finally:
+            process.kill()
+
+
 PAGE = "https://page.example"
 
 
@@ -121,7 +210,10 @@ def test_a_keyless_server_answers_programs_and_not_pages():
             status, text = ask(port, "POST", CHAT, json.dumps(HI), **headers)
             assert status == 403
             assert "--allow-" in json.loads(text)["error"]["message"]
-            assert ask(port, "GET", "/v1/status", **headers)[0] == 403
+            for path in ("/v1/status", "/metrics"):
+                assert ask(port, "GET", path, **headers)[0] == 403
+            for path in ("/v1/messages", "/v1/messages/count_tokens", "/tokenize"):
+                assert ask(port, "POST", path, json.dumps(HI), **headers)[0] == 403
         assert not model.requests
 
 
@@ -192,7 +284,9 @@ def test_the_command_serves_on_loopback_and_ends_live_requests_when_interrupted(
                 with pytest.raises(openai.APIError, match="closed during the request"):
                     list(stream)
             assert process.wait(30) == 130
-            assert process.stderr.read() == ""
+            refused, failed = process.stderr.read().splitlines()
+            assert refused.startswith("strata: 127.0.0.1 GET /v1/models 401")
+            assert failed.startswith("strata: 127.0.0.1 POST /v1/completions 503")
         finally:
             process.kill()
 

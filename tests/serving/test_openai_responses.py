@@ -90,6 +90,7 @@ def test_a_request_in_the_manner_of_codex():
             "reasoning": {"effort": "medium", "summary": "auto"},
             "include": ["reasoning.encrypted_content"],
             "prompt_cache_key": "thread",
+            "text": {"verbosity": "low"},
             "store": False,
             "stream": True,
         }
@@ -157,9 +158,10 @@ def test_a_failure_in_a_stream_is_raised():
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id", "nothing is stored"),
         ({"background": True}, "background", "can only be"),
-        ({"text": {"verbosity": "low"}}, "text.verbosity", "can only be"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type", "only tools of type"),
-        ({"reasoning": {"max_tokens": 5}}, "reasoning.max_tokens", "not supported"),
+        ({"text": {"tone": "low"}}, "text.tone", "not supported"),
+        ({"tools": [{"type": "local_shell"}]}, "tools[0].type", "not supported"),
+        ({"tool_choice": {"type": "web_search"}}, "tool_choice.type", "only functions"),
+        ({"reasoning": {"depth": 5}}, "reasoning.depth", "not supported"),
         ({"input": []}, "input", "is required"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].type", "not supported"),
         ({"input": [{"type": "function_call_output", "output": ""}]}, "input[0].call_id", "is required"),

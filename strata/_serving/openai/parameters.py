@@ -1,27 +1,26 @@
 """The parameters that the endpoints share, and the options of `Model` that they stand for."""
 
+import math
 from typing import Any, NamedTuple
 
-from strata._text import EFFORTS
-from strata.openai._fields import Fields, Json
+from strata import Model
+from strata._serving.fields import Fields, Json
 
 # These cannot change the answer. Nothing is ever stored or truncated: what relies on either gets an error.
-HARMLESS = {
-    "cache_prompt", "client_metadata", "max_tool_calls", "metadata", "model", "prediction",
+_HARMLESS = {
+    "cache_prompt", "client_metadata", "keep_alive", "max_tool_calls", "metadata", "model", "prediction",
     "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "safety_identifier", "service_tier",
-    "store", "truncation", "user",
+    "store", "truncation", "user", "verbosity",
 }  # fmt: skip
 # These are supported at one value alone.
-NEUTRAL = {
+_NEUTRAL = {
     "background": False, "best_of": 1, "echo": False, "modalities": ["text"], "n": 1, "suffix": "",
-    "top_logprobs": 0, "verbosity": "medium",
+    "top_logprobs": 0,
 }  # fmt: skip
 _SAME_AS_OURS = (
     "temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty",
     "seed", "stop", "regex", "grammar",
 )  # fmt: skip
-# A tool's fields that speak to the server, not to the model. A call that passes is always strict.
-_NOT_FOR_THE_MODEL = ("strict", "cache_control", "defer_loading", "allowed_callers", "output_schema", "async")
 _OFF = -1  # how the clients of llama.cpp and vLLM turn a limit off
 
 
@@ -40,20 +39,32 @@ def sampling_options(fields: Fields) -> Json:
     return options | {"logit_bias": {int(token): bias for token, bias in biases.items()}}
 
 
-def token_limit(fields: Fields, name: str) -> int | None:
+def finish_reading(model: Model, fields: Fields, options: Json) -> None:
+    """Reads what depends on the other options, and refuses all that is left."""
+    if fields.optional("ignore_eos", bool):
+        is_constrained = any(options.get(name) for name in ("schema", "regex", "grammar"))
+        if is_constrained or options.get("tool_choice") not in (None, "auto", "none"):
+            raise fields.wrong("ignore_eos", "cannot go with a format or a required call, which must end")
+        options["logit_bias"] |= dict.fromkeys(model.end_tokens, -math.inf)
+    fields.refuse_rest(_HARMLESS, _NEUTRAL)
+
+
+def wants_usage(fields: Fields) -> bool:
+    options = fields.child("stream_options")
+    wanted = options.optional("include_usage", bool)
+    options.refuse_rest(
+        harmless=["continuous_usage_stats", "include_obfuscation", "reasoning_summary_delivery"]
+    )
+    return bool(wanted)
+
+
+def token_limit(fields: Fields, name: str, least: int = 1) -> int | None:
     limit = fields.optional(name, int)
     if limit is None or limit == _OFF:
         return None
-    if limit < 1:
-        raise fields.wrong(name, "should be at least 1, or -1 for no limit")
+    if limit < least:
+        raise fields.wrong(name, f"should be at least {least}, or -1 for no limit")
     return limit
-
-
-def effort(fields: Fields, name: str) -> str | None:
-    given = fields.optional(name, str)
-    if given is not None and given not in EFFORTS:
-        raise fields.wrong(name, f"should be one of {', '.join(EFFORTS)}")
-    return given
 
 
 class AnswerFormat(NamedTuple):
@@ -90,19 +101,3 @@ def with_format_described(messages: list[Any], format: AnswerFormat) -> list[Any
         end += 1
     described = {"role": "system", "content": f"The format of the answer: {format.description}"}
     return [*messages[:end], described, *messages[end:]]
-
-
-def tool_definition(tool: Fields, *, within: str | None = None) -> Json:
-    """Only what the model should see, so that a tool makes the same prompt on every endpoint."""
-    if (kind := tool.optional("type", str)) != "function":
-        raise tool.wrong("type", f"is {kind!r}, and strata calls only tools of type 'function'")
-    function = tool.child(within) if within else tool
-    definition: Json = {
-        "name": function.required("name", str),
-        "description": function.optional("description", str),
-        "parameters": function.optional("parameters", dict),
-    }
-    # `Model` knows the other names that a schema goes by.
-    others = {name: value for name, value in function.take_rest().items() if name not in _NOT_FOR_THE_MODEL}
-    tool.refuse_rest(harmless=_NOT_FOR_THE_MODEL)
-    return {name: value for name, value in (definition | others).items() if value is not None}

@@ -3,14 +3,12 @@
 from collections.abc import Iterable
 
 from strata import Logprob, Model, Reply
-from strata.openai._fields import Json
+from strata._serving.fields import Json
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
-def describe_logprobs(model: Model, logprobs: Iterable[Logprob]) -> list[Json]:
-    """All but the end token's."""
-
+def describe_logprobs(model: Model, logprobs: Iterable[Logprob], *, with_ends: bool = False) -> list[Json]:
     def describe(token: int, logprob: float) -> Json:
         piece = model.token_bytes(token)
         text = piece.decode(errors="backslashreplace")
@@ -19,7 +17,7 @@ def describe_logprobs(model: Model, logprobs: Iterable[Logprob]) -> list[Json]:
     return [
         describe(entry.token, entry.logprob) | {"top_logprobs": [describe(*top) for top in entry.top.items()]}
         for entry in logprobs
-        if entry.token not in model.end_tokens
+        if with_ends or entry.token not in model.end_tokens
     ]
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
-from strata.openai._errors import ApiError
+from strata._serving.errors import ApiError
 
 _ANY = "*"
 _HOST = re.compile(r"(?:\[(?P<address>[0-9a-f:.]+)\]|(?P<name>[\w.-]+))(?::\d+)?")
@@ -79,8 +79,10 @@ class Access:
 
 
 def _bears(key: str, headers: Headers) -> bool:
+    """In the way of OpenAI's clients, or of Anthropic's."""
     scheme, _, given = headers.get("authorization", "").encode("latin-1").partition(b" ")
-    return scheme.lower() == b"bearer" and hmac.compare_digest(given, key.encode())
+    is_bearer = scheme.lower() == b"bearer" and hmac.compare_digest(given, key.encode())
+    return is_bearer or hmac.compare_digest(headers.get("x-api-key", "").encode("latin-1"), key.encode())
 
 
 def _is_mounted(scope: Scope) -> bool:

@@ -1,0 +1,1 @@
+"""OpenAI's protocols, with the additions of llama.cpp and vLLM."""
