@@ -15,7 +15,6 @@ import numpy as np
 
 from strata._binding.engine import Engine, Tokens
 from strata._chat import CheckedTool, Dialect, MaskerFactory
-from strata._chat.dialect import Phase
 from strata._chat.rounds import with_every_call_answered, with_faults_unwrapped
 from strata._chat.trimming import render_trimmed
 from strata._chat.unfinished import Unfinished
@@ -118,8 +117,9 @@ class Runtime:
         if options.get("continue_final_message"):
             unfinished = Unfinished.last_of(checked, self.dialect)
             checked.pop()
-            if unfinished.phase is Phase.UNDECIDED:  # it is empty, so the reply starts as any other
-                unfinished = None
+        if unfinished and must_fit:  # these give up early on text that is far too long
+            self.tokenizer.encode_prompt(unfinished.content, limit=self.context, deadline=deadline)
+            self.tokenizer.encode_prompt(unfinished.reasoning, limit=self.context, deadline=deadline)
         checked = with_every_call_answered(checked)
         render = partial(
             self._render,
@@ -156,19 +156,19 @@ class Runtime:
         think = options.get("think")
         if think is not None:
             variables = {"enable_thinking": thinking_budget(think) != 0, **variables}
-        if unfinished:
-            messages = [*messages, unfinished.with_placeholder()]
         messages, definitions = self.dialect.prepare(list(map(with_faults_unwrapped, messages)), tools)
-        return self.template.render(
+        prompt = self.template.render(
             messages,
             tools=definitions,
-            add_generation_prompt=for_reply and not unfinished,
+            add_generation_prompt=for_reply,
             options=variables,
             effort=think if isinstance(think, str) else None,
-            unfinished=unfinished.text if unfinished else None,
             limit=limit,
             deadline=deadline,
         )
+        if unfinished:
+            prompt += unfinished.tokens_after(prompt, self.dialect, self.tokenizer)
+        return prompt
 
     def check_ids(self, ids: Any, *, room: int = 0) -> Tokens:
         """`ids` as an array, if they are all in the vocabulary and leave `room` tokens of the context."""

@@ -117,8 +117,7 @@ class Turn:
     def _unfinished(self) -> Unfinished | None:
         if not self.request.options.get("continue_final_message"):
             return None
-        unfinished = Unfinished.last_of(normalize_messages(self.request.prompt[-1:]), self._runtime.dialect)
-        return None if unfinished.phase is Phase.UNDECIDED else unfinished
+        return Unfinished.last_of(normalize_messages(self.request.prompt[-1:]), self._runtime.dialect)
 
     def _prepare(self, prompt: Tokens, marks: list[int], *, resumed: bool) -> Generation:
         runtime = self._runtime

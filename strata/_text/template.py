@@ -1,7 +1,6 @@
 """Messages to a prompt's token ids, through the model's own chat template."""
 
 import math
-import secrets
 import time
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -18,8 +17,6 @@ from strata._text.tokenizer import Tokenizer
 _KEY = "tokenizer.chat_template"
 _CHARACTERS_PER_TOKEN = 8  # twice what prose has, so that a prompt that fits is seldom encoded twice
 _CHARACTERS_PER_SECOND = 5e6  # roughly what rendering and encoding together get through
-# Stands for text that a template must not touch. Filters leave hex digits alone, and no caller knows these.
-PLACEHOLDER = secrets.token_hex(16)
 
 
 class ChatTemplate:
@@ -59,14 +56,12 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         options: Mapping[str, Any] | None = None,
         effort: str | None = None,
-        unfinished: str | None = None,
         limit: int | None = None,
         deadline: float = math.inf,
     ) -> list[int]:
         """`options` are further variables of the template. Only a `MarkedText` can bring in a marker.
 
         `effort` is one of `EFFORTS`. `limit` and `deadline` are those of `Tokenizer.encode_prompt`.
-        With `unfinished`, the prompt ends with that text, where the last message has `PLACEHOLDER`.
         """
         turns = template_messages(messages)
         tools = plain(tools, "tools")
@@ -92,11 +87,6 @@ class ChatTemplate:
         self._refuse_early(turns, limit, deadline)
         turns = place_system_messages(turns, partial(self._probe, source))
         text = self._run(source, turns, tools, add_generation_prompt, options)
-        if unfinished is not None:
-            before, placeholder, _ = text.partition(PLACEHOLDER)
-            if not placeholder:
-                raise TemplateError("the chat template leaves out the text that is to be continued")
-            text = before + self._guards[source](unfinished)
         return self._tokenizer.encode_prompt(text, GUARD, limit=limit, deadline=deadline)
 
     def _refuse_early(self, turns: list[Message], limit: int | None, deadline: float) -> None:

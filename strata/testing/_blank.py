@@ -1,7 +1,6 @@
 """A model file that knows nothing: a token for each byte, a template that loses nothing, and zeros."""
 
 import json
-import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -21,8 +20,6 @@ _TEMPLATE = r"""
     {%- if enable_thinking is false %}<think></think>{% endif -%}
 {% endif -%}
 """
-# A message that is to be continued breaks off in its content, or else in its reasoning.
-_UNFINISHED = re.compile(r'(?P<fields>\{.*?"content": |\{.*?"reasoning_content": )"(?P<text>.*)', re.DOTALL)
 
 
 def spell(tokens: Iterable[int]) -> str:
@@ -37,11 +34,14 @@ def read_chat(prompt: list[int]) -> tuple[list[dict[str, Any]], list[dict[str, A
         tools, *messages = (json.loads(spell(prompt[a + 1 : b])) for a, b in zip(starts, ends, strict=False))
     except ValueError:
         return [], []
-    if len(starts) > len(ends) and (begun := _UNFINISHED.fullmatch(spell(prompt[starts[-1] + 1 :]))):
-        messages.append(json.loads(begun["fields"] + json.dumps(begun["text"]) + "}"))
     for message in messages:
         message.pop("thinking", None)  # a copy of `reasoning_content`, for templates that use this name
     return messages, tools
+
+
+def reply_so_far(prompt: list[int]) -> list[int]:
+    """What follows the marker that starts a chat's reply."""
+    return prompt[len(prompt) - prompt[::-1].index(START) :] if START in prompt else []
 
 
 def write_blank_model(path: Path, context: int) -> None:

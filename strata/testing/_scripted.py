@@ -17,9 +17,9 @@ from strata.testing._blank import (
     END,
     END_CALL,
     END_THINK,
-    START,
     THINK,
     read_chat,
+    reply_so_far,
     spell,
     write_blank_model,
 )
@@ -37,7 +37,10 @@ class ScriptedReply:
 
 @dataclass(frozen=True, slots=True)
 class SeenRequest:
-    """What the model read. `messages` and `tools` are as a chat template gets them; a raw prompt has none."""
+    """What the model read. `messages` and `tools` are as a chat template gets them; a raw prompt has none.
+
+    A message that is being continued is not among them. It is the end of `prompt`.
+    """
 
     prompt: str
     messages: list[dict[str, Any]]
@@ -82,10 +85,11 @@ def _play_next(
         raise AssertionError(f"the script has no reply for request {len(seen)}")
     if isinstance(reply, str):
         reply = ScriptedReply(reply)
-    messages = seen[-1].messages
-    may_think = messages and prompt[-1] == START
-    tokens = [THINK, *reply.reasoning.encode(), END_THINK] if reply.reasoning and may_think else []
-    if messages and "content" not in messages[-1]:  # a thought that is to be continued
+    begun = reply_so_far(prompt) if seen[-1].messages else [END_THINK]
+    tokens = []
+    if not begun and reply.reasoning:
+        tokens = [THINK, *reply.reasoning.encode(), END_THINK]
+    elif THINK in begun and END_THINK not in begun:
         tokens = [*reply.reasoning.encode(), END_THINK]
     tokens += reply.text.encode()
     for index, (name, arguments) in enumerate(reply.tool_calls):

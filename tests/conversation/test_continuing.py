@@ -65,8 +65,14 @@ def test_a_run_continues_only_its_first_reply():
     with scripted_model([ScriptedReply(" see.", tool_calls=[("clock", {})]), "Noon."]) as model:
         session = model.session(tools=[clock])
         session.run(begun('Let "me"'), continue_final_message=True)
-        assert model.requests[0].messages == begun('Let "me"')
+        assert model.requests[0].prompt.endswith('<|im_start|>Let "me"')
     assert [message["content"] for message in session.messages] == ["Hi", 'Let "me" see.', "null", "Noon."]
+
+
+def test_a_script_can_finish_a_thought():
+    with scripted_model([ScriptedReply("Yes.", reasoning="so.")]) as model:
+        reply = model.chat(begun("", reasoning_content="And "), continue_final_message=True)
+    assert reply.message == {"role": "assistant", "content": "Yes.", "reasoning_content": "And so."}
 
 
 def test_what_cannot_be_continued_is_refused(model):
@@ -75,5 +81,7 @@ def test_what_cannot_be_continued_is_refused(model):
         for chat in (model.chat, model.session().chat):
             with pytest.raises(ValueError, match=words):
                 chat(messages, continue_final_message=True)
+    with pytest.raises(ValueError, match="thinking is off"):
+        model.chat(begun("<think>Hm"), continue_final_message=True, think=False)
     with pytest.raises(ValueError, match="not of a Session"):
         model.session(continue_final_message=True)
