@@ -5,10 +5,12 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import strata
+from strata._conversation.choice import instructions
 from strata._loading.lookup import resolve
 from strata.batch import Question
-from strata.batch._prompts import Prompts, whole
+from strata.batch._prompts import Prompts, in_json, whole
 from strata.batch._questions import Survey
+from strata.batch._shapes import Shape
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
@@ -22,9 +24,14 @@ def passages(model: strata.Model, count: int, tokens: int) -> list[str]:
 
 
 def prompt_ids(model: strata.Model, text: str, question: Question) -> list[int]:
-    """Exactly what a job would read."""
+    """The document and the question in one prompt, as a plain loop would put them."""
     prompts = Prompts(model._runtime, Survey.check({"only": question}, None, "error", {}))
-    return model.render(prompts.messages(whole(text), "only"))
+    wording = question.text
+    if question.choices:
+        wording += "\n" + instructions(question.choices)[0]
+    elif question.schema is not None:
+        wording = in_json(wording, Shape.of(question))
+    return model.render(prompts.messages(whole(text), wording))
 
 
 def open_peer(source: str | Path, context: int, threads: int, flash: bool) -> Any:

@@ -1,6 +1,14 @@
-"""The model's probabilities for a fixed set of answers."""
+"""The model's probabilities for a fixed set of answers.
 
-from collections.abc import Mapping, Sequence
+The model is shown the options and asked for one, and each is credited with the probability that the reply
+begins with it. That alone would favour short options, since a model seldom repeats a long one word for word.
+So the probability of all other replies is shared out by a second question, in which each option has a letter.
+"""
+
+import itertools
+import re
+import string
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,12 +16,66 @@ import numpy as np
 from strata._chat import as_tools
 from strata._chat.dialect import Phase
 from strata._conversation.history import History, Input, as_messages
+from strata._events import Message
 from strata._runtime import deadline_for
-from strata._scheduling import Job
+from strata._scheduling import Job, shared_length
+
+Ids = tuple[int, ...]
+
+_MOST_ORDERS = 4  # small models favour a letter, so the options take turns; each order costs one more reading
+_SETTLED = 0.95  # once the options as spelled have this much probability, letters could change little
+_NEGLIGIBLE = 1e-4  # a spelling whose first token is less likely is not followed to its end
+_LEAST = 1e-30  # in place of zero, so that every probability has a logarithm
+_DIGITS = 20  # numbers are padded to this width, so that they sort by value
+
+
+def instructions(options: Sequence[str]) -> list[str]:
+    """What may be added to the question: first to ask for the option itself, then for its letter."""
+    shown = list(_as_shown(options).values())
+    if any(re.search(r"[,\n]", option) for option in shown):
+        by_name = "Answer with exactly one of:\n" + "\n".join(shown)
+    else:
+        by_name = "Answer with exactly one of: " + ", ".join(shown)
+    by_letter = []
+    for order in _orders(shown):
+        lines = [f"{letter}. {shown[at]}\n" for letter, at in zip(_letters(len(shown)), order, strict=True)]
+        by_letter.append("".join(lines) + "Answer with the letter only.")
+    return [by_name, *by_letter]
+
+
+def _as_shown(options: Sequence[str]) -> dict[str, str]:
+    """Sorted and in lower case, so that neither the caller's order nor the case bears on the answer."""
+    case_matters = len({option.lower() for option in options}) < len(options)
+    shown = {option: option if case_matters or len(option) == 1 else option.lower() for option in options}
+    by_value = {option: re.sub(r"\d+", lambda n: n[0].zfill(_DIGITS), shown[option]) for option in options}
+    return {option: shown[option] for option in sorted(options, key=lambda each: (by_value[each], each))}
+
+
+def _orders(shown: Sequence[str]) -> list[list[int]]:
+    """Rotations of the options. There are none for options that are letters or digits themselves."""
+    count = len(shown)
+    if count == 1 or all(len(option) == 1 and option.isascii() for option in shown):
+        return []
+    turns = min(count, _MOST_ORDERS)
+    return [[(at + turn * count // turns) % count for at in range(count)] for turn in range(turns)]
+
+
+def _letters(count: int) -> list[str]:
+    """All of one length."""
+    length = next(n for n in itertools.count(1) if len(string.ascii_uppercase) ** n >= count)
+    labels = itertools.product(string.ascii_uppercase, repeat=length)
+    return ["".join(label) for label in itertools.islice(labels, count)]
+
+
+def _with_instruction(messages: list[Message], instruction: str) -> list[Message]:
+    if messages and messages[-1]["role"] == "user":
+        last = messages[-1]
+        return [*messages[:-1], {**last, "content": f"{last['content']}\n{instruction}"}]
+    return [*messages, {"role": "user", "content": instruction}]
 
 
 class Choice:
-    """Run `jobs` in order, so that the first reads the prompt for all, and then take `probabilities`."""
+    """Run each of `jobs` before taking the next, which depends on it. Then take `probabilities`."""
 
     def __init__(
         self,
@@ -28,38 +90,81 @@ class Choice:
         if not answers or "" in answers or len(set(answers)) < len(answers):
             raise ValueError("options must be one or more different strings, none of them empty")
         history.check_open()
-        runtime = history.runtime
-        merged = history.merged({**options, "think": False})
-        if deadline is None:
-            deadline = deadline_for(merged.get("timeout"))
-        tools = as_tools(merged.get("tools") or ())
+        self._runtime = history.runtime
+        self._options = history.merged({**options, "think": False})
+        self._deadline = deadline_for(self._options.get("timeout")) if deadline is None else deadline
+        self._answers = list(answers)
+        self._shown = _as_shown(answers)
         messages = history.messages + as_messages(question)
-        prompt = runtime.render(messages, tools, merged, must_fit=True, deadline=deadline)
+        self._prompts = [self._render(_with_instruction(messages, each)) for each in instructions(answers)]
+        self._shared = min(shared_length(np.array(self._prompts[0]), np.array(p)) for p in self._prompts)
+        self._spellings = self._spell()
+        self._runtime.check_ids(self._prompts[0] + list(max(self._spellings, key=len)[:-1]))
+        self._shares = np.zeros(len(answers))  # in the order of `_shown`
+        self.jobs = self._plan()
+
+    def probabilities(self) -> dict[str, float]:
+        shares = np.maximum(self._shares, _LEAST)
+        found = dict(zip(self._shown, (shares / shares.sum()).tolist(), strict=True))
+        return {answer: found[answer] for answer in self._answers}
+
+    def _render(self, messages: list[Message]) -> list[int]:
+        runtime = self._runtime
+        tools = as_tools(self._options.get("tools") or ())
+        prompt = runtime.render(messages, tools, self._options, must_fit=True, deadline=self._deadline)
         thoughts = runtime.dialect.thoughts
         if thoughts and runtime.dialect.phase_after(prompt) is Phase.THOUGHT:
             prompt += thoughts.closing(runtime.tokenizer)
+        return prompt
 
-        spelled = {answer: runtime.tokenizer.encode(answer, special=False) for answer in answers}
-        self._tokens = {}
-        for answer, ids in spelled.items():
-            # An answer that begins another would be credited with that one's probability too, unless it ends.
-            begins_another = any(other[: len(ids)] == ids != other for other in spelled.values())
-            self._tokens[answer] = [*ids, runtime.tokenizer.eos_id] if begins_another else ids
-        self._jobs: dict[tuple[int, ...], Job] = {}  # answers of one token all share a job
-        for ids in self._tokens.values():
-            whole = runtime.check_ids(prompt + ids[:-1])
-            logits = np.empty((len(ids), runtime.engine.vocabulary), np.float32)
-            marks = [*runtime.marks(whole[: len(prompt)]), len(prompt) - 1]
-            self._jobs.setdefault(
-                tuple(ids[:-1]), Job(prompt=whole, logits=logits, marks=marks, deadline=deadline)
-            )
-        self.jobs = list(self._jobs.values())
+    def _encode(self, text: str) -> Ids:
+        return tuple(self._runtime.tokenizer.encode(text, special=False))
 
-    def probabilities(self) -> dict[str, float]:
-        scores = []
-        for ids in self._tokens.values():
-            logits = np.asarray(self._jobs[tuple(ids[:-1])].logits, np.float64)
-            logprobs = logits[range(len(ids)), ids] - np.logaddexp.reduce(logits, axis=1)
-            scores.append(logprobs.sum())
-        shares = np.exp(scores - np.logaddexp.reduce(scores))
-        return dict(zip(self._tokens, shares.tolist(), strict=True))
+    def _spell(self) -> dict[Ids, int]:
+        """The ways in which the model may write the options, each with its option's place in `_shown`."""
+        spellings = {self._encode(shown): at for at, shown in enumerate(self._shown.values())}
+        for at, (given, shown) in enumerate(self._shown.items()):
+            for text in (given, shown.capitalize(), shown.title()):
+                spellings.setdefault(self._encode(text), at)
+        return spellings
+
+    def _plan(self) -> Iterator[Job]:
+        named = yield from self._score(self._prompts[0], list(self._spellings))
+        # A spelling that begins another does not get that one's probability too.
+        for ids in sorted(named, key=len, reverse=True):
+            for length in range(1, len(ids)):
+                if ids[:length] in named:
+                    named[ids[:length]] = max(0.0, named[ids[:length]] - named[ids])
+            self._shares[self._spellings[ids]] += named[ids]
+        rest = 1 - self._shares.sum()
+        if rest <= 1 - _SETTLED:
+            return
+        letters = list(map(self._encode, _letters(len(self._shown))))
+        orders = _orders(list(self._shown.values()))
+        for prompt, order in zip(self._prompts[1:], orders, strict=True):
+            lettered = yield from self._score(prompt, letters)
+            shares = np.maximum([lettered[ids] for ids in letters], _LEAST)
+            self._shares[order] += rest * shares / shares.sum() / len(orders)
+
+    def _score(self, prompt: list[int], replies: list[Ids]) -> Generator[Job, None, dict[Ids, float]]:
+        """The probability that the model's reply begins with each of `replies`."""
+        (first,) = yield from self._logprobs(prompt, ())
+        found = {}
+        for ids in replies:
+            found[ids] = float(np.exp(first[ids[0]]))
+            if len(ids) > 1 and found[ids] < _NEGLIGIBLE:
+                found[ids] = 0.0
+            elif len(ids) > 1:
+                logprobs = yield from self._logprobs(prompt, ids[:-1])
+                found[ids] = float(np.exp(logprobs[range(len(ids)), ids].sum()))
+        return found
+
+    def _logprobs(self, prompt: list[int], start: Ids) -> Generator[Job, None, Any]:
+        """A row after the prompt, and one after each token of `start`."""
+        runtime = self._runtime
+        whole = runtime.check_ids([*prompt, *start])
+        logits = np.empty((len(start) + 1, runtime.engine.vocabulary), np.float32)
+        marks = sorted({*runtime.marks(whole[: len(prompt)]), self._shared, len(prompt) - 1})
+        yield Job(prompt=whole, logits=logits, marks=marks, deadline=self._deadline)
+        shifted = logits - logits.max(axis=1, keepdims=True)
+        return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))

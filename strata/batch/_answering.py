@@ -1,13 +1,16 @@
 """One document's answers, from one Model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
 from strata._model import Model
 from strata.batch import _prompts
+from strata.batch._asking import Asker
 from strata.batch._calls import ROW_ERRORS, Calls
+from strata.batch._evidence import Passages, Span
+from strata.batch._merging import Merger
 from strata.batch._prompts import Prompts
 from strata.batch._questions import Survey
 from strata.batch._reading import Reader
@@ -28,6 +31,7 @@ class Answerer:
         self._context = model.context
         self._prompts = Prompts(runtime, survey)
         self._calls = Calls(model, survey.options)
+        self._asker = Asker(self._calls, self._prompts, survey)
         self._reader = Reader(runtime, self._calls, self._prompts.common)
         self._pool = ThreadPoolExecutor(min(_MOST_QUESTIONS, runtime.engine.max_outputs), "strata-question")
 
@@ -38,81 +42,105 @@ class Answerer:
         self._pool.shutdown()
         self._reader.release()
 
-    def answer(self, text: str, names: Sequence[str]) -> dict[str, Outcome]:
+    def answer(self, document: str, questions: Mapping[str, str]) -> dict[str, Outcome]:
+        """`questions` has each one's name, and its text with this document's columns filled in."""
         try:
-            return self._answer(text, names)
+            return self._answer(document, questions)
         except ROW_ERRORS as error:  # a template may refuse a text even to count it
-            return dict.fromkeys(names, Outcome(error=str(error)))
+            return dict.fromkeys(questions, Outcome(error=str(error)))
 
-    def _answer(self, text: str, names: Sequence[str]) -> dict[str, Outcome]:
-        material = _prompts.whole(text)
+    def _answer(self, document: str, questions: Mapping[str, str]) -> dict[str, Outcome]:
+        material = _prompts.whole(document)
         tokens = self._prompts.count(material)
-        too_long = [name for name in names if tokens > self._prompts.spare(name)]
-        outcomes = self._ask(material, [name for name in names if name not in too_long])
-        if too_long and self._survey.overflow == "split":
-            outcomes |= self._answer_in_parts(text, too_long)
-        return {name: outcomes.get(name) or self._refuse(tokens, name) for name in names}
+        too_long = {
+            name: text for name, text in questions.items() if tokens > self._prompts.spare(name, text)
+        }
+        fitting = {name: text for name, text in questions.items() if name not in too_long}
+        everywhere = [(0, len(document))]
+        outcomes = self._ask_all(
+            material, fitting, lambda name, text: self._ask(material, name, text, document, everywhere)
+        )
+        if too_long and document and self._survey.overflow == "split":
+            outcomes |= self._answer_in_parts(document, too_long)
+        return {
+            name: outcomes.get(name) or self._refuse(tokens, name, text) for name, text in questions.items()
+        }
 
-    def _refuse(self, tokens: int, name: str) -> Outcome:
+    def _refuse(self, tokens: int, name: str, text: str) -> Outcome:
+        spare = self._prompts.spare(name, text)
+        if spare < 0:
+            return Outcome(
+                error=f"with its columns, the question is too long for the context of {self._context:,}"
+            )
         return Outcome(
             error=f"the document has {tokens:,} tokens, and the context of {self._context:,} has room for "
-            f'{self._prompts.spare(name):,}: raise the context, or set overflow to "split"'
+            f'{spare:,}: raise the context, or set overflow to "split"'
         )
 
-    def _ask_one(self, material: str, name: str) -> Outcome:
-        return self._calls.ask(self._prompts.messages(material, name), self._survey.questions[name])
+    def _ask(self, material: str, name: str, text: str, document: str, places: list[Span]) -> Outcome:
+        outcome = self._asker.ask(material, name, text)
+        if self._survey.questions[name].quote:
+            return self._asker.with_quote(outcome, material, text, document, places)
+        return outcome
 
-    def _ask(self, material: str, names: Sequence[str]) -> dict[str, Outcome]:
-        if not names:
-            return {}
+    def _ask_all(
+        self, material: str, questions: Mapping[str, str], ask: Callable[[str, str], Outcome]
+    ) -> dict[str, Outcome]:
+        """Reads `material` once, and then calls `ask(name, text)` for all questions side by side."""
+        if not questions or not material:
+            return dict(zip(questions, self._pool.map(ask, questions, questions.values()), strict=True))
         try:
             with self._reader.holding(self._prompts.prefix(material)) as reading:
-                outcomes = list(self._pool.map(partial(self._ask_one, material), names))
+                outcomes = list(self._pool.map(ask, questions, questions.values()))
         except ROW_ERRORS as error:
-            return dict.fromkeys(names, Outcome(error=str(error)))
+            return dict.fromkeys(questions, Outcome(error=str(error)))
         for at, outcome in enumerate(outcomes):  # the first to have used the reading pays for it
             if outcome.cost.usage.cached_tokens + reading.usage.cached_tokens >= 0:
                 outcomes[at] = replace(outcome, cost=outcome.cost + reading)
                 break
-        return dict(zip(names, outcomes, strict=True))
+        return dict(zip(questions, outcomes, strict=True))
 
-    def _answer_in_parts(self, text: str, names: Sequence[str]) -> dict[str, Outcome]:
-        spans = list(
-            split(text, self._prompts.part_size(), lambda each: self._prompts.count(_prompts.part(each)))
-        )
-        found: dict[str, list[Outcome]] = {name: [] for name in names}
+    def _answer_in_parts(self, document: str, questions: dict[str, str]) -> dict[str, Outcome]:
+        size = self._prompts.part_size(questions)
+        spans = list(split(document, size, lambda each: self._prompts.count(_prompts.part(each))))
+        found: dict[str, list[Outcome]] = {name: [] for name in questions}
         for start, end in spans:
-            going = [name for name, so_far in found.items() if not so_far or so_far[-1].error is None]
-            for name, outcome in self._ask(_prompts.part(text[start:end]), going).items():
+            going = {
+                name: questions[name] for name, so_far in found.items() if not so_far or not so_far[-1].error
+            }
+            material = _prompts.part(document[start:end])
+            for name, outcome in self._ask_all(
+                material, going, partial(self._asker.ask_part, material)
+            ).items():
                 found[name].append(outcome)
+        passages = Passages(document)
 
         def conclude(name: str) -> Outcome:
             outcomes = found[name]
-            if (last := outcomes[-1]).error is None:
-                merged = self._merge(name, outcomes)
+            last = outcomes[-1]
+            if last.error:
+                merged = Outcome(
+                    error=f"part {len(outcomes)} of {len(spans)}: {last.error}", cut_off=last.cut_off
+                )
             else:
-                error = f"part {len(outcomes)} of {len(spans)}: {last.error}"
-                merged = replace(last, error=error, cost=total_cost(outcomes))
-            used = zip(spans, outcomes, strict=False)
-            return replace(merged, parts=[Part(start=a, end=b, answer=each.answer) for (a, b), each in used])
+                merged = self._merger(document, passages, name, questions[name]).merge(spans, outcomes)
+            parts = [
+                Part(start=a, end=b, answer=each.answer)
+                for (a, b), each in zip(spans, outcomes, strict=False)
+            ]
+            return replace(merged, parts=parts, cost=merged.cost + total_cost(outcomes))
 
-        with ThreadPoolExecutor(min(len(names), _MOST_MERGES), "strata-merge") as pool:
-            return dict(zip(names, pool.map(conclude, names), strict=True))
+        with ThreadPoolExecutor(min(len(questions), _MOST_MERGES), "strata-merge") as pool:
+            return dict(zip(questions, pool.map(conclude, questions), strict=True))
 
-    def _merge(self, name: str, outcomes: Sequence[Outcome]) -> Outcome:
-        """One more call. If the answers are too many for that, each half of them is merged first."""
-        if len(outcomes) == 1:
-            return outcomes[0]
-        material = _prompts.findings([outcome.answer for outcome in outcomes])
-        if self._prompts.count(material) <= self._prompts.spare(name):
-            merged = self._ask(material, [name])[name]
-            error = merged.error and f"merging the parts: {merged.error}"
-            return replace(merged, error=error, cost=merged.cost + total_cost(outcomes))
-        if len(outcomes) == 2:
-            error = "the parts' answers are too long to merge: raise the context, or ask for less"
-            return Outcome(error=error, cost=total_cost(outcomes))
-        middle = len(outcomes) // 2
-        halves = [self._merge(name, half) for half in (outcomes[:middle], outcomes[middle:])]
-        if failed := [half for half in halves if half.error]:
-            return replace(failed[0], cost=total_cost(halves))
-        return self._merge(name, halves)
+    def _merger(self, document: str, passages: Passages, name: str, text: str) -> Merger:
+        room = min(self._prompts.spare(name, text), self._prompts.part_size({name: text}))
+
+        def ask(material: str, last: bool, places: list[Span]) -> Outcome:
+            if last:
+                call = partial(self._ask, material, document=document, places=places)
+            else:
+                call = partial(self._asker.ask_part, material)
+            return self._ask_all(material, {name: text}, call)[name]
+
+        return Merger(document, passages, text, lambda material: self._prompts.count(material) <= room, ask)

@@ -1,8 +1,8 @@
 """Single calls to a Model, made from many threads, that can all be stopped at once."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Unpack
 
 from strata._binding.engine import Tokens
 from strata._conversation.choice import Choice
@@ -20,7 +20,6 @@ from strata._errors import (
 from strata._events import Message, Reply, Usage
 from strata._model import Model
 from strata._scheduling import Job, Pin
-from strata.batch._questions import Question
 from strata.batch._rows import Cost, Outcome
 
 # These are one request's own. Any other error would strike every row, and ends the job.
@@ -74,38 +73,37 @@ class Calls:
         read, cost = self._run(Job(prompt=prefix, marks=self._runtime.marks(prefix)[:1], pin=pin))
         return cost + Cost(Usage(0, -read, 0))
 
-    def ask(self, messages: list[Message], question: Question) -> Outcome:
+    def choose(self, messages: list[Message], choices: Sequence[str]) -> Outcome:
+        cost = Cost()
         try:
-            return self._choose(messages, question) if question.choices else self._chat(messages, question)
+            choice = Choice(History(self._runtime, messages, self._options), None, choices, {})
+            for job in choice.jobs:
+                read, seconds = self._run(job)
+                cost += seconds + Cost(Usage(len(job.prompt), len(job.prompt) - read, 0))
+        except ROW_ERRORS as error:
+            return Outcome(error=str(error), cost=cost)
+        odds = choice.probabilities()
+        return Outcome(max(sorted(odds), key=odds.__getitem__), probabilities=odds, cost=cost)
+
+    def chat(self, messages: list[Message], **overrides: Unpack[ChatOptions]) -> Outcome:
+        """The answer is the reply's text."""
+        options: ChatOptions = {**self._options, **overrides}
+        try:
+            stream = self._model.stream(messages, **options)
+            with self._stoppable(stream), stream:
+                for _ in stream:
+                    pass
         except ROW_ERRORS as error:
             return Outcome(error=str(error))
-
-    def _choose(self, messages: list[Message], question: Question) -> Outcome:
-        choice = Choice(History(self._runtime, messages, self._options), None, question.choices or (), {})
-        counts, costs = zip(*map(self._run, choice.jobs), strict=True)
-        tokens = sum(len(job.prompt) for job in choice.jobs)
-        odds = choice.probabilities()
-        cost = sum(costs, Cost(Usage(tokens, tokens - sum(counts), 0)))
-        return Outcome(max(odds, key=odds.__getitem__), probabilities=odds, cost=cost)
-
-    def _chat(self, messages: list[Message], question: Question) -> Outcome:
-        options: ChatOptions = {**self._options, "schema": question.schema}
-        stream = self._model.stream(messages, **options)
-        with self._stoppable(stream), stream:
-            for _ in stream:
-                pass
         reply = stream.reply
-        timings = stream.reply.timings
+        timings = reply.timings
         cost = Cost(reply.usage, timings.queue_seconds, timings.prompt_seconds, timings.decode_seconds)
+        text = reply.text.strip()
         if reply.finish_reason == "length":
-            return Outcome(error=self._explain_cut(reply), cut_off=True, cost=cost)
-        if question.schema is None:
-            text = reply.text.strip()
-            return Outcome(text, cost=cost) if text else Outcome(error="the answer is empty", cost=cost)
-        try:
-            return Outcome(json.loads(reply.text), cost=cost)
-        except ValueError:
-            return Outcome(error=f"a stop string cut the JSON short: {reply.text!r:.200}", cost=cost)
+            return Outcome(error=self._explain_cut(reply), cut_off=True, words=text, cost=cost)
+        return (
+            Outcome(text, words=text, cost=cost) if text else Outcome(error="the answer is empty", cost=cost)
+        )
 
     def _explain_cut(self, reply: Reply) -> str:
         written = reply.usage.completion_tokens

@@ -1,29 +1,85 @@
 """A job's documents, as a stream."""
 
 import os
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from strata.batch._documents import Document, Files, Sources, Unreadable
+from strata.batch import _frames
+from strata.batch._documents import Document, Files, Sources, Table
 from strata.batch._extraction import Extractor
-from strata.batch._formats.tables import Record, is_table
-from strata.batch._paths import expand
+from strata.batch._fingerprints import digest, file_digest
+from strata.batch._formats.columns import Columns, record_of
+from strata.batch._formats.files import may_be_table
+from strata.batch._formats.record import Record
+from strata.batch._formats.text import FormatError
+from strata.batch._paths import absolute, expand
 from strata.batch._scratch import scratch_key, scratch_table
 
-Item = Document | Unreadable
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """A document, or the error that stands in its place.
+
+    Attributes:
+        id: what the rows call it.
+        key: what it is known by from run to run.
+        path: its file as the user spelled it, and `source` in full. `file` is a digest of the bytes.
+    """
+
+    id: str
+    key: str
+    record: Record
+    path: str = ""
+    source: str | None = None
+    file: str | None = None
+
+
+def key_of(source: str | None, name: str = "") -> str:
+    """`name` tells apart the documents of one source."""
+    return digest(source, name)
+
+
+def read(path: str | os.PathLike[str] | Files) -> str:
+    """The text that the model gets for a file. Several documents each come under a line with their id.
+
+    Raises:
+        ValueError: a job would give error rows for it.
+    """
+    with closing(Corpus(path).read()) as found:
+        items = list(found)
+    for item in items:
+        if item.record.error:
+            raise ValueError(f"{item.id}: {item.record.error}")
+    if len(items) == 1:
+        return items[0].record.text
+    return "\n\n".join(map(headed, items))
+
+
+def headed(item: Item) -> str:
+    return f"==> {item.id} <==\n{item.record.text}"
 
 
 class Corpus:
-    """Paths that are known at the start are checked then. `ignored` are the job's own files."""
+    """Paths that are known at the start are checked then.
 
-    def __init__(self, sources: Sources, ignored: Collection[Path] = ()) -> None:
-        single = isinstance(sources, Document | Files | str | os.PathLike)
+    Args:
+        ignored: the job's own files.
+        asked: the names that questions have in braces.
+    """
+
+    def __init__(self, sources: Sources, ignored: Collection[Path] = (), asked: Sequence[str] = ()) -> None:
+        single = isinstance(sources, Document | Files | Table | str | os.PathLike) or _frames.is_table(
+            sources
+        )
         if not single and (isinstance(sources, Mapping | bytes) or not isinstance(sources, Iterable)):
-            raise TypeError(f"documents must be paths or Documents, not {type(sources).__name__}")
+            raise TypeError(f"documents must be paths or Documents or tables, not {type(sources).__name__}")
         self._sources: Iterable[Any] = [sources] if single else sources  # type: ignore[assignment]
         self._ignored = set(map(os.path.realpath, ignored))
+        self._asked = list(asked)
+        self.folders: set[str] = set()  # those that files have been looked for in, so far
         self._known = isinstance(self._sources, list | tuple | set | frozenset)
         if self._known:
             self._check_paths()
@@ -38,86 +94,112 @@ class Corpus:
         """None if only reading the documents would tell, and they can be read only once."""
         if not self._known:
             return None
+        total = 0
         with closing(self._entries()) as entries:
-            return sum(1 if isinstance(entry, Document) else _count(*entry) for entry in entries)
+            for entry in entries:
+                if isinstance(entry, Table):
+                    if not isinstance(entry._table, Sized):
+                        return None
+                    total += len(entry._table)
+                elif isinstance(entry, Document) or not may_be_table(entry[0]):
+                    total += 1
+                else:
+                    total += sum(1 for _ in entry[1].read(entry[0]))
+        return total
 
-    def read(self, on_file: Callable[[str], None] = lambda path: None) -> Generator[Item, None, None]:
-        """Each item has an id of its own. An exact repeat is dropped."""
-        with scratch_table("seen (id BLOB, text BLOB, PRIMARY KEY (id, text))") as table:
-            for item, origin in self._items(on_file):
-                content = item.text if isinstance(item, Document) else item.error
-                id = scratch_key(item.id)
-                text = scratch_key(content)
-                if table.execute("INSERT OR IGNORE INTO seen VALUES (?, ?)", (id, text)).rowcount:
-                    (copies,) = table.execute("SELECT count(*) FROM seen WHERE id = ?", (id,)).fetchone()
-                    yield item if copies == 1 else _namesake(item, copies, origin)
+    def read(self) -> Generator[Item, None, None]:
+        """Each item has a key of its own. An exact repeat is dropped."""
+        with scratch_table("seen (key TEXT, content BLOB, PRIMARY KEY (key, content))") as table:
+            for item in self._items():
+                record = item.record
+                content = scratch_key(repr((record.text, record.error, record.values)))
+                if table.execute("INSERT OR IGNORE INTO seen VALUES (?, ?)", (item.key, content)).rowcount:
+                    (copies,) = table.execute(
+                        "SELECT count(*) FROM seen WHERE key = ?", (item.key,)
+                    ).fetchone()
+                    yield item if copies == 1 else _namesake(item, copies)
 
-    def _entries(self) -> Generator[Document | tuple[Path, Extractor], None, None]:
+    def _entries(self) -> Generator[Document | Table | tuple[Path, Extractor], None, None]:
         with ExitStack() as stack:
             settings = None
             extractor = None
             for source in map(_checked, self._sources):
-                if isinstance(source, Document):
+                if not isinstance(source, Files):
                     yield source
                     continue
                 if extractor is None or source._settings != settings:
                     stack.close()
                     settings = source._settings
-                    extractor = stack.enter_context(closing(Extractor(settings)))
+                    extractor = stack.enter_context(closing(Extractor({**settings, "asked": self._asked})))
                 for name in source._paths:
+                    if os.path.isdir(name):
+                        self.folders.add(os.path.realpath(name))
                     for path in expand(name):
+                        self.folders.add(os.path.realpath(path.parent))
                         if os.path.realpath(path) not in self._ignored:
                             yield path, extractor
 
-    def _items(self, on_file: Callable[[str], None]) -> Iterator[tuple[Item, str | None]]:
+    def _items(self) -> Iterator[Item]:
         with closing(self._entries()) as entries:
             for entry in entries:
                 if isinstance(entry, Document):
-                    yield _vetted(entry, None), None
+                    yield Item(entry.id, key_of(None, entry.id), _vetted(Record(entry.text)))
+                elif isinstance(entry, Table):
+                    yield from _table_items(entry, self._asked)
                 else:
-                    on_file(origin := str(entry[0]))
-                    yield from ((item, origin) for item in _file_items(*entry))
-
-
-def _count(path: Path, extractor: Extractor) -> int:
-    return max(1, sum(1 for _ in extractor.read(path))) if is_table(path) else 1
+                    yield from _file_items(*entry)
 
 
 def _file_items(path: Path, extractor: Extractor) -> Iterator[Item]:
-    origin = str(path)
-    number = 0
-    for number, record in enumerate(extractor.read(path), 1):
-        yield _item(record, f"{origin}:{number}" if is_table(path) else origin, origin)
-    if not number:
-        yield Unreadable(origin, "the file has no rows", origin)
+    source = absolute(path)
+    file = file_digest(source)
+    for record in extractor.read(path):
+        record.text = record.text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a").strip()
+        place = "" if record.number is None else f":{record.number}"
+        key = key_of(source, f"={record.id}" if record.id else place)
+        yield Item(record.id or f"{path}{place}", key, _vetted(record), str(path), source, file)
 
 
-def _checked(source: object) -> Document | Files:
-    if isinstance(source, Document | Files):
+def _table_items(table: Table, asked: Sequence[str]) -> Iterator[Item]:
+    """A table in memory has no name, and the next may have the same ids. So its content is in the key."""
+    columns = Columns(table._text_columns, table._id_column, asked)
+    for number, (label, fields) in enumerate(_frames.rows(table._table)):
+        try:
+            if number == 0:
+                columns.locate(list(map(str, fields)))
+        except FormatError as error:
+            raise ValueError(str(error).replace("Files(", "Table(table, ")) from None
+        try:
+            record = record_of(fields, columns)
+        except FormatError as error:
+            record = Record(error=str(error))
+        id = record.id or label
+        yield Item(id, digest(id, record.text, record.values), _vetted(record))
+
+
+def _checked(source: object) -> Document | Files | Table:
+    if isinstance(source, Document | Files | Table):
         return source
     if isinstance(source, str | os.PathLike):
         return Files(source)
-    raise TypeError(f"each of documents must be a path, Files or a Document, not {source!r:.60}")
+    if _frames.is_table(source):
+        return Table(source)
+    raise TypeError(f"each of documents must be a path, Files, a table or a Document, not {source!r:.60}")
 
 
-def _item(record: Record, place: str, origin: str) -> Item:
+def _vetted(record: Record) -> Record:
     if record.error:
-        return Unreadable(record.id or place, record.error, origin)
-    text = record.text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a").strip()
-    return _vetted(Document(record.id or place, text), origin)
-
-
-def _vetted(document: Document, origin: str | None) -> Item:
-    if not document.text.strip():
-        return Unreadable(document.id, "the document is empty", origin)
+        return record
+    if not record.text.strip() and not (record.needs_no_text and any(map(str.strip, record.values.values()))):
+        return replace(record, error="the document is empty")
     try:
-        document.text.encode()
+        for text in (record.text, *record.values.values()):
+            text.encode()
     except UnicodeEncodeError as error:
-        return Unreadable(document.id, f"character {error.start} is half of a surrogate pair", origin)
-    return document
+        return replace(record, error=f"character {error.start} is half of a surrogate pair")
+    return record
 
 
-def _namesake(item: Item, number: int, origin: str | None) -> Unreadable:
-    return Unreadable(
-        f"{item.id} (duplicate {number})", f"an earlier document has the id {item.id!r}", origin
-    )
+def _namesake(item: Item, number: int) -> Item:
+    record = replace(item.record, error=f"an earlier document has the id {item.id!r}")
+    return replace(item, id=f"{item.id} (duplicate {number})", key=digest(item.key, number), record=record)

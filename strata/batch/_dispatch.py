@@ -2,25 +2,13 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass
 
 from strata.batch._corpus import Item
-from strata.batch._documents import Unreadable
-from strata.batch._fingerprints import Fingerprints, of_unreadable
-from strata.batch._journal import Journal
+from strata.batch._ledger import Ledger, Ticket
 from strata.batch._progress import Tally
 from strata.batch._questions import Survey
 from strata.batch._rows import Outcome, Row
 from strata.batch._workers import Workers
-
-
-@dataclass(frozen=True, slots=True)
-class _Ticket:
-    """What the rows of one document need besides their answers."""
-
-    id: str
-    ranks: Mapping[str, int]
-    fingerprints: Mapping[str, tuple[str, str]]
 
 
 class Dispatcher:
@@ -30,39 +18,30 @@ class Dispatcher:
         self,
         survey: Survey,
         workers: Workers,
-        journal: Journal,
+        ledger: Ledger,
         tally: Tally,
         on_row: Callable[[Row], object] | None,
     ) -> None:
-        self._names = list(survey.questions)
-        self._fingerprints = Fingerprints(workers.identity, survey)
+        self._question_count = len(survey.questions)
         self._workers = workers
-        self._journal = journal
+        self._ledger = ledger
         self._tally = tally
         self._on_row = on_row
-        self._running: dict[Future[dict[str, Outcome]], _Ticket] = {}
+        self._running: dict[Future[dict[str, Outcome]], dict[str, Ticket]] = {}
 
     def run(self, items: Iterable[Item]) -> None:
-        for number, item in enumerate(items):
-            self._start(item, {name: number * len(self._names) + at for at, name in enumerate(self._names)})
+        for item in items:
+            self._start(item)
             self._collect(self._workers.capacity)  # one more is queued, so that no worker waits for a file
         self._collect(0)
 
-    def _start(self, item: Item, ranks: Mapping[str, int]) -> None:
-        if isinstance(item, Unreadable):
-            stamp = of_unreadable(item.origin)
-            ticket = _Ticket(item.id, ranks, dict.fromkeys(ranks, (stamp, stamp)))
-            return self._finish(ticket, dict.fromkeys(ranks, Outcome(error=item.error)))
-        ticket = _Ticket(item.id, ranks, self._fingerprints.of(item.text))
-        names = [
-            name
-            for name in ranks
-            if not self._journal.keep(item.id, name, ticket.fingerprints[name], ranks[name])
-        ]
-        if names:
-            self._running[self._workers.submit(item.text, names)] = ticket
+    def _start(self, item: Item) -> None:
+        tickets = self._ledger.admit(item)
+        if item.record.error or not tickets:
+            self._finish(tickets, dict.fromkeys(tickets, Outcome(error=item.record.error)))
         else:
-            self._tally.add([], len(ranks))
+            questions = {name: ticket.label["question_text"] for name, ticket in tickets.items()}
+            self._running[self._workers.submit(item.record.text, questions)] = tickets
 
     def _collect(self, leave: int) -> None:
         """Finish all that is done, and wait until at most `leave` documents are not."""
@@ -74,13 +53,9 @@ class Dispatcher:
             wait(self._running, 1, FIRST_COMPLETED)
             self._tally.tick()
 
-    def _finish(self, ticket: _Ticket, outcomes: Mapping[str, Outcome]) -> None:
-        rows = [
-            outcome.row(ticket.id, name, ticket.fingerprints[name][outcome.parts is not None])
-            for name, outcome in outcomes.items()
-        ]
-        self._journal.append([(ticket.ranks[row["question"]], row) for row in rows])
-        self._tally.add(rows, len(self._names) - len(rows))
+    def _finish(self, tickets: Mapping[str, Ticket], outcomes: Mapping[str, Outcome]) -> None:
+        rows = self._ledger.record(tickets, outcomes)
+        self._tally.add(rows, self._question_count - len(rows))
         if self._on_row:
             for row in rows:
                 self._on_row(row)

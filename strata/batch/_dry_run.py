@@ -2,15 +2,15 @@
 
 import os
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Unpack
 
 from strata._model import Model
 from strata.batch._corpus import Corpus
-from strata.batch._documents import Sources, Unreadable
-from strata.batch._job import own_files
+from strata.batch._documents import Sources
+from strata.batch._output import Output
 from strata.batch._prompts import Prompts, whole
-from strata.batch._questions import AnswerOptions, Overflow, Questions, Survey
+from strata.batch._questions import AnswerOptions, Overflow, Questions, Survey, filled
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +18,7 @@ class Estimate:
     """`tokens` counts each readable document once, with its questions. One of `room` tokens fits them all.
 
     `too_long` has the tokens of each that does not, and `unreadable` the reason for each that has no text.
+    By file, `encodings` has how it was decoded, and `left_out` counts what the model will not see.
     """
 
     documents: int
@@ -25,6 +26,8 @@ class Estimate:
     room: int
     too_long: dict[str, int]
     unreadable: dict[str, str]
+    encodings: dict[str, str] = field(default_factory=dict)
+    left_out: dict[str, dict[str, int]] = field(default_factory=dict)
 
 
 def dry_run(
@@ -40,20 +43,26 @@ def dry_run(
     """Extract and count the documents of a job. `out` is neither read nor written, nor taken for one."""
     if not isinstance(model, Model):
         raise TypeError(f"a dry run needs a Model, not {type(model).__name__}")
-    prompts = Prompts(model._runtime, Survey.check(questions, system, overflow, options))
-    room = min(map(prompts.spare, prompts.asking))
-    asking = prompts.frame + sum(prompts.asking.values())
-    count = total = 0
-    too_long = {}
-    unreadable = {}
-    with closing(Corpus(documents, own_files(out)).read()) as items:
+    survey = Survey.check(questions, system, overflow, options)
+    prompts = Prompts(model._runtime, survey)
+    corpus = Corpus(documents, [] if out is None else Output(out).own_files(), survey.column_names())
+    count = 0
+    total = 0
+    room = min(prompts.spare(name, question.text) for name, question in survey.questions.items())
+    estimate = Estimate(0, 0, room, {}, {})
+    with closing(corpus.read()) as items:
         for item in items:
             count += 1
-            if isinstance(item, Unreadable):
-                unreadable[item.id] = item.error
+            if item.source and item.record.encoding:
+                estimate.encodings[item.path] = item.record.encoding
+            if item.record.left_out:
+                estimate.left_out[item.path] = item.record.left_out
+            if item.record.error:
+                estimate.unreadable[item.id] = item.record.error
                 continue
-            tokens = prompts.count(whole(item.text))
-            total += tokens + asking
-            if tokens > room:
-                too_long[item.id] = tokens
-    return Estimate(count, total, room, too_long, unreadable)
+            texts = {name: filled(each.text, item.record.values) for name, each in survey.questions.items()}
+            tokens = prompts.count(whole(item.record.text))
+            total += tokens + prompts.frame + sum(map(prompts.asking, texts, texts.values()))
+            if tokens > min(map(prompts.spare, texts, texts.values())):
+                estimate.too_long[item.id] = tokens
+    return replace(estimate, documents=count, tokens=total)

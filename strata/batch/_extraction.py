@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from strata._support.sandbox import ChildEndedError, Limits, MemoryLimitError, SandboxedScript, TimeLimitError
-from strata.batch import _extraction_script
-from strata.batch._formats.tables import Record
+from strata.batch._formats.record import Record
 
 
 class Extractor:
@@ -16,19 +15,19 @@ class Extractor:
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self._settings = settings
         self._limits = Limits(memory=settings["memory"], seconds=settings["timeout"])
-        self._script = SandboxedScript(_extraction_script.__file__)
+        self._script = SandboxedScript(str(Path(__file__).with_name("_extraction_script.py")))
 
     def close(self) -> None:
         self._script.close()
 
     def read(self, path: Path) -> Iterator[Record]:
-        """An error of the file as a whole has its path as id."""
+        """An error of the file as a whole has no number."""
         request = json.dumps({**self._settings, "path": str(path)}).encode()
         try:
             for reply in self._script.run(request, self._limits):
                 yield Record(*json.loads(reply))
         except ChildEndedError as error:
-            yield Record(id=str(path), error=f"extraction {self._explain(error)}")
+            yield Record(error=f"extraction {self._explain(error)}")
 
     def _explain(self, error: ChildEndedError) -> str:
         if isinstance(error, TimeLimitError):

@@ -1,23 +1,21 @@
 """`run`: a job from start to end."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from typing import Unpack
 
 from strata._model import Model
 from strata._support.arguments import check_number
-from strata._support.atomic import draft_path
 from strata.batch._cluster import Cluster
 from strata.batch._corpus import Corpus
-from strata.batch._csv import check_replaceable, write_csv
 from strata.batch._dispatch import Dispatcher
 from strata.batch._documents import Sources
-from strata.batch._fingerprints import of_unreadable
-from strata.batch._journal import Journal, open_journal
+from strata.batch._ledger import open_ledger
+from strata.batch._output import Output
 from strata.batch._progress import Tally
 from strata.batch._questions import AnswerOptions, Overflow, Questions, Survey
+from strata.batch._results import Layout
 from strata.batch._rows import Row, Summary
 from strata.batch._workers import LocalWorkers, Workers
 
@@ -31,6 +29,7 @@ def run(
     questions: Questions,
     *,
     out: str | os.PathLike[str],
+    layout: Layout | None = None,
     system: str | None = None,
     overflow: Overflow = "error",
     on_row: Callable[[Row], object] | None = None,
@@ -41,9 +40,11 @@ def run(
     """Put every question to every document, and write a row for each. Run it again to resume.
 
     Args:
-        documents: a file, a folder, a glob, `Files` or a `Document`, or any iterable of those.
+        documents: a file, a folder, a glob, `Files`, a table or a `Document`, or any iterable of those.
         questions: by name, or in a list. Each is text or a `Question`.
-        out: a JSONL file. If it ends in ".csv" it is CSV, with the JSONL file beside it.
+        out: a JSONL file; or a ".csv", ".xlsx" or ".parquet" file, which is made from a JSONL file beside it.
+        layout: of those three: "wide" has a line for each document, and "long" one for each row.
+            None: long for CSV, and wide for the others.
         overflow: for a document longer than the context: "error" rows, or "split" it and merge the answers.
         on_row: is called on this thread with each new row, once that is on the disk.
         progress: whether to draw a bar on standard error.
@@ -56,50 +57,17 @@ def run(
         raise TypeError(f"on_row must be a function, not {type(on_row).__name__}")
     survey = Survey.check(questions, system, overflow, options)
     concurrency = check_number("concurrency", concurrency, int, 1, _MOST_CONCURRENCY)
-    corpus = Corpus(documents, own_files(out))
+    output = Output(out, layout)
+    corpus = Corpus(documents, output.own_files(), survey.column_names())
     with ExitStack() as stack:
-        journal = stack.enter_context(_output(Path(out).expanduser()))
+        journal = stack.enter_context(output.open())
         workers = stack.enter_context(closing(_open_workers(model, survey, concurrency)))
+        ledger = stack.enter_context(open_ledger(journal, survey, workers.identity, corpus.folders))
         tally = stack.enter_context(closing(Tally()))
         if progress:
             tally.show(corpus.count())
-        items = corpus.read(on_file=lambda path: journal.drop_failures(of_unreadable(path)))
-        Dispatcher(survey, workers, journal, tally, on_row).run(stack.enter_context(closing(items)))
+        Dispatcher(survey, workers, ledger, tally, on_row).run(stack.enter_context(closing(corpus.read())))
     return tally.summary()
-
-
-def _journal_path(out: Path) -> Path:
-    return out.with_suffix(".jsonl") if out.suffix.lower() == ".csv" else out
-
-
-def own_files(out: str | os.PathLike[str] | None) -> list[Path]:
-    """They may lie among the documents."""
-    if out is None:
-        return []
-    path = Path(out).expanduser()
-    files = {path, _journal_path(path)}
-    return [*files, *map(draft_path, files)]
-
-
-@contextmanager
-def _output(out: Path) -> Iterator[Journal]:
-    def finish() -> None:
-        journal.tidy()
-        if path != out:
-            write_csv(journal.rows(), out)
-
-    path = _journal_path(out)
-    if path != out:
-        check_replaceable(out)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with open_journal(path) as journal:
-        try:
-            yield journal
-        except BaseException:
-            with suppress(OSError):  # a full disk must not hide what ended the job
-                finish()
-            raise
-        finish()
 
 
 def _open_workers(model: Model | Cluster, survey: Survey, concurrency: int) -> Workers:

@@ -27,6 +27,12 @@ def expand(given: str) -> Iterator[Path]:
         raise FileNotFoundError(f"no files at {given!r:.200}{hint}")
 
 
+def absolute(path: str | os.PathLike[str]) -> str:
+    """One spelling for a file. A link to a file keeps its own name, since it is a document of its own."""
+    folder, name = os.path.split(path)
+    return os.path.join(os.path.realpath(folder), name)
+
+
 def _is_wanted(path: str) -> bool:
     """Not hidden, and not one of the files that Office and file managers leave."""
     name = os.path.basename(path)

@@ -1,6 +1,6 @@
 """What a job asks, and with which options."""
 
-import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, Self, TypeAlias, get_args
@@ -14,21 +14,29 @@ Overflow: TypeAlias = Literal["error", "split"]
 
 # A job should give the same rows twice, and one reply that loops must not take the night.
 _DEFAULTS = {"temperature": 0.0, "max_tokens": 4096}
+_IN_BRACES = re.compile(r"(?<!\{)\{([^{}\n]+)\}")
 
 
 @dataclass(frozen=True, slots=True)
 class Question:
-    """Answered in free text, in JSON that follows `schema`, or with one of `choices` and their odds."""
+    """Answered in free text, in JSON that follows `schema`, or with one of `choices` and their odds.
+
+    `{name}` in the text stands for the column of that name, where the document's table has one. With `quote`,
+    the row also has the passage of the document that the answer rests on.
+    """
 
     text: str
     _: KW_ONLY
     schema: Any = None
     choices: Sequence[str] | None = None
+    quote: bool = False
 
     def __post_init__(self) -> None:
         check_text(self.text, "a question")
         if not self.text.strip():
             raise ValueError("a question cannot be empty")
+        if not isinstance(self.quote, bool):
+            raise TypeError(f"quote must be True or False, not {self.quote!r:.60}")
         if self.schema is not None:
             Schema(self.schema)
         if (choices := self.choices) is None:
@@ -75,6 +83,9 @@ class Survey:
             raise TypeError(f"a job takes no option {name!r}{advice}")
         return cls(_named(questions), system, overflow, checked)
 
+    def column_names(self) -> list[str]:
+        return [name for question in self.questions.values() for name in column_names(question.text)]
+
 
 def _named(questions: Any) -> dict[str, Question]:
     """Questions that come without names are named by their text."""
@@ -102,11 +113,11 @@ def _as_question(question: object) -> Question:
     return question
 
 
-def wording(question: Question) -> str:
-    """The question as the model reads it. A mask alone would not tell it what the fields mean."""
-    if question.choices:
-        return f"{question.text}\nAnswer with exactly one of: {', '.join(question.choices)}"
-    if question.schema is not None:
-        schema = json.dumps(Schema(question.schema).json_schema, ensure_ascii=False)
-        return f"{question.text}\nAnswer in JSON with this schema: {schema}"
-    return question.text
+def column_names(text: str) -> list[str]:
+    """The names in single braces, any of which may be a column's."""
+    return _IN_BRACES.findall(text)
+
+
+def filled(text: str, values: Mapping[str, str]) -> str:
+    """Braces around anything but a column's name stay as they are."""
+    return _IN_BRACES.sub(lambda found: values.get(found[1], found[0]), text)

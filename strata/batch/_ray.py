@@ -4,7 +4,7 @@ import dataclasses
 import queue
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -47,14 +47,14 @@ class Worker:
     def identify(self) -> Identity:
         return self._open()[0]
 
-    def answer(self, text: str, names: Sequence[str]) -> dict[str, Outcome]:
-        return self._open()[1].answer(text, names)
+    def answer(self, text: str, questions: Mapping[str, str]) -> dict[str, Outcome]:
+        return self._open()[1].answer(text, questions)
 
 
 @dataclass(slots=True)
 class _Task:
     text: str
-    names: Sequence[str]
+    questions: Mapping[str, str]
     result: Future[dict[str, Outcome]] = field(default_factory=Future)
     attempts: int = 0
 
@@ -89,8 +89,8 @@ class RayWorkers:
     def close(self) -> None:
         self._cleanup.close()
 
-    def submit(self, text: str, names: Sequence[str]) -> Future[dict[str, Outcome]]:
-        task = _Task(text, names)
+    def submit(self, text: str, questions: Mapping[str, str]) -> Future[dict[str, Outcome]]:
+        task = _Task(text, questions)
         with self._lock:
             if self._failure:
                 raise self._failure
@@ -159,7 +159,9 @@ class RayWorkers:
             if task.attempts:
                 self._confirm_alive(actor, task)
             try:
-                self._settle(task.result, self._wait(actor.answer.remote(task.text, task.names), alive=True))
+                self._settle(
+                    task.result, self._wait(actor.answer.remote(task.text, task.questions), alive=True)
+                )
             except RayError as error:
                 if not isinstance(error, RayTaskError):
                     self._retry(task, error)
@@ -180,7 +182,7 @@ class RayWorkers:
             self._tasks.put(task)
         else:
             outcome = Outcome(error=f"{_ATTEMPTS} workers were lost while they had this document")
-            self._settle(task.result, dict.fromkeys(task.names, outcome))
+            self._settle(task.result, dict.fromkeys(task.questions, outcome))
 
 
 def _keep_dataclasses_whole() -> None:

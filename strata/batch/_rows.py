@@ -15,8 +15,39 @@ class Part(TypedDict):
     answer: Any
 
 
+class Quote(TypedDict):
+    """The characters `start` to `end` of the text that the model read. `page` is for PDFs and slides."""
+
+    text: str
+    start: int
+    end: int
+    page: int | None
+
+
+class Digests(TypedDict):
+    """The hashes that a rerun knows a row by.
+
+    Attributes:
+        key: of which document it is, however its path was spelled.
+        group: of the documents that it came with: a file, or a collection in memory.
+        file: of the source's bytes.
+        text: of the document's text.
+        question: of the question with its schema or choices.
+        request: of all that the answer depends on, but the document.
+        unnamed: whether the question has no name but its text.
+    """
+
+    key: str
+    group: str
+    file: str | None
+    text: str | None
+    question: str
+    request: str
+    unnamed: bool
+
+
 class Row(TypedDict):
-    """One line of the output. Either `error` is None, or `answer` is."""
+    """One line of the output. If there is an `error`, the `answer` is None."""
 
     document: str
     question: str
@@ -28,6 +59,24 @@ class Row(TypedDict):
     usage: dict[str, int]
     timings: dict[str, float]
     fingerprint: str
+    quote: Quote | None
+    source: str | None
+    question_text: str | None
+    columns: dict[str, Any]
+    stale: bool
+    digests: Digests | None
+
+
+class Label(TypedDict):
+    """The fields of a row that say what it is the answer to."""
+
+    document: str
+    question: str
+    fingerprint: str
+    source: str | None
+    question_text: str
+    columns: dict[str, Any]
+    digests: Digests
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,13 +130,15 @@ class Cost:
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """What came of a question."""
+    """What came of a question. `words` is what the model wrote in free text, even if that was cut off."""
 
     answer: Any = None
     error: str | None = None
     cut_off: bool = False
     probabilities: dict[str, float] | None = None
     parts: list[Part] | None = None
+    quote: Quote | None = None
+    words: str = ""
     cost: Cost = field(default_factory=Cost)
 
     def _finish_reason(self) -> Literal["stop", "length", "error"]:
@@ -95,10 +146,10 @@ class Outcome:
             return "stop"
         return "length" if self.cut_off else "error"
 
-    def row(self, document: str, question: str, fingerprint: str) -> Row:
+    def row(self, label: Label) -> Row:
         return Row(
-            document=document,
-            question=question,
+            document=label["document"],
+            question=label["question"],
             answer=self.answer,
             error=self.error,
             finish_reason=self._finish_reason(),
@@ -106,7 +157,13 @@ class Outcome:
             parts=self.parts,
             usage=asdict(self.cost.usage),
             timings={name: round(value, 4) for name, value in asdict(self.cost.timings()).items()},
-            fingerprint=fingerprint,
+            fingerprint=label["fingerprint"],
+            quote=self.quote,
+            source=label["source"],
+            question_text=label["question_text"],
+            columns=label["columns"],
+            stale=False,
+            digests=label["digests"],
         )
 
 

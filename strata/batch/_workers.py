@@ -1,6 +1,6 @@
 """Where a job's documents are answered: the interface, and the Model in this process."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol
 
@@ -15,7 +15,7 @@ class Workers(Protocol):
     identity: Identity
     capacity: int  # documents at once
 
-    def submit(self, text: str, names: Sequence[str]) -> Future[dict[str, Outcome]]: ...
+    def submit(self, text: str, questions: Mapping[str, str]) -> Future[dict[str, Outcome]]: ...
 
     def close(self) -> None:
         """Abandons whatever is unfinished."""
@@ -28,8 +28,8 @@ class LocalWorkers:
         self._answerer = Answerer(model, survey)
         self._pool = ThreadPoolExecutor(concurrency, "strata-document")
 
-    def submit(self, text: str, names: Sequence[str]) -> Future[dict[str, Outcome]]:
-        return self._pool.submit(self._answerer.answer, text, names)
+    def submit(self, text: str, questions: Mapping[str, str]) -> Future[dict[str, Outcome]]:
+        return self._pool.submit(self._answerer.answer, text, questions)
 
     def close(self) -> None:
         self._answerer.stop()

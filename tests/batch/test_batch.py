@@ -3,6 +3,7 @@
 import csv
 import json
 import logging
+import re
 import threading
 from dataclasses import dataclass
 
@@ -59,8 +60,7 @@ def test_each_question_about_each_document_gets_a_row(out):
 
 def test_a_choice_has_the_probabilities_that_a_session_gives(model, out):
     run(model, Document("a", "import os"), {"q": Question("Code?", choices=["yes", "no"])}, out=out)
-    prompt = "<document>\nimport os\n</document>\n\nQuestion: Code?\nAnswer with exactly one of: yes, no"
-    expected = model.session().choose(prompt, ["yes", "no"])
+    expected = model.session().choose("<document>\nimport os\n</document>\n\nQuestion: Code?", ["yes", "no"])
     (row,) = read_rows(out)
     assert row["probabilities"] == pytest.approx(expected, abs=0.02)
     assert row["answer"] == max(expected, key=expected.get)
@@ -68,24 +68,24 @@ def test_a_choice_has_the_probabilities_that_a_session_gives(model, out):
 
 @pytest.mark.parametrize("name", ["mini_path", "smollm_path"])
 def test_a_document_is_read_once_and_then_let_go(request, name, out):
-    some = documents(3, lines=12)
+    some = documents(2, lines=40)
     with strata.Model(request.getfixturevalue(name), threads=1) as model:
-        summary = run(model, some, QUESTIONS, out=out, think=False)
+        summary = run(model, some, QUESTIONS, out=out, think=False, max_tokens=24)
         stats = model.stats
         assert summary.read_tokens == stats.prompt_tokens - stats.cached_tokens
         shortest = min(len(model.tokenize(document.text)) for document in some)
-        assert 3 * shortest < summary.read_tokens < dry_run(model, some, QUESTIONS).tokens + shortest
+        assert 2 * shortest < summary.read_tokens < 4 * shortest
         held = stats.state_bytes
-        run(model, documents(6, lines=12), QUESTIONS, out=out, think=False)
+        run(model, documents(3, lines=40), QUESTIONS, out=out, think=False, max_tokens=24)
         assert model.stats.state_bytes <= max(held, model._runtime.engine.bytes_for(shortest) * 2)
 
 
 def test_a_later_job_finds_the_documents_in_the_cache_folder(mini_path, tmp_path, out):
-    some = documents(2, lines=20)
+    some = documents(2, lines=40)
     summaries = []
     for name in QUESTIONS:
         with strata.Model(mini_path, threads=1, cache_dir=tmp_path / "cache") as model:
-            summaries.append(run(model, some, {name: QUESTIONS[name]}, out=out, think=False))
+            summaries.append(run(model, some, {name: QUESTIONS[name]}, out=out, think=False, max_tokens=24))
     assert summaries[1].read_tokens < summaries[0].read_tokens / 3
 
 
@@ -130,7 +130,7 @@ def test_a_failure_is_a_row_and_the_job_goes_on(out):
         summary = run(model, some, "Q", out=out, max_tokens=20)
     rows = {row["document"]: row for row in read_rows(out)}
     assert rows.pop("fine")["answer"] == "z"
-    reasons = ["is empty", "surrogate", "has 625 tokens", "by max_tokens", "answer is empty", "has the id"]
+    reasons = ["is empty", "surrogate", "has 624 tokens", "by max_tokens", "answer is empty", "has the id"]
     assert [reason in row["error"] for reason, row in zip(reasons, rows.values(), strict=True)] == [True] * 6
     assert [row["finish_reason"] for row in rows.values()] == ["error"] * 3 + ["length"] + ["error"] * 2
     assert {row["answer"] for row in rows.values()} == {None}
@@ -190,10 +190,11 @@ def test_a_question_checks_itself(fields):
 
 def add_up(material, question):
     """Counts the stars of a part, or sums the counts of parts."""
-    if "<answers>" not in material:
-        return json.dumps({"euros": text_in(material).count("*")})
-    counts = [line.partition(": ")[2] for line in material.splitlines() if line.startswith("Part ")]
-    return json.dumps({"euros": sum(json.loads(count)["euros"] for count in counts)})
+    if "<answers>" in material:
+        total = {"euros": sum(map(int, re.findall(r'^Part.*: \{"euros": (\d+)', material, re.MULTILINE)))}
+    else:
+        total = {"euros": text_in(material).count("*")}
+    return json.dumps({"answer": total} if '"answer"' in question else total)
 
 
 @pytest.mark.parametrize(
@@ -252,7 +253,9 @@ def test_a_dry_run_foretells_what_will_not_fit(out):
 def test_no_cell_of_a_csv_can_become_a_formula(tmp_path):
     attacks = ["=1+1", "+1", "-1+1", "@SUM(A1)", " =1", "\t=1", "a;=1+1", "a\n=1+1", '"=1', "＝1"]
     out = tmp_path / "rows.csv"
-    with replying(lambda material, question: "-5" if "JSON" in question else text_in(material)) as model:
+    with replying(
+        lambda material, question: '{"answer": -5}' if "JSON" in question else text_in(material)
+    ) as model:
         questions = {"=q": "Q", "n": Question("N", schema=int)}
         run(model, [Document(text, text) for text in [*attacks, "plain, é"]], questions, out=out)
     for delimiter in ",;\t":
@@ -287,7 +290,9 @@ def test_the_command(mini_path, tmp_path, monkeypatch, capsys):
     (tmp_path / "in/b.txt").write_text("import os\n\n" * 200)
 
     status, printed, _ = command("--dry-run")
-    assert (status, printed.partition(": will not fit")[0]) == (3, "in/b.txt")
+    assert status == 3
+    assert "in/a.txt: read as ascii" in printed
+    assert re.findall("(.*): will not fit", printed) == ["in/b.txt"]
     status, printed, complaint = command("--out", "in/rows.jsonl")
     assert (status, "1 rows answered, 1 failed" in printed, "tokens/s" in complaint) == (3, True, True)
     status, printed, complaint = command("--out", "in/rows.jsonl", "--overflow", "split", "--quiet")

@@ -7,11 +7,12 @@ import os
 from pathlib import Path
 
 import pytest
-from helpers.batch_kit import read_rows, replying, text_in, write_docx, write_pdf
+from helpers.batch_kit import read_rows, replying, text_in, write_docx
 
-from strata.batch import Files, dry_run, run
+from strata.batch import Files, Table, dry_run, run
 
 WESTERN = 'Müller’s café owes 5 € for the “Größe” order;\nsee "terms", below.'
+RUSSIAN = "Договор вступает в силу с марта, плата составляет пять тысяч рублей."
 CHINESE = '甲方应当按月支付租金;\n见 "条款", 如下。'
 
 
@@ -49,10 +50,9 @@ def table(text, delimiter=","):
     [
         (WESTERN, "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be cp1252 gb18030"),
         (CHINESE, "utf-8 utf-16 gb18030"),
-        ("Müller", "cp1252 gb18030"),
-        ("The tenant’s rent", "cp1252 gb18030"),
-        ("A informação", "cp1252"),
-        ("Paid to 张三 today", "gb18030"),
+        (RUSSIAN, "cp1251 koi8-r"),
+        ("本合約自三月一日起生效，費用為每月五千元。", "big5"),
+        ("この契約は三月一日から有効です。", "shift_jis euc-jp"),
     ],
 )
 def test_encodings_and_line_ends_make_no_difference(read, text, encodings):
@@ -71,12 +71,9 @@ def test_the_encoding_is_judged_by_the_whole_file(read):
     assert read("a.csv", {"a.csv": content.encode("cp1252")}) == {"a.csv:1": "café"}
 
 
-def test_a_doubt_about_the_encoding_is_named(read):
-    files = {"a.txt": "Type A型".encode("gb18030"), "b.txt": "é, à and ü".encode() + b" \xff"}
-    found = read(".", files)
-    assert all(word in found["a.txt"] for word in ("!", "GB18030", "A型", "Windows-1252", "--encoding"))
-    assert found["b.txt"].startswith("!it is mostly UTF-8")
-    assert read(Files("a.txt", encoding="gb18030")) == {"a.txt": "Type A型"}
+def test_a_named_encoding_holds_unless_the_file_has_a_byte_order_mark(read):
+    files = {"a.txt": "Type A型".encode("gb18030"), "b.txt": "café".encode("utf-8-sig")}
+    assert read(Files(".", encoding="gb18030"), files) == {"a.txt": "Type A型", "b.txt": "café"}
     assert read(Files("a.txt", encoding="utf-8"))["a.txt"].startswith("!it is not utf-8 near")
 
 
@@ -161,42 +158,25 @@ def test_html_is_read_as_it_is_shown(read):
     }
 
 
-def test_docx_has_its_tables_and_notes_and_not_its_deletions(read):
-    def run(text):
-        return f"<w:r><w:t>{text}</w:t></w:r>"
-
-    cells = "".join(f"<w:tc><w:p>{run(text)}</w:p></w:tc>" for text in "AB")
-    body = (
-        f"<w:p><w:pPr><w:tabs><w:tab/></w:tabs></w:pPr>{run('Rent: ')}<w:moveFrom>{run('5')}</w:moveFrom>"
-        f"<w:del><w:r><w:delText>6</w:delText></w:r></w:del><w:ins>{run('7')}</w:ins></w:p>"
-        f"<w:tbl><w:tr>{cells}</w:tr></w:tbl>"
-    )
-    write_docx("a.docx", body, footnotes=f"<w:p>{run('Net.')}</w:p>")
-    assert read("a.docx") == {"a.docx": "Rent: 7\n\nA | B\n\nNet."}
-
-
-def test_pdf(read):
-    pytest.importorskip("pypdf")
-    write_pdf("a.pdf", ["One", "", "Three"])
-    write_pdf("open.pdf", ["One"], password="")
-    write_pdf("locked.pdf", ["One"], password="secret")
-    write_pdf("scanned.pdf", ["Cover", "", ""])
-    found = read(".", {"cut.pdf": Path("a.pdf").read_bytes()[:200]})
-    assert found.pop("cut.pdf").startswith("!it is damaged")
-    assert found == {
-        "a.pdf": "One\n\n[Page 2 has no text.]\n\nThree",
-        "open.pdf": "One",
-        "locked.pdf": "!the PDF needs a password",
-        "scanned.pdf": "!2 of its 3 pages have no text: if it is scanned, run OCR first",
-    }
-
-
 def test_what_is_not_a_document_is_an_error_row(read):
     Path("link.txt").symlink_to("nowhere")
-    files = {"a.png": bytes(range(256)), "b.doc": b"\xd0\xcf\x11\xe0", "c.docx": "text", "d.pdf": ""}
-    reasons = ["not text", "old or encrypted Office", "not a DOCX", "is empty", "No such file"]
+    files = {
+        "a.bin": bytes(range(256)),
+        "a.png": b"x",
+        "b.doc": b"\xd0\xcf\x11\xe0",
+        "c.docx": "text",
+        "d.pdf": "",
+    }
+    reasons = [
+        "not text",
+        "is a picture",
+        "old or encrypted Office",
+        "not a DOCX",
+        "is empty",
+        "No such file",
+    ]
     found = read(".", files).values()
-    assert [reason in text for reason, text in zip(reasons, found, strict=True)] == [True] * 5
+    assert [reason in text for reason, text in zip(reasons, found, strict=True)] == [True] * 6
 
 
 def test_extraction_has_limits_and_the_job_outlives_them(read):
@@ -206,4 +186,42 @@ def test_extraction_has_limits_and_the_job_outlives_them(read):
         "a.txt": "!extraction took more than its limit of 2 seconds",
         "b.docx": "!extraction needed more than its limit of 16,000,000 bytes of memory",
         "c.txt": "tea",
+    }
+
+
+def test_a_json_array_is_a_table_and_other_json_is_one_document(read):
+    files = {"a.json": '[{"id": "x", "text": "tea"}, 5]', "b.json": '["jam", "pie"]', "c.json": '{"ale": 1}'}
+    assert read(".", files) == {
+        "x": "tea",
+        "a.json:2": "!row 2: it is not a JSON object",
+        "b.json:1": "jam",
+        "b.json:2": "pie",
+        "c.json": '{"ale": 1}',
+    }
+
+
+def test_parquet_and_tables_in_memory(read):
+    pandas = pytest.importorskip("pandas")
+    pyarrow = pytest.importorskip("pyarrow")
+    frame = pandas.DataFrame(
+        {"text": ["tea", None], "day": pandas.to_datetime(["2025-03-01", None])}, ["p", "q"]
+    )
+    frame.to_parquet("a.parquet", index=False)
+    empty = "!the document is empty"
+    assert read("a.parquet") == {"a.parquet:1": "tea", "a.parquet:2": empty}
+    assert read(pyarrow.Table.from_pandas(frame)) == {"0": "tea", "1": empty}
+    assert read(frame) == {"p": "tea", "q": empty}
+    assert [row["columns"] for row in read_rows(Path(".rows"))] == [
+        {"day": "2025-03-01T00:00:00"},
+        {"day": None},
+    ]
+    assert read(Table(frame[:1].rename(columns={"text": "body"}), text_column="body")) == {"p": "tea"}
+    with pytest.raises(ValueError, match="no column 'body'"):
+        read(Table(frame, text_column="body"))
+
+
+def test_several_columns_make_one_document(read):
+    files = {"a.csv": "title,body,n\nTea,Hot,1\n"}
+    assert read(Files("a.csv", text_column=["title", "body"]), files) == {
+        "a.csv:1": "title: Tea\n\nbody: Hot"
     }

@@ -166,7 +166,7 @@ def test_two_jobs_on_one_file_are_refused(model, tmp_path, out):
         ("a.csv", b"id,text\n1,precious\n"),
         (
             "a.jsonl",
-            json.dumps({"document": "", "question": "", "error": None, "fingerprint": "2-0"}).encode(),
+            json.dumps({"document": "", "question": "", "error": None, "fingerprint": "3-0"}).encode(),
         ),
     ],
 )

@@ -93,11 +93,10 @@ def test_prefill_reads_any_history(mini_path, opening):
 
 
 def test_choose_gives_the_models_odds_and_adds_no_turn(model, session):
-    prompt = model.render([*session.messages, {"role": "user", "content": "Well?"}], think=False)
-    answers = ["yes", "no", "perhaps not"]
-    scores = []
-    for ids in map(model.tokenize, answers):
-        scores.append(log_softmax(model.logits(prompt + ids[:-1], last=len(ids)))[range(len(ids)), ids].sum())
+    asked = {"role": "user", "content": "Well?\nAnswer with exactly one of: A, B, C"}
+    logits = model.logits(model.render([*session.messages, asked], think=False), last=1)[0]
+    answers = ["B", "C", "A"]
+    scores = [logits[model.tokenize(answer)[0]] for answer in answers]
     odds = session.choose("Well?", answers)
     assert list(odds) == answers
     assert np.log(list(odds.values())) == pytest.approx(log_softmax(scores), abs=0.05)

@@ -53,21 +53,15 @@ def write_docx(path, body, **parts):
 
 
 def write_pdf(path, pages, password=None):
-    """A page whose text is empty has only a drawing."""
-    from pypdf import PdfWriter
-    from pypdf.generic import DecodedStreamObject, DictionaryObject, NameObject
+    """Each page is a line of text, or a function that draws on a ReportLab canvas."""
+    from reportlab.lib.pdfencrypt import StandardEncryption
+    from reportlab.pdfgen.canvas import Canvas
 
-    def names(**entries):
-        return DictionaryObject({NameObject(f"/{key}"): value for key, value in entries.items()})
-
-    writer = PdfWriter()
-    font = names(Type=NameObject("/Font"), Subtype=NameObject("/Type1"), BaseFont=NameObject("/Helvetica"))
-    for text in pages:
-        page = writer.add_blank_page(300, 300)
-        content = DecodedStreamObject()
-        content.set_data(f"BT /F 12 Tf 20 200 Td ({text}) Tj ET".encode() if text else b"0 0 300 300 re f")
-        page[NameObject("/Resources")] = names(Font=names(F=font))
-        page.replace_contents(content)
-    if password is not None:
-        writer.encrypt(password, "owner", algorithm="AES-128")
-    writer.write(path)
+    canvas = Canvas(str(path), encrypt=None if password is None else StandardEncryption(password, "owner"))
+    for page in pages:
+        if callable(page):
+            page(canvas)
+        else:
+            canvas.drawString(72, 700, page)
+        canvas.showPage()
+    canvas.save()

@@ -1,22 +1,55 @@
-"""The text layer of a PDF."""
+"""The text of a PDF, page by page."""
 
-from pathlib import Path
+from contextlib import closing
+from typing import BinaryIO
 
+import pypdfium2
+from pypdfium2 import raw
+
+from strata.batch._formats.pdf_page import Page
+from strata.batch._formats.record import Record
 from strata.batch._formats.text import FormatError
 
 
-def pdf_text(path: Path) -> str:
-    try:
-        from pypdf import PdfReader
-    except ModuleNotFoundError:
-        raise FormatError("reading PDF needs pypdf: run `pip install 'strata-llm[pdf]'`") from None
+def read_pdf(file: BinaryIO) -> Record:
+    with closing(_open(file)) as document:
+        if document.get_formtype() == raw.FORMTYPE_XFA_FULL:
+            raise FormatError("it is an XFA form, which only Adobe's programs show: print it to a new PDF")
+        document.init_forms()
+        record = Record()
+        record.left_out["attachments"] += document.count_attachments()
+        pages = []
+        scanned = []
+        bare = 0
+        for number in range(1, len(document) + 1):
+            with closing(document[number - 1]) as opened:
+                page = Page(opened, record)
+            if page.is_garbled:
+                raise FormatError(
+                    f"the fonts on page {number} do not say which letters they draw: run OCR first"
+                )
+            if page.is_scan:
+                scanned.append(number)
+                pages.append(f"[Page {number} is a picture, and only this of it could be read:]\n{page.text}")
+            elif page.text:
+                pages.append(f"[Page {number}]\n{page.text}")
+            else:
+                bare += 1
+                pages.append(f"[Page {number} has no text.]")
+    if 2 * len(scanned) >= len(pages) > 0:
+        raise FormatError(f"{len(scanned)} of its {len(pages)} pages are scanned or pictures: run OCR first")
+    if 2 * (bare + len(scanned)) > len(pages):
+        count = bare + len(scanned)
+        raise FormatError(f"{count} of its {len(pages)} pages have no text: if it is scanned, run OCR first")
+    record.left_out["scanned pages"] += len(scanned)
+    record.text = "\n\n".join(pages)
+    return record
 
-    with path.open("rb") as file:
-        reader = PdfReader(file)
-        if reader.is_encrypted and not reader.decrypt(""):
-            raise FormatError("the PDF needs a password")
-        pages = [page.extract_text().strip() for page in reader.pages]
-    bare = pages.count("")
-    if 2 * bare > len(pages):
-        raise FormatError(f"{bare} of its {len(pages)} pages have no text: if it is scanned, run OCR first")
-    return "\n\n".join(text or f"[Page {number} has no text.]" for number, text in enumerate(pages, 1))
+
+def _open(file: BinaryIO) -> pypdfium2.PdfDocument:
+    try:
+        return pypdfium2.PdfDocument(file)
+    except pypdfium2.PdfiumError as error:
+        if error.err_code == raw.FPDF_ERR_PASSWORD:
+            raise FormatError("the PDF needs a password") from None
+        raise

@@ -1,94 +1,94 @@
-"""Files that hold a document on each row: CSV and JSONL."""
+"""Files that hold a document on each row. A `FormatError` means that the rest cannot be read."""
 
 import csv
 import itertools
 import json
 import sys
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, BinaryIO, TextIO
 
-from strata.batch._formats.text import FormatError, open_text
+from strata.batch._formats.columns import Columns, fold, missing, record_of
+from strata.batch._formats.record import Record
+from strata.batch._formats.text import FormatError
 
-_CSV = (".csv", ".tsv")
-_JSONL = (".jsonl", ".ndjson")
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _HEADER_WITHIN = 50  # lines
+_PARQUET_ROWS = 256  # at a time, since each may hold a whole document
 
 
-class Record(NamedTuple):
-    id: str | None = None
-    text: str = ""
-    error: str | None = None
+def object_records(objects: Iterable[Any], columns: Columns) -> Iterator[Record]:
+    for number, fields in enumerate(objects, 1):
+        try:
+            yield Record(fields) if isinstance(fields, str) else record_of(fields, columns)
+        except FormatError as error:
+            yield Record(error=f"row {number}: {error}")
 
 
-@dataclass(frozen=True, slots=True)
-class Columns:
-    text: str
-    id: str | None  # None: the column "id", if there is one
-
-    def locate(self, names: Sequence[str]) -> tuple[int, int | None]:
-        text = _find(names, self.text)
-        id = _find(names, self.id or "id")
-        if text is None:
-            raise _missing(self.text, names, "text")
-        if id is None and self.id is not None:
-            raise _missing(self.id, names, "id")
-        return text, id
-
-
-def is_table(path: Path) -> bool:
-    return path.suffix.lower() in (*_CSV, *_JSONL)
-
-
-def records(path: Path, columns: Columns, encoding: str | None) -> Iterator[Record]:
-    """One for each row that is not blank. A `FormatError` means that the rest cannot be read."""
-    with open_text(path, encoding) as file:
-        yield from (_csv_records if path.suffix.lower() in _CSV else _jsonl_records)(file, columns)
-
-
-def _fold(name: str) -> str:
-    return " ".join(name.strip("\ufeff").split()).casefold()
-
-
-def _find(names: Sequence[str], wanted: str) -> int | None:
-    found = [at for at, name in enumerate(names) if name == wanted] or [
-        at for at, name in enumerate(names) if _fold(name) == _fold(wanted)
-    ]
-    if len(found) > 1:
-        raise FormatError(f"{len(found)} columns are named {wanted!r}: rename all but one")
-    return found[0] if found else None
-
-
-def _missing(wanted: str, names: Sequence[str], role: str) -> FormatError:
-    return FormatError(
-        f"there is no column {wanted!r} among {list(names)!r:.300}: "
-        f"name one with --{role}-column, or Files({role}_column=...)"
+def json_rows(text: str, columns: Columns) -> list[Any] | None:
+    """None unless it is an array of documents. Any other JSON is one document, as it is written."""
+    try:
+        rows = json.loads(text.lstrip("\ufeff"), strict=False)
+    except ValueError as error:
+        if text.lstrip("\ufeff \t\n").startswith("[") or not columns.are_default():
+            raise FormatError(f"it is not JSON: {error}") from None
+        return None
+    if not isinstance(rows, list):
+        return None
+    named = not columns.are_default() or any(
+        isinstance(row, dict) and columns.are_in(list(row)) for row in rows
     )
+    return rows if named or all(isinstance(row, str) for row in rows) else None
 
 
-def _jsonl_records(file: TextIO, columns: Columns) -> Iterator[Record]:
+def jsonl_records(file: TextIO, columns: Columns) -> Iterator[Record]:
     for number, line in enumerate(file, 1):
         if not (line := line.lstrip("\ufeff").strip().rstrip("\x1a")):
             continue
         try:
-            yield _json_record(json.loads(line, strict=False), columns)
+            yield record_of(json.loads(line, strict=False), columns)
         except json.JSONDecodeError as error:
             yield Record(error=f"line {number} is not JSON: {error.msg}, at column {error.colno}")
         except (FormatError, ValueError, RecursionError) as error:
             yield Record(error=f"line {number}: {error}")
 
 
-def _json_record(fields: Any, columns: Columns) -> Record:
-    if not isinstance(fields, dict):
-        raise FormatError("it is not a JSON object")
-    values = list(fields.values())
-    text, id = (None if at is None else values[at] for at in columns.locate(list(fields)))
-    if not isinstance(text, str | None):
-        raise FormatError(f"{columns.text!r} should be a string, not {text!r:.40}")
-    return Record(None if id is None else str(id).strip(), text or "")
+def parquet_records(file: BinaryIO, columns: Columns) -> Iterator[Record]:
+    import pyarrow
+    import pyarrow.parquet
+
+    # Arrow's own allocator reserves gigabytes of addresses, which would count against the limit on memory.
+    pyarrow.set_memory_pool(pyarrow.system_memory_pool())
+    table = pyarrow.parquet.ParquetFile(file, pre_buffer=False)
+    columns.locate(table.schema_arrow.names)
+    batches = table.iter_batches(_PARQUET_ROWS, use_threads=False)
+    return object_records((row for batch in batches for row in batch.to_pylist()), columns)
+
+
+def sheet_records(
+    sheets: Mapping[str, list[list[str]]], columns: Columns, whole: Record
+) -> list[Record] | None:
+    """None if no sheet is a table of documents. Those that are not are counted in `whole`."""
+    starts = {}
+    for name, rows in sheets.items():
+        headers = (at for at, row in enumerate(rows[:_HEADER_WITHIN]) if columns.are_in(row))
+        if (start := next(headers, None)) is not None:
+            starts[name] = start
+    if not starts:
+        if columns.are_default():
+            return None
+        likeliest = next((row for rows in sheets.values() for row in rows if _width(row) > 1), [])
+        raise missing(columns.text[0], likeliest, "text")
+    whole.left_out["sheets without the text column"] += sum(map(bool, sheets.values())) - len(starts)
+    records = []
+    for name, start in starts.items():
+        header = columns.locate(sheets[name][start])
+        for row in sheets[name][start + 1 :]:
+            record = header.record(row)
+            if len(starts) > 1 and record.id:  # each sheet may count from 1
+                record.id = f"{name}:{record.id}"
+            records.append(record)
+    return records
 
 
 def _rows(lines: Iterable[str], delimiter: str, *, strict: bool) -> Any:
@@ -108,20 +108,20 @@ def _find_header(lines: list[str], columns: Columns) -> tuple[int, str, list[str
         rows += [(reader.line_num, delimiter, row) for row in reader]
     rows.sort(key=lambda each: (each[0], -len(each[2])))
     for end, delimiter, row in rows:
-        if _fold(columns.text) in map(_fold, row):
+        if columns.are_in(row):
             # With one column there is nothing to delimit, and a comma is part of the text.
             return end, delimiter if len(row) > 1 else _NO_DELIMITER, row
     likeliest = next((row for _, _, row in rows if _width(row) > 1), rows[0][2])
-    raise _missing(columns.text, likeliest, "text")
+    raise missing(columns.text[0], likeliest, "text")
 
 
-def _csv_records(file: TextIO, columns: Columns) -> Iterator[Record]:
+def csv_records(file: TextIO, columns: Columns) -> Iterator[Record]:
     csv.field_size_limit(sys.maxsize)  # this is for the whole process, which is ours
     lines = list(itertools.islice(file, _HEADER_WITHIN))
     if not lines:
         return
     skipped, delimiter, header = _find_header(lines, columns)
-    text, id = columns.locate(header)
+    located = columns.locate(header)
     reader = _rows(itertools.chain(lines[skipped:], file), delimiter, strict=True)
     line = skipped + 1
     try:
@@ -132,8 +132,8 @@ def _csv_records(file: TextIO, columns: Columns) -> Iterator[Record]:
                     error=f"line {line} has {_width(row)} cells and the header {len(header)}: "
                     f"put quotes around a cell that holds {delimiter!r}"
                 )
-            elif _width(row) and list(map(_fold, cells)) != list(map(_fold, header)):
-                yield Record(None if id is None else cells[id].strip(), cells[text])
+            elif _width(row) and list(map(fold, cells)) != list(map(fold, header)):
+                yield located.record(cells)
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         raise FormatError(f"the quotes on line {line} do not pair up ({error}): the rest is unread") from None

@@ -1,0 +1,59 @@
+"""The few CSS properties that change what a page says."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import cssselect
+import tinycss2
+from lxml.etree import XPathError
+
+_PROPERTIES = (
+    "display",
+    "visibility",
+    "opacity",
+    "font-size",
+    "text-decoration",
+    "vertical-align",
+    "list-style",
+)
+_SHORTHANDS = {"text-decoration-line": "text-decoration", "list-style-type": "list-style"}
+_INLINE = (1 << 30, 0, 0)  # a `style` attribute outranks any selector
+
+
+def styles(root: Any) -> dict[Any, dict[str, str]]:
+    """What the page's own style sheets and attributes set on each element. Linked sheets are not fetched."""
+    found: list[tuple[tuple[bool, tuple[int, int, int]], Any, str, str]] = []
+    for sheet in root.iter("style"):
+        if sheet.get("media") == "print":
+            continue
+        for rule in tinycss2.parse_stylesheet(sheet.text or "", skip_comments=True, skip_whitespace=True):
+            if rule.type != "qualified-rule" or not (declared := list(_declarations(rule.content))):
+                continue
+            for rank, element in _matches(root, tinycss2.serialize(rule.prelude)):
+                found += [((important, rank), element, name, value) for name, value, important in declared]
+    for element in root.iterfind(".//*[@style]"):
+        declared = list(_declarations(element.get("style")))
+        found += [((important, _INLINE), element, name, value) for name, value, important in declared]
+    computed: dict[Any, dict[str, str]] = defaultdict(dict)
+    for _, element, name, value in sorted(found, key=lambda each: each[0]):
+        computed[element][name] = value
+    return computed
+
+
+def _declarations(block: Any) -> Iterator[tuple[str, str, bool]]:
+    for each in tinycss2.parse_blocks_contents(block):
+        if each.type == "declaration":
+            name = _SHORTHANDS.get(each.lower_name, each.lower_name)
+            if name in _PROPERTIES:
+                yield name, tinycss2.serialize(each.value).strip().lower(), each.important
+
+
+def _matches(root: Any, selectors: str) -> Iterator[tuple[tuple[int, int, int], Any]]:
+    try:
+        for selector in cssselect.parse(selectors):
+            if selector.pseudo_element is None:
+                for element in root.xpath(cssselect.HTMLTranslator().selector_to_xpath(selector)):
+                    yield selector.specificity(), element
+    except (cssselect.SelectorError, XPathError):
+        return  # a browser, too, skips a rule that it cannot parse
