@@ -2,10 +2,12 @@
 
 import asyncio
 import threading
+from functools import partial
 
 import anyio
 import numpy as np
 import pytest
+from data.convert import tiny
 from helpers.scripted import PATIENCE, Probe, ScriptedModel, call, prose, settle
 
 import strata
@@ -189,3 +191,25 @@ async def test_a_stream_that_waits_says_so(model, probe, monkeypatch):
                 events = [await anext(stream) for _ in range(5)]
         assert events[-1].stage == stage
         settle(model)
+
+
+async def test_cancelling_the_opening_stops_a_conversion(tmp_path, cache):
+    tiny.save(tmp_path / "checkpoint", *tiny.load("llama"))
+    started = threading.Event()
+    cancelled = threading.Event()
+    reports = []
+
+    def progress(report):
+        reports.append(report)
+        started.set()
+        cancelled.wait(PATIENCE)
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(partial(strata.Model.open, tmp_path / "checkpoint", progress=progress))
+        await until(started)
+        tasks.cancel_scope.cancel()
+    cancelled.set()
+    # It waits for the first conversion's lock, and has work left only if that one stopped.
+    later = []
+    async with await strata.Model.open(tmp_path / "checkpoint", threads=1, progress=later.append):
+        assert len(later) > len(reports) == 1
