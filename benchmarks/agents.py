@@ -17,6 +17,7 @@ from typing import Any
 from common import Row, alternate, compare, compile_c, print_table, timed
 
 import strata
+import strata.openai
 from strata._binding.engine import Device
 from strata._binding.native import DIRECTORY
 from strata._cli.bench import endless, random_prompt
@@ -179,6 +180,17 @@ def tool_arguments(open_model: Opener, rounds: int) -> Iterator[Row]:
     yield compare("streaming a call's arguments, against plain", streamed, base, 0.95, None)
 
 
+def choices(open_model: Opener, rounds: int) -> Iterator[Row]:
+    """Counts, so one round is enough. Each reply computes the last token itself, for its logits."""
+    with open_model() as model:
+        messages = [{"role": "user", "content": source_text(model, 1000)}]
+        create = strata.openai.client(model).chat.completions.create
+        prompt = create(model=model.name, messages=messages, n=4, max_tokens=8).usage.prompt_tokens
+        read = model.stats.prompt_tokens - model.stats.cached_tokens
+    note = f"{read} against {prompt}"
+    yield Row("tokens read for n=4, over the prompt's", [read / prompt], "x", 1.01, 1.0, True, note)
+
+
 def scores(open_model: Opener, rounds: int) -> Iterator[Row]:
     def cold(call: Callable[[], object]) -> float:
         model.clear_cache()
@@ -229,7 +241,7 @@ def busy_thread(open_model: Opener, rounds: int) -> Iterator[Row]:
 
 
 def main() -> None:
-    everything = (turns, long_session, streams, overheads, tool_arguments, scores, busy_thread)
+    everything = (turns, long_session, streams, overheads, tool_arguments, choices, scores, busy_thread)
     parts = {part.__name__: part for part in everything}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a GGUF file or a hub name")

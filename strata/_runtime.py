@@ -250,18 +250,25 @@ class Runtime:
         """See a job that needs no reader through, or cancel it if the wait is interrupted."""
         try:
             self.submit(job)
-            while not job.finished or job.error:
-                self.wait(job)
-            self.check_result(job)
+            self.finish(job)
         finally:
             self.scheduler.cancel(job)
 
     async def run_async(self, job: Job) -> None:
         try:
             self.submit(job)
-            while not job.finished or job.error:
-                await self.wait_async(job)
-                self.wait(job, 0)
-            self.check_result(job)
+            await self.finish_async(job)
         finally:
             self.scheduler.cancel(job)
+
+    def finish(self, job: Job) -> None:
+        """Wait for the end of a job that was submitted."""
+        while not job.finished or job.error:
+            self.wait(job)
+        self.check_result(job)
+
+    async def finish_async(self, job: Job) -> None:
+        while not job.finished or job.error:
+            await self.wait_async(job)
+            self.wait(job, 0)
+        self.check_result(job)

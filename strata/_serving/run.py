@@ -13,6 +13,7 @@ from strata._serving.choice import Answer, Choice, Piece
 from strata._serving.errors import ApiError, as_api_error
 from strata._serving.exchange import Exchange
 from strata._serving.fields import Json
+from strata._serving.prompt_scores import PromptScores
 
 
 @dataclass(slots=True)
@@ -34,31 +35,31 @@ class Run:
         self._choices: list[Choice] = []
         self._unfinished: deque[int] = deque()
         self._answers: dict[int, Answer] = {}
+        self._scores: PromptScores | None = None
         self._running = ExitStack()
 
     def start(self) -> None:
         """Raises whatever is wrong with the request."""
-        model = self.exchange.model
-        top = self.exchange.query.prompt_logprobs or 0
-        for ids in self._prompts_to_score():
-            scores = model.score(ids[:1], ids[1:], top=top, timeout=self._time_left()) if ids[1:] else []
-            self.exchange.prompt_scores.append(scores)
+        self._start_scoring()
         for stream in self._make_streams():
             self._running.enter_context(stream)
 
     async def start_async(self) -> None:
-        model = self.exchange.model
-        top = self.exchange.query.prompt_logprobs or 0
-        for ids in self._prompts_to_score():
-            left = self._time_left()
-            scores = await model.async_score(ids[:1], ids[1:], top=top, timeout=left) if ids[1:] else []
-            self.exchange.prompt_scores.append(scores)
+        self._start_scoring()
         for stream in self._make_streams():
             self._running.push(await stream.__aenter__())  # leaving a stream never waits
 
-    def _prompts_to_score(self) -> list[list[int]]:
+    def _start_scoring(self) -> None:
         query = self.exchange.query
-        return [] if query.prompt_logprobs is None else query.prompts
+        if query.prompt_logprobs is None:
+            return
+        self._scores = PromptScores(self.exchange.model, query.prompts, query.prompt_logprobs, self._time_left())
+        self._running.callback(self._scores.close)
+        self._scores.start()
+
+    @property
+    def is_scoring(self) -> bool:
+        return self._scores is not None
 
     def _time_left(self) -> float | None:
         if self._deadline is None:
@@ -91,11 +92,19 @@ class Run:
         return [self._answers[index] for index in range(len(self._streams))]
 
     def step(self) -> tuple[int, list[Piece]]:
-        """Waits for the next choice's next event."""
+        """Waits for the prompts' scores, or else for the next choice's next event."""
+        if self._scores:
+            self.exchange.prompt_scores = self._scores.wait()
+            self._scores = None
+            return 0, []
         index = self._unfinished[0]
         return index, self._take(index, next(self._streams[index], None))
 
     async def step_async(self) -> tuple[int, list[Piece]]:
+        if self._scores:
+            self.exchange.prompt_scores = await self._scores.wait_async()
+            self._scores = None
+            return 0, []
         index = self._unfinished[0]
         return index, self._take(index, await anext(self._streams[index], None))
 
@@ -119,7 +128,7 @@ class EventStream:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._exchange = run.exchange
-        self._opening = _frame(run.exchange.begin())
+        self._has_begun = False
 
     def close(self) -> None:
         self._run.close()
@@ -153,9 +162,10 @@ class EventStream:
             return self._fail(error)
 
     def _take_opening(self) -> bytes:
-        opening = self._opening
-        self._opening = b""
-        return opening
+        if self._has_begun or self._run.is_scoring:  # an echo begins with the scores
+            return b""
+        self._has_begun = True
+        return _frame(self._exchange.begin())
 
     def _encode(self, index: int, pieces: list[Piece]) -> bytes:
         data = b""

@@ -137,6 +137,23 @@ def test_a_stream_that_waits_is_not_silent(path, body, sign, monkeypatch):
         assert b'"H"' in response.read()
 
 
+def test_a_stream_is_not_silent_while_its_prompt_is_scored(mini_path, monkeypatch):
+    monkeypatch.setattr("strata._serving.server._LONGEST_SILENCE", 0.01)
+    body = {"prompt": list(range(300, 500)), "echo": True, "logprobs": 1, "max_tokens": 1, "stream": True}
+    release = threading.Event()
+    with strata.Model(mini_path) as model, serving(strata.openai.app(model)) as port, connect(port) as link:
+        model._runtime.scheduler.call(lambda _: release.wait(30))
+        assert ask(port, "POST", "/v1/completions", json.dumps(body | {"prompt": [1, 10**6]}))[0] == 400
+        link.request("POST", "/v1/completions", json.dumps(body))
+        response = link.getresponse()
+        assert list(itertools.islice(response, 4)) == [b": working\n", b"\n"] * 2
+        release.set()
+        first = next(line for line in response if line.startswith(b"data:"))
+        assert len(json.loads(first[5:])["choices"][0]["logprobs"]["tokens"]) == 200
+        assert b"[DONE]" in response.read()
+        assert model.stats.prompt_tokens - model.stats.cached_tokens <= 201
+
+
 def test_requests_are_logged_and_counted_without_their_text(caplog):
     from prometheus_client.parser import text_string_to_metric_families
 
