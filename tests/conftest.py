@@ -9,6 +9,7 @@ from functools import partial
 from http.server import ThreadingHTTPServer
 
 import pytest
+from data.convert import tiny
 from helpers import DATA, shim
 from helpers.docs import prepare_folder
 from helpers.mock_hub import Hub
@@ -18,6 +19,7 @@ import strata
 from strata._binding.engine import machine
 from strata._devices.discovery import gpus
 from strata._loading.lookup import resolve
+from strata.quant import convert
 
 
 def pytest_addoption(parser):
@@ -79,6 +81,13 @@ def granite_path():
     return from_hub("ibm-granite/granite-3.1-1b-a400m-instruct")
 
 
+@pytest.fixture(scope="session")
+def tiny_gguf(tmp_path_factory):
+    """The bytes of a very small model."""
+    folder = tiny.save(tmp_path_factory.mktemp("tiny") / "tiny", *tiny.load("llama"))
+    return convert(folder, folder / "tiny.gguf").read_bytes()
+
+
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
@@ -95,6 +104,8 @@ def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.repositories = {}
         server.requests = []
+        server.sent = 0
+        server.failure = None
         endpoint = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setenv("HF_ENDPOINT", endpoint)
         monkeypatch.setenv("no_proxy", "127.0.0.1")

@@ -10,7 +10,7 @@ from strata import StrataError
 from strata._cli.doctor import version
 from strata._support.system import discard_stdout
 
-COMMANDS = ("run", "chat", "batch", "serve", "plan", "convert", "bench", "doctor")
+COMMANDS = ("run", "chat", "batch", "serve", "pull", "list", "rm", "plan", "convert", "bench", "doctor")
 # The statuses that a shell reports for SIGINT and SIGPIPE.
 _INTERRUPTED = 130
 _PIPE_CLOSED = 141

@@ -121,6 +121,18 @@ def indexed_files(index: Path, prefix: str = "") -> list[str]:
     return sorted({file for tensor, file in names.items() if tensor.startswith(prefix)})
 
 
+def holds_safetensors_header(opening: bytes) -> bool:
+    """Whether the first bytes of a file are enough to read its header, or to find it faulty."""
+    size = int.from_bytes(opening[:8], "little")
+    return size > _MAX_HEADER_BYTES or 8 + size <= len(opening)
+
+
+def integer_spans(path: Path) -> list[tuple[int, int]]:
+    """The offsets and lengths of the tensors that `take_integers` may be asked for."""
+    vectors = (stored for _, stored in _read_header(path) if stored.dtype == "I64" and len(stored.shape) == 1)
+    return [(stored.offset, 8 * stored.shape[0]) for stored in vectors if stored.shape[0]]
+
+
 def _weight_files(folder: Path) -> list[Path]:
     # The same precedence as in transformers. Other safetensors files are adapters or copies.
     if (whole := folder / "model.safetensors").exists():

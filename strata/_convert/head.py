@@ -43,7 +43,7 @@ def head_settings(model: Pack) -> Settings:
 
 
 def write_head(
-    sources: Sequence[Path], model: Pack, out: Path, progress: Callable[[Progress], object]
+    sources: Sequence[Path], model: Pack, out: Path, progress: Callable[[Progress], object] | None
 ) -> None:
     """`sources` are safetensors, or one GGUF, whose experts are quantized already and so are left there."""
     checkpoint = Checkpoint.of_files(sources, "mtp.")

@@ -48,7 +48,9 @@ def convert(
     report = progress or (lambda _: None)
     origin = parse_source(source)
     if isinstance(origin, HubName) and origin.variant:
-        raise ValueError(f"name the repository alone, as {origin.repository!r}, and pass `format`")
+        raise ValueError(
+            f"name the repository alone, as {str(origin.with_variant(None))!r}, and pass `format`"
+        )
     if isinstance(origin, Path) and not origin.is_dir():
         raise ModelFileError(
             f"{origin}: not a folder; name the one that holds config.json and the safetensors"
@@ -58,7 +60,8 @@ def convert(
     out.parent.mkdir(parents=True, exist_ok=True)
     with claim(out, private=False) as draft:
         if isinstance(origin, HubName):
-            folder = download_checkpoint(Repository(origin.repository), report)
+            repository = Repository(origin)
+            folder = repository.download(download_settings(repository)[1], report)
         else:
             folder = origin
         write_converted(folder, draft.path, origin.name, layout, report)
@@ -66,23 +69,25 @@ def convert(
     return out
 
 
-def download_checkpoint(repository: Repository, progress: Callable[[Progress], object]) -> Path:
-    """Fetches what conversion reads, the weights last: a model that is refused costs no long download."""
+def download_settings(repository: Repository) -> tuple[list[str], list[str]]:
+    """Fetches and checks the small files that conversion reads. Returns their names, and the weights'."""
     files = repository.files
     if "config.json" not in files or not {"model.safetensors", INDEX} & files.keys():
         raise repository.error("it holds no config.json with safetensors weights")
     small = r"[^/]*\.(json|jinja)|tokenizer\.model|additional_chat_templates/[^/]*\.jinja"
-    folder = repository.download([name for name in files if re.fullmatch(small, name)])
+    settings = [name for name in files if re.fullmatch(small, name)]
+    folder = repository.download(settings)
     config = _read_config(folder)
     find_family(config)
     vocabulary_metadata(folder, config.count("vocab_size"))
     weights = ["model.safetensors"] if "model.safetensors" in files else indexed_files(folder / INDEX)
-    return repository.download(weights, progress)
+    return settings, weights
 
 
 def write_converted(
-    folder: Path, out: Path, name: str, format: Format, progress: Callable[[Progress], object]
+    folder: Path, out: Path, name: str, format: Format, progress: Callable[[Progress], object] | None
 ) -> None:
+    """Without `progress`, only the header is written."""
     config = _read_config(folder)
     family_type = find_family(config)
     checkpoint = Checkpoint.of_folder(folder)

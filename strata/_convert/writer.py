@@ -1,5 +1,6 @@
 """Writes a GGUF file, quantizing slabs of rows on a few threads."""
 
+import errno
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,6 +18,7 @@ from strata._errors import ModelFileError
 from strata._events import Progress
 from strata._gguf import Format
 from strata._gguf.header import DEFAULT_ALIGNMENT, round_up
+from strata._support.folders import lack_of_room
 
 _SLAB_WEIGHTS = 1 << 20  # encoded at a time, so that memory does not grow with a tensor's size
 _MAX_THREADS = 8  # each has slabs in hand, so this bounds the memory too
@@ -52,11 +54,20 @@ class Output:
 
 
 def write_gguf(
-    path: Path, metadata: Mapping[str, Any], outputs: Sequence[Output], progress: Callable[[Progress], object]
+    path: Path,
+    metadata: Mapping[str, Any],
+    outputs: Sequence[Output],
+    progress: Callable[[Progress], object] | None,
 ) -> None:
+    """Without `progress` no weight is read, and the file has a hole in their place."""
     _write_header(path, metadata, outputs)
+    if progress is None:
+        sizes = (path.stat().st_size, *(output.nbytes for output in outputs))
+        return os.truncate(path, sum(round_up(size, DEFAULT_ALIGNMENT) for size in sizes))
     done = 0
     total = sum(output.nbytes for output in outputs)
+    if problem := lack_of_room(path.parent, total):
+        raise OSError(errno.ENOSPC, f"the conversion {problem}")
     progress(Progress("convert", done, total))
     threads = min(os.cpu_count() or 1, _MAX_THREADS)
     with path.open("ab") as file, ThreadPoolExecutor(threads, "strata-convert") as pool:

@@ -5,6 +5,7 @@ import re
 import stat
 import struct
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from os import PathLike
@@ -98,12 +99,21 @@ def read_header(path: str | PathLike[str]) -> Header:
         raise ModelFileError(f"{path}: damaged header: a string is not UTF-8") from None
 
 
+def holds_header(opening: bytes) -> bool:
+    """Whether the first bytes of a file are enough to read its header, or to find it faulty."""
+    parser = _Parser(Path(), opening, len(opening))
+    with suppress(ModelFileError, UnicodeDecodeError):
+        parser.header()
+    return not parser.ran_out
+
+
 class _Parser:
-    def __init__(self, path: Path, data: Mapped, file_size: int) -> None:
+    def __init__(self, path: Path, data: Mapped | bytes, file_size: int) -> None:
         self.path = path
         self.data = data
         self.file_size = file_size
         self.position = 0
+        self.ran_out = False
         self.totals: Counter[str] = Counter()
 
     def header(self) -> Header:
@@ -250,6 +260,7 @@ class _Parser:
     def overrun(self, end: int) -> ModelFileError:
         if end > _MAX_HEADER_BYTES:
             return self.error(f"damaged header: it claims to be at least {end} bytes long")
+        self.ran_out = True
         return self.error(f"truncated: it ends inside its header, after {self.file_size} bytes")
 
     def error(self, cause: str) -> ModelFileError:

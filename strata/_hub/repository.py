@@ -5,11 +5,15 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path, PurePosixPath
+from http import HTTPStatus
+from pathlib import Path
 from typing import Any, Self
 
 from strata._errors import ModelFileError
 from strata._events import Progress
+from strata._hub import snapshots
+from strata._hub.names import MAIN, HubName
+from strata._support.folders import lack_of_room
 
 _log = logging.getLogger(__name__)
 
@@ -17,58 +21,124 @@ _TIMEOUT_SECONDS = 30  # so that a network which drops packets gives an error, a
 
 
 class Repository:
-    """One commit of a model repository. `files` maps its paths to their sizes, where the hub tells them."""
+    """One commit of a model repository. `files` maps its paths to their sizes, where the hub tells them.
 
-    def __init__(self, name: str) -> None:
+    While the hub is out of reach or out of order, this is as much of it as is cached.
+    """
+
+    def __init__(self, name: HubName) -> None:
         import huggingface_hub
 
-        self.name = name
+        self.name = name.repository
+        self._revision = name.revision or MAIN
+        self._outage = ""
+        self._digests: dict[str, str] = {}
         with self._calling():
             try:
-                info = huggingface_hub.HfApi().model_info(name, files_metadata=True, timeout=_TIMEOUT_SECONDS)
-                self.revision = info.sha
-                self.files = {file.rfilename: file.size for file in info.siblings or []}
+                info = huggingface_hub.HfApi().model_info(
+                    self.name, revision=name.revision, files_metadata=True, timeout=_TIMEOUT_SECONDS
+                )
             except Exception as error:
-                snapshot = _cached_snapshot(name) if _is_unreachable(error) else None
+                snapshot = snapshots.find_snapshot(self.name, self._revision) if _is_outage(error) else None
                 if snapshot is None:
                     raise
                 present = (path for path in snapshot.rglob("*") if path.is_file())
-                self.revision = snapshot.name
-                self.files = {path.relative_to(snapshot).as_posix(): path.stat().st_size for path in present}
+                self._outage = str(error)
+                self._commit = snapshot.name
+                self.files: dict[str, int | None] = {
+                    path.relative_to(snapshot).as_posix(): path.stat().st_size for path in present
+                }
+                return
+        self._commit = info.sha or self._revision
+        listed = [file for file in info.siblings or [] if _stays_inside(file.rfilename)]
+        self.files = {file.rfilename: file.size for file in listed}
+        self._digests = {file.rfilename: file.lfs.sha256 for file in listed if file.lfs}
+
+    @property
+    def snapshot(self) -> Path:
+        """The folder that stands for the repository in the hub's own cache."""
+        return snapshots.repository_folder(self.name).absolute() / "snapshots" / self._commit
+
+    def is_cached(self, name: str) -> bool:
+        return (self.snapshot / name).is_file()
+
+    def read(self, name: str, start: int, count: int) -> bytes:
+        """A part of a file, without downloading the rest."""
+        import huggingface_hub.utils
+
+        utils: Any = huggingface_hub.utils  # documented, but not marked as exported
+
+        if self.is_cached(name):
+            with (self.snapshot / name).open("rb") as file:
+                file.seek(start)
+                return file.read(count)
+        headers = utils.build_hf_headers() | {"Range": f"bytes={start}-{start + count - 1}"}
+        data = bytearray()
+        request = utils.http_stream_backoff("GET", self._url(name), headers=headers, timeout=_TIMEOUT_SECONDS)
+        with self._calling(), request as response:
+            utils.hf_raise_for_status(response)
+            skipped = 0 if response.status_code == HTTPStatus.PARTIAL_CONTENT else start
+            for piece in response.iter_bytes():
+                data += piece[skipped:]
+                skipped = max(0, skipped - len(piece))
+                if len(data) >= count:
+                    return bytes(data[:count])
+        raise self.error(f"the hub sent less of {name} than it lists")
 
     def download(self, names: Sequence[str], progress: Callable[[Progress], object] | None = None) -> Path:
-        """Brings files into the hub's own cache, and returns the folder that stands for the repository."""
+        """Returns `snapshot`. Without `progress` the files are taken to be small."""
         import huggingface_hub
 
         for name in names:
-            if name not in self.files:
-                raise self.error(f"{name} is missing")
-        sizes = {name: self._size(name) if progress else 0 for name in names}
+            self._check_listed(name)
+        if progress:
+            self._check_room(names)
+        sizes = {name: self.size(name) if progress else 0 for name in names}
         meter = _Meter(sum(sizes.values()), progress or (lambda _: None))
         for name in names:
             try:
                 with self._calling():
                     bar: Any = meter.bar_class()
-                    path = huggingface_hub.hf_hub_download(
-                        self.name, name, revision=self.revision, tqdm_class=bar
-                    )
+                    huggingface_hub.hf_hub_download(self.name, name, revision=self._commit, tqdm_class=bar)
             finally:
                 meter.raise_callback_error()
             meter.finish_file(sizes[name])
-        return Path(path).parents[len(PurePosixPath(name).parts) - 1]
+        snapshots.add_reference(self.snapshot, self._revision)  # the client writes none for a commit
+        return self.snapshot
 
     def error(self, cause: str) -> ModelFileError:
-        return ModelFileError(f"{self.name}: {cause}")
+        outage = f"\nOnly cached files were considered, since the hub does not answer: {self._outage}"
+        return ModelFileError(f"{self.name}: {cause}{outage if self._outage else ''}")
 
-    def _size(self, name: str) -> int:
+    def size(self, name: str) -> int:
         """Mirrors of the hub leave sizes out of the listing."""
         import huggingface_hub
 
-        if (size := self.files[name]) is None:
+        self._check_listed(name)
+        if self.files[name] is None:
             with self._calling():
-                url = huggingface_hub.hf_hub_url(self.name, name, revision=self.revision)
-                size = huggingface_hub.get_hf_file_metadata(url, timeout=_TIMEOUT_SECONDS).size
-        return size or 0
+                found = huggingface_hub.get_hf_file_metadata(self._url(name), timeout=_TIMEOUT_SECONDS)
+            self.files[name] = found.size
+        return self.files[name] or 0
+
+    def _url(self, name: str) -> str:
+        import huggingface_hub
+
+        return huggingface_hub.hf_hub_url(self.name, name, revision=self._commit)
+
+    def _check_listed(self, name: str) -> None:
+        if name not in self.files:
+            raise self.error(f"{name} is missing")
+
+    def _check_room(self, names: Sequence[str]) -> None:
+        """A file may be there under another commit, or in part."""
+        blobs = snapshots.repository_folder(self.name) / "blobs"
+        needed = 0
+        for name in (name for name in names if not self.is_cached(name)):
+            parts = blobs.glob(f"{self._digests[name]}*") if name in self._digests else ()
+            needed += self.size(name) - max((part.stat().st_size for part in parts), default=0)
+        if problem := lack_of_room(blobs.parents[1], needed):
+            raise self.error(f"the download {problem}; `strata rm` makes room, and HF_HOME moves the cache")
 
     @contextmanager
     def _calling(self) -> Iterator[None]:
@@ -99,33 +169,37 @@ class Repository:
         log_in = "log in with `hf auth login` or set HF_TOKEN"
         if isinstance(error, errors.GatedRepoError):
             return f"the repository is gated: accept its terms on the hub, then {log_in}"
-        status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
-        if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+        if isinstance(error, errors.RevisionNotFoundError):
+            return f"it has no branch, tag or commit {self._revision!r}"
+        if _status(error) in (401, 403, 404) or isinstance(error, errors.HFValidationError):
             return (
                 f"no such file or folder, and the hub offers no such repository (if it is private, {log_in})"
             )
         local = "no such file or folder, and " if os.path.isdir(self.name.partition("/")[0]) else ""
-        if _is_unreachable(error):
+        if _is_outage(error):
             return f"{local}it is not cached, and the hub is offline or cannot be reached: {error}"
         return f"{local}the download failed: {error}"
 
 
-def _is_unreachable(error: Exception) -> bool:
+def _stays_inside(name: str) -> bool:
+    return not name.startswith("/") and ".." not in name.split("/")
+
+
+def _status(error: Exception) -> int:
     from huggingface_hub import errors
 
+    return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else 0
+
+
+def _is_outage(error: Exception) -> bool:
+    from huggingface_hub import errors
+
+    if _status(error) == HTTPStatus.TOO_MANY_REQUESTS or _status(error) >= HTTPStatus.INTERNAL_SERVER_ERROR:
+        return True
     offline = errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError, ConnectionError
     return isinstance(error, offline) or any(
         base.__name__ == "TransportError" for base in type(error).__mro__
     )
-
-
-def _cached_snapshot(name: str) -> Path | None:
-    """What another program, such as `hf download`, fetched of the main branch."""
-    from huggingface_hub import constants
-
-    root = Path(constants.HF_HUB_CACHE, "models--" + name.replace("/", "--"))
-    main = root / "refs" / "main"
-    return root / "snapshots" / main.read_text().strip() if main.exists() else None
 
 
 class _Meter:

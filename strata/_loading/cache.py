@@ -9,6 +9,7 @@ from pathlib import Path
 
 from strata._errors import ModelFileError
 from strata._events import Progress
+from strata._hub import snapshots
 from strata._hub.repository import Repository
 from strata._support.atomic import claim, remove_abandoned_drafts
 from strata._support.folders import cache_home
@@ -31,6 +32,10 @@ def hub_folder(repository: str) -> Path:
     return root() / repository.replace("/", "--")
 
 
+def conversion_folder(name: str, origin: object) -> Path:
+    return root() / f"{name[:_LONGEST_NAME]}-{digest(origin)}"
+
+
 def digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:_DIGEST_LENGTH]
 
@@ -51,7 +56,7 @@ def converted(name: str, origin: object, sources: Iterable[Path], write: Callabl
     except OSError as error:
         raise ModelFileError(f"{error.filename}: cannot be read: {error.strerror}") from error
     states = [(path.name, file.st_size, file.st_mtime_ns, file.st_ino) for path, file in files.items()]
-    folder = root() / f"{name[:_LONGEST_NAME]}-{digest(origin)}"
+    folder = conversion_folder(name, origin)
 
     def replace(path: Path) -> None:
         write(path)
@@ -63,19 +68,32 @@ def converted(name: str, origin: object, sources: Iterable[Path], write: Callabl
 
 def download(repository: Repository, names: Sequence[str], record: Path, progress: Callback) -> Path:
     """Returns the first. They stay in the hub's cache, and `record` lists them so that it is asked once."""
-    snapshot = repository.download(names, progress).absolute()
-    with _writing(record.parent), claim(record, private=False) as draft:
-        draft.path.write_bytes(b"\n".join(os.fsencode(snapshot / name) for name in names))
-        draft.publish()
+    snapshot = repository.download(names, progress)
+    snapshots.protect(snapshot)
+    note([snapshot / name for name in names], record)
     return snapshot / names[0]
 
 
-def recall(record: Path) -> Path | None:
+def note(paths: Sequence[Path], record: Path) -> None:
+    with _writing(record.parent), claim(record, private=False) as draft:
+        draft.path.write_bytes(b"\n".join(map(os.fsencode, paths)))
+        draft.publish()
+
+
+def listed(record: Path) -> list[Path]:
     try:
-        paths = [Path(os.fsdecode(line)) for line in record.read_bytes().splitlines()]
+        return [Path(os.fsdecode(line)) for line in record.read_bytes().splitlines()]
     except OSError:
+        return []
+
+
+def recall(record: Path) -> Path | None:
+    paths = listed(record)
+    if not paths or not all(path.exists() for path in paths):
         return None
-    return paths[0] if paths and all(path.exists() for path in paths) else None
+    if snapshot := snapshots.snapshot_of(paths[0]):  # release 0.1.0 left its downloads unprotected
+        snapshots.protect(snapshot)
+    return paths[0]
 
 
 @contextmanager

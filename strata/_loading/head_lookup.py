@@ -12,6 +12,8 @@ from strata._hub.names import HubName, matching, visible
 from strata._hub.repository import Repository
 from strata._loading import cache
 from strata._loading.cache import Callback
+from strata._loading.hollow import hollow_ggufs, hollow_safetensors
+from strata._loading.variants import unclear_name
 
 FLASH_NEXT = "qwen4exp"  # the one whose head is published in several dialects, and as safetensors
 WITH_HEADS = ("glm-dsa", "glm4moe", "qwen35", "qwen35moe", "qwen3next", FLASH_NEXT)
@@ -57,10 +59,10 @@ def heads_beside(model: Pack) -> list[Path]:
     )
 
 
-def resolve_head(origin: Path | HubName, model: Pack, progress: Callback) -> Path:
-    """A GGUF file, from a file, a folder or a repository."""
+def resolve_head(origin: Path | HubName, model: Pack, progress: Callback, hollow: Path | None) -> Path:
+    """A GGUF file, from a file, a folder or a repository. `hollow` is as for a model."""
     if isinstance(origin, HubName):
-        return _from_hub(origin, model, progress)
+        return _from_hub(origin, model, progress, hollow)
     if origin.is_dir():
         return _from_folder(origin, model, progress)
     return convert_head(origin, [origin], model, progress) if origin.suffix == ".safetensors" else origin
@@ -96,31 +98,40 @@ def _from_folder(folder: Path, model: Pack, progress: Callback) -> Path:
     raise ModelFileError(f"{folder}: {cause}; {_advice_for(model)}")
 
 
-def _from_hub(name: HubName, model: Pack, progress: Callback) -> Path:
+def _from_hub(name: HubName, model: Pack, progress: Callback, hollow: Path | None) -> Path:
     from strata._convert.head import head_files, head_settings, write_head
 
     folder = cache.hub_folder(name.repository)
     record = folder / f"{name.label}.mtp"
     is_flash_next = model.architecture == FLASH_NEXT
-    converted = folder / f"mtp-{cache.digest(head_settings(model).values if is_flash_next else {})}.gguf"
+    settings = head_settings(model).values if is_flash_next else {}
+    converted = folder / f"mtp-{cache.digest(settings)}{name.revision_label}.gguf"
     if found := cache.recall(record):
         return found
     if converted.exists() and not name.variant:
         return converted
 
-    repository = Repository(name.repository)
+    repository = Repository(name)
     heads = _head_names(repository.files)
     published = matching(heads, name.variant) if name.variant else heads
+    if len(published) == 1 and hollow:
+        return hollow_ggufs(repository, shard_names(published[0]), hollow)
     if len(published) == 1:
         return cache.download(repository, shard_names(published[0]), record, progress)
     if heads or name.variant:
-        raise name.unclear(published, heads)
+        raise unclear_name(name, repository, published, heads)
     _check_convertible(name.repository, model)
     if not (sources := head_files(repository.files, lambda file: repository.download([file]) / file)):
         raise repository.error(f"it holds no MTP head; {_advice_for(model)}")
+    if hollow:
+        write_head(hollow_safetensors(repository, sources, hollow), model, hollow / converted.name, None)
+        return hollow / converted.name
 
     def write(out: Path) -> None:
         snapshot = repository.download(sources, progress)
+        cache.note(
+            [snapshot / file for file in sources], folder / f"mtp-safetensors{name.revision_label}.checkpoint"
+        )
         write_head([snapshot / file for file in sources], model, out, progress)
 
     return cache.made_once(converted, write)

@@ -41,7 +41,9 @@ def parse_mtp(mtp: str | os.PathLike[str] | None) -> HeadSource:
     return "auto" if mtp == "auto" else parse_source(mtp)
 
 
-def with_head(model: Pack, source: HeadSource, progress: Callback | None = None) -> Pack:
+def with_head(
+    model: Pack, source: HeadSource, progress: Callback | None = None, hollow: Path | None = None
+) -> Pack:
     bare = replace(model, head={})
     report = progress or (lambda _: None)
     architecture = model.architecture
@@ -55,7 +57,7 @@ def with_head(model: Pack, source: HeadSource, progress: Callback | None = None)
             f"{model.paths[0]}: it cannot take an MTP head: {head_advice(str(architecture))}"
         )
     if source != "auto":
-        return _joined(bare, resolve_head(source, bare, report), report)
+        return _joined(bare, resolve_head(source, bare, report, hollow), report)
     for path in heads_beside(model):
         try:
             return _joined(bare, path, report)

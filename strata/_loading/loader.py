@@ -18,6 +18,7 @@ from strata._events import Progress
 from strata._gguf import Pack, open_pack
 from strata._loading.head_lookup import WITH_HEADS, head_advice
 from strata._loading.heads import parse_mtp, with_head
+from strata._loading.hollow import hollow_folder
 from strata._loading.lookup import resolve
 from strata._loading.planning import OUTPUTS, Limits, Plan, plan_gpus, plan_host
 from strata._support.arguments import check_number
@@ -140,6 +141,9 @@ def plan(
     mtp: str | os.PathLike[str] | None = "auto",
     progress: Callable[[Progress], None] | None = None,
 ) -> Plan:
-    """Where a `Model` with these arguments would put its parts. No weight is loaded."""
-    loader, head = Loader(device, context, kv, vram, ram, threads), parse_mtp(mtp)
-    return loader.plan(with_head(open_pack(resolve(source, progress)), head, progress))[1]
+    """Where a `Model` with these arguments would put its parts. No weight is loaded or downloaded."""
+    loader = Loader(device, context, kv, vram, ram, threads)
+    head = parse_mtp(mtp)
+    with hollow_folder() as folder:
+        model = open_pack(resolve(source, progress, folder))
+        return loader.plan(with_head(model, head, progress, folder))[1]

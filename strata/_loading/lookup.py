@@ -1,25 +1,36 @@
 """Finds a model's GGUF file, downloading and converting through a cache when it has to."""
 
 import os
+import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from strata._errors import ModelFileError
-from strata._gguf import FORMATS
+from strata._gguf import FORMATS, open_pack
 from strata._hub.names import HubName, files_of, gguf_models, matching, parse_source, visible
 from strata._hub.repository import Repository
 from strata._loading import cache
 from strata._loading.cache import Callback
+from strata._loading.hollow import hollow_folder, hollow_ggufs, hollow_safetensors
+from strata._loading.variants import unclear_name
+from strata._text import Tokenizer
+from strata.architectures import _describe
 
-_DEFAULT_FORMAT = "Q8_0"
+DEFAULT_FORMAT = "Q8_0"
 _SOURCES = ("*.safetensors", "*.json", "*.model", "*.jinja", "*/*.jinja")
 
 
-def resolve(source: str | os.PathLike[str], progress: Callback | None = None) -> Path:
-    """The GGUF file for a path, a folder, "org/repo" or "org/repo:VARIANT". Cached models need no network."""
+def resolve(
+    source: str | os.PathLike[str], progress: Callback | None = None, hollow: Path | None = None
+) -> Path:
+    """The GGUF file for a path, a folder or a hub name. Cached models need no network.
+
+    With `hollow`, a model that is not cached is not made either: that folder gets a stand-in for it.
+    """
     origin = parse_source(source)
     report = progress or (lambda _: None)
     if isinstance(origin, HubName):
-        return _from_hub(origin, report)
+        return _from_hub(origin, report, hollow)
     return _from_folder(origin, report) if origin.is_dir() else origin
 
 
@@ -39,43 +50,75 @@ def _convert_folder(folder: Path, progress: Callback) -> Path:
     def write(out: Path) -> None:
         from strata._convert.model import write_converted
 
-        write_converted(folder, out, folder.name, FORMATS[_DEFAULT_FORMAT], progress)
+        write_converted(folder, out, folder.name, FORMATS[DEFAULT_FORMAT], progress)
 
     sources = [folder / name for pattern in _SOURCES for name in visible(folder, pattern)]
     return cache.converted(folder.name, str(folder), sources, write)
 
 
-def _from_hub(name: HubName, progress: Callback) -> Path:
+def _from_hub(name: HubName, progress: Callback, hollow: Path | None) -> Path:
     folder = cache.hub_folder(name.repository)
-    format = (name.variant or _DEFAULT_FORMAT).upper()
-    converted = folder / f"{name.name}-{format}.gguf"
+    format = (name.variant or DEFAULT_FORMAT).upper()
+    converted = folder / f"{name.name}-{format}{name.revision_label}.gguf"
     record = folder / f"{name.label}.txt"
     if found := cache.recall(record):
         return found
     if converted.exists():
         return converted
 
-    repository = Repository(name.repository)
+    repository = Repository(name)
     models = gguf_models(repository.files)
     published = matching(models, name.variant) if name.variant else models
     if len(published) == 1:
-        return cache.download(repository, files_of(published[0], repository.files), record, progress)
-    if any(file.endswith(".safetensors") for file in repository.files) and not (published and name.variant):
-        return _convert_repository(repository, format, converted, progress)
+        files = files_of(published[0], repository.files)
+        if hollow:
+            return hollow_ggufs(repository, files, hollow)
+        _check_headers(repository, files)
+        return cache.download(repository, files, record, progress)
+    has_safetensors = any(file.endswith(".safetensors") for file in repository.files)
+    if has_safetensors and not (name.variant and (published or "/" in name.variant)):
+        return _convert_repository(name, repository, format, converted, progress, hollow)
     if not models:
-        raise repository.error("it holds neither a GGUF model nor safetensors")
-    raise name.unclear(published, models)
+        raise repository.error(
+            "it holds no GGUF model" if has_safetensors else "it holds neither a GGUF model nor safetensors"
+        )
+    raise unclear_name(name, repository, published, models)
 
 
-def _convert_repository(repository: Repository, format: str, target: Path, progress: Callback) -> Path:
+def _check_headers(repository: Repository, files: list[str]) -> None:
+    """A model that would be refused costs no long download."""
+    if all(map(repository.is_cached, files)):
+        return
+    with hollow_folder() as folder:
+        pack = open_pack(hollow_ggufs(repository, files, folder))
+        _describe(replace(pack, head={}) if not pack.is_sidecar else pack, "f16")
+        try:
+            Tokenizer(pack.metadata)
+        except ModelFileError as error:
+            raise ModelFileError(f"{pack.paths[0]}: {error}") from None
+
+
+def _convert_repository(
+    name: HubName, repository: Repository, format: str, target: Path, progress: Callback, hollow: Path | None
+) -> Path:
     from strata._binding.blocks import WRITABLE
-    from strata._convert.model import download_checkpoint, write_converted
+    from strata._convert.model import download_settings, write_converted
 
     if format not in WRITABLE:
         raise repository.error(f"its safetensors can be converted to {', '.join(WRITABLE)}, not {format}")
+    settings, weights = download_settings(repository)
+    if hollow:
+        checkpoint = hollow_safetensors(repository, weights, hollow)[0].parent
+        for file in settings:
+            (checkpoint / file).parent.mkdir(exist_ok=True)
+            shutil.copyfile(repository.snapshot / file, checkpoint / file)
+        write_converted(checkpoint, hollow / target.name, name.name, FORMATS[format], None)
+        return hollow / target.name
 
     def write(out: Path) -> None:
-        checkpoint = download_checkpoint(repository, progress)
-        write_converted(checkpoint, out, repository.name.partition("/")[2], FORMATS[format], progress)
+        checkpoint = repository.download(weights, progress)
+        record = target.with_name(f"safetensors{name.revision_label}.checkpoint")
+        cache.note([checkpoint / file for file in weights + settings], record)
+        write_converted(checkpoint, out, name.name, FORMATS[format], progress)
 
     return cache.made_once(target, write)

@@ -53,7 +53,9 @@ class Run:
         query = self.exchange.query
         if query.prompt_logprobs is None:
             return
-        self._scores = PromptScores(self.exchange.model, query.prompts, query.prompt_logprobs, self._time_left())
+        self._scores = PromptScores(
+            self.exchange.model, query.prompts, query.prompt_logprobs, self._time_left()
+        )
         self._running.callback(self._scores.close)
         self._scores.start()
 

@@ -1,9 +1,21 @@
-"""Where strata keeps its files."""
+"""Where strata keeps its files, and whether they fit there."""
 
+import shutil
 from pathlib import Path
 
 from platformdirs import user_cache_path
 
+from strata._support.sizes import show_bytes
+
 
 def cache_home() -> Path:
     return user_cache_path("strata", appauthor=False)
+
+
+def lack_of_room(folder: Path, needed: int) -> str | None:
+    """Words for an error, if the disk of `folder`, which need not exist yet, has fewer bytes free."""
+    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    usage = shutil.disk_usage(existing)
+    if needed <= usage.free or not usage.total:  # some network file systems report no size
+        return None
+    return f"needs {show_bytes(needed)}, and the disk of {folder} has {show_bytes(usage.free)} free"

@@ -37,12 +37,12 @@ FAMILIES = {
         ("default", Family((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", r"[0-9]{3}"))),
         ("gpt-2 phi-2", Family((_GPT2,))),
         ("smollm refact starcoder command-r", Family((r"\p{N}", _GPT2))),
-        ("llama-bpe llama3 llama-v3", Family((_LLAMA3,), ignore_merges=True, add_bos=True)),
+        ("llama-bpe llama3 llama-v3 falcon3", Family((_LLAMA3,), ignore_merges=True, add_bos=True)),
         ("chatglm-bpe dbrx smaug-bpe", Family((_LLAMA3,))),
-        ("glm4", Family((_LLAMA3,), ignore_merges=True)),
+        ("glm4 glm5", Family((_LLAMA3,), ignore_merges=True)),
         ("qwen2 deepseek-r1-qwen", Family((_QWEN2,), nfc=True)),
         ("qwen35", Family((_QWEN35,), nfc=True)),
-        ("tekken", Family((_TEKKEN,), ignore_merges=True, add_bos=True)),
+        ("tekken pixtral", Family((_TEKKEN,), ignore_merges=True, add_bos=True)),
     ]
     for name in names.split()
 }

@@ -29,6 +29,9 @@ _END_MARKERS = (
     "<end_of_turn>",
     "<｜end▁of▁sentence｜>",
     "</s>",
+    # Padding, and the start of another repository or file, at which code that is filled in ends.
+    *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    *("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>", "<|file_sep|>"),
 )
 _WORD = re.compile(rf"[\w\s{SPACE}]+")
 # A prompt is counted this far past its limit, which is quick, so that a near miss learns its exact length.
@@ -71,6 +74,9 @@ class Tokenizer:
         self.eos_id = vocabulary.value("eos_token_id", int)
         ends = {token for role in ("eos", "eot", "eom") if (token := vocabulary.token_id(role)) is not None}
         ends.update(vocabulary.token_ids("eos_token_ids"))  # of a model with more than those three
+        for role in ("fim_pad", "fim_rep", "fim_sep"):
+            if 0 <= (token := vocabulary.value(f"{role}_token_id", int, -1)) < self.size:
+                ends.add(token)
 
         added = vocabulary.of_type(USER_DEFINED)
         self._words = {self._spell(token): token for text, token in added.items() if _WORD.fullmatch(text)}

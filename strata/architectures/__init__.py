@@ -29,6 +29,10 @@ def _describe(pack: Pack, kv: KvFormat) -> tuple[ModelFile, Program]:
         raise ModelFileError(
             f"{pack.paths[0]}: unknown architecture {name!r}; strata runs {', '.join(_names())}"
         )
+    if any(key.startswith("prism.hadamard.") for key in pack.metadata):
+        raise ModelFileError(
+            f"{pack.paths[0]}: its weights are rotated (prism.hadamard), which strata does not undo"
+        )
     file = ModelFile(pack, name)
     program = Program(epsilon=file.number("attention.layer_norm_rms_epsilon"), kv=kv)
     importlib.import_module(f"{__name__}.{name.replace('-', '_')}").build(file, program)

@@ -13,6 +13,7 @@ from strata._conversation.turn import Turn
 
 SUBSTITUTES = {
     r'convert\("[^"]*"': 'convert("checkpoint"',
+    r"(?m)^strata rm .*": "",
     r"unsloth/[\w.:-]+": "mtp-model.gguf",
     r"(ibm-granite|org|ISTA-DASLab)/[\w.:-]+": "model.gguf",
     r'workers=8, actor_options=\{"num_gpus": 1\}, context=32768': "workers=1, context=1024",

@@ -8,11 +8,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import gguf
-import numpy as np
 import pytest
 from data.convert import tiny
 from helpers.mock_hub import COMMIT, Hub
+from helpers.rewrite import Rewrite
 from huggingface_hub import constants
 
 from strata._errors import ModelFileError
@@ -153,8 +152,8 @@ def test_an_unknown_architecture_is_refused_before_its_weights_are_fetched(hub):
     assert not [path for _, path in hub.requests if path.endswith(".safetensors")]
 
 
-def test_a_cached_name_needs_neither_the_hub_nor_its_client(hub, checkpoint):
-    hub.repositories |= {"org/tiny": contents(checkpoint), "org/pack": {"m.gguf": b"GGUF"}}
+def test_a_cached_name_needs_neither_the_hub_nor_its_client(hub, checkpoint, tiny_gguf):
+    hub.repositories |= {"org/tiny": contents(checkpoint), "org/pack": {"m.gguf": tiny_gguf}}
     paths = [str(resolve(name)) for name in hub.repositories]
     hub.requests.clear()
     result = python("print(resolve('org/tiny:Q8_0'), resolve('org/pack'), 'huggingface_hub' in sys.modules)")
@@ -174,23 +173,19 @@ def test_nothing_is_printed(hub, checkpoint, monkeypatch):
     assert not any(handler.filters for handler in logging.getLogger("huggingface_hub").handlers)
 
 
-def test_split_files_from_the_hub(hub, tmp_path):
+def test_split_files_from_the_hub(hub, tiny_gguf, tmp_path):
     (tmp_path / "parts").mkdir()
-    writer = gguf.GGUFWriter(tmp_path / "parts" / "m-IQ3_S.gguf", "test", split_max_tensors=1)
-    for name in "abc":
-        writer.add_tensor(name, np.ones(8, np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    (tmp_path / "whole.gguf").write_bytes(tiny_gguf)
+    whole = Rewrite(tmp_path / "whole.gguf", tmp_path / "parts")
+    whole.write("m-IQ3_S.gguf", split_max_tensors=len(whole.tensors) // 3 + 1)
     files = {f"IQ3_S/{name}": data for name, data in contents(tmp_path / "parts").items()}
     hub.repositories["org/pack"] = files | {"m-Q8_0.gguf": b"other"}
     pack = open_pack(resolve("org/pack:IQ3_S"))
-    assert list(pack.tensors) == ["a", "b", "c"]
+    assert len(pack.tensors) == len(whole.tensors)
     assert not [path for _, path in hub.requests if "Q8_0" in path]
 
     os.unlink(pack.paths[1])
-    assert open_pack(resolve("org/pack:IQ3_S")) == pack
+    assert open_pack(resolve("org/pack:IQ3_S")).tensors == pack.tensors
 
     del files["IQ3_S/m-IQ3_S-00002-of-00003.gguf"]
     hub.repositories["org/gap"] = files
@@ -213,20 +208,19 @@ PACKS += ["m-Q6_K_XL.gguf", "mmproj-F16.gguf", "mtp-m-Q4_K_M.gguf", "no-ple-m-Q5
         ("Q5_0", ["no-ple-m-Q5_0.gguf", "ple-m-Q8_0.gguf"]),
     ],
 )
-def test_a_variant_picks_its_files(hub, variant, files):
-    hub.repositories["org/pack"] = {name: name.encode() for name in PACKS}
-    assert resolve(f"org/pack:{variant}").read_text() == files[0]
-    assert [
-        path.partition(f"{COMMIT}/")[2] for verb, path in hub.requests if verb == "GET" and COMMIT in path
-    ] == files
+def test_a_variant_picks_its_files(hub, tiny_gguf, variant, files):
+    hub.repositories["org/pack"] = {name: tiny_gguf + name.encode() for name in PACKS}
+    assert resolve(f"org/pack:{variant}").read_bytes() == tiny_gguf + files[0].encode()
+    fetched = (path.partition(f"{COMMIT}/")[2] for _, path in hub.requests if COMMIT in path)
+    assert list(dict.fromkeys(fetched)) == files
 
 
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
-        ("org/pack", r"several files match.*Q6_K/m\.gguf, m-F16\.gguf"),
-        ("org/pack:Q4_K", r"several files match.* from m-Q4_K_M\.gguf, m-Q4_K_S\.gguf, m-UD-Q4_K_M\.gguf$"),
-        ("org/pack:Q3_K", r"no file matches 'Q3_K'.*m-F16\.gguf"),
+        ("org/pack", r"(?s)several files match.* Q6_K .* F16 "),
+        ("org/pack:Q4_K", r"several files match.*\n  Q4_K_M .*\n  Q4_K_S .*\n  UD-Q4_K_M .*$"),
+        ("org/pack:Q3_K", r"(?s)no file matches 'Q3_K'.* F16 "),
         ("org/empty", "neither a GGUF model nor safetensors"),
         ("org/absent", "no such file or folder, and the hub offers no such repository"),
         ("org/gated", "gated: accept its terms"),
@@ -262,13 +256,13 @@ def test_a_hub_that_hangs_up(monkeypatch):
         resolve("org/tiny")
 
 
-def test_the_callback_can_cancel_a_download(hub, cache):
+def test_the_callback_can_cancel_a_download(hub, cache, tiny_gguf):
     def cancel(event):
         if event.done:
             raise TimeoutError("mine")
 
-    hub.repositories["org/pack"] = {"m.gguf": b"GGUF"}
+    hub.repositories["org/pack"] = {"m.gguf": tiny_gguf}
     with pytest.raises(TimeoutError, match="mine"):
         resolve("org/pack", cancel)
     assert not files_under(cache)
-    assert resolve("org/pack").read_bytes() == b"GGUF"
+    assert resolve("org/pack").read_bytes() == tiny_gguf

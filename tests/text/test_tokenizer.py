@@ -201,6 +201,13 @@ def test_stop_ids(metadata, mini):
     }
 
 
+def test_code_that_is_filled_in_ends_at_the_next_file(metadata, mini):
+    tokenizer = Tokenizer(extended(metadata, {"<|fim_pad|>": 3, "<|repo_name|>": 4, "<|file_sep|>": 4}))
+    assert tokenizer.stop_ids - mini.stop_ids == {mini.size, mini.size + 1, mini.size + 2}
+    named = Tokenizer(changed(metadata, fim_sep_token_id=4084, fim_pad_token_id=(1 << 32) - 1))
+    assert named.stop_ids - mini.stop_ids == {4084}
+
+
 def test_padding_and_broken_characters_decode(mini):
     assert mini.decode([mini.size - 1]) == ""
     assert mini.decode(np.array(mini.encode("🦩", False)[:-1])) == "\ufffd"
