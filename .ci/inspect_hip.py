@@ -14,6 +14,7 @@ HOT = {
     "matvec": "v_dot4",
     "matvec_tiles": None,
     "matmul": None,
+    "matmul_few": None,
     "attend": None,
     "score_chunks": None,
     "advance": None,

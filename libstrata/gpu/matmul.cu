@@ -1,11 +1,6 @@
-// The product for prompt rows, on matrix units, straight from the quantized blocks.
-//
-// A wave copies a stretch of its 16 rows into shared memory as the file holds them, widens kDepth columns
-// into registers, and multiplies them by a panel of tokens. Half of a block's waves run a phase behind the
-// others, so that one half widens while the other multiplies.
-#include "gpu/product.h"
-#include "gpu/vendor/tile.h"
-#include "quant/decode.h"
+// The product for prompt rows, on matrix units, straight from the quantized blocks. Half of a block's waves
+// run a phase behind the others, so that one half widens while the other multiplies.
+#include "gpu/matmul.h"
 
 namespace strata::gpu {
 namespace {
@@ -16,19 +11,23 @@ constexpr int kMostPanelTokens = kMostSharedBytes > 128 << 10 ? 128 : 64;
 
 int panel_tokens(const Gpu& gpu) { return gpu.shared_bytes > 128 << 10 ? kMostPanelTokens : 64; }
 
-// How much of a row comes into shared memory at a time.
-struct Stretch {
-  int columns, bytes, pitch;
-};
+// The tokens of a panel. Where each expert has few, or wide panels would leave processors idle, they are
+// narrow.
+int side_for(const Gpu& gpu, const Product& p, int count) {
+  const int wide = panel_tokens(gpu);
+  if (p.streams.width || !fits_few(gpu, p)) return wide;
+  if (p.routes) return count <= 8 * p.experts ? 16 : count <= kFewTokens * p.experts ? kFewTokens : wide;
+  int rows = 0;
+  for (const Matrix& m : std::span(p.matrices, p.matrix_count)) rows += m.rows;
+  // Measured on an H100: wide panels win once their blocks fill two thirds of the processors.
+  const int wide_blocks = divide_up(rows, 128) * divide_up(count, wide);
+  if (count > kFewTokens && 3 * wide_blocks >= 2 * gpu.processors) return wide;
+  return count <= 16 ? 16 : kFewTokens;
+}
+
 struct Stretches {
   Stretch of[4];  // by Matrix::slot
 };
-
-Stretch stretch_of(const Matrix& m) {
-  const quant::Geometry block = quant::geometry(m.format);
-  const int columns = std::max<int>(kDepth, block.weights), bytes = int(block.bytes_of(columns));
-  return {columns, bytes, (divide_up(bytes + 20, 16) | 1) * 16};
-}
 
 // Each distinct input of the prompt rows becomes a row of halves, padded with zeros to `width`.
 __global__ void narrow_inputs(Product p, int first, int repeats, int width, int pieces, Quad* out) {
@@ -48,42 +47,6 @@ __global__ void narrow_inputs(Product p, int first, int repeats, int width, int 
   out[i] = to_halves(p.swiglu ? Floats::of([&](int n) { return silu(x.lane[n]) * up.lane[n]; }) : x);
 }
 
-template <class F>
-STRATA_INLINE void widen_group(const uint8_t* row, int group, int columns_left, uint32_t (&words)[16]) {
-  Quad halves[4];
-  if constexpr (quant::IsQuantized<F>) {
-    const Group w = unpack<F>(row, group);
-    STRATA_UNROLL for (int i = 0; i < 4; ++i) {
-      const bool real = F::kWeights >= kDepth || columns_left > 0;
-      halves[i] = widen_codes(w.codes.word[2 * i], w.codes.word[2 * i + 1], real ? w.scale[i / 2] : 0,
-                              real ? w.minimum[i / 2] : 0);
-    }
-  } else {
-    STRATA_UNROLL for (int i = 0; i < 4; ++i) {
-      Floats w = F::eight(row + (32 * group + 8 * i) * F::kBytes);
-      if (columns_left < 32)
-        w = Floats::of([&](int j) { return 8 * i + j < columns_left ? w.lane[j] : 0.0f; });
-      halves[i] = to_halves(w);
-    }
-  }
-  STRATA_UNROLL for (int i = 0; i < 16; ++i) words[i] = halves[i / 4].word[i % 4];
-}
-
-struct Halves {
-  const Half* data;
-  int first, count;  // of the product's tokens
-  int repeats;       // tokens for each row here
-  int width;
-};
-
-// What a block knows of each of its tokens.
-struct Token {
-  const Half* in;
-  float* out;
-  float gain;
-  int id;
-};
-
 template <int kTokens>
 constexpr size_t kFixedBytes = 2 * sizeof(Panel<kTokens>) + kTokens * sizeof(Token);
 
@@ -93,12 +56,8 @@ __global__ void __launch_bounds__(kMostThreads)
   auto* const panels = reinterpret_cast<Panel<kTokens>*>(shared_memory());
   Token* const tokens = reinterpret_cast<Token*>(panels + 2);
   await_inputs();
-  Visit visit{int(blockIdx.y) * kTokens, smaller(kTokens, x.count - int(blockIdx.y) * kTokens)};
-  if (p.routes) visit = schedule.visits[blockIdx.y];
+  const BlockTokens<kTokens> visit(p, x, schedule);
   if (visit.count == 0 || signals->halted) return;
-  auto token_at = [&](int i) {
-    return p.routes ? schedule.order[visit.first + i] : x.first + visit.first + i;
-  };
 
   const Matrix m = p.matrix_of(blockIdx.x);
   Stretch stretch = stretches.of[0];
@@ -108,10 +67,10 @@ __global__ void __launch_bounds__(kMostThreads)
     stretch = {m.slot == i ? columns : stretch.columns, m.slot == i ? bytes : stretch.bytes,
                m.slot == i ? pitch : stretch.pitch};
   }
-  const int waves = blockDim.x / kWaveLanes, wave = wave_index(), lane = threadIdx.x % kWaveLanes;
+  const int waves = blockDim.x / kWaveLanes, wave = wave_index();
   const int top = ((blockIdx.x - m.first_block) * waves + wave) * 16;
   const bool late = wave >= waves / 2, idle = top - wave % 4 * 16 >= m.rows;
-  const uint8_t* const matrix = p.routes ? p.routes[token_at(0)].matrices[m.slot] : m.data;
+  const uint8_t* const matrix = p.routes ? p.routes[visit[0]].matrices[m.slot] : m.data;
   uint8_t* const raw = shared_memory() + kFixedBytes<kTokens> + wave * 16 * stretch.pitch;
 
   const int stream_bits = __popc(p.stream_count(m) - 1);
@@ -120,24 +79,10 @@ __global__ void __launch_bounds__(kMostThreads)
     return matrix +
            size_t((row & ((1 << stream_bits) - 1)) * p.out.part_stride + (row >> stream_bits)) * m.row_bytes;
   };
-  constexpr int kFetched = 64 / kWaveLanes;  // rows, of which a lane copies every fourth piece
-  const uint8_t* starts[kFetched];
-  int skews = 0;  // of the lane's own rows, a byte each
-  STRATA_UNROLL for (int n = 0; n < kFetched; ++n) starts[n] = start_of(lane / 4 + 8 * n);
-  STRATA_UNROLL for (int n = 0; n < kOwnGroups; ++n) skews |=
-      reinterpret_cast<uintptr_t>(start_of(own_row(n))) % 16 << 8 * n;
-  auto offset_of = [&](unsigned column) {
-    return int(stretch.columns == kDepth ? column / kDepth : column / 256) * stretch.bytes;
-  };
+  const WaveRows own(start_of);
   auto fetch_weights = [&](int column) {
-    if (idle || column >= p.columns || (column & (stretch.columns - 1))) return;
-    const int offset = offset_of(column), bytes = smaller(stretch.bytes, m.row_bytes - offset);
-    STRATA_UNROLL for (int n = 0; n < kFetched; ++n) {
-      const int skew = reinterpret_cast<uintptr_t>(starts[n] + offset) % 16;
-      STRATA_UNROLL_BY(1) for (int at = lane % 4 * 16; at < skew + bytes; at += 64) {
-        copy_to_shared(raw + (lane / 4 + 8 * n) * stretch.pitch + at, starts[n] + (offset - skew + at));
-      }
-    }
+    if (!idle && column < p.columns && !(column & (stretch.columns - 1)))
+      own.fetch(raw, stretch, column, m.row_bytes);
   };
   auto fetch_tokens = [&](int column) {
     if (!late || column >= p.columns) return;
@@ -148,10 +93,7 @@ __global__ void __launch_bounds__(kMostThreads)
   };
 
   fetch_weights(0);
-  for (int i = threadIdx.x; i < visit.count; i += blockDim.x) {
-    const int id = token_at(i);
-    tokens[i] = {x.data + size_t((id - x.first) / x.repeats) * x.width, p.out[id], p.gain_of(id), id};
-  }
+  visit.describe(p, x, tokens);
   __syncthreads();
   fetch_tokens(0);
   await_copies();
@@ -165,12 +107,9 @@ __global__ void __launch_bounds__(kMostThreads)
     OwnGroups weights;
     if (!idle) {
       quant::with_format(m.format, [&]<class F>(F) {
-        STRATA_UNROLL for (int n = 0; n < kOwnGroups; ++n) {
-          const uint8_t* row =
-              raw + own_row(n) * stretch.pitch + (((skews >> 8 * n) + offset_of(column)) & 15);
-          const int first_group = F::kWeights > kDepth ? column / kDepth % 2 * 4 : 0;
-          widen_group<F>(row, first_group + own_group(n), p.columns - column - 32 * own_group(n), weights[n]);
-        }
+        // With a constant pitch, the compiler would keep addresses for every format in registers.
+        const Stretch known{stretch_of(F::kWeights, F::kBytes, kDepth).columns, stretch.bytes, stretch.pitch};
+        own.widen<F>(raw, known, column, p.columns - column, weights);
       });
     }
     __syncthreads();
@@ -199,8 +138,8 @@ __global__ void __launch_bounds__(kMostThreads)
       STRATA_UNROLL_BY(4) for (int s = 0; s < 1 << stream_bits; ++s) {
         mixed = Floats::of([&](int n) {
           const int i = smaller(begin + n * step, count - 1);
-          return fmaf(p.streams[token_at(i)][s * p.out.part_stride + column],
-                      sigmoid(p.scale * sum(i, row + s)), mixed.lane[n]);
+          return fmaf(p.streams[visit[i]][s * p.out.part_stride + column], sigmoid(p.scale * sum(i, row + s)),
+                      mixed.lane[n]);
         });
       }
       STRATA_UNROLL for (int n = 0; n < 8; ++n) {
@@ -210,13 +149,7 @@ __global__ void __launch_bounds__(kMostThreads)
     }
     return;
   }
-  STRATA_UNROLL for (int n = 0; n < kTokens / 16 * kSums; ++n) {
-    const int i = n / kSums * 16 + Tile::column(n % kSums), row = top + Tile::row(n % kSums);
-    if (i < visit.count && row < m.rows) {
-      const Token token = tokens[i];
-      p.emit(token.id, token.out, m.first_column + row, token.gain, sums[n / kSums].sum[n % kSums]);
-    }
-  }
+  emit_sums(p, m, tokens, visit.count, top, sums);
 }
 
 // The order within an expert varies from run to run, and changes no result.
@@ -261,16 +194,16 @@ __global__ void group_by_expert(Product p, int first, int count, int side, int* 
 }  // namespace
 
 Schedule schedule_experts(Step& step, const Product& p) {
-  const int count = (step.rows - step.decode_rows) * p.in.per_row, side = panel_tokens(step.gpu);
+  const int count = (step.rows - step.decode_rows) * p.in.per_row, side = side_for(step.gpu, p, count);
   const int visit_count = count / side + std::min(count, p.experts);
   int* order = step.allocate<int>(count);
   Visit* visits = step.allocate<Visit>(visit_count);
   step.launch(group_by_expert, 1, 1024, 0, p, step.decode_rows * p.in.per_row, count, side, order, visits,
               visit_count);
-  return {order, visits, visit_count};
+  return {order, visits, visit_count, side};
 }
 
-void multiply_prompt(Step& step, Product p, const Schedule& schedule) {
+void multiply_prompt(Step& step, Product p, Schedule schedule) {
   const int first = step.decode_rows * p.in.per_row, count = step.rows * p.in.per_row - first;
   if (count == 0) return;
   if (step.gpu.choices.plain_prompt) return multiply_plainly(step, p, first, count);
@@ -279,12 +212,20 @@ void multiply_prompt(Step& step, Product p, const Schedule& schedule) {
   Quad* halves = step.allocate<Quad>(pieces);
   step.launch(narrow_inputs, divide_up(pieces, 256), 256, 0, p, first, repeats, width, pieces, halves);
 
+  const Halves x{reinterpret_cast<const Half*>(halves), first, count, repeats, width};
+  if (!p.routes) {
+    schedule.side = side_for(step.gpu, p, count);
+    schedule.visit_count = divide_up(count, schedule.side);
+  }
+  if (schedule.side <= kFewTokens && fits_few(step.gpu, p)) return multiply_few(step, p, x, schedule);
+
   const std::span matrices(p.matrices, p.matrix_count);
-  const int side = panel_tokens(step.gpu), visits = p.routes ? schedule.visit_count : divide_up(count, side);
+  // A routed product's visits may be narrower than its panels.
+  const int side = panel_tokens(step.gpu), visits = schedule.visit_count;
   Stretches stretches{};
   int pitch = 0, rows = 0;
   for (const Matrix& m : matrices) {
-    pitch = std::max(pitch, (stretches.of[m.slot] = stretch_of(m)).pitch);
+    pitch = std::max(pitch, (stretches.of[m.slot] = stretch_of(m, kDepth)).pitch);
     rows += m.rows;
   }
   auto bytes_for = [&](int waves) {
@@ -301,9 +242,7 @@ void multiply_prompt(Step& step, Product p, const Schedule& schedule) {
   while (bytes_for(waves) > step.gpu.shared_bytes) waves /= 2;
   for (Matrix& m : matrices) m.first_block = std::exchange(blocks, blocks + divide_up(m.rows, 16 * waves));
   step.launch(side == 128 ? matmul<kMostPanelTokens> : matmul<64>, dim3(blocks, visits),
-              waves * step.gpu.wave_lanes, bytes_for(waves), p, stretches,
-              Halves{reinterpret_cast<const Half*>(halves), first, count, repeats, width}, schedule,
-              step.batch.signals);
+              waves * step.gpu.wave_lanes, bytes_for(waves), p, stretches, x, schedule, step.batch.signals);
 }
 
 }  // namespace strata::gpu

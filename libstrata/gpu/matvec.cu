@@ -198,8 +198,9 @@ __global__ void __launch_bounds__(kMostThreads, kTokens == 1 ? 4 : 2)
       for (int part = 1; part < parts; ++part) sum += partials(t)[row * parts + part];
       return sum;
     };
-    const int wave = blockDim.x / kTokens, t = kTokens == 1 ? 0 : threadIdx.x / wave, token = first + t;
-    for (int row = (threadIdx.x - t * wave) * streams; t < count && row < block_rows; row += wave * streams) {
+    const int share = blockDim.x / kTokens, t = kTokens == 1 ? 0 : threadIdx.x / share, token = first + t;
+    for (int row = (threadIdx.x - t * share) * streams; t < count && row < block_rows;
+         row += share * streams) {
       p.finish(m, token, top + row, [&](int s) { return result(t, row + s); });
     }
   }

@@ -137,13 +137,14 @@ struct Schedule {
   const int* order;
   const Visit* visits;  // as many as could be needed; the spare ones have no tokens
   int visit_count;
+  int side;  // the most tokens of a visit
 };
 
 // In each kernel a token's result does not depend on the other tokens.
 void multiply_decode(Step& step, Product product);
 bool multiply_in_tiles(Step& step,
                        Product product);  // multiply_decode, or false if it is not for this kernel
-void multiply_prompt(Step& step, Product product, const Schedule& schedule = {});
+void multiply_prompt(Step& step, Product product, Schedule schedule = {});
 void multiply_plainly(Step& step, Product product, int first_token, int count);
 
 // Whether the kernels can take `streams` for a matrix this wide.

@@ -69,7 +69,7 @@ Choices parse_choices(const std::string& options) {
     };
     if (!(flag("plain-decode", choices.plain_decode) || flag("plain-prompt", choices.plain_prompt) ||
           flag("plain-attention", choices.plain_attention) || flag("plain-delta", choices.plain_delta) ||
-          flag("no-graphs", choices.no_graphs) ||
+          flag("no-graphs", choices.no_graphs) || flag("whole-sums", choices.whole_sums) ||
           number("decode-threads=", choices.decode_threads, {128, 256}) ||
           number("dense-teams=", choices.dense_waves, {4, 8, 16}) ||
           number("expert-teams=", choices.expert_waves, {4, 8, 16})))

@@ -185,7 +185,9 @@ struct Step {
     const bool fits = scratch.lent_used + bytes <= scratch.lent.size();
     size_t& used = fits ? scratch.lent_used : scratch.own_used;
     const size_t at = std::exchange(used, used + bytes);
-    return measuring ? nullptr : reinterpret_cast<T*>((fits ? scratch.lent.data() : scratch.own) + at);
+    // Never null, since an op may choose its kernels by which of its arrays exist.
+    if (measuring) return reinterpret_cast<T*>(uintptr_t(256) + at);
+    return reinterpret_cast<T*>((fits ? scratch.lent.data() : scratch.own) + at);
   }
 
   template <class... Parameters>

@@ -1,6 +1,7 @@
 #include "offload/streamer.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/failure.h"
 
@@ -179,8 +180,11 @@ void Streamer::request(const strata_op& op, const strata_batch& batch, const Pol
   on_cpu_.clear();
   if (!sends_all_) leave_to_cpu(index, rows, rows_of, experts);
   send(index, experts);
-  if (looks_ahead_ && index > first_layer_ && index + 1 < end_layer_)
-    send(index + 1, likely(index + 1, rows, kLead * layer_seconds, uses_nearly_all));
+  if (looks_ahead_ && index + 1 < end_layer_) {
+    // Where the CPU is of use, only as many go ahead as keep the link busy, so that it still gets its share.
+    const double seconds = on_cpu_.empty() ? INFINITY : kLead * layer_seconds * (index > first_layer_);
+    send(index + 1, likely(index + 1, rows, seconds, uses_nearly_all));
+  }
   // If this layer's experts are all there, its launch comes first, and the next wait starts these copies.
   if (store_.is_pinned() && !uploader_.has_landed(stage_of(index).arrival)) {
     while (uploader_.advance()) continue;

@@ -66,6 +66,6 @@ def with_kernels_chosen(gpu: Found, repeatable: bool) -> Found:
     if gpu.device.source not in VENDORS:
         return gpu
     choices = [] if PROVEN.match(gpu.info.name) else _choices_for(gpu)
-    # The chunked kernel's rounding follows where a prompt is cut, and other requests can move the cuts.
-    choices += ["plain-delta"] * repeatable
+    # The rounding of the faster kernels follows a step's size, which other requests can change.
+    choices += ["plain-delta", "whole-sums"] * repeatable
     return gpu._replace(device=replace(gpu.device, options=" ".join(choices)))

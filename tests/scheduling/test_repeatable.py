@@ -18,7 +18,8 @@ def open_model(request):
     device = "cpu"
     if request.param == "shim":
         device = holding(
-            Device(str(request.getfixturevalue("build_shim")("RDNA3")), options="plain-delta"), 0.35
+            Device(str(request.getfixturevalue("build_shim")("RDNA3")), options="plain-delta whole-sums"),
+            0.35,
         )
     elif request.param == "gpu":
         device = holding(request.getfixturevalue("gpu").device, 0.35)
