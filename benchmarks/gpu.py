@@ -283,6 +283,11 @@ def sharing(b: Bench) -> Iterator[Row]:
 def brief(b: Bench, name: str, path: Path, *limits: float, **options: Any) -> Iterator[Row]:
     """The limits are the prefill's."""
     with b.open(path, **options) as model:
+        if "ram" in options:
+            yield Row(f"{name}: opening", [b.opening], " s")
+            yield b.row(
+                f"{name}: first prefill 4,096", partial(prefill_rate, model, 4096), "", *limits, warm=False
+            )
         decode_rate(model, varied(model, 256))
         yield b.decode(name)
         yield b.prefill(name, 4096, *limits)
@@ -293,6 +298,11 @@ def brief(b: Bench, name: str, path: Path, *limits: float, **options: Any) -> It
 
 def small(b: Bench) -> Iterator[Row]:
     yield from brief(b, "12 GiB, 6 threads, skew 0.5", b.file(skew=0.5), 3500, 5000, vram="12GiB", threads=6)
+
+
+def repeatable(b: Bench) -> Iterator[Row]:
+    path = b.file(skew=0.5)
+    yield from brief(b, "24 GiB, repeatable, skew 0.5", path, vram="24GiB", repeatable=True)
 
 
 def little_ram(b: Bench) -> Iterator[Row]:
@@ -355,7 +365,19 @@ def qwen(b: Bench) -> Iterator[Row]:
     yield from brief(b, "Qwen3.6-35B-A3B, 12 GiB, skew 0.5", path, vram="12GiB")
 
 
-PARTS = [resident, uniform, skewed, documents, sharing, small, two_gpus, qwen, little_ram, full_table]
+PARTS = [
+    resident,
+    uniform,
+    skewed,
+    documents,
+    sharing,
+    small,
+    repeatable,
+    two_gpus,
+    qwen,
+    little_ram,
+    full_table,
+]
 
 
 def main() -> None:

@@ -13,7 +13,8 @@ constexpr float kShareSteps = 32;  // the link's share is rounded, since each ch
 }  // namespace
 
 Offload::Offload(Device& device, std::span<strata_op* const> ops, const Options& o)
-    : store_(ops, o.program, o.ram),
+    : host_(o.host),
+      store_(ops, o.program, o.ram),
       misses_(o.cpu, device, store_, o.max_rows, o.counters),
       uploader_(device, o.host, store_.bytes()),
       cache_(device, store_, uploader_, o.scores, o.counters),
@@ -38,6 +39,12 @@ void Offload::fill() {
   if (store_.is_pinned()) uploader_.use_queue(STRATA_TRANSFER_QUEUE);
   cache_.fill(limit_, spare_);
   uploader_.use_queue(STRATA_TRANSFER_QUEUE);
+  // A disk is fastest when all threads read it in order, and the first prompt would read it piecemeal.
+  std::vector<uint32_t> missing;
+  for (uint32_t expert = 0; expert < store_.count(); ++expert) {
+    if (!cache_.holds(expert)) missing.push_back(expert);
+  }
+  store_.preload(std::move(missing), host_);
 }
 
 bool Offload::wants_streaming(const strata_batch& batch) const {

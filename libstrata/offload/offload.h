@@ -58,6 +58,7 @@ class Offload {
   float link_share() const;
   bool counts_uses() const { return !step_.drafting && !paused_; }  // else a later step does
 
+  const strata_host& host_;
   ExpertStore store_;
   MissServer misses_;
   Uploader uploader_;

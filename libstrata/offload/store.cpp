@@ -69,6 +69,10 @@ void ExpertStore::pin(const Device& device, const strata_host& host) {
 
 void ExpertStore::load(uint32_t expert) {
   if (is_pinned()) return;
+  if (states_[expert] == kPreloaded) {  // that may be long ago, so it is checked again
+    states_[expert] = kAbsent;
+    loaded_bytes_ -= layer_of(expert).slot_bytes;
+  }
   if (states_[expert] != kAbsent) {
     states_[expert] = kUsedAgain;
     return;
@@ -85,14 +89,35 @@ void ExpertStore::load(uint32_t expert) {
       listed_[oldest] = false;
     }
   }
+  if (!read(expert)) fail(STRATA_BAD_MODEL, "an expert cannot be read from its file");
+  note_loaded(expert, kLoaded);
+}
+
+void ExpertStore::preload(std::vector<uint32_t> experts, const strata_host& host) {
+  if (is_pinned()) return;
+  uint64_t bytes = loaded_bytes_;
+  std::erase_if(experts, [&](uint32_t expert) { return (bytes += layer_of(expert).slot_bytes) > ram_; });
+  std::atomic<bool> readable = true;
+  parallel(host, uint32_t(experts.size()), [&](uint32_t i) {
+    if (!read(experts[i])) readable = false;
+  });
+  if (!readable) fail(STRATA_BAD_MODEL, "an expert cannot be read from its file");
+  for (uint32_t expert : experts) note_loaded(expert, kPreloaded);
+}
+
+bool ExpertStore::read(uint32_t expert) const {
+  const Layer& layer = layer_of(expert);
   for (int i = 0; i < kMatrices; ++i) os::expect_pages(layer.matrix(expert, i), layer.bytes[i]);
   for (int i = 0; i < kMatrices; ++i) {
-    if (!os::load_pages(layer.matrix(expert, i), layer.bytes[i]))
-      fail(STRATA_BAD_MODEL, "an expert cannot be read from its file");
+    if (!os::load_pages(layer.matrix(expert, i), layer.bytes[i])) return false;
   }
+  return true;
+}
+
+void ExpertStore::note_loaded(uint32_t expert, State state) {
   if (!std::exchange(listed_[expert], true)) loaded_.push_back(expert);
-  states_[expert] = kLoaded;
-  loaded_bytes_ += layer.slot_bytes;
+  states_[expert] = state;
+  loaded_bytes_ += layer_of(expert).slot_bytes;
 }
 
 void ExpertStore::unload(uint32_t expert) {

@@ -44,15 +44,21 @@ class ExpertStore {
   // Maps an expert for the CPU, so that a file that cannot be read is an error and not a signal.
   void load(uint32_t expert);
   void unload(uint32_t expert);
+  // Loads the first of these, as many as RAM holds, on all threads.
+  void preload(std::vector<uint32_t> experts, const strata_host& host);
 
  private:
+  enum State : uint8_t { kAbsent, kPreloaded, kLoaded, kUsedAgain };
+
+  bool read(uint32_t expert) const;
+  void note_loaded(uint32_t expert, State state);
+
   const Program& program_;
   std::vector<Layer> layers_;
   std::vector<uint32_t> layer_numbers_;
   std::vector<std::shared_ptr<const uint8_t>> pins_;
   const uint64_t ram_;
   uint64_t bytes_ = 0, loaded_bytes_ = 0;
-  enum State : uint8_t { kAbsent, kLoaded, kUsedAgain };
   std::vector<State> states_;
   std::vector<uint8_t> listed_;
   std::deque<uint32_t> loaded_;  // oldest first; some have been unloaded since

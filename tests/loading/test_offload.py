@@ -1,8 +1,10 @@
 """A Model whose experts do not all fit, on one device and on two: the fake device, and any GPU."""
 
+import re
 import threading
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -75,16 +77,34 @@ def test_kv_past_its_limit_lies_in_ram(device, open_model):
         assert mean_kl(model) < LIMIT
 
 
-def test_too_little_ram_leaves_experts_in_the_file(device, open_model, monkeypatch):
+@pytest.fixture
+def limit_expert_ram(monkeypatch):
     plan_gpus = strata._loading.loader.plan_gpus
 
-    def cramped(*arguments):
-        plan, options = plan_gpus(*arguments)
-        return plan, options | {"expert_ram": 400_000}
+    def limit(expert_ram):
+        def cramped(*arguments):
+            plan, options = plan_gpus(*arguments)
+            return plan, options | {"expert_ram": expert_ram}
 
-    monkeypatch.setattr(strata._loading.loader, "plan_gpus", cramped)
+        monkeypatch.setattr(strata._loading.loader, "plan_gpus", cramped)
+
+    return limit
+
+
+def test_too_little_ram_leaves_experts_in_the_file(device, open_model, limit_expert_ram):
+    limit_expert_ram(400_000)
     with open_model(device(0.35)) as model:
         assert mean_kl(model) < LIMIT
+
+
+def test_opening_reads_the_experts_that_the_plan_puts_in_ram(mini_path, tmp_path, limit_expert_ram):
+    copy = tmp_path / mini_path.name
+    copy.write_bytes(mini_path.read_bytes())
+    limit_expert_ram(60 * EXPERT_BYTES)  # of 80, so they are not pinned
+    with strata.Model(copy, device=holding(Device(FakeDevice()), 0), mtp=None):
+        mappings = Path("/proc/self/smaps").read_text().split(str(copy))[1:]
+    resident = sum(1024 * int(re.search(r"Rss: +(\d+)", each)[1]) for each in mappings)
+    assert resident >= 60 * EXPERT_BYTES
 
 
 def test_a_cancelled_prefill_leaves_no_trace(device, open_model):
