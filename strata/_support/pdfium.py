@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -13,6 +14,8 @@ _LINE_END_HYPHENS = (0x2, 0xFFFE)  # PDFium's own codes
 _NEARLY_WHITE = 250  # of 255
 _LONGEST_FONT_NAME = 128  # bytes, by the standard
 _PASSWORD_FLAG = 1 << 13
+_NO_WIDTH = 0.01  # PDFium leaves narrower text objects out of a page's text
+_RECTANGLE_SEGMENTS = (4, 5)  # the last may or may not lead back to the first
 _COMMENTS = (raw.FPDF_ANNOT_TEXT, raw.FPDF_ANNOT_HIGHLIGHT, raw.FPDF_ANNOT_STAMP, raw.FPDF_ANNOT_CARET)
 
 Ink = Literal["dark", "white", "none"]
@@ -40,6 +43,7 @@ class Character(NamedTuple):
     """`x` and `y` are on its baseline, which is turned by `turns` quarter turns to the left.
 
     If it is `unmapped`, its font does not say which character it is, and `text` is only its code.
+    `order` is its place among all that the page draws.
     """
 
     text: str
@@ -52,11 +56,15 @@ class Character(NamedTuple):
     turns: int
     ink: Ink
     font: str
+    order: int
 
 
 class Shape(NamedTuple):
-    kind: Literal["picture", "path"]
+    """A `cover` is an opaque rectangle, which hides what has a lower `order`."""
+
+    kind: Literal["picture", "path", "cover"]
     box: Box
+    order: int
 
 
 class Annotation(NamedTuple):
@@ -75,29 +83,63 @@ def _box(rectangle: Any) -> Box:
 
 def characters(page: Any) -> Iterator[Character]:
     """All but spaces, in the order in which they are drawn."""
+    for each in page.get_objects([raw.FPDF_PAGEOBJ_TEXT]):
+        _widen(each)
     text_page = page.get_textpage()
     handle = text_page.raw
+    drawings = [raw.FPDFText_GetTextObject(handle, at) for at in range(text_page.count_chars())]
+    addresses = list(map(_address, drawings))
+    orders = _orders(page, set(addresses))
     rectangle = raw.FS_RECTF()
     x = ctypes.c_double()
     y = ctypes.c_double()
-    styles: dict[int | None, tuple[float, int, Ink, str]] = {}
+    styles: dict[int | None, tuple[float, int, Ink, str, int]] = {}
     after_space = False
-    for at in range(text_page.count_chars()):
+    for at, address in enumerate(addresses):
         code = raw.FPDFText_GetUnicode(handle, at)
         text = "-" if code in _LINE_END_HYPHENS else chr(min(code, 0x10FFFF))
         unmapped = raw.FPDFText_HasUnicodeMapError(handle, at) == 1
         if text == " " or (text.isspace() and not unmapped):
             after_space |= text not in "\r\n"
             continue
-        drawing = raw.FPDFText_GetTextObject(handle, at)
-        address = ctypes.cast(drawing, ctypes.c_void_p).value
         if address not in styles:
-            styles[address] = _style(handle, at, drawing)
+            styles[address] = *_style(handle, at, drawings[at]), orders.get(address, sys.maxsize)
         raw.FPDFText_GetLooseCharBox(handle, at, rectangle)
         raw.FPDFText_GetCharOrigin(handle, at, x, y)
         yield Character(text, _box(rectangle), x.value, y.value, unmapped, after_space, *styles[address])
         after_space = False
     text_page.close()
+
+
+def _address(handle: Any) -> int | None:
+    return ctypes.cast(handle, ctypes.c_void_p).value
+
+
+def _orders(page: Any, reported: set[int | None]) -> dict[int | None, int]:
+    """By a text object's address. Of two equal ones PDFium reports the first, which gets the later order."""
+    orders = {}
+    places: dict[tuple[int, ...], int | None] = {}
+    for order, each in enumerate(page.get_objects()):
+        if each.type == raw.FPDF_PAGEOBJ_TEXT:
+            place = tuple(map(round, each.get_bounds()))
+            if (address := _address(each.raw)) in reported:
+                places[place] = address
+            orders[places.get(place, address)] = order
+    return orders
+
+
+def _widen(text: Any) -> None:
+    """Text has no width if its font is neither embedded nor installed, as is usual for Chinese and Japanese.
+
+    The width of a stroke gives it one.
+    """
+    left, _, right, _ = text.get_bounds()
+    if right - left < _NO_WIDTH:
+        mode = raw.FPDFTextObj_GetTextRenderMode(text)
+        raw.FPDFTextObj_SetTextRenderMode(text, raw.FPDF_TEXTRENDERMODE_STROKE)
+        raw.FPDFPageObj_SetStrokeWidth(text, 1)
+        text.transform(pypdfium2.PdfMatrix())  # which measures it again
+        raw.FPDFTextObj_SetTextRenderMode(text, mode)
 
 
 def _style(handle: Any, at: int, drawing: Any) -> tuple[float, int, Ink, str]:
@@ -130,13 +172,36 @@ def _ink(handle: Any, at: int, drawing: Any) -> Ink:
 def shapes(page: Any) -> Iterator[Shape]:
     """All that is drawn but text."""
     matrices = [pypdfium2.PdfMatrix()]  # by depth: from a group's own space to the page's
-    for each in page.get_objects():
+    for order, each in enumerate(page.get_objects()):
         del matrices[each.level + 1 :]
         if each.type == raw.FPDF_PAGEOBJ_FORM:
             matrices.append(each.get_matrix().multiply(matrices[-1]))
         elif each.type != raw.FPDF_PAGEOBJ_TEXT:
             box = Box(*matrices[-1].on_rect(*each.get_bounds()))
-            yield Shape("picture" if each.type == raw.FPDF_PAGEOBJ_IMAGE else "path", box)
+            if each.type == raw.FPDF_PAGEOBJ_IMAGE:
+                yield Shape("picture", box, order)
+            else:
+                yield Shape("cover" if _is_cover(each) else "path", box, order)
+
+
+def _is_cover(path: Any) -> bool:
+    """Only where that is certain: a group may be translucent, and a clip may show little of a rectangle."""
+    if path.level or raw.FPDFPath_CountSegments(path) not in _RECTANGLE_SEGMENTS:
+        return False
+    fill = ctypes.c_int()
+    raw.FPDFPath_GetDrawMode(path, fill, ctypes.c_int())
+    if fill.value == raw.FPDF_FILLMODE_NONE or raw.FPDFPageObj_HasTransparency(path):
+        return False
+    if raw.FPDFClipPath_CountPaths(raw.FPDFPageObj_GetClipPath(path)) > 0:
+        return False
+    x = ctypes.c_float()
+    y = ctypes.c_float()
+    matrix = path.get_matrix()
+    corners = set()
+    for at in range(raw.FPDFPath_CountSegments(path)):
+        raw.FPDFPathSegment_GetPoint(raw.FPDFPath_GetPathSegment(path, at), x, y)
+        corners.add(matrix.on_point(x.value, y.value))
+    return len(corners) == 4 and all(len(set(axis)) == 2 for axis in zip(*corners, strict=True))
 
 
 def annotations(page: Any) -> Iterator[Annotation]:

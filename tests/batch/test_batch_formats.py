@@ -92,6 +92,47 @@ def test_a_web_page_shows_the_same(tmp_path):
     assert read(path).split("\n\n") == [*expected, "A | B | B\nA | 1 | 2", "End"]
 
 
+def test_a_web_pages_styles_number_its_clauses_and_hide_its_preview(tmp_path):
+    (path := tmp_path / "a.html").write_text("""
+        <style>@media screen { ol { list-style: none } li::before { content: counters(item, ".") } }
+        @media print { li { display: none } }</style>
+        <div style="max-height: 0; overflow: hidden">Preview</div>
+        <ol><li>A<li>B<ol><li><math><msup><mn>10</mn><mn>6</mn></msup></math></ol></ol>""")
+    assert read(path).split() == ["1.", "A", "2.", "B", "2.1.", "10^(6)"]
+
+
+def test_a_word_form_does_not_repeat_its_cells_and_a_pasted_scan_is_an_error(tmp_path):
+    cells = [
+        f'<w:tc><w:tcPr><w:gridSpan w:val="9"/></w:tcPr>{paragraph(run(text))}</w:tc>' for text in ("A", "B")
+    ]
+    write_docx(tmp_path / "a.docx", f"<w:tbl><w:tr>{''.join(cells)}</w:tr></w:tbl>")
+    assert read(tmp_path / "a.docx") == "A | B"
+    write_docx(tmp_path / "a.docx", paragraph("<w:r><w:pic/></w:r>"), header1=paragraph(run("ACME-0120")))
+    with pytest.raises(ValueError, match="only pictures"):
+        read(tmp_path / "a.docx")
+
+
+@pytest.mark.parametrize("text", ["It costs 500 €.", "It costs £500.", "Mr Müller", "It is 20°C", "Acme™"])
+def test_one_western_sign_is_not_taken_for_a_rare_encoding(tmp_path, text):
+    (path := tmp_path / "a.txt").write_bytes(f"The total is in the letter. {text}".encode("cp1252"))
+    assert read(path).endswith(text)
+
+
+def test_each_mail_of_a_mailbox_is_decoded_as_mail_programs_do(tmp_path):
+    bodies = {
+        "iso-8859-1": ("500 €", "cp1252"),
+        "gb2312": ("朱镕基", "gbk"),
+        "us-ascii": ("Grüße aus Köln", "utf-8"),
+        "unknown-8bit": ("Hello", "ascii"),
+    }
+    mails = [
+        f"From a\nContent-Type: text/plain; charset={label}\n\n{text}\n\n".encode(encoding)
+        for label, (text, encoding) in bodies.items()
+    ]
+    (path := tmp_path / "a.mbox").write_bytes(b"".join(mails))
+    assert read(path).splitlines()[1::3] == [text for text, _ in bodies.values()]
+
+
 def test_mail(tmp_path):
     mail = EmailMessage()
     mail["Subject"] = "Rechnung für März"
@@ -110,6 +151,7 @@ def test_a_workbook_is_a_table_or_else_one_document(tmp_path):
         sheet.append(row)
     sheet.append(["draft"])
     sheet.append(["jam", 7, "=B5*2"])
+    sheet.append(["a_x000D_b", datetime.timedelta(hours=37.5)])
     sheet["B3"].number_format = "0%"
     sheet["C3"].number_format = "#,##0.00 [$€-407]"
     sheet["B5"].font = openpyxl.styles.Font(strike=True)
@@ -118,9 +160,10 @@ def test_a_workbook_is_a_table_or_else_one_document(tmp_path):
     assert read(path).splitlines()[2:] == [
         "item | rate | fee | day",
         "tea | 15% | 1250.50 € | 2025-03-01",
-        "jam | ~~7~~ | [not computed: =B5*2] |",
+        "jam | ~~7~~ | [not computed: =B5*2] | ",
+        "a b | 37:30:00 |  |",
     ]
-    assert read(Files(path, text_column="item")) == f"==> {path}:1 <==\ntea\n\n==> {path}:2 <==\njam"
+    assert read(Files(path, text_column="item")).splitlines()[1::3][:2] == ["tea", "jam"]
 
 
 def test_slides(tmp_path):
@@ -184,6 +227,38 @@ def test_a_pdf_shows_strikes_and_powers_and_not_what_is_unseen(pdf):
         canvas.drawString(72, 658, "white")
 
     assert pdf(page) == "[Page 1]\n~~500~~ 750\n10^6"
+
+
+@pytest.mark.parametrize("amount", ["500", "800"])
+def test_what_a_box_covers_is_not_read_and_what_is_drawn_twice_is_read_once(pdf, amount):
+    def page(canvas):
+        canvas.drawString(72, 700, "EUR 500")
+        canvas.drawString(72, 686, "Paid by Ann Lee")
+        canvas.rect(114, 682, 60, 14, stroke=0, fill=1)
+        canvas.drawString(72, 672, "marked")
+        canvas.drawString(72, 672, "mark")
+        canvas.setFillGray(1)
+        canvas.rect(70, 697, 90, 15, stroke=0, fill=1)
+        canvas.setFillGray(0)
+        canvas.drawString(72, 700, f"EUR {amount}")
+        canvas.setFillAlpha(0.3)
+        canvas.rect(70, 668, 90, 14, stroke=0, fill=1)
+
+    assert pdf(page) == f"[Page 1]\nEUR {amount}\nPaid by\nmarked"
+
+
+def test_japanese_in_a_font_that_is_not_embedded_is_read_tier_by_tier(pdf):
+    from reportlab.pdfbase import cidfonts, pdfmetrics
+
+    lines = ["この契約は三月から", "有効です", "料金は毎月", "五千円です"]
+
+    def page(canvas):
+        pdfmetrics.registerFont(cidfonts.UnicodeCIDFont("HeiseiMin-W3", isVertical=True))
+        canvas.setFont("HeiseiMin-W3", 12)
+        for (x, y), line in zip([(500, 700), (484, 700), (500, 400), (484, 400)], lines, strict=True):
+            canvas.drawString(x, y, line)
+
+    assert pdf(page).split()[2:] == lines
 
 
 def test_columns_of_prose_are_not_mixed(pdf):

@@ -16,8 +16,13 @@ _PROPERTIES = (
     "text-decoration",
     "vertical-align",
     "list-style",
+    "content",
+    "overflow",
+    "max-height",
 )
 _SHORTHANDS = {"text-decoration-line": "text-decoration", "list-style-type": "list-style"}
+_EVERY_SCREEN = ("screen", "only screen", "all")
+_LABELS = ("before", "marker")  # what these pseudo-elements hold is put down as the element's `content`
 _INLINE = (1 << 30, 0, 0)  # a `style` attribute outranks any selector
 
 
@@ -27,11 +32,15 @@ def styles(root: Any) -> dict[Any, dict[str, str]]:
     for sheet in root.iter("style"):
         if sheet.get("media") == "print":
             continue
-        for rule in tinycss2.parse_stylesheet(sheet.text or "", skip_comments=True, skip_whitespace=True):
-            if rule.type != "qualified-rule" or not (declared := list(_declarations(rule.content))):
+        for rule in _rules(sheet.text or ""):
+            if not (declared := list(_declarations(rule.content))):
                 continue
-            for rank, element in _matches(root, tinycss2.serialize(rule.prelude)):
-                found += [((important, rank), element, name, value) for name, value, important in declared]
+            for rank, element, is_label in _matches(root, tinycss2.serialize(rule.prelude)):
+                found += [
+                    ((important, rank), element, name, value)
+                    for name, value, important in declared
+                    if is_label == (name == "content")
+                ]
     for element in root.iterfind(".//*[@style]"):
         declared = list(_declarations(element.get("style")))
         found += [((important, _INLINE), element, name, value) for name, value, important in declared]
@@ -39,6 +48,14 @@ def styles(root: Any) -> dict[Any, dict[str, str]]:
     for _, element, name, value in sorted(found, key=lambda each: each[0]):
         computed[element][name] = value
     return computed
+
+
+def _rules(sheet: Any) -> Iterator[Any]:
+    for rule in tinycss2.parse_stylesheet(sheet, skip_comments=True, skip_whitespace=True):
+        if rule.type == "qualified-rule":
+            yield rule
+        elif rule.type == "at-rule" and tinycss2.serialize(rule.prelude).strip().lower() in _EVERY_SCREEN:
+            yield from _rules(rule.content or [])
 
 
 def _declarations(block: Any) -> Iterator[tuple[str, str, bool]]:
@@ -49,11 +66,12 @@ def _declarations(block: Any) -> Iterator[tuple[str, str, bool]]:
                 yield name, tinycss2.serialize(each.value).strip().lower(), each.important
 
 
-def _matches(root: Any, selectors: str) -> Iterator[tuple[tuple[int, int, int], Any]]:
+def _matches(root: Any, selectors: str) -> Iterator[tuple[tuple[int, int, int], Any, bool]]:
+    """Each element with the selector's rank, and whether the rule is for its label."""
     try:
         for selector in cssselect.parse(selectors):
-            if selector.pseudo_element is None:
+            if selector.pseudo_element in (None, *_LABELS):
                 for element in root.xpath(cssselect.HTMLTranslator().selector_to_xpath(selector)):
-                    yield selector.specificity(), element
+                    yield selector.specificity(), element, selector.pseudo_element is not None
     except (cssselect.SelectorError, XPathError):
         return  # a browser, too, skips a rule that it cannot parse

@@ -31,6 +31,7 @@ _FORMULAS = {
     "rad": "{deg}√({e})",
 }
 _NOTE_NUMBERS = {"footnote": "decimal", "endnote": "lowerRoman"}
+_FINE_GRID = 2  # columns of the grid for each cell of the fullest row
 _MOST_COLUMNS = 63  # Word's own limit
 
 
@@ -47,6 +48,8 @@ def read_docx(archive: zipfile.ZipFile) -> Record:
     links = _parse(archive.read("_rels/.rels")) if "_rels/.rels" in archive.namelist() else Element("none")
     named = [link.get("Target", "") for link in links if link.get("Type", "").endswith("/officeDocument")]
     body = reader.text(_parse(archive.read(named[0].lstrip("/") if named else "word/document.xml")))
+    if not body and reader.record.left_out["pictures"]:
+        raise FormatError("its pages hold only pictures: if they are scans, run OCR first")
     notes = [reader.notes(kind, part(f"{kind}s")) for kind in _NOTE_NUMBERS]
     headers = dict.fromkeys(map(reader.text, parts(r"header\d*")))
     footers = dict.fromkeys(map(reader.text, parts(r"footer\d*")))
@@ -112,7 +115,7 @@ class _Reader:
             yield from self._run(element, styles)
         elif tag == "txbxContent":
             yield f"\n{self.text(element)}\n", PLAIN
-        elif tag in _FORMULAS:
+        elif tag in _FORMULAS and len(element):  # old drawings have an `f` of their own, which is empty
             slots = dict.fromkeys(("e", "num", "den", "sup", "sub", "deg"), "")
             yield _FORMULAS[tag].format_map(slots | {each.tag: self.text(each) for each in element}), PLAIN
         elif tag == "d":
@@ -161,12 +164,14 @@ class _Reader:
 
     def _table(self, table: Element) -> str:
         rows: list[list[str]] = []
+        unrepeated: list[list[str]] = []
         above: list[str] = []
         for row in _children(table, "tr"):
             if row.find("trPr/del") is not None:
                 continue
             own = list(_children(row, "tc"))
             cells = [""] * min(int(value(row, "trPr/gridBefore", "0")), _MOST_COLUMNS)
+            unrepeated.append(cells.copy())
             for cell in own:
                 if _continues(cell, "vMerge") and len(cells) < len(above):
                     text = above[len(cells)]
@@ -174,10 +179,13 @@ class _Reader:
                     text = cells[-1]
                 else:
                     text = self.text(cell)
+                unrepeated[-1].append(text)
                 cells += [text] * min(int(value(cell, "tcPr/gridSpan", "1")), _MOST_COLUMNS)
             above = cells
             rows.append(cells[-1:] if len(own) == 1 else cells)
-        return markup.table(rows)
+        # Forms are laid out on a grid much finer than any row. Its columns mean nothing to a reader.
+        is_fine = max(map(len, rows), default=0) >= _FINE_GRID * max(map(len, unrepeated), default=0)
+        return markup.table(unrepeated if is_fine else rows)
 
 
 def _continues(cell: Element, merge: str) -> bool:

@@ -17,10 +17,18 @@ _OLD_OFFICE = b"\xd0\xcf\x11\xe0"
 _PICTURES = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".tif", ".tiff", ".bmp", ".heic")
 _HEAD_BYTES = 256  # enough for any signature, and for the start of a web page
 _WEB_PAGE = (b"<!doctype html", b"<html")
+_MAIL = (
+    b"received: from ",
+    b"received: by ",
+    b"return-path:",
+    b"delivered-to:",
+    b"message-id:",
+    b"mime-version:",
+)
 
 
 def may_be_table(path: Path) -> bool:
-    return path.suffix.lower() in (*_CSV, *_JSONL, *_WORKBOOKS, ".json", ".parquet")
+    return path.suffix.lower() in (*_CSV, *_JSONL, *_WORKBOOKS, ".json", ".parquet", ".mbox")
 
 
 def read_file(path: Path, columns: Columns, encoding: str | None) -> Iterator[Record]:
@@ -31,6 +39,8 @@ def read_file(path: Path, columns: Columns, encoding: str | None) -> Iterator[Re
         file.seek(0)
         if not head:
             yield Record()
+        elif suffix == ".msg" and head.startswith(_OLD_OFFICE):
+            raise FormatError("it is in Outlook's own format: save it as EML, HTML or text")
         elif head.startswith((_OLD_OFFICE, b"{\\rtf")):
             raise FormatError(
                 "it is RTF, or an old or encrypted Office file: save it as DOCX, XLSX or PPTX, unencrypted"
@@ -45,7 +55,11 @@ def read_file(path: Path, columns: Columns, encoding: str | None) -> Iterator[Re
             yield from _numbered(tables.parquet_records(file, columns), Record())
         elif suffix in _PICTURES:
             raise FormatError("it is a picture, and a job reads only text: run OCR first")
-        elif suffix in (".eml", ".mht", ".mhtml"):
+        elif suffix == ".mbox":
+            from strata.batch._formats.mail import read_mailbox
+
+            yield from _numbered(read_mailbox(path, encoding), Record())
+        elif suffix in (".eml", ".mht", ".mhtml") or head.lower().startswith(_MAIL):
             from strata.batch._formats.mail import read_mail
 
             yield read_mail(file.read(), encoding)
@@ -114,8 +128,8 @@ def _numbered(records: Iterable[Record], whole: Record) -> Iterator[Record]:
     number = 0
     for number, record in enumerate(records, 1):
         record.number = number
-        record.encoding = whole.encoding
-        record.left_out = whole.left_out
+        record.encoding = record.encoding or whole.encoding
+        record.left_out = record.left_out or whole.left_out
         yield record
     if not number:
         raise FormatError("the file has no rows")

@@ -11,7 +11,7 @@ from strata.batch._formats.markup import PLAIN, Look, Run
 from strata.batch._formats.record import Record
 from strata.batch._formats.text import FormatError
 
-_UNSEEN = ("script", "style", "template", "datalist", "rt", "rp")
+_UNSEEN = ("script", "style", "template", "datalist", "rt", "rp", "annotation")
 _BLOCK = re.compile(
     "p|h[1-6]|title|div|section|article|main|header|footer|nav|aside|blockquote|pre|[uod]l|table|hr"
     "|figure|address|form|details|fieldset|center"
@@ -19,7 +19,10 @@ _BLOCK = re.compile(
 _LINE = re.compile("li|tr|t[dh]|d[td]|caption|figcaption|summary|legend")
 _LEFT_OUT = {"img": "pictures", "iframe": "frames", "frame": "frames", "object": "embedded files"}
 _LIST_TYPES = {"a": "lower-alpha", "A": "upper-alpha", "i": "lower-roman", "I": "upper-roman"}
+_FORMULAS = {"mfrac": "({})/({})", "msup": "{}^({})", "msub": "{}_({})", "msubsup": "{}_({})^({})"}
 _MOST_SPAN = 1000  # columns, as in browsers
+# Terms and conditions get numbers such as 4.2 from `counters(item, ".")`.
+_COUNTER = re.compile(r"counter(?P<nested>s?)\([^,)]*(?P<options>[^)]*)\)")
 _ZERO = re.compile(r"0*\.?0+[a-z%]*")
 
 # Until the end, these stand for a gap that merges with its neighbours. The parser lets no page hold them.
@@ -78,7 +81,8 @@ class _Reader:
         style = self._styles.get(element, {})
         closed = element.tag == "dialog" and element.get("open") is None
         display = style.get("display", "none" if closed or element.get("hidden") is not None else "")
-        return display == "none" or bool(_ZERO.fullmatch(style.get("opacity", "")))
+        vanishing = ("opacity", "max-height") if style.get("overflow") == "hidden" else ("opacity",)
+        return display == "none" or any(_ZERO.fullmatch(style.get(name, "")) for name in vanishing)
 
     def _inherit(self, element: Any, outer: _Inherited) -> _Inherited:
         style = self._styles.get(element, {})
@@ -110,13 +114,16 @@ class _Reader:
             gap = _NEW_LINE
         if tag in ("ol", "ul"):
             self._number(element)
-        yield gap + self._labels.pop(element, ""), PLAIN
+        label = self._labels.get(element)
+        yield gap + (f"{label}.{_AFTER_LABEL}" if label else ""), PLAIN
         if tag in _LEFT_OUT:
             self.record.left_out[_LEFT_OUT[tag]] += 1
         if tag == "br":
             yield "\0", PLAIN
         elif tag in ("input", "select", "img"):
             yield from self._words(_shown_by(element), inherited)
+        elif len(element) == _FORMULAS.get(tag, "").count("{}") > 0:
+            yield _FORMULAS[tag].format(*(self.text(child, inherited) for child in element)), PLAIN
         elif tag == "table" and _is_grid(element):
             yield self._table(element, inherited), PLAIN
         else:
@@ -140,10 +147,15 @@ class _Reader:
         number = _integer(listing, "start", 1 if step > 0 else len(items))
         usual = _LIST_TYPES.get(listing.get("type"), "decimal" if listing.tag == "ol" else "none")
         kind = self._styles.get(listing, {}).get("list-style", usual)
+        outer = self._labels.get(next(listing.iterancestors("li"), None))
         for item in items:
             number = _integer(item, "value", number)
-            label = _list_label(number, self._styles.get(item, {}).get("list-style", kind))
-            self._labels[item] = f"{label}.{_AFTER_LABEL}" if label else ""
+            style = self._styles.get(item, {})
+            if counter := _COUNTER.search(style.get("content", "")):
+                label = _list_label(number, counter["options"])
+                self._labels[item] = f"{outer}.{label}" if outer and counter["nested"] else label
+            else:
+                self._labels[item] = _list_label(number, style.get("list-style", kind))
             number += step
 
     def _table(self, table: Any, inherited: _Inherited) -> str:

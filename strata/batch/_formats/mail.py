@@ -2,9 +2,14 @@
 
 import email
 import email.policy
+import mailbox
 from collections.abc import Iterator
+from contextlib import closing
 from email.message import EmailMessage
+from pathlib import Path
 from typing import cast
+
+import webencodings
 
 from strata.batch._formats import markup
 from strata.batch._formats.html import read_html
@@ -21,10 +26,26 @@ def read_mail(data: bytes, encoding: str | None) -> Record:
     return record
 
 
+def read_mailbox(path: Path, encoding: str | None) -> Iterator[Record]:
+    with closing(mailbox.mbox(path, create=False)) as box:
+        for key in box.iterkeys():
+            try:
+                yield read_mail(box.get_bytes(key), encoding)
+            except (FormatError, UnicodeError) as error:
+                yield Record(error=str(error))
+
+
 def _message(message: EmailMessage, record: Record, encoding: str | None) -> Iterator[str]:
     headers = "\n".join(f"{name}: {message[name]}" for name in _HEADERS if name in message)
     yield headers.encode(errors="surrogateescape").decode(errors="replace")
     yield from _body(message, record, encoding)
+
+
+def _declared(part: EmailMessage) -> str | None:
+    """As mail programs mean it, such as Windows-1252 by Latin-1. Many claim ASCII for any text."""
+    label = part.get_content_charset("us-ascii")
+    found = None if label == "us-ascii" else webencodings.lookup(label)
+    return None if found is None or found.name == "replacement" else str(found.codec_info.name)
 
 
 def _body(part: EmailMessage, record: Record, encoding: str | None) -> Iterator[str]:
@@ -41,7 +62,7 @@ def _body(part: EmailMessage, record: Record, encoding: str | None) -> Iterator[
             yield from read(inner, record, encoding)
     elif kind in ("text/plain", "text/html") and not part.is_attachment():
         data = cast(bytes, part.get_payload(decode=True))
-        record.encoding = encoding_of(data, encoding or part.get_content_charset())
+        record.encoding = encoding_of(data, encoding or _declared(part))
         text = data.decode(record.encoding)
         if kind == "text/html":
             page = read_html(text)

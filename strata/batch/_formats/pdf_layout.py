@@ -1,6 +1,7 @@
 """From characters and their places on a page to lines of text. A table keeps its rows and its columns."""
 
 import itertools
+import math
 import statistics
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -96,6 +97,18 @@ def page_text(pieces: list[Piece], *, by_place: bool) -> str:
             lines.append("")
         lines.append(_line(row, row[0].left if in_columns else margin, width))
     return "\n".join(lines)
+
+
+def tiers(pieces: list[Piece]) -> list[list[Piece]]:
+    """Divided wherever a gap runs across all lines. Vertical writing is often set in two or more tiers."""
+    found: list[list[Piece]] = []
+    end = -math.inf
+    for piece in sorted(pieces, key=lambda piece: piece.left):
+        if piece.left > end:
+            found.append([])
+        found[-1].append(piece)
+        end = max(end, piece.right)
+    return found
 
 
 def _rows(pieces: list[Piece]) -> Iterator[list[Piece]]:

@@ -8,7 +8,7 @@ from typing import Any
 from strata._support import pdfium
 from strata._support.pdfium import Annotation, Box, Character, Shape
 from strata.batch._formats import markup
-from strata.batch._formats.pdf_layout import Glyph, Piece, page_text, pieces_of
+from strata.batch._formats.pdf_layout import Glyph, Piece, page_text, pieces_of, tiers
 from strata.batch._formats.record import Record
 
 # A scan is a page that pictures mostly cover, with less text than a few stamps have between its margins.
@@ -20,6 +20,8 @@ _LEAST_UNKNOWN = 4
 _THIN = 3.0  # points: the thickest line that strikes text out
 _STRIKE_HEIGHT = (0.15, 0.5)  # above the baseline, in ems
 _STRIKE_FILL = 0.6  # how much of such a line lies on text. The lines of a table or a chart run on
+_COVERED = 0.6  # of a character's box, which is higher than its ink
+_BAND = 16  # points: boxes are looked up by their height on the page, in bands
 _FIELD_SIZE = 10.0  # points, taken for the text of form fields
 _FIELD_LINE = 24.0  # a field that is higher has several lines, and begins at its top
 
@@ -34,7 +36,7 @@ class Page:
         annotations = [each for each in pdfium.annotations(page) if each.box.overlap(box)]
         fields = [each for each in annotations if each.kind in ("field", "tick")]
 
-        drawn = list(pdfium.characters(page))
+        drawn = _topmost(list(pdfium.characters(page)))
         characters = _visible(drawn, box, shapes, fields)
         record.left_out["hidden characters"] += sum(each.text != "_" for each in drawn) - sum(
             each.text != "_" for each in characters
@@ -48,6 +50,15 @@ class Page:
         self.text = _text(characters, _struck(characters, shapes, annotations), fields)
 
 
+def _topmost(characters: list[Character]) -> list[Character]:
+    """Text may be drawn again in the same place, to look bold or for a shadow. It is seen once."""
+    places = [(each.text, round(each.x), round(each.y)) for each in characters]
+    last: dict[tuple[str, int, int], int] = {}
+    for place, each in zip(places, characters, strict=True):
+        last[place] = max(each.order, last.get(place, 0))
+    return [each for place, each in zip(places, characters, strict=True) if each.order == last[place]]
+
+
 def _visible(
     characters: list[Character], page: Box, shapes: list[Shape], fields: list[Annotation]
 ) -> list[Character]:
@@ -57,10 +68,11 @@ def _visible(
         "white": [each.box for each in grounds],
         "none": [each.box for each in grounds if each.kind == "picture"],
     }
+    covers = _in_bands([each for each in grounds if each.kind == "cover"], page)
     visible = []
     for character in characters:
         centre = character.box.centre()
-        if not page.holds(*centre):
+        if not page.holds(*centre) or _is_covered(character, covers.get(int(centre[1] // _BAND), [])):
             continue
         if character.ink in backgrounds and not any(box.holds(*centre) for box in backgrounds[character.ink]):
             continue
@@ -71,6 +83,25 @@ def _visible(
             continue  # the blank that a field fills
         visible.append(character)
     return visible
+
+
+def _in_bands(shapes: list[Shape], page: Box) -> dict[int, list[Shape]]:
+    bands = defaultdict(list)
+    for shape in shapes:
+        bottom = max(shape.box.bottom, page.bottom)
+        top = min(shape.box.top, page.top)
+        for band in range(int(bottom // _BAND), int(top // _BAND) + 1):
+            bands[band].append(shape)
+    return bands
+
+
+def _is_covered(character: Character, covers: list[Shape]) -> bool:
+    """Editors of PDFs correct or black out text by drawing a box over it."""
+    box = character.box
+    return any(
+        each.order > character.order and each.box.overlap(box) > _COVERED * box.overlap(box)
+        for each in covers
+    )
 
 
 def _in_body(characters: list[Character], page: Box) -> int:
@@ -103,7 +134,9 @@ def _struck(characters: list[Character], shapes: list[Shape], annotations: list[
             low, high = (round(character.y + share * character.size) for share in _STRIKE_HEIGHT)
             for height in range(low, min(high, low + 100) + 1):
                 by_height[height].append(at)
-    lines = [each.box for each in shapes if each.kind == "path" and each.box.top - each.box.bottom <= _THIN]
+    lines = [
+        each.box for each in shapes if each.kind != "picture" and each.box.top - each.box.bottom <= _THIN
+    ]
     lines += [each.box for each in annotations if each.kind == "strike"]
     struck = set()
     for line in lines:
@@ -152,7 +185,8 @@ def _text(characters: list[Character], struck: set[int], fields: list[Annotation
             if texts
             else [_field(each, turns, pieces) for each in fields if each.text or each.kind == "tick"]
         )
-        texts.append(page_text(pieces + filled, by_place=bool(filled) or runs_down))
+        blocks = tiers(pieces) if runs_down and not filled else [pieces + filled]
+        texts += [page_text(block, by_place=bool(filled) or runs_down) for block in blocks]
     text = "\n\n".join(filter(None, texts))
     # PDFium gives a character beyond the first plane as two halves.
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

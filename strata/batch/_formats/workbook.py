@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 
 import openpyxl
 from openpyxl.cell.rich_text import CellRichText, TextBlock
+from openpyxl.utils.escape import unescape
 
 from strata.batch._formats import markup
 from strata.batch._formats.markup import Look
@@ -78,7 +79,7 @@ def _shown(cell: Any) -> str:
     value = cell.value
     if isinstance(value, CellRichText):
         return markup.joined(
-            (each.text, _look(each.font)) if isinstance(each, TextBlock) else (each, _look(cell.font))
+            (unescape(str(each)), _look(each.font if isinstance(each, TextBlock) else cell.font))
             for each in value
         )
     if isinstance(value, bool):
@@ -87,9 +88,17 @@ def _shown(cell: Any) -> str:
         text = _number(value, cell.number_format)
     elif isinstance(value, datetime.datetime):
         text = value.isoformat(" ").removesuffix(" 00:00:00")
+    elif isinstance(value, datetime.timedelta):
+        minutes, seconds = divmod(round(abs(value.total_seconds())), 60)
+        text = f"{'-' if value.days < 0 else ''}{minutes // 60}:{minutes % 60:02}:{seconds:02}"
     else:
-        text = markup.in_font(str(value), cell.font.name or "")
+        text = markup.in_font(unescape(str(value)), cell.font.name or "")
     return markup.marked(text, _look(cell.font))
+
+
+def _digits(value: float) -> str:
+    """Excel keeps 15. A longer integer is some other program's, and most likely an id."""
+    return str(value) if isinstance(value, int) else f"{value:.15g}"
 
 
 def _number(value: float, pattern: str) -> str:
@@ -98,8 +107,8 @@ def _number(value: float, pattern: str) -> str:
     masked = _LITERAL.sub(lambda found: " " * len(found[0]), section)
     places = list(_DIGITS.finditer(masked))
     if len(places) != 1 or re.search(r"[Ee/]|,\s*$", masked):  # general, scientific, a fraction, or thousands
-        return f"{value:.15g}"
-    digits = f"{abs(value) * (100 if '%' in masked else 1):.15g}"
+        return _digits(value)
+    digits = _digits(abs(value) * (100 if "%" in masked else 1))
     whole, _, decimals = digits.partition(".")
     if "e" not in digits:
         least_whole, _, least_decimals = places[0][0].partition(".")
