@@ -178,10 +178,10 @@ STRATA_INLINE Bytes bits_at(const void* bytes, int from, int width, int to = 0) 
   return load<Bytes>(bytes, from - to) & uint8_t(((1 << width) - 1) << to);
 }
 
-// No byte is zero, so adding one to its complement cannot carry. A mask is 255 times that one, and so a
-// product, which leaves the busier integer unit alone, gives it back.
+// No byte is zero, so taking one from it cannot borrow. A mask is 255 times that one, and so a product, which
+// leaves the busier integer unit alone, gives it back. The complement comes last, to merge with the caller's.
 STRATA_INLINE Bytes negate(Bytes bytes, Bytes masks) {
-  return Bytes::of([&](int i) { return (bytes.word[i] ^ masks.word[i]) + masks.word[i] * 0xfefefeff; });
+  return Bytes::of([&](int i) { return (bytes.word[i] + masks.word[i] * kEachByte) ^ masks.word[i]; });
 }
 
 }  // namespace strata

@@ -20,7 +20,7 @@ int side_for(const Gpu& gpu, const Product& p, int count) {
   int rows = 0;
   for (const Matrix& m : std::span(p.matrices, p.matrix_count)) rows += m.rows;
   // Measured on an H100: wide panels win once their blocks fill two thirds of the processors.
-  const int wide_blocks = divide_up(rows, 128) * divide_up(count, wide);
+  const int wide_blocks = divide_up(rows, 128) * divide_up(count, wide) * most_parts(gpu, p);
   if (count > kFewTokens && 3 * wide_blocks >= 2 * gpu.processors) return wide;
   return count <= 16 ? 16 : kFewTokens;
 }
@@ -52,7 +52,7 @@ constexpr size_t kFixedBytes = 2 * sizeof(Panel<kTokens>) + kTokens * sizeof(Tok
 
 template <int kTokens>
 __global__ void __launch_bounds__(kMostThreads)
-    matmul(Product p, Stretches stretches, Halves x, Schedule schedule, const Signals* signals) {
+    matmul(Product p, Stretches stretches, Halves x, Schedule schedule, Split split, const Signals* signals) {
   auto* const panels = reinterpret_cast<Panel<kTokens>*>(shared_memory());
   Token* const tokens = reinterpret_cast<Token*>(panels + 2);
   await_inputs();
@@ -80,29 +80,31 @@ __global__ void __launch_bounds__(kMostThreads)
            size_t((row & ((1 << stream_bits) - 1)) * p.out.part_stride + (row >> stream_bits)) * m.row_bytes;
   };
   const WaveRows own(start_of);
+  const int begin = blockIdx.z * split.columns;
+  const int end = smaller(p.columns, begin + split.columns);
   auto fetch_weights = [&](int column) {
-    if (!idle && column < p.columns && !(column & (stretch.columns - 1)))
+    if (!idle && column < end && !(column & (stretch.columns - 1)))
       own.fetch(raw, stretch, column, m.row_bytes);
   };
   auto fetch_tokens = [&](int column) {
-    if (!late || column >= p.columns) return;
+    if (!late || column >= end) return;
     const int thread = threadIdx.x - blockDim.x / 2, within = thread % 16 * 8;
     STRATA_UNROLL_BY(4) for (int i = thread / 16; i < visit.count; i += blockDim.x / 32) {
       copy_to_shared(panels[column / kDepth % 2].at(i, within), tokens[i].in + column + within);
     }
   };
 
-  fetch_weights(0);
-  visit.describe(p, x, tokens);
+  fetch_weights(begin);
+  visit.describe(p, x, tokens, blockIdx.z * split.out_floats);
   __syncthreads();
-  fetch_tokens(0);
+  fetch_tokens(begin);
   await_copies();
   publish_to_matrix_units();
   __syncthreads();
   if (late) __syncthreads();
 
   Tile sums[kTokens / 16] = {};
-  for (int column = 0; column < p.columns; column += kDepth) {
+  for (int column = begin; column < end; column += kDepth) {
     fetch_tokens(column + kDepth);
     OwnGroups weights;
     if (!idle) {
@@ -133,18 +135,18 @@ __global__ void __launch_bounds__(kMostThreads)
     __syncthreads();
     const int row = threadIdx.x % columns << stream_bits, count = first + row < m.rows ? visit.count : 0;
     const int column = (first + row) >> stream_bits, step = blockDim.x / columns;
-    for (int begin = threadIdx.x / columns; begin < count; begin += 8 * step) {
+    for (int token = threadIdx.x / columns; token < count; token += 8 * step) {
       Floats mixed = {};
       STRATA_UNROLL_BY(4) for (int s = 0; s < 1 << stream_bits; ++s) {
         mixed = Floats::of([&](int n) {
-          const int i = smaller(begin + n * step, count - 1);
+          const int i = smaller(token + n * step, count - 1);
           return fmaf(p.streams[visit[i]][s * p.out.part_stride + column], sigmoid(p.scale * sum(i, row + s)),
                       mixed.lane[n]);
         });
       }
       STRATA_UNROLL for (int n = 0; n < 8; ++n) {
-        if (begin + n * step < count)
-          tokens[begin + n * step].out[column] = mixed.lane[n] / float(1 << stream_bits);
+        if (token + n * step < count)
+          tokens[token + n * step].out[column] = mixed.lane[n] / float(1 << stream_bits);
       }
     }
     return;
@@ -241,8 +243,14 @@ void multiply_prompt(Step& step, Product p, Schedule schedule) {
     waves = std::min(chosen, kMostThreads / step.gpu.wave_lanes);
   while (bytes_for(waves) > step.gpu.shared_bytes) waves /= 2;
   for (Matrix& m : matrices) m.first_block = std::exchange(blocks, blocks + divide_up(m.rows, 16 * waves));
-  step.launch(side == 128 ? matmul<kMostPanelTokens> : matmul<64>, dim3(blocks, visits),
-              waves * step.gpu.wave_lanes, bytes_for(waves), p, stretches, x, schedule, step.batch.signals);
+  // A processor holds two short blocks. The parts must not follow the tuned waves, which may change no
+  // result.
+  const int short_blocks = divide_up(rows, 128) * visits;
+  const SplitProduct split(step, p, first, count, 2 * step.gpu.processors / short_blocks);
+  step.launch(side == 128 ? matmul<kMostPanelTokens> : matmul<64>, dim3(blocks, visits, split.parts),
+              waves * step.gpu.wave_lanes, bytes_for(waves), split.partial, stretches, x, schedule,
+              split.split, step.batch.signals);
+  split.add_parts(step);
 }
 
 }  // namespace strata::gpu

@@ -1,11 +1,11 @@
 // What the two products for prompt rows share: matmul.cu for many tokens, and matmul_few.cu for few.
 //
 // A wave copies a stretch of its 16 rows into shared memory as the file holds them, widens kDepth columns
-// into registers, and multiplies them by a panel of tokens. Both kernels sum in the same order,
-// unless matmul_few.cu splits the columns.
+// into registers, and multiplies them by a panel of tokens. Both kernels sum in the same order, unless
+// several blocks share the columns (split.h).
 #pragma once
 
-#include "gpu/product.h"
+#include "gpu/split.h"
 #include "gpu/vendor/tile.h"
 #include "quant/decode.h"
 

@@ -1,28 +1,21 @@
 // The product for few prompt rows: a short turn, or the handful of rows that each expert gets of one.
 //
 // Its time goes into widening weights, and not into multiplying them. So blocks are small, that many may hide
-// each other's waits. If there would still be too few to fill the GPU, several share the columns.
+// each other's waits.
 #include "gpu/matmul.h"
 
 namespace strata::gpu {
 namespace {
 
 constexpr int kWaves = 4;
-constexpr int kBlocksWanted = 4;     // for each processor
-constexpr int kFewestColumns = 512;  // of a block that shares them; fewer would not repay its start
-constexpr int kRound = 2 * kDepth;   // the columns between two barriers, unless they are large floats
+constexpr int kBlocksWanted = 4;    // for each processor
+constexpr int kRound = 2 * kDepth;  // the columns between two barriers, unless they are large floats
 
 STRATA_EVERYWHERE constexpr int round_columns(bool quantized) { return quantized ? kRound : kDepth; }
 
 // One round's panels are read while the next round's arrive, and the same goes for a wave's rows.
 template <int kTokens>
 constexpr size_t kFixedBytes = 2 * kRound / kDepth * sizeof(Panel<kTokens>) + kTokens * sizeof(Token);
-
-// Block z takes `columns` columns, and writes its sums `out_floats` after those of the one before.
-struct Split {
-  int columns;
-  size_t out_floats;
-};
 
 template <int kTokens>
 __global__ void __launch_bounds__(kWaves* kWaveLanes, kLoadsInFlight > 8 ? 5 - kTokens / 32 : 1)
@@ -80,18 +73,6 @@ __global__ void __launch_bounds__(kWaves* kWaveLanes, kLoadsInFlight > 8 ? 5 - k
   emit_sums(p, m, tokens, visit.count, top, sums);
 }
 
-// Thread (token, column) adds the blocks' sums in their order.
-__global__ void add_parts(Product p, int first_token, const float* parts, int width, int count) {
-  await_inputs();
-  const int column = blockIdx.y * blockDim.x + threadIdx.x, token = first_token + blockIdx.x;
-  if (column >= width) return;
-  float sum = 0;
-  STRATA_UNROLL_BY(4)
-  for (int part = 0; part < count; ++part)
-    sum += parts[(size_t(part) * gridDim.x + blockIdx.x) * width + column];
-  p.emit(token, p.out[token], column, p.gain_of(token), sum);
-}
-
 size_t shared_bytes_for(const Product& p, int side) {
   int pitch = 0;
   for (const Matrix& m : std::span(p.matrices, p.matrix_count))
@@ -106,31 +87,16 @@ bool fits_few(const Gpu& gpu, const Product& p) {
 }
 
 void multiply_few(Step& step, Product p, const Halves& x, const Schedule& schedule) {
-  int blocks = 0, width = 0;
-  for (Matrix& m : std::span(p.matrices, p.matrix_count)) {
+  int blocks = 0;
+  for (Matrix& m : std::span(p.matrices, p.matrix_count))
     m.first_block = std::exchange(blocks, blocks + divide_up(m.rows, 16 * kWaves));
-    width += m.rows;
-  }
-  int parts = 1;
-  if (!p.routes && !step.gpu.choices.whole_sums) {
-    const int wanted = kBlocksWanted * step.gpu.processors / (blocks * schedule.visit_count);
-    parts = std::max(1, std::min(wanted, p.columns / kFewestColumns));
-  }
-  const Split split{round_up(divide_up(p.columns, parts), kRound), size_t(x.count) * width};
-  parts = divide_up(p.columns, split.columns);
-  Product partial = p;
-  float* const sums = step.allocate<float>(parts > 1 ? parts * split.out_floats : 0);
-  if (parts > 1) {
-    partial.out = {sums - size_t(x.first) * width, 1, width, 0};
-    partial.scale = 1;
-    partial.accumulate = false;
-    partial.gate = partial.silu_out = {};
-  }
+  const int wanted = kBlocksWanted * step.gpu.processors / (blocks * schedule.visit_count);
+  const SplitProduct split(step, p, x.first, x.count, wanted);
   step.launch(schedule.side == 16 ? matmul_few<16> : matmul_few<kFewTokens>,
-              dim3(blocks, schedule.visit_count, parts), kWaves * step.gpu.wave_lanes,
-              shared_bytes_for(p, schedule.side), partial, x, schedule, split, step.batch.signals);
-  if (parts > 1)
-    step.launch(add_parts, dim3(x.count, divide_up(width, 128)), 128, 0, p, x.first, sums, width, parts);
+              dim3(blocks, schedule.visit_count, split.parts), kWaves * step.gpu.wave_lanes,
+              shared_bytes_for(p, schedule.side), split.partial, x, schedule, split.split,
+              step.batch.signals);
+  split.add_parts(step);
 }
 
 }  // namespace strata::gpu

@@ -204,8 +204,12 @@ Runner prepare_convolve(const strata_op& op, const Loader& loader) {
       op.flags, op.state_offset};
   return [c](Step& step) {
     const bool decoding = step.rows == step.decode_rows;
-    const dim3 grid(step.batch.chunk_count + step.batch.span_count, divide_up(c.out.width, 256),
-                    decoding ? divide_up(step.rows, step.batch.chunk_count) : 1);
+    dim3 grid(step.batch.chunk_count + step.batch.span_count, divide_up(c.out.width, 256));
+    if (decoding) {
+      grid.z = divide_up(step.rows, step.batch.chunk_count);
+    } else if (int(grid.x * grid.y) < 8 * step.gpu.processors) {  // too few blocks to hide their loads
+      grid.z = kChunkRows / 8;
+    }
     step.launch(decoding ? convolve<1> : convolve<8>, grid, 256, 0, c, step.batch);
   };
 }

@@ -76,13 +76,14 @@ __global__ void score(Select s, const Row* rows, int first_row, int each, uint32
 // The same on matrix units, for the prompt rows from `first_row` to `end_row`. Block (chunk, keys) holds the
 // queries of a few heads, and each wave takes 16 keys at a time.
 __global__ void __launch_bounds__(kWaves* kWaveLanes)
-    score_chunks(Select s, Batch batch, int first_row, int end_row, uint32_t* scores, size_t stride) {
+    score_chunks(Select s, Batch batch, int first_row, int end_row, int each, uint32_t* scores,
+                 size_t stride) {
   const int index = first_row / kChunkRows + blockIdx.x;
   const Chunk chunk = batch.chunks[smaller(index, batch.chunk_count)];
   await_inputs();
   if (chunk.row >= end_row || chunk.row + chunk.rows <= first_row || !chunk.rows) return;
   const Row last = batch.rows[chunk.row + chunk.rows - 1];
-  const int begin = blockIdx.y * kTileKeys, end = smaller(s.complete(last), begin + kTileKeys);
+  const int begin = blockIdx.y * each, end = smaller(s.complete(last), begin + each);
   if (s.complete(last) <= s.out.width || begin >= end) return;
   Half *queries = reinterpret_cast<Half*>(shared_memory()),
        *keys = queries + kTileHeads * kChunkRows * kTilePitch;
@@ -216,12 +217,14 @@ Runner prepare_select(const strata_op& op, const Loader&) {
         step.launch(score, dim3(end - first, divide_up(most, each)), kThreads,
                     round_up(s.heads, 4) * round_up(s.keys.width, 32) * sizeof(float), s, step.batch.rows,
                     first, each, scores, most);
-      } else if (step.longest / s.block > s.out.width) {  // each span may leave one chunk short
-        step.launch(score_chunks,
-                    dim3((end - first) / kChunkRows + step.batch.span_count + 2, divide_up(most, kTileKeys)),
-                    kWaves * step.gpu.wave_lanes,
+      } else if (step.longest / s.block > s.out.width) {
+        const int chunks =
+            (end - first) / kChunkRows + step.batch.span_count + 2;  // a span may end one early
+        const bool fills_gpu = chunks * divide_up(most, kTileKeys) >= 2 * step.gpu.processors;
+        const int keys = fills_gpu ? kTileKeys : kTileKeys / 8;
+        step.launch(score_chunks, dim3(chunks, divide_up(most, keys)), kWaves * step.gpu.wave_lanes,
                     (kTileHeads * kChunkRows + 16 * kWaves) * kTilePitch * sizeof(Half), s, step.batch, first,
-                    end, scores, most);
+                    end, keys, scores, most);
       }
       step.launch(choose, end - first, most > 8192 && end - first <= 64 ? 1024 : kThreads, 0, s,
                   step.batch.rows, first, scores, most);

@@ -74,7 +74,7 @@ class Turn:
         self._parser = ReplyParser(
             runtime.dialect,
             runtime.tokenizer,
-            prompt.tolist(),
+            prompt.data,
             tools=self._tools,
             tool_choice=options.get("tool_choice"),
             stop=options.get("stop") or (),
@@ -124,7 +124,7 @@ class Turn:
         options = self.request.options
         max_tokens = self._max_tokens - len(self._tokens)
         masker = runtime.maskers.make(
-            prompt.tolist(),
+            prompt.data,
             schema=self._schema,
             regex=options.get("regex"),
             grammar=options.get("grammar"),
