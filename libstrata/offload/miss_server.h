@@ -5,14 +5,14 @@
 #include <optional>
 
 #include "base/counters.h"
+#include "offload/ram_cache.h"
 #include "offload/standby.h"
-#include "offload/store.h"
 
 namespace strata {
 
 class MissServer {
  public:
-  MissServer(const Device& cpu, const Device& device, ExpertStore& store, uint32_t max_rows,
+  MissServer(const Device& cpu, const Device& device, ExpertStore& store, RamCache& ram, uint32_t max_rows,
              Counters& counters);
 
   // What a mailbox takes of the host's memory, for steps of these ops.
@@ -49,6 +49,7 @@ class MissServer {
 
   const Device& cpu_;
   ExpertStore& store_;
+  RamCache& ram_;
   Counters& counters_;
   Memory memory_;
   size_t route_floats_ = 0;

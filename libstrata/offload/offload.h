@@ -60,6 +60,7 @@ class Offload {
 
   const strata_host& host_;
   ExpertStore store_;
+  RamCache ram_;
   MissServer misses_;
   Uploader uploader_;
   ExpertCache cache_;

@@ -2,7 +2,6 @@
 // demand.
 #pragma once
 
-#include <deque>
 #include <span>
 #include <vector>
 
@@ -34,6 +33,7 @@ class ExpertStore {
   const Layer& layer_of(uint32_t expert) const { return layers_[layer_numbers_[expert]]; }
   uint32_t count() const { return uint32_t(layer_numbers_.size()); }
   uint64_t bytes() const { return bytes_; }
+  uint64_t ram() const { return ram_; }
   bool is_pinned() const { return !pins_.empty(); }
 
   Uploader::Source source(uint32_t expert, int matrix) const;
@@ -41,27 +41,19 @@ class ExpertStore {
   // Pins them all, or none.
   void pin(const Device& device, const strata_host& host);
 
-  // Maps an expert for the CPU, so that a file that cannot be read is an error and not a signal.
-  void load(uint32_t expert);
-  void unload(uint32_t expert);
-  // Loads the first of these, as many as RAM holds, on all threads.
-  void preload(std::vector<uint32_t> experts, const strata_host& host);
+  // On an expert's pages, from any thread. Both `read` and `map` bring them into RAM, or return false. `read`
+  // is quicker if they are on the disk, and `map` if they are in RAM already.
+  bool read(uint32_t expert) const;
+  bool map(uint32_t expert) const;
+  void drop(uint32_t expert) const;
 
  private:
-  enum State : uint8_t { kAbsent, kPreloaded, kLoaded, kUsedAgain };
-
-  bool read(uint32_t expert) const;
-  void note_loaded(uint32_t expert, State state);
-
   const Program& program_;
   std::vector<Layer> layers_;
   std::vector<uint32_t> layer_numbers_;
   std::vector<std::shared_ptr<const uint8_t>> pins_;
   const uint64_t ram_;
-  uint64_t bytes_ = 0, loaded_bytes_ = 0;
-  std::vector<State> states_;
-  std::vector<uint8_t> listed_;
-  std::deque<uint32_t> loaded_;  // oldest first; some have been unloaded since
+  uint64_t bytes_ = 0;
 };
 
 }  // namespace strata
