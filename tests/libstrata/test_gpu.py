@@ -1,10 +1,13 @@
 """A real GPU against transformers and against the CPU backend."""
 
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from helpers import ROOT, kl
+from helpers.fake_device import holding
 from helpers.kl import mean_kl
 from helpers.native import run
 from numpy.testing import assert_array_equal
@@ -92,6 +95,25 @@ def test_four_synthetic_layers_on_the_gpu_agree_with_the_cpu(gpu, four_layers):
     distances = [mean_kl(*pair) for pair in zip(logits(), found, strict=True)]
     print(f"mean KL from the CPU: {distances[0]:.2e} for prompt rows, {distances[1]:.2e} for decode rows")
     assert max(distances) < 2 * kl.CPU_LIMITS["mini"]
+
+
+def test_two_models_and_pytorch_share_the_gpu(mini_path, gpu):
+    """PyTorch's calls wait for the whole device, while the Models' kernels wait for their misses."""
+    torch = pytest.importorskip("torch")
+
+    def reply():
+        with strata.Model(mini_path, device=holding(gpu.device, 0.35), context=512) as model:
+            tokens = model.generate([9, 10], max_tokens=200, logit_bias={9: 100}).tokens
+            return tokens, model.stats.cpu_routes > 0
+
+    with ThreadPoolExecutor(2) as pool:
+        replies = [pool.submit(reply) for _ in range(4)]
+        while not all(each.done() for each in replies):
+            torch.ones(512, 512, device="cuda").sum()
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+            time.sleep(0.001)
+    assert [each.result() for each in replies] == [([9] * 200, True)] * 4
 
 
 def test_too_little_vram_on_the_gpu_is_refused(mini_path, gpu):
