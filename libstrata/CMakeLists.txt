@@ -37,18 +37,19 @@ function(strata_library name)
   target_include_directories(${name} PRIVATE . include ${generated})
   target_compile_options(${name} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${kernel_flags}>")
   target_link_options(${name} PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/exports.map)
-  install(TARGETS ${name} LIBRARY DESTINATION ${package})
+  target_link_libraries(${name} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 endfunction()
 
 file(GLOB engine_sources CONFIGURE_DEPENDS engine/*.cpp offload/*.cpp program/*.cpp base/*.cpp)
 strata_library(strata ${engine_sources} quant/encode.cpp)
-target_link_libraries(strata PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+install(TARGETS strata LIBRARY DESTINATION ${package})
 
 # One library for each instruction set, so that no code of a build is even loaded on a CPU that lacks it.
 file(GLOB cpu_sources CONFIGURE_DEPENDS cpu/*.cpp)
 function(strata_cpu_build name)
   strata_library(strata-cpu-${name} ${cpu_sources})
   target_compile_options(strata-cpu-${name} PRIVATE ${ARGN})
+  install(TARGETS strata-cpu-${name} LIBRARY DESTINATION ${package})
 endfunction()
 
 strata_cpu_build(portable)

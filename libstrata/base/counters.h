@@ -7,7 +7,7 @@
 namespace strata {
 
 struct Counters {
-  std::atomic<uint64_t> resident_experts, routes, missed_routes, cpu_routes, bytes_to_device;
+  std::atomic<uint64_t> resident_experts, routes, missed_routes, cpu_routes, bytes_to_device, repeated_steps;
   std::atomic<double> prompt_seconds, decode_seconds, draft_seconds, cpu_expert_seconds, link_seconds;
 };
 

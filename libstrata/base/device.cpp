@@ -64,7 +64,9 @@ Device::~Device() {
 }
 
 strata_device_info Device::describe() const {
-  strata_device_info info{sizeof info, table_.flags, has_memory() ? available() : 0, {}};
+  strata_device_info info{
+      sizeof info,       table_.flags,        has_memory() ? available() : 0, {}, table_.total_bytes,
+      table_.used_bytes, table_.display_bytes};
   std::string(table_.name ? table_.name : "").copy(info.name, sizeof info.name - 1);
   return info;
 }

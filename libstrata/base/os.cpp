@@ -2,7 +2,6 @@
 
 #include <dlfcn.h>
 #include <fcntl.h>
-#include <sched.h>
 #include <signal.h>
 #include <sys/auxv.h>
 #include <sys/mman.h>
@@ -13,40 +12,12 @@
 #endif
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
-#include <fstream>
-#include <set>
 #include <system_error>
 
 #include "base/failure.h"
 
 namespace strata::os {
-namespace {
-
-// The numbers at the start of a file. The word "max", like a missing file, gives none.
-std::vector<double> read_numbers(const std::string& path) {
-  std::ifstream file(path);
-  std::vector<double> numbers;
-  for (int64_t number; file >> number;) numbers.push_back(double(number));
-  return numbers;
-}
-
-// The folders of this process's cgroups for a controller, in versions 1 and 2, and of their ancestors.
-std::vector<std::string> cgroup_folders(const std::string& controller) {
-  std::vector<std::string> folders;
-  std::ifstream file("/proc/self/cgroup");
-  for (std::string id, names, path;
-       getline(file, id, ':') && getline(file, names, ':') && getline(file, path);) {
-    if (!names.empty() && ("," + names + ",").find("," + controller + ",") == std::string::npos) continue;
-    const std::string root = names.empty() ? "/sys/fs/cgroup" : "/sys/fs/cgroup/" + controller;
-    for (; path.find('/') != std::string::npos; path.resize(path.rfind('/'))) folders.push_back(root + path);
-    folders.push_back(root);
-  }
-  return folders;
-}
-
-}  // namespace
 
 MappedFile map_file(const std::string& path) {
   const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
@@ -131,16 +102,30 @@ void release(void* memory, uint64_t bytes) { munmap(memory, bytes); }
 
 #endif
 
-void* load_symbol(const std::string& library, const char* symbol) {
+std::string own_folder() {
   Dl_info self{};
-  dladdr(reinterpret_cast<void*>(&load_symbol), &self);
-  const std::string own = self.dli_fname ? self.dli_fname : "";
-  const std::string path = library.find('/') != library.npos
-                               ? library
-                               : own.substr(0, own.rfind('/') + 1) + "libstrata-" + library + ".so";
+  dladdr(reinterpret_cast<void*>(&own_folder), &self);
+  const std::string path = self.dli_fname ? self.dli_fname : "";
+  return path.substr(0, path.rfind('/') + 1);
+}
+
+void* loaded_library(const std::string& name) { return dlopen(name.c_str(), RTLD_NOW | RTLD_NOLOAD); }
+
+void* load_library(const std::string& name, std::string& problem) {
+  if (void* library = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL)) return library;
+  const std::string cause = dlerror();
+  if (!cause.starts_with(name + ": cannot open")) problem = cause;
+  return nullptr;
+}
+
+void* find_symbol(void* library, const char* symbol) { return dlsym(library, symbol); }
+
+void* load_symbol(const std::string& library, const char* symbol) {
+  const std::string path =
+      library.find('/') != library.npos ? library : own_folder() + "libstrata-" + library + ".so";
   void* handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (!handle) fail(STRATA_BACKEND_FAILED, "cannot load a backend: ", dlerror());
-  void* found = dlsym(handle, symbol);
+  void* found = find_symbol(handle, symbol);
   if (!found) fail(STRATA_BACKEND_FAILED, path, " does not export ", symbol);
   return found;
 }
@@ -163,48 +148,6 @@ std::vector<std::string> cpu_builds() {
 #endif
   builds.push_back("portable");
   return builds;
-}
-
-uint32_t usable_cores() {
-  // A second thread on a core adds no memory bandwidth, and its spinning slows the first.
-  std::set<int> cores;
-  cpu_set_t allowed;
-  const bool known = sched_getaffinity(0, sizeof allowed, &allowed) == 0;
-  for (int cpu = 0; known && cpu < CPU_SETSIZE; ++cpu) {
-    if (!CPU_ISSET(cpu, &allowed)) continue;
-    const auto siblings =
-        read_numbers(text("/sys/devices/system/cpu/cpu", cpu, "/topology/thread_siblings_list"));
-    cores.insert(siblings.empty() ? cpu : int(siblings[0]));
-  }
-  double count = known ? double(cores.size()) : double(sysconf(_SC_NPROCESSORS_ONLN));
-  for (const std::string& folder : cgroup_folders("cpu")) {
-    std::vector<double> quota;  // and its period
-    for (const char* name : {"/cpu.max", "/cpu.cfs_quota_us", "/cpu.cfs_period_us"}) {
-      for (double number : read_numbers(folder + name)) quota.push_back(number);
-    }
-    if (quota.size() == 2 && quota[0] > 0 && quota[1] > 0)
-      count = std::min(count, std::floor(quota[0] / quota[1]));
-  }
-  return uint32_t(std::max(count, 1.0));
-}
-
-uint64_t usable_memory() {
-  double bytes = double(sysconf(_SC_PHYS_PAGES)) * double(sysconf(_SC_PAGESIZE));
-  for (const std::string& folder : cgroup_folders("memory")) {
-    for (const char* name : {"/memory.max", "/memory.limit_in_bytes"}) {
-      for (double limit : read_numbers(folder + name)) bytes = std::min(bytes, limit);
-    }
-  }
-  return uint64_t(bytes);
-}
-
-uint64_t free_memory() {
-  std::ifstream file("/proc/meminfo");
-  uint64_t kib = 0;
-  for (std::string word; file >> word;) {
-    if (word == "MemAvailable:" && file >> kib) return std::min(kib << 10, usable_memory());
-  }
-  return usable_memory();
 }
 
 void relax() {

@@ -1,4 +1,4 @@
-// Everything that the engine asks of the operating system and the processor. A port replaces os.cpp.
+// What the engine asks of the operating system and the processor. A port replaces os.cpp and machine.cpp.
 #pragma once
 
 #include <cstdint>
@@ -31,17 +31,18 @@ bool load_pages(const void* begin, uint64_t bytes);
 void* allocate(uint64_t bytes);
 void release(void* memory, uint64_t bytes);
 
-// A symbol of a library, given by its path or as the NAME of a libstrata-NAME beside this one. The library is
-// never unloaded, since GPU runtimes leave threads and exit handlers behind.
+// Libraries are never unloaded, since GPU runtimes leave threads and exit handlers behind. These give null on
+// failure. `problem` is set only if the library exists.
+void* loaded_library(const std::string& name);  // one that the process already has
+void* load_library(const std::string& name, std::string& problem);
+void* find_symbol(void* library, const char* symbol);
+std::string own_folder();  // of the library that calls this, with its last separator
+
+// A symbol of a library, given by its path or as the NAME of a libstrata-NAME beside this one.
 void* load_symbol(const std::string& library, const char* symbol);
 
 // The builds of the CPU backend that this processor can run, fastest first.
 std::vector<std::string> cpu_builds();
-
-// Physical cores and memory, within this process's affinity and cgroups.
-uint32_t usable_cores();
-uint64_t usable_memory();
-uint64_t free_memory();  // the part of that which other processes leave
 
 // Tells the processor that this thread is spinning.
 void relax();

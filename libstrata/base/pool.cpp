@@ -2,6 +2,7 @@
 
 #include <chrono>
 
+#include "base/machine.h"
 #include "base/os.h"
 
 namespace strata {
@@ -16,8 +17,10 @@ void spin(uint32_t turn) { turn % 256 == 255 ? std::this_thread::yield() : os::r
 }  // namespace
 
 Pool::Pool(uint32_t threads) : ranges_(threads) {
+  const auto places = os::place_threads(threads);
   try {
-    for (uint32_t thread = 1; thread < threads; ++thread) workers_.emplace_back(&Pool::serve, this, thread);
+    for (uint32_t thread = 1; thread < threads; ++thread)
+      workers_.emplace_back(&Pool::serve, this, thread, places[thread]);
   } catch (...) {
     stop();
     throw;
@@ -99,8 +102,9 @@ uint64_t Pool::await_job(uint64_t last) {
   return state_;
 }
 
-void Pool::serve(uint32_t thread) {
+void Pool::serve(uint32_t thread, const std::vector<int>& cpus) {
   os::block_signals();
+  os::keep_to(cpus);
   for (uint64_t last = 0; !stopping_;) {
     uint64_t state = await_job(last);
     while ((state & kOpen) && !state_.compare_exchange_weak(state, state + 1)) {

@@ -15,7 +15,7 @@ class Pool {
  public:
   using Task = void (*)(void* context, uint32_t index, uint32_t thread);
 
-  explicit Pool(uint32_t threads);  // the caller of run() is one of them
+  explicit Pool(uint32_t threads);  // the caller of run() is one of them, and stays where it is
   ~Pool();
 
   void run(uint32_t count, Task task, void* context);
@@ -32,7 +32,7 @@ class Pool {
   // workers that joined, so one that is asleep or descheduled delays nobody.
   static constexpr uint64_t kJob = 1ull << 32, kOpen = 1ull << 31, kJoined = kOpen - 1;
 
-  void serve(uint32_t thread);
+  void serve(uint32_t thread, const std::vector<int>& cpus);
   uint64_t await_job(uint64_t last);
   void work(uint32_t thread);
   void stop();

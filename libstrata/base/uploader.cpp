@@ -21,7 +21,7 @@ constexpr uint64_t kReadBytes = 512 << 10;  // so that a buffer has work for eac
 Uploader::Uploader(const Device& device, const strata_host& host, uint64_t total)
     : device_(device),
       host_(host),
-      buffer_bytes_(std::clamp(total / kBuffers, kSmallestBuffer, kLargestBuffer)) {}
+      buffer_bytes_(std::clamp(total / kBuffers / 2, kSmallestBuffer, kLargestBuffer)) {}
 
 auto Uploader::or_drop(auto work) {
   try {

@@ -3,6 +3,8 @@
 #include <set>
 
 #include "base/failure.h"
+#include "base/link.h"
+#include "base/machine.h"
 #include "engine/engine.h"
 #include "engine/sized.h"
 #include "program/ops.h"
@@ -88,6 +90,16 @@ strata_status strata_device_describe(const strata_device* device, strata_device_
   });
 }
 
+strata_status strata_device_measure_link(const strata_device* device, strata_link* link,
+                                         strata_error* error) {
+  return guard(error, [&] {
+    Pool pool(1);
+    const strata_device given = read_sized(device, "strata_device");
+    write_sized(link, "strata_link",
+                measure_link(given.backend ? Device(*given.backend) : Device(given, pool.as_host())));
+  });
+}
+
 strata_status strata_program_measure(const strata_config* config, uint64_t* page_bytes,
                                      uint64_t* recurrent_bytes, strata_error* error) {
   return guard(error, [&] {
@@ -121,6 +133,7 @@ strata_status strata_engine_open(const strata_config* given, strata_engine** eng
   return guard(error, [&] {
     Config config(given, true);
     require_given(engine);
+    const os::InterleavedMemory interleaved;  // for the weights; the engine's threads inherit it, and keep it
     *engine = new strata_engine(config, std::move(config.accelerators));
   });
 }

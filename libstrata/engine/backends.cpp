@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/failure.h"
+#include "base/machine.h"
 
 namespace strata {
 namespace {

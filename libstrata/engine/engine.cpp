@@ -56,7 +56,8 @@ strata_engine_info strata_engine::describe() const {
                              c.decode_seconds,
                              c.draft_seconds,
                              executor_.can_pause(),
-                             0};
+                             executor_.offloads().pinning(),
+                             c.repeated_steps};
   for (const StateLayout& layout : placement_.layouts) {
     info.page_bytes += layout.page;
     info.recurrent_bytes += layout.recurrent;
@@ -254,6 +255,8 @@ void strata_engine::run_beside(std::span<const strata_work> work, std::vector<st
     headroom.clear();
     try {
       while (spent < kStreamsShare * (stopwatch.seconds() - spent) && decode_once()) continue;
+    } catch (const WaitExpired&) {
+      streams.clear();  // a step within a step cannot go layer by layer
     } catch (const Failure& failure) {
       if (failure.status != STRATA_OUT_OF_MEMORY) throw;
       streams.clear();  // they go on after the prompt

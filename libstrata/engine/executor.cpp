@@ -16,6 +16,7 @@ uint32_t slice_rows_of(const strata_config& config) {
 Executor::Executor(const Backends& backends, Placement& placement, const strata_config& config,
                    Counters& counters)
     : placement_(placement),
+      counters_(counters),
       slice_rows_(slice_rows_of(config)),
       offloads_(backends, placement, config, slice_rows_, counters),
       workspace_(placement, offloads_, slice_rows_, config.max_outputs),
@@ -26,9 +27,22 @@ Executor::Executor(const Backends& backends, Placement& placement, const strata_
   for (Offload* offload : offloads_.all()) offload->fill();
 }
 
+// An expert from a slow disk can take longer than a kernel may wait. A step changes nothing until it is
+// committed, so it then runs again, layer by layer, where only the host waits.
 std::vector<Logits> Executor::execute(Pass pass, std::span<Slice> slices, const StepHooks& hooks) {
   for (Slice& slice : slices) pipeline_.point_at_abort_words(slice);
-  const Binding& binding = workspace_.prepare(pass, slices, can_pause_ && offloads_[1]->is_paused());
+  const bool within = can_pause_ && offloads_[1]->is_paused();
+  try {
+    return run(workspace_.prepare(pass, slices, within, false), pass, slices, hooks);
+  } catch (const WaitExpired&) {
+    if (within) throw;
+  }
+  ++counters_.repeated_steps;
+  return run(workspace_.prepare(pass, slices, false, true), pass, slices, hooks);
+}
+
+std::vector<Logits> Executor::run(const Binding& binding, Pass pass, std::span<Slice> slices,
+                                  const StepHooks& hooks) {
   LogitCollector logits(placement_, binding, pass, slices, sliced_logits_);
   auto collect = [&](const Slice& slice) { logits.add(slice); };
   pipeline_.run({binding, pass, workspace_.is_borrowed(binding), hooks, logits.wanted(), collect}, slices);

@@ -20,7 +20,10 @@ class Executor {
   std::vector<Logits> execute(Pass pass, std::span<Slice> slices, const StepHooks& hooks);
 
  private:
+  std::vector<Logits> run(const Binding& binding, Pass pass, std::span<Slice> slices, const StepHooks& hooks);
+
   const Placement& placement_;
+  Counters& counters_;
   const uint32_t slice_rows_;
   const Offloads offloads_;
   Workspace workspace_;

@@ -51,6 +51,12 @@ Offloads::Offloads(const Backends& backends, Placement& placement, const strata_
   }
 }
 
+uint32_t Offloads::pinning() const {
+  uint32_t highest = STRATA_NOT_PINNED;
+  for (const Offload* offload : all_) highest = std::max(highest, offload->pinning());
+  return highest;
+}
+
 std::vector<float> Offloads::scores() const {
   std::vector<float> scores;
   for (const Offload* offload : all_) std::ranges::copy(offload->scores(), std::back_inserter(scores));

@@ -16,6 +16,7 @@ class Offloads {
   std::span<Offload* const> all() const { return all_; }
 
   uint32_t expert_count() const { return expert_count_; }
+  uint32_t pinning() const;
   std::vector<float> scores() const;
 
  private:

@@ -144,20 +144,32 @@ void Pipeline::run_slices(const Job& job, std::span<const Slice> slices) {
   }
 }
 
-void Pipeline::run(const Job& job, std::span<const Slice> slices) {
-  try {
-    run_slices(job, slices);
-  } catch (...) {
-    for (Side side = 1; side < kSides; ++side) {
-      if (std::exchange(busy_[side], false)) placement_.sides[side]->drain();
-    }
-    set_abort(0);
-    throw;
-  }
-  // A request to abort reaches the host's word last, and a device may have seen its own.
+// A request to abort reaches the host's word last, and a device may have seen its own.
+void Pipeline::fail_if_aborted() {
   bool stopped = false;
   for (Side side = 0; side < kSides; ++side) stopped |= std::atomic_ref(abort_word(side)).exchange(0) != 0;
   if (stopped) fail(STRATA_ABORTED, "the step was aborted");
+}
+
+void Pipeline::drain() {
+  for (Side side = 1; side < kSides; ++side) {
+    if (std::exchange(busy_[side], false)) placement_.sides[side]->drain();
+  }
+}
+
+void Pipeline::run(const Job& job, std::span<const Slice> slices) {
+  try {
+    run_slices(job, slices);
+  } catch (const WaitExpired&) {
+    drain();
+    fail_if_aborted();  // or the step would run again
+    throw;
+  } catch (...) {
+    drain();
+    set_abort(0);
+    throw;
+  }
+  fail_if_aborted();
 }
 
 }  // namespace strata

@@ -36,6 +36,8 @@ class Pipeline {
   uint32_t& abort_word(Side side) const { return *reinterpret_cast<uint32_t*>(abort_words_[side].get()); }
   bool is_aborted() const { return std::atomic_ref(abort_word(kHost)).load(); }
   void set_abort(uint32_t value);
+  void fail_if_aborted();
+  void drain();
   void run_slices(const Job& job, std::span<const Slice> slices);
   void run_stage(const Job& job, Runs runs, const Slice& slice, bool fetched);
   void launch_runs(const Job& job, Runs runs, std::span<const Side> sides, const Slice& slice, bool fetched);

@@ -47,10 +47,10 @@ void Workspace::give_back(bool with_binding) {
   for (Offload* offload : offloads_.all()) offload->release_stages();
 }
 
-const Binding& Workspace::prepare(Pass pass, std::span<const Slice> slices, bool within) {
+const Binding& Workspace::prepare(Pass pass, std::span<const Slice> slices, bool within, bool must_stream) {
   uint32_t rows = 0;
   for (const Slice& slice : slices) rows = std::max(rows, slice[kHost].rows);
-  if (within || (rows <= lasting_.rows && !streams(slices))) {
+  if (within || (rows <= lasting_.rows && !must_stream && !streams(slices))) {
     const bool experts_lack_room = !std::ranges::all_of(offloads_.all(), &Offload::holds_all);
     if (experts_lack_room && !within) give_back(borrowed_ && borrowed_->rows > kRowGranule);
     reserve(lasting_, pass, slices);

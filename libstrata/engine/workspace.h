@@ -18,7 +18,7 @@ class Workspace {
 
   // Takes all the memory that the step needs, since none can be had from the experts once it has begun.
   // A step `within` another leaves that one's memory alone.
-  const Binding& prepare(Pass pass, std::span<const Slice> slices, bool within);
+  const Binding& prepare(Pass pass, std::span<const Slice> slices, bool within, bool must_stream);
 
   bool is_borrowed(const Binding& binding) const { return &binding != &lasting_; }
 

@@ -52,10 +52,12 @@ void release(void* self, uint32_t kind, void* memory) {
 
 const void* pin(void* self, const void* memory, uint64_t bytes) {
   void* pinned = nullptr;
-  with_queue(self, nullptr, [&](Queue&) {
+  with_queue(self, nullptr, [&](Queue& q) {
+    if (!q.gpu.pins_files) return;
     check(GPU(HostRegister)(const_cast<void*>(memory), bytes, kPinReadOnly), "pinning");
-    if (GPU(HostGetDevicePointer)(&pinned, const_cast<void*>(memory), 0) != GPU(Success))
-      (void)GPU(HostUnregister)(const_cast<void*>(memory));
+    const GPU(Error_t) result = GPU(HostGetDevicePointer)(&pinned, const_cast<void*>(memory), 0);
+    if (result != GPU(Success)) (void)GPU(HostUnregister)(const_cast<void*>(memory));
+    check(result, "pinning");
   });
   return pinned;
 }
@@ -80,6 +82,36 @@ strata_status copy(void* self, uint32_t queue, uint32_t direction, void* to, con
 // for the next layer's copies.
 constexpr int kTransferPriority = -1;
 
+const Stream& stream_of(Queue& q, uint32_t queue) {
+  if (queue == STRATA_COMPUTE_QUEUE || q.gpu.choices.one_queue) return q.stream;
+  return q.transfers ? *q.transfers : q.transfers.emplace(kTransferPriority);
+}
+
+// One by one, copies of an expert's size reach only four fifths of the link's rate.
+void queue_copies([[maybe_unused]] const Gpu& gpu, const std::vector<Copy>& copies, GPU(Stream_t) stream) {
+  if (copies.empty()) return;
+#if CUDART_VERSION >= 13000 || defined(STRATA_SIMT)
+  if (gpu.batches_copies) {
+    std::vector<void*> to;
+    std::vector<const void*> from;
+    std::vector<size_t> bytes;
+    for (const Copy& copy : copies) {
+      to.push_back(copy.to);
+      from.push_back(copy.from);
+      bytes.push_back(copy.bytes);
+    }
+    GPU(MemcpyAttributes) attributes{};
+    attributes.srcAccessOrder = GPU(MemcpySrcAccessOrderStream);
+    size_t first = 0;
+    return check(GPU(MemcpyBatchAsync)(to.data(), from.data(), bytes.data(), to.size(), &attributes, &first,
+                                       1, stream),
+                 "copying");
+  }
+#endif
+  for (const Copy& copy : copies)
+    check(GPU(MemcpyAsync)(copy.to, copy.from, copy.bytes, GPU(MemcpyDefault), stream), "copying");
+}
+
 struct DestroyEvent {
   void operator()(GPU(Event_t) event) const { (void)GPU(EventDestroy)(event); }
 };
@@ -88,10 +120,8 @@ using OwnedEvent = std::unique_ptr<std::remove_pointer_t<GPU(Event_t)>, DestroyE
 strata_status record(void* self, uint32_t queue, uint64_t* event, strata_error* error) {
   return with_queue(self, error, [&](Queue& q) {
     const auto copies = queue == STRATA_TRANSFER_QUEUE ? std::exchange(q.pending, {}) : std::vector<Copy>{};
-    const Stream& stream = queue == STRATA_COMPUTE_QUEUE ? q.stream
-                           : q.transfers                 ? *q.transfers
-                                                         : q.transfers.emplace(kTransferPriority);
-    queue_copies(copies, stream);
+    const Stream& stream = stream_of(q, queue);
+    queue_copies(q.gpu, copies, stream);
     GPU(Event_t) made;
     check(GPU(EventCreateWithFlags)(&made, GPU(EventDisableTiming)), "marking its queue");
     OwnedEvent owned(made);
@@ -117,6 +147,7 @@ strata_status wait(void* self, uint64_t event, uint32_t timeout_us, int32_t* rea
 
 void open(const strata_host& host, strata_backend& table) {
   const std::lock_guard inside(ForkGate::instance());
+  load_runtime();
   const int index = int(host.device_index);
   int count = 0;
   check(GPU(GetDeviceCount)(&count), "being looked for; is its driver installed and recent");
@@ -151,9 +182,15 @@ void open(const strata_host& host, strata_backend& table) {
   table.pick = [](void* self, const strata_pick* picks, uint32_t pick_count, strata_error* error) {
     return with_queue(self, error, [&](Queue& q) { launch_picks({q.gpu, q.stream}, picks, pick_count); });
   };
-  table.flags = queue->gpu.integrated ? STRATA_INTEGRATED : 0;
-  table.pin = pin;
-  table.unpin = unpin;
+  if (queue->gpu.integrated) table.flags |= STRATA_INTEGRATED;
+  if (queue->gpu.choices.no_waiting) table.flags |= STRATA_NO_WAITING;
+  if (!queue->gpu.choices.no_pinning) {
+    table.pin = pin;
+    table.unpin = unpin;
+  }
+  table.total_bytes = queue->video.total();
+  table.used_bytes = queue->video.total() - queue->video.free();
+  table.display_bytes = queue->video.for_display();
   table.available = available;
   table.allocate = allocate;
   table.release = release;

@@ -1,6 +1,6 @@
 # The GPU backend: one source, built for CUDA, for HIP, and for the tests' SIMT shim.
-set(STRATA_CUDA AUTO CACHE STRING "The CUDA backend: AUTO, ON, OFF, or targets such as 86,90")
-set(STRATA_HIP AUTO CACHE STRING "The HIP backend: AUTO, ON, OFF, or targets such as gfx1100,gfx942")
+set(STRATA_CUDA AUTO CACHE STRING "The CUDA backend: AUTO, ON, ALL, OFF, or targets such as 86,90")
+set(STRATA_HIP AUTO CACHE STRING "The HIP backend: AUTO, ON, ALL, OFF, or targets such as gfx1100,gfx942")
 set(STRATA_ROCM "" CACHE PATH "The ROCm to build the HIP backend against")
 set(STRATA_SIMT "" CACHE STRING "AMD families (9, 10, 11, 12) to build for the tests' SIMT shim")
 
@@ -14,12 +14,26 @@ execute_process(
   COMMAND ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/tools/find_gpus.py "folder=${generated}" "cuda=${STRATA_CUDA}"
           "nvcc=${CMAKE_CUDA_COMPILER}" "hip=${STRATA_HIP}" "rocm=${STRATA_ROCM}" COMMAND_ERROR_IS_FATAL ANY)
 include(${generated}/gpus.cmake)
-install(FILES ${generated}/gpus.json DESTINATION ${package})
 foreach(vendor cuda hip)
   message(STATUS "The ${vendor} backend: ${${vendor}_targets}${${vendor}_problem}")
 endforeach()
 
 file(GLOB gpu_sources CONFIGURE_DEPENDS gpu/*.cu)
+set(os_sources base/os.cpp base/machine.cpp)
+
+# No probe shows that a toolchain can build all the kernels. So a backend that nobody asked for is built while
+# installing, where a failure can be left out and explained.
+function(strata_install_backend vendor choice)
+  string(TOUPPER "${choice}" choice)
+  if(NOT choice STREQUAL AUTO)
+    install(TARGETS strata-${vendor} LIBRARY DESTINATION ${package})
+    return()
+  endif()
+  set_target_properties(strata-${vendor} PROPERTIES EXCLUDE_FROM_ALL ON)
+  install(CODE "execute_process(COMMAND [[${Python_EXECUTABLE}]] -B [[${PROJECT_SOURCE_DIR}/tools/try_building.py]]
+                  [[${CMAKE_COMMAND}]] [[${PROJECT_BINARY_DIR}]] ${vendor} COMMAND_ERROR_IS_FATAL ANY)")
+  install(TARGETS strata-${vendor} OPTIONAL LIBRARY DESTINATION ${package})
+endfunction()
 
 # Each build compiles the sources through names of its own, since a source's language holds for all targets.
 function(strata_gpu_build name extension)
@@ -29,7 +43,7 @@ function(strata_gpu_build name extension)
     file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/${name}/${stem}.${extension}
          CONTENT "#define STRATA_GPU\n#include \"${source}\"\n")
   endforeach()
-  strata_library(strata-${name} ${sources} ${ARGN})
+  strata_library(strata-${name} ${sources} ${os_sources} ${ARGN})
 endfunction()
 
 if(cuda_targets)
@@ -39,13 +53,17 @@ if(cuda_targets)
   endif()
   set(CMAKE_CUDA_STANDARD 20)
   set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static) # it finds the driver by name, so the library links to neither
   enable_language(CUDA)
   strata_gpu_build(cuda cu)
   set(flags --expt-relaxed-constexpr --fmad=false -Xcompiler=-fno-strict-aliasing)
   target_compile_options(strata-cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
+  strata_install_backend(cuda "${STRATA_CUDA}")
 endif()
 
 # clang is called directly: CMake's own HIP support needs files that the core of AMD's wheels lacks.
+# Its code objects are of version 5, since HIP before 6.4 cannot load the later one that it would choose.
+# Its vectorizer takes half of the time, and the kernels pack their halves themselves.
 # It declines to unroll some loops in part, which is harmless; .ci/inspect_hip.py catches those that matter.
 if(hip_targets)
   list(JOIN hip_targets "," targets)
@@ -54,25 +72,33 @@ if(hip_targets)
     cmake_path(GET source STEM stem)
     set(object ${PROJECT_BINARY_DIR}/hip/${stem}.o)
     list(APPEND hip_objects ${object})
+    set(architectures ${targets})
+    if(stem MATCHES "^(backend|fusion|memory|properties)$") # these have no kernels, so one target will do
+      list(GET hip_targets 0 architectures)
+    endif()
     add_custom_command(
       OUTPUT ${object}
-      COMMAND ${hip_compiler} ${hip_flags} --offload-arch=${targets} -std=c++20 -O3 -fPIC -fvisibility=hidden
-              ${kernel_flags} -Wno-pass-failed
+      COMMAND ${hip_compiler} ${hip_flags} --offload-arch=${architectures} -std=c++20 -O3 -fPIC -fvisibility=hidden
+              ${kernel_flags} -Wno-pass-failed -mcode-object-version=5 -fno-slp-vectorize
               -DNDEBUG -DSTRATA_GPU -DSTRATA_TARGETS="${targets}" -I${PROJECT_SOURCE_DIR}
               -I${PROJECT_SOURCE_DIR}/include -I${generated} -MD -MF ${object}.d -c ${source} -o ${object}
       DEPENDS ${source} generate
       DEPFILE ${object}.d
       VERBATIM COMMAND_EXPAND_LISTS)
   endforeach()
-  strata_library(strata-hip ${hip_objects})
-  target_link_libraries(strata-hip PRIVATE ${hip_runtime})
-  cmake_path(GET hip_runtime PARENT_PATH runtime_folder)
-  set_target_properties(strata-hip PROPERTIES INSTALL_RPATH "${runtime_folder};$ORIGIN/../_rocm_sdk_core/lib")
+  strata_library(strata-hip ${hip_objects} gpu/vendor/hip_loader.cpp ${os_sources})
+  target_compile_definitions(strata-hip PRIVATE __HIP_PLATFORM_AMD__)
+  target_include_directories(strata-hip SYSTEM PRIVATE ${hip_headers})
+  target_link_options(strata-hip PRIVATE LINKER:--no-undefined) # hip_loader.cpp must forward every call
+  set_target_properties(strata-hip PROPERTIES INSTALL_RPATH "${hip_runtime_folder}") # one more place to look
+  strata_install_backend(hip "${STRATA_HIP}")
 endif()
+
+install(FILES ${generated}/gpus.json DESTINATION ${package})
 
 foreach(family ${STRATA_SIMT})
   set(shim ${PROJECT_SOURCE_DIR}/../tests/native/simt)
-  strata_gpu_build(simt${family} cpp ${shim}/simt.cpp ${shim}/runtime.cpp)
+  strata_gpu_build(simt${family} cpp ${shim}/simt.cpp ${shim}/runtime.cpp ${shim}/memory.cpp)
   target_include_directories(strata-simt${family} PRIVATE ${shim})
   target_compile_definitions(strata-simt${family} PRIVATE STRATA_SIMT=${family})
   target_compile_options(strata-simt${family} PRIVATE -O1 -mavx2 -mfma -mf16c)

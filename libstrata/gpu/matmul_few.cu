@@ -10,6 +10,8 @@ namespace {
 constexpr int kWaves = 4;
 constexpr int kBlocksWanted = 4;    // for each processor
 constexpr int kRound = 2 * kDepth;  // the columns between two barriers, unless they are large floats
+// On AMD, unrolling a round's steps would double the kernel, and send its arguments to scratch memory.
+constexpr bool kUnrollsSteps = kLoadsInFlight > 8;
 
 STRATA_EVERYWHERE constexpr int round_columns(bool quantized) { return quantized ? kRound : kDepth; }
 
@@ -61,7 +63,8 @@ __global__ void __launch_bounds__(kWaves* kWaveLanes, kLoadsInFlight > 8 ? 5 - k
       await_copies();
       __syncthreads();  // this round's copies have landed, and everyone has left the other side
       if (column + kStretch.columns < end) fetch(column + kStretch.columns, side ^ 1);
-      STRATA_UNROLL for (int step = 0; step < kSteps; ++step) {
+      STRATA_UNROLL_BY(kUnrollsSteps ? kSteps : 1)
+      for (int step = 0; step < kSteps; ++step) {
         const int at = (column & -kStretch.columns) + step * kDepth;  // the mask only informs the compiler
         if (at >= end || top >= m.rows) break;
         OwnGroups weights;

@@ -2,13 +2,16 @@
 #include <bit>
 #include <unordered_map>
 
+#include "base/machine.h"
 #include "gpu/memory.h"
 
 namespace strata::gpu {
 namespace {
 
 constexpr size_t kGranule = 2 << 20, kGroupBytes = 32 << 20;
-constexpr size_t kLeftFree = 256 << 20;  // for the runtime's later needs, and the desktop's
+constexpr size_t kLeftFree = 256 << 20;  // for the runtime's later needs
+// A compositor that cannot allocate ends the session. A small GPU gives it an eighth.
+constexpr size_t kForDisplay = size_t(1536) << 20, kDisplayShare = 8;
 constexpr std::chrono::seconds kFresh{1};
 constexpr size_t kSlack = 64;  // kernels read in aligned pieces, which may pass the end
 
@@ -16,12 +19,29 @@ constexpr size_t rounded(size_t bytes, size_t to) { return (bytes + to - 1) / to
 
 }  // namespace
 
+VideoMemory::VideoMemory(int index, const Gpu& gpu) {
+  size_t free = 0;
+  check(GPU(MemGetInfo)(&free, &total_), "describing itself");
+  if (gpu.integrated) return;
+  char address[32] = {};
+  if (GPU(DeviceGetPCIBusId)(address, sizeof address, index) != GPU(Success)) (void)GPU(GetLastError)();
+  pci_address_ = address;
+  if (gpu.has_watchdog || os::drives_a_display(pci_address_))
+    for_display_ = std::min(kForDisplay, total_ / kDisplayShare);
+}
+
+// HIP counts only what compute programs hold. Its kernel driver counts the desktop too.
+size_t VideoMemory::free() const {
+  size_t free = 0, total = 0;
+  (void)GPU(MemGetInfo)(&free, &total);
+  return std::min<size_t>(free, os::free_video_memory(pci_address_).value_or(free));
+}
+
 // The driver is slow to answer, and the expert cache asks between the steps of a reply.
 size_t Heap::room(std::chrono::seconds oldest) {
   if (const auto now = std::chrono::steady_clock::now(); !ceiling_ || now - asked_at_ >= oldest) {
-    size_t free = 0, total = 0;
-    (void)GPU(MemGetInfo)(&free, &total);
-    ceiling_ = std::min(taken_ + free - std::min(free, kLeftFree), limit_);
+    const size_t free = video_.free();
+    ceiling_ = std::min(taken_ + free - std::min(free, kLeftFree + video_.for_display()), limit_);
     asked_at_ = now;
   }
   return ceiling_ - taken_;

@@ -10,11 +10,26 @@
 
 namespace strata::gpu {
 
+// A GPU's memory, which other programs and a desktop use too. The GPU must be the current one.
+class VideoMemory {
+ public:
+  VideoMemory(int index, const Gpu& gpu);
+
+  size_t total() const { return total_; }
+  size_t free() const;
+  size_t for_display() const { return for_display_; }  // to leave free, for the windows that are yet to open
+
+ private:
+  std::string pci_address_;  // empty if the GPU's memory is the host's
+  size_t total_ = 0, for_display_ = 0;
+};
+
 // The runtime's own calls are slow, wait for the device and round up to 2 MiB. So small blocks are cut from
 // larger ones, and released blocks are kept by size until their memory is needed.
 class Heap {
  public:
-  explicit Heap(size_t limit) : limit_(limit ? limit - std::min(limit, kForRuntime) : SIZE_MAX) {}
+  Heap(const VideoMemory& video, size_t limit)
+      : video_(video), limit_(limit ? limit - std::min(limit, kForRuntime) : SIZE_MAX) {}
 
   void* allocate(size_t bytes);  // null if there is no room
   void release(void* memory);
@@ -35,6 +50,7 @@ class Heap {
   bool add_group(size_t bytes, size_t count);
   bool trim();
 
+  const VideoMemory& video_;
   const size_t limit_;
   size_t taken_ = 0, ceiling_ = 0;
   std::chrono::steady_clock::time_point asked_at_;

@@ -7,16 +7,22 @@
 namespace strata::gpu {
 namespace {
 
-[[noreturn]] void refuse(const std::string& name, const std::string& vendor, const std::string& target) {
-  throw Failure(STRATA_BACKEND_FAILED, "this build has no code for " + name +
-                                           ": in strata's source, run `pip install . --config-settings="
-                                           "cmake.define.STRATA_" +
-                                           vendor + "=" + target + "`");
+// ON builds for every GPU in the machine, so the advice loses none that works now.
+[[noreturn]] void refuse(const std::string& name, const char* vendor, const char* oldest) {
+  fail(STRATA_BACKEND_FAILED, "this build has no code for ", name, ". If it is ", oldest,
+       " or later, run `pip install . --config-settings=cmake.define.STRATA_", vendor,
+       "=ON` in strata's source");
 }
 
 #if defined(STRATA_CUDA)
 
 __global__ void probe() {}
+
+bool has(cudaDeviceAttr attribute, int index) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, attribute, index), "describing itself");
+  return value;
+}
 
 Gpu look_at(int index) {
   cudaDeviceProp gpu;
@@ -25,15 +31,29 @@ Gpu look_at(int index) {
   const cudaError_t result = cudaFuncGetAttributes(&code, probe);
   if (result == cudaErrorNoKernelImageForDevice || result == cudaErrorInvalidDeviceFunction) {
     (void)cudaGetLastError();
-    refuse(gpu.name, "CUDA", std::to_string(10 * gpu.major + gpu.minor));
+    refuse(text(gpu.name, " (sm_", gpu.major, gpu.minor, ")"), "CUDA", "Turing");
   }
   check(result, "loading a kernel");
-  // Code for older GPUs does not wait for its inputs.
-  return {gpu.name, gpu.sharedMemPerBlockOptin, code.ptxVersion >= 90, gpu.multiProcessorCount,
-          32,       gpu.integrated != 0};
+  // Under WSL2 pinned memory has another address on the GPU, and a batch of copies takes the host's for it.
+  const bool has_one_address = has(cudaDevAttrCanUseHostPointerForRegisteredMem, index);
+  return {.name = gpu.name,
+          .shared_bytes = gpu.sharedMemPerBlockOptin,
+          .overlaps = code.ptxVersion >= 90,  // code for older GPUs does not wait for its inputs
+          .processors = gpu.multiProcessorCount,
+          .wave_lanes = 32,
+          .integrated = gpu.integrated != 0,
+          .pins_files = has(cudaDevAttrHostRegisterReadOnlySupported, index),
+          .batches_copies = CUDART_VERSION >= 13000 && has_one_address,
+          .has_watchdog = has(cudaDevAttrKernelExecTimeout, index)};
 }
 
 #else
+
+// HIP before 6.2 does not mark them.
+bool is_a_processor_s_own(const std::string& target) {
+  return target.starts_with("gfx115") || target == "gfx1103" || target == "gfx1033" || target == "gfx1035" ||
+         target == "gfx1036";
+}
 
 Gpu look_at(int index) {
   hipDeviceProp_t gpu;
@@ -46,10 +66,22 @@ Gpu look_at(int index) {
                            ")";
   // Some runtimes end the process if they are asked for code that is not there.
   if (std::string("," STRATA_TARGETS ",").find("," + target + ",") == std::string::npos)
-    refuse(name, "HIP", target);
-  return {name,         std::min(gpu.sharedMemPerBlock, kMostSharedBytes),
-          false,        gpu.multiProcessorCount,
-          gpu.warpSize, gpu.integrated != 0};
+    refuse(name, "HIP", "RDNA2");
+  Gpu found{
+      .name = name,
+      .shared_bytes = std::min(gpu.sharedMemPerBlock, kMostSharedBytes),
+      .overlaps = false,
+      .processors = gpu.multiProcessorCount,
+      .wave_lanes = gpu.warpSize,
+      .integrated = gpu.integrated || is_a_processor_s_own(target),
+      // HIP would register a file, but lock nothing: each page that the system took would stop all queues.
+      .pins_files = false,
+      .has_watchdog = gpu.kernelExecTimeoutEnabled != 0};
+#if defined(STRATA_SIMT)  // whose second GPU stands in for NVIDIA's
+  found.pins_files = gpu.hostRegisterReadOnlySupported;
+  found.batches_copies = gpu.canUseHostPointerForRegisteredMem;
+#endif
+  return found;
 }
 
 #endif
@@ -70,6 +102,8 @@ Choices parse_choices(const std::string& options) {
     if (!(flag("plain-decode", choices.plain_decode) || flag("plain-prompt", choices.plain_prompt) ||
           flag("plain-attention", choices.plain_attention) || flag("plain-delta", choices.plain_delta) ||
           flag("no-graphs", choices.no_graphs) || flag("whole-sums", choices.whole_sums) ||
+          flag("no-pinning", choices.no_pinning) || flag("no-waiting", choices.no_waiting) ||
+          flag("one-queue", choices.one_queue) ||
           number("decode-threads=", choices.decode_threads, {128, 256}) ||
           number("dense-teams=", choices.dense_waves, {4, 8, 16}) ||
           number("expert-teams=", choices.expert_waves, {4, 8, 16})))
@@ -79,6 +113,10 @@ Choices parse_choices(const std::string& options) {
 }
 
 }  // namespace
+
+#if defined(STRATA_CUDA)
+void load_runtime() {}  // CUDA's is a part of this library, and finds the driver by name when first called
+#endif
 
 Gpu describe_gpu(int index, const char* options) {
   Gpu gpu = look_at(index);

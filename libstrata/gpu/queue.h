@@ -66,6 +66,7 @@ class Queue {
   const Stream stream;
   std::optional<Stream> transfers;  // made when first used: a further hardware queue can keep a GPU awake
   std::vector<Copy> pending;        // for `transfers`, until an event is asked for
+  const VideoMemory video;
   Heap heap;
   Mapped mapped;
 

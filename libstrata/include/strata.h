@@ -168,11 +168,29 @@ typedef struct strata_device_info {
   uint32_t size, flags; /* as in strata_backend */
   uint64_t available;   /* bytes of its own memory that are free, within the limit */
   char name[128];
+  uint64_t total_bytes, used_bytes, display_bytes; /* since 1.1, and as in strata_backend */
 } strata_device_info;
 
 /* Opens a device, describes it and closes it. */
 STRATA_API strata_status strata_device_describe(const strata_device* device, strata_device_info* info,
                                                 strata_error* error);
+
+/* How the host holds the routed experts that a device lacks. */
+enum {
+  STRATA_NOT_PINNED = 0,      /* the device lacks none, or RAM cannot hold them all */
+  STRATA_PINNED_IN_PLACE = 1, /* the device reads them from their file's pages */
+  STRATA_PINNED_AS_COPY = 2,  /* it cannot, so they were copied into mapped memory */
+  STRATA_PIN_REFUSED = 3      /* nor is there that much of it, so they cross through a small buffer */
+};
+
+typedef struct strata_link {
+  uint32_t size, reserved;
+  double to_device, to_host; /* bytes a second, from and to mapped memory */
+} strata_link;
+
+/* Since 1.1. Opens a device with its own memory, times a few large copies and closes it. */
+STRATA_API strata_status strata_device_measure_link(const strata_device* device, strata_link* link,
+                                                    strata_error* error);
 
 enum {
   /* A device computes every expert, wherever it is kept, so that no result depends on the cache or on timing.
@@ -182,7 +200,7 @@ enum {
 
 typedef struct strata_config {
   uint32_t size;
-  uint32_t threads;     /* 0: one for each core that affinity and cgroups allow */
+  uint32_t threads;     /* 0: one for each performance core that affinity and cgroups allow */
   uint32_t context;     /* the most tokens in a sequence */
   uint32_t max_rows;    /* the most rows in a step */
   uint32_t max_outputs; /* the most rows of logits in a step */
@@ -223,8 +241,9 @@ typedef struct strata_engine_info {
   double prompt_seconds, decode_seconds, draft_seconds; /* in steps with prompt rows, in others, and before */
 
   /* Since 1.1 */
-  uint32_t interleaves; /* 1 if STRATA_INTERLEAVED works decode between the layers of a long step */
-  uint32_t reserved;
+  uint32_t interleaves;    /* 1 if STRATA_INTERLEAVED works decode between the layers of a long step */
+  uint32_t pinning;        /* from STRATA_NOT_PINNED to STRATA_PIN_REFUSED; of two devices, the higher */
+  uint64_t repeated_steps; /* that ran again because a device stopped waiting for the CPU */
 } strata_engine_info;
 
 typedef struct strata_machine {

@@ -62,7 +62,7 @@ enum { STRATA_STRETCH_LOGITS = 32, STRATA_SHORTLIST_STRETCHES = 96 };
  * holds and -2 for those that it reads over the link. It then writes `op`, increments `posted`, does its own
  * share, and waits until `served` equals `posted`, which it may do at once. To those rows it adds `output`,
  * which already carries the op's scale. It stops waiting if the step is aborted; or after `patience_ms`, and
- * then sets `expired`. */
+ * then sets `expired`. The engine then runs the step again, and answers each request before it is posted. */
 typedef struct strata_mailbox {
   uint32_t posted, served;
   uint32_t op;
@@ -89,7 +89,10 @@ enum { STRATA_TO_DEVICE = 0, STRATA_TO_HOST = 1, STRATA_WITHIN_DEVICE = 2 };
 /* Runs go on the compute queue, which works in order. Copies on the other may overtake each other. */
 enum { STRATA_COMPUTE_QUEUE = 0, STRATA_TRANSFER_QUEUE = 1 };
 
-enum { STRATA_INTEGRATED = 1 /* its memory is a part of the host's */ };
+enum {
+  STRATA_INTEGRATED = 1, /* its memory is a part of the host's */
+  STRATA_NO_WAITING = 2  /* since 1.1: it cannot wait for the host, so each request is answered ahead */
+};
 
 /* What a backend needs for one op of a run. */
 typedef struct strata_op_needs {
@@ -159,7 +162,7 @@ typedef struct strata_backend {
   /* Optional. Allocates all that launching this would need. If there is no room, the engine makes some. */
   strata_status (*reserve)(void* self, void* run, const strata_batch* batch, strata_error* error);
   /* Optional, both or neither. Lets the device read some of the host's read-only memory, directly and in fast
-   * copies, and returns its address for the device; or NULL. */
+   * copies, and returns its address for the device; or NULL, and the engine tries mapped memory instead. */
   const void* (*pin)(void* self, const void* memory, uint64_t bytes);
   void (*unpin)(void* self, const void* memory);
 
@@ -172,6 +175,9 @@ typedef struct strata_backend {
   /* Since 1.1, and optional. Queues these picks, which lie in device memory, on the compute queue. Without
    * it, a sampler that needs more than the shortlist fetches all the logits. */
   strata_status (*pick)(void* self, const strata_pick* picks, uint32_t count, strata_error* error);
+  /* Since 1.1, and only for reports. The device's memory, the part that was in use when it was opened, and
+   * the part that is left free because it drives a display. */
+  uint64_t total_bytes, used_bytes, display_bytes;
 } strata_backend;
 
 /* What the engine lends to a backend that it loads. It outlives the backend. */

@@ -10,10 +10,10 @@
 namespace strata {
 namespace {
 
-constexpr float kShareStep = 2e-4f;       // for each request, so that the share moves over tens of tokens
-constexpr float kLargestShare = 0.73f;    // the CPU keeps some misses, and so stays measured
-constexpr uint32_t kPatienceMs = 20'000;  // a miss may have to come from a slow disk
-constexpr size_t kHeaderBytes = 64;       // a cache line for the mailbox's own words
+constexpr float kShareStep = 2e-4f;     // for each request, so that the share moves over tens of tokens
+constexpr float kLargestShare = 0.73f;  // the CPU keeps some misses, and so stays measured
+constexpr uint32_t kPatienceMs = 1000;  // a display's watchdog resets the GPU after two seconds
+constexpr size_t kHeaderBytes = 64;     // a cache line for the mailbox's own words
 constexpr float kOnDevice = -1, kOverLink = -2;  // in place of an expert's id
 
 struct Widths {
@@ -48,6 +48,7 @@ MissServer::MissServer(const Device& cpu, const Device& device, ExpertStore& sto
   box() = {0, 0, 0, kPatienceMs, 0, 0, rows, rows + 2 * floats, rows + floats};
   std::fill_n(box().input, floats, 0.0f);
   std::fill_n(box().routes, route_floats_, kOnDevice);
+  routes_.resize(route_floats_);
   auto bind = [](strata_view& view, float* data) {
     view.data = data;
     view.stride = view.width;
@@ -55,7 +56,7 @@ MissServer::MissServer(const Device& cpu, const Device& device, ExpertStore& sto
   for (strata_op& op : ops_) {
     op.flags &= ~STRATA_ACCUMULATE;
     bind(op.in[0], box().input);
-    bind(op.in[1], box().routes);
+    bind(op.in[1], routes_.data());
     bind(op.out, box().output);
     runs_.push_back(cpu.prepare(&op, 1));
   }
@@ -78,8 +79,7 @@ std::exception_ptr MissServer::close() {
   if (unanswered || expired) stale_floats_ = route_floats_;
   if (failed_.exchange(false)) return std::exchange(failure_, nullptr);
   if (!expired) return nullptr;
-  return std::make_exception_ptr(
-      Failure(STRATA_BACKEND_FAILED, "the device gave up waiting for the CPU's share of the experts"));
+  return std::make_exception_ptr(WaitExpired());
 }
 
 // Returns how many floats of the routes the layer uses.
@@ -89,7 +89,8 @@ size_t MissServer::compute(uint32_t index) {
   const size_t width = layer.op.in[1].width;
   const size_t floats = width * (layer.op.flags & STRATA_ON_OUTPUTS ? batch_->outputs : batch_->rows);
   rows_of_.assign(layer.count, 0);
-  for (const float* routes = box().routes; routes < box().routes + floats; routes += width) {
+  std::copy_n(box().routes, floats, routes_.data());
+  for (const float* routes = routes_.data(); routes < routes_.data() + floats; routes += width) {
     for (float id : std::span(routes, width / 2)) {
       if (id >= 0 && id < float(layer.count)) ++rows_of_[int(id)];
     }
@@ -108,10 +109,11 @@ size_t MissServer::compute(uint32_t index) {
 }
 
 void MissServer::answer(uint32_t posted) {
-  if (box().op >= ops_.size()) fail(STRATA_BACKEND_FAILED, "the device posted misses for an unknown op");
-  const std::span routes(box().routes, size_t(ops_[box().op].in[1].width) * batch_->decode_rows);
+  const uint32_t op = std::atomic_ref(box().op).load(std::memory_order_relaxed);
+  if (op >= ops_.size()) fail(STRATA_BACKEND_FAILED, "the device posted misses for an unknown op");
+  const std::span routes(box().routes, size_t(ops_[op].in[1].width) * batch_->decode_rows);
   const bool linked = std::ranges::count(routes, kOverLink);
-  std::fill_n(box().routes, compute(box().op), kOnDevice);
+  std::fill_n(box().routes, compute(op), kOnDevice);
   // The share settles where the link is the later of the two a fifth of the time.
   const bool awaited = std::atomic_ref(box().waiting).load(std::memory_order_relaxed) == posted;
   const float growth = linked ? 1 : 0.1f;

@@ -5,10 +5,17 @@
 #include <optional>
 
 #include "base/counters.h"
+#include "base/failure.h"
 #include "offload/ram_cache.h"
 #include "offload/standby.h"
 
 namespace strata {
+
+// The device stopped waiting for an answer, so the step's results are void.
+struct WaitExpired : Failure {
+  WaitExpired()
+      : Failure(STRATA_BACKEND_FAILED, "the device gave up waiting for the CPU's share of the experts") {}
+};
 
 class MissServer {
  public:
@@ -53,7 +60,8 @@ class MissServer {
   Counters& counters_;
   Memory memory_;
   size_t route_floats_ = 0;
-  std::vector<strata_op> ops_;  // bound to the mailbox
+  std::vector<float> routes_;   // a copy, since a device that has stopped waiting may post again at any time
+  std::vector<strata_op> ops_;  // bound to that, and to the mailbox
   std::vector<std::shared_ptr<void>> runs_;
 
   std::mutex serving_;

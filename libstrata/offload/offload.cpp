@@ -10,11 +10,16 @@ namespace {
 constexpr uint32_t kStreamedRows = 8;  // fewer prompt rows are quicker through the mailbox
 constexpr float kShareSteps = 32;  // the link's share is rounded, since each change costs a copy of the table
 
+uint64_t room_for_experts(const Device& device, const Offload::Options& o) {
+  const uint64_t available = device.available();
+  return std::min(o.limit, available - std::min(available, o.wanted));
+}
+
 }  // namespace
 
 Offload::Offload(Device& device, std::span<strata_op* const> ops, const Options& o)
     : host_(o.host),
-      store_(ops, o.program, o.ram),
+      store_(ops, o.program, o.ram, device, room_for_experts(device, o), o.host),
       ram_(store_),
       misses_(o.cpu, device, store_, ram_, o.max_rows, o.counters),
       uploader_(device, o.host, store_.bytes()),
@@ -22,9 +27,9 @@ Offload::Offload(Device& device, std::span<strata_op* const> ops, const Options&
       streamer_(device, store_, cache_, uploader_, misses_, o.counters, o.repeatable),
       shared_(ops.size()),
       repeatable_(o.repeatable),
+      can_wait_(device.can_wait()),
       limit_(o.limit),
       spare_(o.spare) {
-  if (store_.bytes() + o.wanted > device.available() || store_.bytes() > o.limit) store_.pin(device, o.host);
   for (uint32_t layer = 0; layer < ops.size(); ++layer) {
     shared_[layer] = cache_.describe(layer, &misses_.box());
     ops[layer]->offload = &shared_[layer];
@@ -45,7 +50,7 @@ void Offload::fill() {
 
 bool Offload::wants_streaming(const strata_batch& batch) const {
   const uint32_t prompt_rows = batch.rows - batch.decode_rows;
-  return !holds_all() && (repeatable_ ? prompt_rows || streams_decode_rows() : prompt_rows >= kStreamedRows);
+  return !holds_all() && (streams_decode_rows() || prompt_rows >= (repeatable_ ? 1 : kStreamedRows));
 }
 
 float Offload::link_share() const {

@@ -28,11 +28,12 @@ class Offload {
   void fill();
   std::vector<float> scores() const { return cache_.scores(); }
   uint32_t expert_count() const { return store_.count(); }
+  uint32_t pinning() const { return store_.pinning(); }
   bool holds_all() const { return cache_.holds_all(); }
 
   // Whether this step should go layer by layer, through request() and supply().
   bool wants_streaming(const strata_batch& batch) const;
-  bool streams_decode_rows() const { return repeatable_ && !store_.is_pinned(); }
+  bool streams_decode_rows() const { return !can_wait_ || (repeatable_ && !store_.is_pinned()); }
   void release_stages() { streamer_.release(); }
 
   bool is_in_step() const { return step_.batch.abort; }
@@ -66,7 +67,7 @@ class Offload {
   ExpertCache cache_;
   Streamer streamer_;
   std::vector<strata_offload> shared_;
-  const bool repeatable_;
+  const bool repeatable_, can_wait_;
   const uint64_t limit_, spare_;
   uint32_t trunk_layers_ = 0;
   Step step_{};

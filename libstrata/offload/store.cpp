@@ -1,16 +1,21 @@
 #include "offload/store.h"
 
 #include <algorithm>
-#include <atomic>
 
 #include "base/failure.h"
 #include "base/os.h"
-#include "base/pool.h"
 #include "program/ops.h"
 
 namespace strata {
+namespace {
 
-ExpertStore::ExpertStore(std::span<strata_op* const> ops, const Program& program, uint64_t ram)
+// Where pinned memory is capped, as on Windows and WSL2, this much is left for the steps' own buffers.
+constexpr uint64_t kPinHeadroom = 256 << 20;
+
+}  // namespace
+
+ExpertStore::ExpertStore(std::span<strata_op* const> ops, const Program& program, uint64_t ram,
+                         const Device& device, uint64_t device_room, const strata_host& host)
     : program_(program), ram_(ram) {
   for (const strata_op* op : ops) {
     Layer& layer = layers_.emplace_back(Layer{*op, count(), op->weights[0].count, {}, 0, {}});
@@ -19,6 +24,7 @@ ExpertStore::ExpertStore(std::span<strata_op* const> ops, const Program& program
     layer_numbers_.insert(layer_numbers_.end(), layer.count, uint32_t(layers_.size() - 1));
     bytes_ += layer.count * layer.slot_bytes;
   }
+  if (device.can_pin() && bytes_ > device_room && bytes_ <= ram_) pin(device, host);
 }
 
 Uploader::Source ExpertStore::source(uint32_t expert, int matrix) const {
@@ -26,40 +32,48 @@ Uploader::Source ExpertStore::source(uint32_t expert, int matrix) const {
   return {layer.matrix(expert, matrix), program_.file_of(layer.op.weights[matrix]), is_pinned()};
 }
 
-void ExpertStore::pin(const Device& device, const strata_host& host) {
-  if (bytes_ > ram_) return;
-  using Range = std::pair<const uint8_t*, const uint8_t*>;
-  std::vector<Range> tensors, merged;
+// In order, and apart. There are none unless every matrix can be pinned.
+std::vector<FileRange> ExpertStore::ranges_to_pin() const {
+  std::vector<FileRange> tensors, merged;
   for (const Layer& layer : layers_) {
     for (int i = 0; i < kMatrices; ++i) {
+      const strata_weight& weight = layer.op.weights[i];
       const uint8_t* begin = layer.matrix(layer.first, i);
       // Constants lie in the heap, among memory that is not ours to pin.
-      if (layer.op.weights[i].file == kNoFile) return;
+      if (weight.file == kNoFile) return {};
       // A GPU expects each matrix to be as aligned as one in a packed tensor.
-      if (reinterpret_cast<uintptr_t>(begin) % 16 || (layer.op.weights[i].stride - layer.bytes[i]) % 16)
-        return;
-      tensors.push_back(
-          os::whole_pages(begin, layer.matrix(layer.first + layer.count - 1, i) + layer.bytes[i]));
+      if (reinterpret_cast<uintptr_t>(begin) % 16 || (weight.stride - layer.bytes[i]) % 16) return {};
+      const auto pages =
+          os::whole_pages(begin, layer.matrix(layer.first + layer.count - 1, i) + layer.bytes[i]);
+      tensors.push_back({pages.first, pages.second, program_.file_of(weight)});
     }
   }
-  std::ranges::sort(tensors);
-  for (const Range& range : tensors) {
-    if (merged.empty() || range.first >= merged.back().second) merged.push_back(range);
-    merged.back().second = std::max(merged.back().second, range.second);
+  std::ranges::sort(tensors, {}, &FileRange::begin);
+  for (const FileRange& range : tensors) {
+    if (merged.empty() || range.begin >= merged.back().end) merged.push_back(range);
+    merged.back().end = std::max(merged.back().end, range.end);
   }
-  std::atomic<bool> readable = true;
-  parallel(host, uint32_t(tensors.size()), [&](uint32_t i) {
-    if (!os::load_pages(tensors[i].first, tensors[i].second - tensors[i].first)) readable = false;
-  });
-  if (!readable) fail(STRATA_BAD_MODEL, "an expert cannot be read from its file");
-  for (const auto& [begin, end] : merged) {
-    if (!pins_.emplace_back(device.pin(begin, end - begin))) return pins_.clear();
-  }
+  return merged;
+}
+
+void ExpertStore::pin(const Device& device, const strata_host& host) {
+  const std::vector<FileRange> ranges = ranges_to_pin();
+  if (ranges.empty()) return;
+  pinning_ = STRATA_PIN_REFUSED;
+  const Memory headroom = device.try_allocate(std::min(kPinHeadroom, bytes_), STRATA_MAPPED_MEMORY);
+  if (!headroom) return;
+  pins_ = pin_in_place(ranges, device, host);
+  const bool copies = pins_.empty();
+  if (copies) pins_ = pin_as_copy(ranges, device, host);
+  if (pins_.empty()) return;
+  pinning_ = copies ? STRATA_PINNED_AS_COPY : STRATA_PINNED_IN_PLACE;
   for (Layer& layer : layers_) {
     for (int i = 0; i < kMatrices; ++i) {
       const uint8_t* begin = layer.matrix(layer.first, i);
-      const size_t range = std::ranges::upper_bound(merged, begin, {}, &Range::first) - merged.begin() - 1;
-      layer.pinned[i] = pins_[range].get() + (begin - merged[range].first);
+      const size_t range =
+          std::ranges::upper_bound(ranges, begin, {}, &FileRange::begin) - ranges.begin() - 1;
+      layer.pinned[i] = pins_[range].get() + (begin - ranges[range].begin);
+      if (copies) layer.op.weights[i].data = layer.pinned[i];  // so that RAM need not hold the file as well
     }
   }
 }

@@ -1,11 +1,12 @@
-// One device's routed experts as the host has them: in mapped files, pinned if RAM allows, and else read on
-// demand.
+// One device's routed experts as the host has them: pinned if RAM allows, in their mapped files or else as a
+// copy, and otherwise read on demand.
 #pragma once
 
 #include <span>
 #include <vector>
 
 #include "base/uploader.h"
+#include "offload/pins.h"
 #include "program/program.h"
 
 namespace strata {
@@ -26,8 +27,10 @@ class ExpertStore {
     }
   };
 
-  // At most `ram` bytes of them are kept in the process's memory.
-  ExpertStore(std::span<strata_op* const> ops, const Program& program, uint64_t ram);
+  // At most `ram` bytes of them are kept in the process's memory. If they fit there but not in `device_room`,
+  // they are all pinned, or none.
+  ExpertStore(std::span<strata_op* const> ops, const Program& program, uint64_t ram, const Device& device,
+              uint64_t device_room, const strata_host& host);
 
   std::span<const Layer> layers() const { return layers_; }
   const Layer& layer_of(uint32_t expert) const { return layers_[layer_numbers_[expert]]; }
@@ -35,11 +38,9 @@ class ExpertStore {
   uint64_t bytes() const { return bytes_; }
   uint64_t ram() const { return ram_; }
   bool is_pinned() const { return !pins_.empty(); }
+  uint32_t pinning() const { return pinning_; }  // as in strata_engine_info
 
   Uploader::Source source(uint32_t expert, int matrix) const;
-
-  // Pins them all, or none.
-  void pin(const Device& device, const strata_host& host);
 
   // On an expert's pages, from any thread. Both `read` and `map` bring them into RAM, or return false. `read`
   // is quicker if they are on the disk, and `map` if they are in RAM already.
@@ -48,10 +49,14 @@ class ExpertStore {
   void drop(uint32_t expert) const;
 
  private:
+  std::vector<FileRange> ranges_to_pin() const;
+  void pin(const Device& device, const strata_host& host);
+
   const Program& program_;
   std::vector<Layer> layers_;
   std::vector<uint32_t> layer_numbers_;
-  std::vector<std::shared_ptr<const uint8_t>> pins_;
+  Pins pins_;
+  uint32_t pinning_ = STRATA_NOT_PINNED;
   const uint64_t ram_;
   uint64_t bytes_ = 0;
 };

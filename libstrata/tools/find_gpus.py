@@ -18,6 +18,7 @@ from typing import Any
 SOURCE = Path(__file__).resolve().parents[1]
 GPUS = runpy.run_path(str(SOURCE.parent / "strata" / "_support" / "gpus.py"))
 CUDA_TARGETS = ["75", "80", "90", "100", "120"]  # a target's code also serves its later minor versions
+OLDEST_DRIVERS = {"12": "525", "13": "580"}  # for each major version of CUDA
 PROBE = ["-std=c++20", f"-I{SOURCE}", f"-I{SOURCE / 'include'}", "-c", str(SOURCE / "gpu/vendor/runtime.h")]
 
 Settings = dict[str, Any]
@@ -27,14 +28,15 @@ class UnbuildableError(Exception):
     pass
 
 
-def run(*command: object) -> str:
+def run(*command: object, seconds: float | None = 900) -> str:
     try:
-        done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=900)
+        done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=seconds)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise UnbuildableError(str(error)) from None
     if done.returncode:
         lines = (done.stderr + done.stdout).splitlines() or ["no message"]
-        raise UnbuildableError(f"{command[0]} failed: {next((x for x in lines if 'error' in x), lines[0])}")
+        cause = next((line for line in lines if re.search(r"\b(error|fatal) *:", line)), lines[0])
+        raise UnbuildableError(f"{Path(str(command[0])).name} failed: {cause.strip()}")
     return done.stdout
 
 
@@ -53,7 +55,9 @@ def folders_in(*variables: str) -> list[Path]:
     return [Path(os.environ[name]) for name in variables if os.environ.get(name)]
 
 
-def named_targets(choice: str) -> list[str]:
+def named_targets(choice: str, every: Iterable[str]) -> list[str]:
+    if choice.upper() == "ALL":
+        return list(every)
     return [] if choice.upper() in ("AUTO", "ON") else re.findall(r"[^,; ]+", choice)
 
 
@@ -75,13 +79,20 @@ def find_cuda(choice: str, given: str, folder: Path) -> Settings:
     listing = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader") or ""
     gpus = [major + minor for major, minor in re.findall(r"^(\d+)\.(\d)$", listing, re.MULTILINE)]
     known = {number for number in re.findall(r"sm_(\d+)", run(nvcc, "--list-gpu-code")) if int(number) >= 75}
-    named = [target.removeprefix("sm_").removesuffix("a") for target in named_targets(choice)]
+    named = [target.removeprefix("sm_").removesuffix("a") for target in named_targets(choice, CUDA_TARGETS)]
     targets = settle(named, gpus or CUDA_TARGETS, known.__contains__, nvcc)
-    run(nvcc, "-x", "cu", f"-arch=sm_{targets[0]}", *PROBE, "-o", folder / "probe.o")
+    run(nvcc, "-x", "cu", f"-arch=sm_{targets[0]}", "-Xcompiler=-fPIC", *PROBE, "-o", folder / "probe.o")
+    run(nvcc, f"-arch=sm_{targets[0]}", "--shared", folder / "probe.o", "-o", folder / "probe.so")
     architectures = [f"{target}{'a' * (target == '90')}-real" for target in targets]  # wgmma needs the "a"
-    if not named and not gpus and "100" in targets:
+    if targets == CUDA_TARGETS:
         architectures.append("100-virtual")  # which the driver compiles for later GPUs
-    return {"compiler": nvcc, "targets": [f"sm_{x}" for x in targets], "architectures": architectures}
+    release = re.search(r"release (\d+)", run(nvcc, "--version"))
+    return {
+        "compiler": nvcc,
+        "targets": [f"sm_{target}" for target in targets],
+        "architectures": architectures,
+        "driver": OLDEST_DRIVERS.get(release[1], "") if release else "",
+    }
 
 
 def rocm_roots() -> Iterator[Path]:
@@ -98,13 +109,18 @@ def rocm_roots() -> Iterator[Path]:
 def hip_runtime(root: Path) -> Path | None:
     """AMD's wheels hold no links, so the library goes by its full name there."""
     patterns = (f"{folder}/libamdhip64.so.[67]" for folder in ("lib", "lib64", "lib/*-linux-gnu"))
-    found = first_file(path for pattern in patterns for path in root.glob(pattern))
-    return found if (root / "include/hip/hip_runtime.h").is_file() else None
+    return first_file(path for pattern in patterns for path in root.glob(pattern))
+
+
+def has_hip_headers(root: Path) -> bool:
+    """Those of version 6 or later."""
+    header = first_file([root / "include/hip/hip_runtime_api.h"])
+    return bool(header and b"hipGetDevicePropertiesR0600" in header.read_bytes())
 
 
 def find_hip(choice: str, given: str, folder: Path) -> Settings:
     roots = [Path(given)] if given else rocm_roots()
-    if not (root := next(filter(hip_runtime, roots), None)):
+    if not (root := next(filter(has_hip_headers, roots), None)):
         raise UnbuildableError(f"no ROCm 6 or 7 with HIP's headers was found{f' in {given}' * bool(given)}")
     own = (root / place / "bin/clang++" for place in ("lib/llvm", "llvm", "lib64/rocm/llvm"))
     others = (shutil.which(f"clang++{suffix}") for suffix in (*(f"-{n}" for n in range(30, 16, -1)), ""))
@@ -114,8 +130,9 @@ def find_hip(choice: str, given: str, folder: Path) -> Settings:
     if bitcode := first_file(root / place / "amdgcn/bitcode/ocml.bc" for place in ("lib/llvm", ".", "lib")):
         flags.append(f"--rocm-device-lib-path={bitcode.parent}")
 
-    # WSL has no list in /sys. A processor's own graphics are included, since ROCm wants code for every GPU.
-    gpus = GPUS["amd_gpus"]() or (output_of(clang.with_name("amdgpu-arch")) or "").split()
+    # WSL has no list in /sys. The tool that asks the runtime has had two names.
+    listings = (output_of(clang.with_name(tool)) for tool in ("offload-arch", "amdgpu-arch"))
+    gpus = GPUS["amd_gpus"]() or next(filter(None, listings), "").split()
     gpus = [gpu for gpu in gpus if re.fullmatch(r"gfx(103.|11..|120.|942|950)", gpu)]
     if choice.upper() == "AUTO" and not gpus:
         raise UnbuildableError("no supported AMD GPU was found")
@@ -123,9 +140,17 @@ def find_hip(choice: str, given: str, folder: Path) -> Settings:
     def is_known(target: str) -> bool:
         return output_of(clang, "-###", *flags, f"--offload-arch={target}", *PROBE) is not None
 
-    targets = settle(named_targets(choice), gpus or GPUS["AMD_TARGETS"], is_known, clang)
+    named = named_targets(choice, GPUS["AMD_TARGETS"])
+    targets = settle(named, gpus or GPUS["AMD_TARGETS"], is_known, clang)
     run(clang, *flags, f"--offload-arch={targets[0]}", *PROBE, "-o", folder / "probe.o")
-    return {"compiler": clang, "targets": targets, "flags": flags, "runtime": hip_runtime(root)}
+    runtime = hip_runtime(root)
+    return {
+        "compiler": clang,
+        "targets": targets,
+        "flags": flags,
+        "headers": root / "include",
+        "runtime_folder": runtime.parent if runtime else "",
+    }
 
 
 def main(folder: str, cuda: str, nvcc: str, hip: str, rocm: str) -> None:
@@ -141,7 +166,11 @@ def main(folder: str, cuda: str, nvcc: str, hip: str, rocm: str) -> None:
             if choice.upper() != "AUTO":
                 sys.exit(f"{option} is {choice}, but {error}")
             found[vendor] = {"problem": str(error)}
-    Path(folder, "gpus.json").write_text(json.dumps(found, default=str))
+    told = {
+        vendor: {name: settings[name] for name in ("targets", "driver", "problem") if name in settings}
+        for vendor, settings in found.items()
+    }
+    Path(folder, "gpus.json").write_text(json.dumps(told))
     Path(folder, "gpus.cmake").write_text(
         "".join(
             f"set({vendor}_{name} [==[{';'.join(value) if isinstance(value, list) else value}]==])\n"

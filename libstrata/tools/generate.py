@@ -58,7 +58,9 @@ def declarations(header: Path) -> str:
 
 def main(include: Path, out: Path) -> None:
     out.mkdir(parents=True, exist_ok=True)
-    (out / "codebooks.h").write_text(codebooks())
+    header, text = out / "codebooks.h", codebooks()
+    if not header.exists() or header.read_text() != text:  # else every kernel would be compiled again
+        header.write_text(text)
     # Parsed now rather than at import, which saves every process a tenth of a second.
     ffi = cffi.FFI()
     ffi.cdef(declarations(include / "strata.h") + declarations(include / "strata_backend.h"))

@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Sequence as SequenceOf
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -72,13 +73,34 @@ class Device:
         fields, info = self.fields(), new("strata_device_info")
         call(lib.strata_device_describe, ffi.new("strata_device*", fields), info)
         name = ffi.string(info.name).decode(errors="replace") or os.path.basename(self.source)
-        return DeviceInfo(name, info.available, bool(info.flags & lib.STRATA_INTEGRATED))
+        integrated = bool(info.flags & lib.STRATA_INTEGRATED)
+        return DeviceInfo(
+            name, info.available, integrated, info.total_bytes, info.used_bytes, info.display_bytes
+        )
+
+    def measure_link(self) -> tuple[float, float]:
+        """Bytes a second to a native library's device, and from it."""
+        fields, link = self.fields(), new("strata_link")
+        call(lib.strata_device_measure_link, ffi.new("strata_device*", fields), link)
+        return link.to_device, link.to_host
 
 
 class DeviceInfo(NamedTuple):
     name: str
     available: int  # 0 if it computes in the host's memory
     integrated: bool
+    total: int = 0  # these three are 0 unless the backend tells them
+    used: int = 0
+    for_display: int = 0
+
+
+class Pinning(IntEnum):
+    """How the host holds the experts that a GPU lacks."""
+
+    NONE = lib.STRATA_NOT_PINNED
+    IN_PLACE = lib.STRATA_PINNED_IN_PLACE
+    AS_COPY = lib.STRATA_PINNED_AS_COPY
+    REFUSED = lib.STRATA_PIN_REFUSED
 
 
 class StepRoom(NamedTuple):
@@ -239,6 +261,7 @@ class Engine:
         self.page_bytes: int = info.page_bytes
         self.recurrent_bytes: int = info.recurrent_bytes
         self.interleaves = bool(info.interleaves)
+        self.pinning = Pinning(info.pinning)
         self.cpu: str = ffi.string(info.cpu).decode()
         self.arithmetic = _arithmetic(self.cpu, devices) if repeatable else None
         places = ffi.new("uint32_t[]", len(program.instructions))

@@ -1,5 +1,6 @@
 """libstrata, bound with cffi from the declarations that the build read from its headers."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,14 @@ lib: Any = ffi.dlopen(str(DIRECTORY / "libstrata.so"))
 def get_include() -> str:
     """The folder that holds strata.h and strata_backend.h, for a compiler's -I."""
     return str(DIRECTORY / "include")
+
+
+def gpu_build(vendor: str) -> dict[str, Any]:
+    """What the build noted of a GPU backend: its "targets" and oldest "driver", or else the "problem"."""
+    try:
+        return dict(json.loads((DIRECTORY / "gpus.json").read_text())[vendor])
+    except (OSError, ValueError, KeyError):
+        return {}
 
 
 class AbortedError(Exception):

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from strata import StrataError
-from strata._cli.doctor import version
+from strata._cli.machine_report import version
 from strata._support.system import discard_stdout
 
 COMMANDS = ("run", "chat", "batch", "serve", "pull", "list", "rm", "plan", "convert", "bench", "doctor")

@@ -1,10 +1,11 @@
-"""Measure how fast a model reads prompts and generates without drafts, in tokens per second."""
+"""Measure how fast a model reads prompts and generates without drafts, as a block to paste into a report."""
 
 import json
 import statistics
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 
 import strata
 from strata._cli import common
+from strata._cli.machine_report import describe_host, describe_strata
 
 LONG_PROMPTS = (5_600, 22_000, 88_000, 168_000, 239_000)  # from a short document to nearly a full context
 LONG_REPLY = 256  # enough tokens for a steady rate
@@ -93,6 +95,29 @@ def long_rates(model: strata.Model, arguments: Namespace) -> Iterator[tuple[str,
         yield f"decode at {length}", statistics.median(run.decode_rate for run in runs)
 
 
+def heading(model: strata.Model, arguments: Namespace) -> Iterator[str]:
+    """It names no folder, since it is meant to be published."""
+    yield "```text"
+    yield describe_strata()
+    yield from describe_host()
+    yield ""
+    yield f"{Path(arguments.model).name}, {arguments.kv} KV{', repeatable' * arguments.repeatable}"
+    yield str(replace(model.plan, ops={}))
+    yield ""
+    yield f"Random tokens, no drafts, the median of {arguments.repeats}:"
+
+
+def ending(stats: strata.Stats) -> Iterator[str]:
+    if stats.missed_routes:
+        yield ""
+        yield f"{stats.hit_rate:.0%} of the routes found their expert on the GPU."
+        yield (
+            f"The CPU computed misses for {stats.cpu_expert_seconds:.1f} s. Prompts took "
+            f"{stats.prompt_seconds:.1f} s, of which {stats.link_seconds:.1f} s went on waiting for the link."
+        )
+    yield "```"
+
+
 def blank_figure() -> Any:
     try:
         from matplotlib.figure import Figure
@@ -125,13 +150,21 @@ def main(arguments: Namespace) -> None:
         raise ValueError("lengths and repeats must be at least 1")
     figure = empty_plot(arguments) if arguments.plot else None
     measure = short_rates if arguments.long is None else long_rates
-    rates = {}
+    rates: dict[str, float] = {}
+
+    def show(*lines: str) -> None:
+        if not arguments.json:
+            print(*lines, sep="\n", flush=True)
+
     with common.open_model(arguments) as model:
         prefill_rate(model, min(128, model.context - 1))  # brings the weights into memory
         for name, rate in measure(model, arguments):
+            if not rates:  # now, so that a refusal comes alone
+                show(*heading(model, arguments))
             rates[name] = rate
-            if not arguments.json:
-                print(f"{name:<16}{rate:10.1f} tokens/s", flush=True)
+            show(f"{name:<16}{rate:10.1f} tokens/s")
+        if rates:
+            show(*ending(model.stats))
     if arguments.json:
         print(json.dumps(rates))
     if figure:

@@ -1,21 +1,21 @@
 """Describe this machine, and check its CPU, GPUs and plug-ins against NumPy: a report for a bug tracker."""
 
-import platform
 import re
 import traceback
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Mapping
-from importlib import metadata
 from typing import TYPE_CHECKING, NamedTuple
 
 from strata import StrataError
-from strata._binding.engine import Device, machine
-from strata._binding.native import DIRECTORY, lib
+from strata._binding.engine import Device, DeviceInfo, Pinning, machine
+from strata._binding.native import DIRECTORY
 from strata._cli.common import add_mtp_argument
 from strata._cli.head_report import head_report
-from strata._devices.discovery import VENDORS, DeviceChoice, gpus, open_gpu
+from strata._cli.machine_report import describe_host, describe_strata, version
+from strata._devices.discovery import VENDORS, DeviceChoice, Found, survey
+from strata._devices.prerequisites import missing_steps
 from strata._support.sizes import show_bytes
-from strata._support.system import processor_name, run_python
+from strata._support.system import run_python
 from strata.backends._registry import BUILT_IN, installed
 
 if TYPE_CHECKING:
@@ -25,6 +25,12 @@ CHECKS = ("op/*", "model/*")
 PACKAGES = ("numpy", "cffi", "tokenizers", "minijinja", "llguidance", "huggingface_hub")
 PLUG_IN_SECONDS = 300  # room for one that compiles its kernels on first use
 FAILURES_SHOWN = 10  # enough to show a pattern, in a report that stays readable
+PINNING = {
+    Pinning.NONE: "experts are not pinned",
+    Pinning.IN_PLACE: "experts are pinned where their file lies in RAM",
+    Pinning.AS_COPY: "experts are pinned as a copy, since the driver cannot pin a file",
+    Pinning.REFUSED: "the driver pins no experts, which slows prompts",
+}
 
 
 class Finding(NamedTuple):
@@ -38,22 +44,10 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--device", help="check only this one, in this process")
 
 
-def version(package: str) -> str:
-    try:
-        return f"{package} {metadata.version(package)}"
-    except metadata.PackageNotFoundError:
-        return f"{package} missing"
-
-
 def describe_machine() -> Iterator[str]:
-    found = machine()
-    abi = lib.strata_abi_version()
-    yield f"{version('strata-llm')}, ABI {abi >> 16}.{abi & 0xFFFF}, in {DIRECTORY}"
-    yield f"Python {platform.python_version()} on {platform.platform()}"
+    yield f"{describe_strata()}, in {DIRECTORY}"
+    yield from describe_host()
     yield ", ".join(map(version, PACKAGES))
-    yield (
-        f"{processor_name()}: {found.threads} threads and {show_bytes(found.memory)} of memory may be used"
-    )
 
 
 def examine(label: str, device: DeviceChoice | Device, checks: Mapping[str, "Check"]) -> Finding:
@@ -74,19 +68,41 @@ def _failed(label: str, cause: str, *details: str) -> Finding:
     return Finding("\n    ".join([f"{label}: FAILED: {cause}", *details]), healthy=False)
 
 
+def describe_video_memory(info: DeviceInfo) -> str:
+    display = f"{show_bytes(info.for_display)} more is left free for its display"
+    return (
+        f"{show_bytes(info.total)}, of which the desktop, other programs and the driver hold "
+        f"{show_bytes(info.used)}; {display if info.for_display else 'it drives no display'}"
+    )
+
+
+def examine_offload(gpu: Found) -> Iterator[Finding]:
+    from strata._devices.offload_test import try_offload
+
+    if gpu.info.total:
+        yield Finding(f"    memory: {describe_video_memory(gpu.info)}")
+    try:
+        there, back = gpu.device.measure_link()
+        yield Finding(f"    link: {there / 1e9:.1f} GB/s to the GPU, and {back / 1e9:.1f} GB/s back")
+        pinning, problem = try_offload(gpu.device)
+    except StrataError as error:
+        yield _failed("    offload", str(error))
+        return
+    yield Finding(f"    pinning: {PINNING[pinning]}")
+    yield _failed("    offload", problem) if problem else Finding("    offload: right, pinned and not")
+
+
 def examine_gpus(checks: Mapping[str, "Check"]) -> Iterator[Finding]:
-    found = list(gpus())
-    for gpu in found:
-        about = (
-            f"{gpu.info.name}, {show_bytes(gpu.info.available)} free{', integrated' * gpu.info.integrated}"
-        )
-        yield examine(f"{gpu.label} ({about})", gpu.device, checks)
     for vendor in VENDORS:
-        if not any(gpu.label.startswith(vendor) for gpu in found):
-            try:
-                open_gpu(vendor, 0)
-            except StrataError as error:
-                yield Finding(f"{vendor}: no GPU is used: {error}")
+        found, problems = survey(vendor)
+        for gpu in found:
+            free = f"{show_bytes(gpu.info.available)} free{', integrated' * gpu.info.integrated}"
+            yield examine(f"{gpu.label} ({gpu.info.name}, {free})", gpu.device, checks)
+            yield from examine_offload(gpu)
+        for problem in problems:
+            yield Finding(f"{vendor}: {'another GPU is not' if found else 'no GPU is'} used: {problem}")
+        if not found:
+            yield from (Finding(f"    {step}.") for step in missing_steps(vendor, problems))
 
 
 def examine_plug_in(name: str) -> Finding:

@@ -1,18 +1,16 @@
 """From what a user calls a device to the backends that an engine loads."""
 
-import json
 import logging
 import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import count
 from typing import NamedTuple, TypeAlias
 
 from strata._binding.engine import Device, DeviceInfo
-from strata._binding.native import DIRECTORY, lib
+from strata._binding.native import DIRECTORY, gpu_build, lib
+from strata._devices.prerequisites import listed_gpus, missing_steps
 from strata._errors import BackendError
-from strata._support.gpus import amd_gpus, nvidia_gpus
 from strata._support.sizes import parse_bytes
 from strata.backends import Backend, NativeBackend, NumpyBackend
 from strata.backends._registry import open_plug_in
@@ -22,6 +20,8 @@ logger = logging.getLogger("strata")
 
 DeviceChoice: TypeAlias = str | Backend | NativeBackend | Sequence[str | NativeBackend]
 VENDORS = {"cuda": "nvcc", "hip": "ROCm"}  # and what building each backend takes
+MOST_GPUS = 64  # of one vendor
+PAST_THE_LAST = "there is no GPU"  # how a backend's message then begins
 
 
 class Found(NamedTuple):
@@ -48,10 +48,7 @@ def is_built(vendor: str) -> bool:
 
 
 def _why_unbuilt(vendor: str) -> str:
-    try:
-        problem = f" ({json.loads((DIRECTORY / 'gpus.json').read_text())[vendor]['problem']})"
-    except (OSError, ValueError, KeyError):
-        problem = ""
+    problem = f" ({cause})" if (cause := gpu_build(vendor).get("problem")) else ""
     return (
         f"this build has no {vendor} backend{problem}: install {VENDORS[vendor]}, and in strata's source run "
         f"`pip install . --config-settings=cmake.define.STRATA_{vendor.upper()}=ON`"
@@ -68,22 +65,34 @@ def open_gpu(vendor: str, index: int) -> Found:
     return Found(f"{vendor}:{index}", device, device.describe())
 
 
+def survey(vendor: str) -> tuple[list[Found], list[str]]:
+    """The vendor's GPUs that open, and why any others do not. The first is often a processor's own."""
+    found: list[Found] = []
+    problems: list[str] = []
+    for index in range(MOST_GPUS):
+        try:
+            found.append(open_gpu(vendor, index))
+        except BackendError as error:
+            problem = str(error)
+            if index and problem.startswith(PAST_THE_LAST):
+                break
+            if problem not in problems:
+                logger.debug("%s:%d is not used, since %s", vendor, index, problem)
+                problems.append(problem)
+    return found, problems
+
+
 def gpus() -> Iterator[Found]:
     """Every GPU that opens."""
-    for vendor in filter(is_built, VENDORS):
-        try:
-            yield from (open_gpu(vendor, index) for index in count())
-        except BackendError as error:
-            logger.debug("no further %s GPU: %s", vendor, error)
+    for vendor in VENDORS:
+        yield from survey(vendor)[0]
 
 
 def _warn_of_unused_gpus() -> None:
-    for vendor, kind, listed in (("cuda", "an NVIDIA", nvidia_gpus()), ("hip", "an AMD", amd_gpus())):
-        try:
-            if listed:
-                open_gpu(vendor, 0)
-        except BackendError as error:
-            logger.warning("%s GPU (%s) is not used, since %s", kind, ", ".join(listed), error)
+    for vendor, kind in (("cuda", "an NVIDIA"), ("hip", "an AMD")):
+        if (listed := listed_gpus(vendor)) and (problems := survey(vendor)[1]):
+            advice = ". ".join([*problems, *missing_steps(vendor, problems)])
+            logger.warning("%s GPU (%s) is not used, since %s", kind, ", ".join(listed), advice)
 
 
 def _find(device: object) -> Found:

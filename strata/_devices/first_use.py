@@ -1,4 +1,4 @@
-"""A GPU that strata has never run on has its kernels tested and timed once, and the outcome is kept."""
+"""A GPU that strata has never run on has its kernels and offload tested once, and the outcome is kept."""
 
 import hashlib
 import logging
@@ -36,10 +36,11 @@ def _recall(path: Path) -> tuple[list[str], list[str]] | None:
 
 
 def _examine(gpu: Found, path: Path) -> tuple[list[str], list[str]]:
-    from strata._devices import self_test, tuning  # slow to import, and needed once
+    from strata._devices import offload_test, self_test, tuning  # slow to import, and needed once
 
     logger.info("testing and timing %s, once", gpu.info.name)
     fallbacks = self_test.fallbacks_for(gpu)
+    fallbacks += offload_test.fallbacks_for(gpu, fallbacks)
     shapes = tuning.fastest_shapes(gpu.device, fallbacks)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -54,7 +55,7 @@ def _choices_for(gpu: Found) -> list[str]:
     fallbacks, shapes = _recall(path) or _examine(gpu, path)
     if fallbacks:
         logger.warning(
-            "fast kernels gave wrong results on %s, so it runs more slowly, with %s. "
+            "the fastest way to run failed its test on %s, so it runs more slowly, with %s. "
             "Please report this, with the output of `strata doctor`",
             gpu.info.name,
             ", ".join(fallbacks),

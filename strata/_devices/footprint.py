@@ -29,7 +29,7 @@ class Footprint:
         return -(-tokens // PAGE_TOKENS) * self.page + 2 * self.recurrent
 
 
-def _is_routed(op: Instruction) -> bool:
+def is_routed(op: Instruction) -> bool:
     return op.kind == "experts" and len(op.inputs) > 1 and op.inputs[1] is not None
 
 
@@ -50,13 +50,13 @@ class MemoryEstimator:
 
     def measure(self, begin: int = 0, end: int | None = None) -> Footprint:
         ops = self.ops[begin:end]
-        layers = [sum(map(_bytes, op.weights)) for op in ops if _is_routed(op)]
+        layers = [sum(map(_bytes, op.weights)) for op in ops if is_routed(op)]
         tables = {op.weights[0] for op in ops if op.kind == "ngram_embed"}
-        dense = {weight for op in ops if not _is_routed(op) for weight in op.weights} - tables
+        dense = {weight for op in ops if not is_routed(op) for weight in op.weights} - tables
         return Footprint(
             sum(map(_bytes, dense)),
             sum(layers),
-            max((sum(map(_bytes, op.weights)) for op in self._trunk[begin:end] if _is_routed(op)), default=0),
+            max((sum(map(_bytes, op.weights)) for op in self._trunk[begin:end] if is_routed(op)), default=0),
             sum(map(_bytes, tables)),
             sum(self._paged[begin:end]),
             sum(self._recurrent[begin:end]),

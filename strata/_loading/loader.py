@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Literal
 
-from strata._binding.engine import Engine, machine
+from strata._binding.engine import Engine, Pinning, machine
 from strata._binding.program import KvFormat, Program
 from strata._devices.discovery import DeviceChoice, distinct_labels, find_devices
 from strata._devices.first_use import with_kernels_chosen
@@ -28,6 +28,10 @@ from strata.architectures import _describe
 logger = logging.getLogger("strata")
 
 LONGEST_CONTEXT = 1 << 24
+_PINNING_NOTES = {
+    Pinning.AS_COPY: "The driver cannot pin a file, so the experts were copied into pinned RAM.",
+    Pinning.REFUSED: "The driver would not pin the experts, so they reach the GPU more slowly.",
+}
 
 
 @contextmanager
@@ -126,6 +130,8 @@ class Loader:
         ops = {label: Counter[str]() for label in [*labels, "cpu"]}
         for op, place in zip(program.instructions, engine.places, strict=True):
             ops[labels[place - 1] if place else "cpu"][op.kind] += 1
+        if note := _PINNING_NOTES.get(engine.pinning):
+            plan = replace(plan, notes=[*plan.notes, note])
         return engine, replace(plan, ops={label: dict(kinds) for label, kinds in ops.items()})
 
 

@@ -214,6 +214,9 @@ def plan_gpus(
     memory["disk"] = _parts(experts=on_disk, ngrams=need.table)
 
     notes = [f"{gpu.label} is {gpu.found.info.name}." for gpu in gpus]
+    for gpu in gpus:
+        if size := gpu.found.info.for_display:
+            notes.append(f"{gpu.label} drives a display, for which {show_bytes(size)} more is left free.")
     if missing:
         notes.append(
             f"With the context full, {1 - missing / need.experts:.0%} of the experts are resident. "

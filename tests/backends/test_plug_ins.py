@@ -147,7 +147,10 @@ def test_doctor_says_why_each_plug_in_fails(install, monkeypatch, capsys):
 def test_doctor_checks_each_gpu_and_says_why_a_vendor_has_none(monkeypatch, capsys, tmp_path):
     library = build_backend(EXAMPLES / "c-backend" / "toy.c", strata.get_include(), tmp_path / "toy.so")
     (gpu,), _ = strata._devices.discovery.find_devices(NativeBackend(library))
-    monkeypatch.setattr("strata._cli.doctor.gpus", lambda: [gpu._replace(label="cuda:0")])
+    survey, toy = strata._devices.discovery.survey, ([gpu._replace(label="cuda:0")], [])
+    monkeypatch.setattr(
+        "strata._cli.doctor.survey", lambda vendor: toy if vendor == "cuda" else survey(vendor)
+    )
     monkeypatch.setattr("strata._devices.discovery.is_built", lambda vendor: False)
     monkeypatch.setattr("strata._cli.doctor.CHECKS", "op/project Q4_K*")
     assert main(["doctor"]) == 0

@@ -110,6 +110,14 @@ def test_bench_reports_each_length(command, mini_path):
     assert min(json.loads(out).values()) > 0
 
 
+def test_bench_prints_a_block_that_names_the_machine_and_no_folder(command, mini_path):
+    status, out, _ = command("bench", mini_path, "--threads", 1, "--prompt", 8, "--decode", 4, "--repeats", 1)
+    lines = out.splitlines()
+    assert (status, lines[0], lines[-1]) == (0, "```text", "```")
+    assert re.search(rf"Python 3.*of memory.*{mini_path.name}, int8 KV.*budget.*decode 4 ", out, re.DOTALL)
+    assert str(mini_path.parent) not in out
+
+
 def test_bench_draws_long_prompts(command, mini_path, tmp_path):
     arguments = ["--long", 100, 30, "--repeats", 1, "--json", "--plot", tmp_path / "rates.svg"]
     status, out, _ = command("bench", mini_path, *arguments)

@@ -1,5 +1,6 @@
 """The GPU backend's own source, built for the CPU with one AMD family's lane layouts."""
 
+import ctypes
 import fcntl
 import sys
 
@@ -8,8 +9,32 @@ from helpers.native import run, tool
 
 SOURCE = ROOT / "libstrata"
 FAMILIES = {"RDNA3": 11, "RDNA4": 12, "RDNA2": 10, "CDNA": 9}
-# For strata_simt_break(), as in native/simt/simt.h.
+AS_AMD, AS_HOPPER = 0, 1  # the shim's GPUs
+# What can be broken, and what can be observed, as in native/simt/simt.h.
 MATRIX, DOT4, GRAPHS, SQUARE_ROOT = 1, 2, 4, 8
+FIRST_GPU, ONE_ADDRESS, READ_ONLY_PINS, PINNED_READS, TRANSFER_QUEUE = 16, 32, 64, 128, 256
+HARDWARE_QUEUES, BEHIND_COPIES, STAGED_TRANSFERS, BATCHES, LONGEST_WAIT_MS = OBSERVATIONS = range(5)
+
+
+class Runtime:
+    """The controls of a built shim's runtime. A `with` block resets it, before and after."""
+
+    def __init__(self, path):
+        self.path = str(path)
+        library = ctypes.CDLL(self.path)
+        self.break_ = library.strata_simt_break
+        self.cap_pins = library.strata_simt_cap_pins
+        self.allocate_and_free = library.strata_simt_allocate_and_free
+        self.observed = library.strata_simt_observed
+
+    def __enter__(self):
+        for what in OBSERVATIONS:
+            self.observed(what)
+        return self
+
+    def __exit__(self, *_):
+        self.break_(0)
+        self.cap_pins(0)
 
 
 def build(folder, family):

@@ -1,12 +1,9 @@
-"""The default threads and memory, on machines that the tests describe in a folder."""
+"""The default threads and memory, and where they go, on machines that the tests describe in a folder."""
 
 import os
-import subprocess
-import sys
 
 import pytest
-from helpers import TESTS
-from helpers.native import run, tool
+from helpers.machines import build_preload, numbers_printed, write_files
 
 CPUS = sorted(os.sched_getaffinity(0))
 MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")
@@ -18,9 +15,7 @@ pytestmark = pytest.mark.skipif(len(CPUS) < 2, reason="one core leaves nothing t
 
 @pytest.fixture(scope="module")
 def reroot(tmp_path_factory):
-    library = tmp_path_factory.mktemp("reroot") / "reroot.so"
-    run(tool("cc"), "-shared", "-fPIC", TESTS / "native" / "reroot.c", "-o", library, "-ldl")
-    return library
+    return build_preload("reroot", tmp_path_factory.mktemp("reroot"))
 
 
 @pytest.fixture
@@ -28,13 +23,8 @@ def on_machine(reroot, tmp_path):
     """Gives what a script prints in the cgroups `groups`. `files` are named from /sys/fs/cgroup."""
 
     def on_machine(groups, files, script="from strata._binding.engine import machine; print(*machine()[:2])"):
-        for name, text in {"../../../proc/self/cgroup": groups, **files}.items():
-            path = (tmp_path / "sys/fs/cgroup" / name).resolve()
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(f"{text}\n")
-        environment = os.environ | {"LD_PRELOAD": str(reroot)}
-        printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment)
-        return tuple(map(int, printed.split()))
+        write_files(tmp_path / "sys/fs/cgroup", {"../../../proc/self/cgroup": groups, **files})
+        return numbers_printed(script, reroot, tmp_path)
 
     return on_machine
 
@@ -92,3 +82,65 @@ for ram in None, "20MiB", "1GiB":
     found = on_machine("0::/", {"cpu.max": "100000 100000", "memory.max": 20 << 20}, script)
     assert found[::2] == (1, 1, 1)
     assert found[1] == found[3] < found[5]
+
+
+def host(cpus, siblings=lambda cpu: cpu, nodes=(), files=None):
+    """The files of a machine, named from its root. `nodes` has the list of CPUs of each."""
+    found = {f"cpu/cpu{cpu}/topology/thread_siblings_list": siblings(cpu) for cpu in range(cpus)}
+    found |= {f"node/node{node}/cpulist": listed for node, listed in enumerate(nodes)}
+    found |= {"node/online": f"0-{len(nodes) - 1}" if nodes else 0}
+    return (
+        {f"sys/devices/system/{name}": text for name, text in found.items()} | {"cpus": cpus} | (files or {})
+    )
+
+
+def pairs_below(end):
+    return lambda cpu: f"{cpu & ~1}-{cpu | 1}" if cpu < end else cpu
+
+
+HYBRID = host(16, pairs_below(8), ["0-15"], {"sys/devices/cpu_atom/cpus": "8-15"})
+ONLY_ATOMS = host(4, files={"sys/devices/cpu_atom/cpus": "0-3"})
+CAPACITIES = {f"sys/devices/system/cpu/cpu{n}/cpu_capacity": c for n, c in enumerate([400] * 4 + [870, 1024])}
+TWO_SOCKETS = host(12, lambda cpu: f"{cpu % 6},{cpu % 6 + 6}", ["0-2,6-8", "3-5,9-11", ""])
+FIRST, SECOND = 0b000111000111, 0b111000111000
+
+
+@pytest.mark.parametrize(
+    ("files", "asked", "threads", "cpus", "nodes"),
+    [
+        (host(8, pairs_below(8), ["0-7"]), None, 4, [], []),
+        (HYBRID, None, 4, [0xFF] * 3, []),
+        (HYBRID, 12, 12, [], []),
+        (ONLY_ATOMS, None, 4, [], []),
+        (host(6, files=CAPACITIES), None, 2, [0b110000], []),
+        (TWO_SOCKETS, None, 6, [FIRST] * 2 + [SECOND] * 3, [0b11, 0]),
+        (TWO_SOCKETS, 2, 2, [SECOND], [0b11, 0]),
+        (TWO_SOCKETS | {"cpus": 3}, None, 3, [], []),
+        (TWO_SOCKETS | {"policy": 2}, 2, 2, [SECOND], []),
+    ],
+    ids=[
+        "SMT",
+        "Intel's efficiency cores",
+        "more threads than performance cores",
+        "only efficiency cores",
+        "Arm's little cores",
+        "two sockets",
+        "few threads on two sockets",
+        "bound to one socket",
+        "the user's own memory policy",
+    ],
+)
+def test_threads_and_memory_go_where_they_are_fastest(
+    reroot, tmp_path, mini_path, files, asked, threads, cpus, nodes
+):
+    """The first thread is the caller's, and is left alone. So is its memory policy, after the opening."""
+    write_files(tmp_path, files | {"placements": ""})
+    script = f"""
+import strata
+with strata.Model({str(mini_path)!r}, device="cpu", threads={asked}, mtp=None) as model:
+    print(model.plan.threads)
+"""
+    assert numbers_printed(script, reroot, tmp_path) == (threads,)
+    placements = [line.split() for line in (tmp_path / "placements").read_text().splitlines() if line]
+    assert sorted(int(mask) for kind, mask in placements if kind == "cpus") == cpus
+    assert [int(mask) for kind, mask in placements if kind == "nodes"] == nodes

@@ -1,6 +1,5 @@
 """The HIP backend, host side included, on the SIMT shim. Families other than RDNA3 run with --slow."""
 
-import ctypes
 import logging
 from dataclasses import replace
 
@@ -8,15 +7,15 @@ import numpy as np
 import pytest
 from helpers import kl, shim
 from helpers.fake_device import holding
+from helpers.shim import AS_AMD, AS_HOPPER
 
 import strata
 from strata._binding.engine import Device
+from strata._cli import main
 from strata._devices import discovery, first_use, self_test, tuning
 from strata._devices.conformance.cases import cases
 from strata._support import gpus as sysfs
 from strata.testing import check_backend
-
-AS_AMD, AS_HOPPER = 0, 1  # the shim's GPUs
 
 
 @pytest.fixture(params=shim.FAMILIES)
@@ -68,7 +67,7 @@ def test_launch_shapes_change_no_bit(build_shim, name):
 
 @pytest.fixture
 def new_gpu(build_shim, cache, tmp_path, monkeypatch):
-    """The shim as this machine's one AMD GPU. Calling the result breaks some of its instructions."""
+    """The shim as this machine's one AMD GPU. Calling the result breaks some part of it."""
     library = build_shim("RDNA3")
     (tmp_path / "libstrata-hip.so").symlink_to(library)
     fields = Device.fields
@@ -81,8 +80,8 @@ def new_gpu(build_shim, cache, tmp_path, monkeypatch):
         monkeypatch.setattr(module, "DIRECTORY", tmp_path)
     for name, small in {"WIDTH": 256, "PROMPT_ROWS": 16, "ROUNDS": 1}.items():
         monkeypatch.setattr(tuning, name, small)
-    yield (break_instructions := ctypes.CDLL(library).strata_simt_break)
-    break_instructions(0)
+    with shim.Runtime(library) as runtime:
+        yield runtime.break_
 
 
 def test_a_new_gpu_is_examined_once(new_gpu, mini_path, cache, monkeypatch, caplog):
@@ -114,6 +113,34 @@ def test_a_wrong_kernel_is_replaced(new_gpu, mini_path, broken, fallbacks, caplo
     with strata.Model(mini_path, device="hip", kv="f16", context=128, mtp=None) as model:
         assert kl.prompt_kl(model, [kl.texts("mini")["medium"].first(40)]) < kl.CPU_LIMITS["mini"]
     assert f"with {fallbacks}. Please report" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("broken", "fallbacks"), [(shim.TRANSFER_QUEUE, "one-queue"), (shim.PINNED_READS, "no-pinning")]
+)
+def test_a_part_of_offload_that_fails_is_given_up(new_gpu, mini_path, broken, fallbacks, caplog, monkeypatch):
+    monkeypatch.setattr(self_test, "fallbacks_for", lambda gpu: [])
+    monkeypatch.setattr(tuning, "fastest_shapes", lambda device, fallbacks: [])
+    new_gpu(broken)
+    strata.Model(mini_path, device=f"hip:{AS_HOPPER}", context=64, mtp=None).close()
+    assert f"with {fallbacks}. Please report" in caplog.text
+
+
+def test_an_unusable_first_gpu_does_not_hide_the_second(new_gpu, mini_path, monkeypatch, capsys):
+    new_gpu(shim.FIRST_GPU)
+    assert list(strata.plan(mini_path).budgets) == ["hip:1", "RAM"]
+    monkeypatch.setattr("strata._cli.doctor.CHECKS", "op/norm")
+    assert main(["doctor"]) == 0
+    report = capsys.readouterr().out
+    assert "hip: another GPU is not used: this build has no code for SIMT shim (gfx1036" in report
+    assert "STRATA_HIP=ON" in report
+    for line in (
+        "memory: 8.0 GiB, of which",
+        "GB/s to the GPU",
+        "experts are pinned where",
+        "offload: right",
+    ):
+        assert line in report
 
 
 def test_a_gpu_that_is_wrong_throughout_is_not_used(new_gpu, mini_path, caplog):

@@ -16,6 +16,7 @@ import strata
 from strata._binding.engine import Device
 from strata._binding.native import ffi
 from strata._devices.footprint import MemoryEstimator
+from strata._devices.offload_test import try_offload
 from strata._gguf import open_pack
 from strata.architectures import _describe
 
@@ -176,15 +177,31 @@ def test_misses_are_served_while_the_driver_blocks_the_worker(open_model):
         assert model.generate(IDS[:4], max_tokens=3, temperature=0).tokens == expected
 
 
-def test_a_device_that_gives_up_waiting_fails_one_request(open_model):
-    fake = FakeDevice()
-    with open_model(holding(Device(fake), 0)) as model:
-        expected = model.generate(IDS[:4], max_tokens=3, temperature=0).tokens
-        fake.hook = lambda event: event == "post" and setattr(fake.mailbox, "expired", 1)
-        with pytest.raises(strata.BackendError, match="gave up waiting"):
-            model.generate(IDS[4:8], max_tokens=3)
-        fake.hook = lambda event: None
-        assert model.generate(IDS[:4], max_tokens=3, temperature=0).tokens == expected
+class DeafDevice(FakeDevice):
+    """It sees only the answers that were there before it asked. It may be opened again."""
+
+    def _note(self, name):
+        if name == "post" and self.mailbox.served != self.mailbox.posted:
+            self.mailbox.expired = 1
+
+    def _close(self, _):
+        pass
+
+
+def test_a_step_whose_device_stops_waiting_runs_again(open_model):
+    deaf, options = DeafDevice(), {"max_tokens": 4, "temperature": 0}
+    with open_model(holding(Device(FakeDevice()), 0), mtp="auto") as model:
+        expected = model.generate(IDS[:4], decoder=None, **options).tokens
+    with open_model(holding(Device(deaf), 0), mtp="auto") as model:
+        reply = model.generate(IDS[:4], decoder=strata.SpeculativeDecoder("mtp", drafts=2), **options)
+        assert (reply.tokens, reply.usage.drafted_tokens > 0) == (expected, True)
+        assert model._runtime.engine.describe().repeated_steps
+    assert not deaf.violations
+
+
+def test_the_first_use_notices_a_device_that_always_stops_waiting():
+    """Its results are right, but each step would take a second."""
+    assert "does not see the CPU's results" in try_offload(Device(DeafDevice())).problem
 
 
 @pytest.mark.parametrize("length", [10, 100, 300])

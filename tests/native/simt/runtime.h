@@ -1,9 +1,13 @@
-// A stand-in for the HIP runtime. GPU 0 is as AMD's are set up: it has 64 KiB of shared memory, and all its
-// streams of one priority share a hardware queue. GPU 1 has a Hopper's shared memory, and a queue for each
-// stream.
+// A stand-in for the HIP runtime, which makes as much trouble as the real ones do.
+//
+// GPU 0 is a Radeon: it has 64 KiB of shared memory, all its streams of one priority share a hardware queue,
+// and it does not count a desktop's memory. GPU 1 is more like NVIDIA's: it has a Hopper's shared memory, a
+// queue for each stream, and it pins files and takes copies in batches. On both, a free holds up every other
+// call until the GPU is idle, and copies of pageable memory go through a small ring.
 #pragma once
 
 #include <future>
+#include <shared_mutex>
 #include <tuple>
 
 namespace simt {
@@ -29,13 +33,19 @@ struct Kernel : std::function<Task(void**)> {
         }) {}
 };
 
+// For the runtime's own sources.
 void submit(Stream* stream, Task task, bool launch = false);
-void check_shared(size_t bytes);
+void await_idle_gpus();
+std::shared_lock<std::shared_mutex> enter_driver();
+std::unique_lock<std::shared_mutex> take_driver();
+int current_gpu();
+enum class Place { kPageable, kDevice, kMapped, kRegistered };
+Place place_of(const void* memory);
 
 }  // namespace simt
 
 enum hipError_t { hipSuccess, hipErrorNotReady, hipErrorOutOfMemory, hipErrorNotSupported };
-enum { hipMemcpyDefault, hipStreamNonBlocking, hipEventDisableTiming };
+enum { hipMemcpySrcAccessOrderStream, hipMemcpyDefault, hipStreamNonBlocking, hipEventDisableTiming };
 enum {
   hipHostMallocMapped,
   hipHostMallocPortable,
@@ -48,8 +58,12 @@ using hipGraph_t = simt::Graph*;
 using hipGraphExec_t = simt::Graph*;
 using hipGraphNode_t = void*;
 using hipEvent_t = std::shared_future<void>*;
+using hipFunction_t = simt::Kernel;
+struct hipMemcpyAttributes {
+  int srcAccessOrder;
+};
 struct hipKernelNodeParams {
-  simt::Kernel func;
+  hipFunction_t func;
   dim3 gridDim, blockDim;
   unsigned sharedMemBytes;
   void** kernelParams;
@@ -58,6 +72,7 @@ struct hipDeviceProp_t {
   const char *name, *gcnArchName;
   size_t sharedMemPerBlock;
   int multiProcessorCount, warpSize, integrated;
+  int kernelExecTimeoutEnabled, hostRegisterReadOnlySupported, canUseHostPointerForRegisteredMem;
 };
 
 inline const char* hipGetErrorString(hipError_t) { return "an emulated error"; }
@@ -73,21 +88,18 @@ inline hipError_t hipRuntimeGetVersion(int* version) {
 hipError_t hipGetDevice(int* index);
 hipError_t hipSetDevice(int index);
 hipError_t hipGetDeviceProperties(hipDeviceProp_t* gpu, int index);
+hipError_t hipDeviceGetPCIBusId(char* address, int room, int index);
 
 hipError_t hipMalloc(void** memory, size_t bytes);
 hipError_t hipFree(void* memory);
-inline hipError_t hipHostMalloc(void** memory, size_t bytes, int) { return hipMalloc(memory, bytes); }
+hipError_t hipHostMalloc(void** memory, size_t bytes, int);
 inline hipError_t hipHostFree(void* memory) { return hipFree(memory); }
-inline hipError_t hipHostRegister(void*, size_t, unsigned) { return hipSuccess; }
-inline hipError_t hipHostUnregister(void*) { return hipSuccess; }
-inline hipError_t hipHostGetDevicePointer(void** pinned, void* memory, int) {
-  *pinned = memory;
-  return hipSuccess;
-}
-inline hipError_t hipMemGetInfo(size_t* free, size_t* total) {
-  *free = *total = size_t(8) << 30;
-  return hipSuccess;
-}
+hipError_t hipHostRegister(void* memory, size_t bytes, unsigned);
+inline hipError_t hipHostUnregister(void* memory) { return hipFree(memory); }
+hipError_t hipHostGetDevicePointer(void** on_gpu, void* memory, int);
+hipError_t hipMemGetInfo(size_t* free, size_t* total);
+hipError_t hipMemcpyBatchAsync(void* const* to, const void* const* from, const size_t* bytes, size_t count,
+                               hipMemcpyAttributes*, size_t*, size_t, hipStream_t stream);
 hipError_t hipMemcpyAsync(void* to, const void* from, size_t bytes, int, hipStream_t stream);
 hipError_t hipMemsetAsync(void* to, int value, size_t bytes, hipStream_t stream);
 
@@ -130,9 +142,6 @@ inline hipError_t hipGraphExecDestroy(hipGraphExec_t graph) {
 }
 hipError_t hipGraphLaunch(hipGraphExec_t graph, hipStream_t stream);
 
-template <class... Arguments>
-void hipLaunchKernelGGL(void (*kernel)(Arguments...), dim3 grid, dim3 block, size_t shared,
-                        hipStream_t stream, Arguments... arguments) {
-  simt::check_shared(shared);
-  simt::submit(stream, [=] { simt::run(grid, block, shared, [&] { kernel(arguments...); }); }, true);
-}
+hipError_t hipModuleLaunchKernel(hipFunction_t kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                                 unsigned threads, unsigned, unsigned, unsigned shared, hipStream_t stream,
+                                 void** arguments, void**);

@@ -8,6 +8,9 @@
 dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 extern "C" [[gnu::visibility("default")]] void strata_simt_break(int faults) { simt::faults = faults; }
+extern "C" [[gnu::visibility("default")]] int64_t strata_simt_observed(int what) {
+  return simt::observed[what].exchange(0);
+}
 
 extern "C" void simt_swap(void** save, void* resume);
 asm(".pushsection .text\nsimt_swap:\n"
@@ -31,6 +34,7 @@ Lane lanes[1024];
 void* scheduler;
 const std::function<void()>* body;
 bool backwards;
+uint64_t first_look;  // at the clock, by the running kernel
 constexpr size_t kGuard = 256;
 alignas(64) uint8_t shared[(227 << 10) + kGuard];
 
@@ -92,6 +96,15 @@ void run_block(size_t shared_bytes) {
 }  // namespace
 
 int faults = 0;
+std::atomic<int64_t> observed[kObservations];
+
+uint64_t clock() {
+  constexpr uint64_t kSecond = 100'000'000;
+  const uint64_t now = std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds(10);
+  if (!first_look) first_look = now;
+  observed[kLongestWaitMs] = std::max<int64_t>(observed[kLongestWaitMs], (now - first_look) * 1000 / kSecond);
+  return now;
+}
 
 void fail(const char* why) {
   std::fprintf(stderr, "simt: %s, in block (%u, %u, %u)\n", why, blockIdx.x, blockIdx.y, blockIdx.z);
@@ -125,6 +138,7 @@ void run(dim3 grid, dim3 block, size_t shared_bytes, const std::function<void()>
     fail("a launch is out of bounds");
   const std::lock_guard lock(turn);
   body = &kernel;
+  first_look = 0;
   gridDim = grid;
   blockDim = block;
   for (size_t i = 0; i < size_t(grid.x) * grid.y * grid.z; ++i) {

@@ -39,12 +39,34 @@ extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 namespace simt {
 
 // What a test has broken, through strata_simt_break().
-enum { kMatrix = 1, kDot4 = 2, kGraphs = 4, kRoot = 8 };
+enum {
+  kMatrix = 1,
+  kDot4 = 2,
+  kGraphs = 4,
+  kRoot = 8,
+  kFirstGpu = 16,        // it is a processor's own graphics, which the build has no code for
+  kOneAddress = 32,      // registered memory has another address on the GPU, as under WSL2
+  kReadOnlyPins = 64,    // the second GPU lacks them too
+  kPinnedReads = 128,    // registered memory reads as zeros
+  kTransferQueue = 256,  // copies on a stream with a priority are lost
+};
 extern int faults;
+
+// What a test can ask strata_simt_observed() for, which also resets it.
+enum {
+  kHardwareQueues,   // that were made
+  kBehindCopies,     // work that had to wait for the copies of another stream
+  kStagedTransfers,  // copies of pageable memory on a stream with a priority
+  kBatches,          // of copies
+  kLongestWaitMs,    // between a kernel's first and last look at the clock
+  kObservations
+};
+extern std::atomic<int64_t> observed[kObservations];
 
 [[noreturn]] void fail(const char* why);
 uint8_t* shared_memory();
 void barrier();
+uint64_t clock();  // at 100 MHz
 
 // Waits for the 32 lanes of a wave, or for all `warpSize`, and returns what each has given.
 const uint32_t* exchange(uint32_t value);
@@ -140,9 +162,7 @@ inline int __builtin_amdgcn_sudot4(bool, uint32_t a, bool, uint32_t b, int sum, 
 }
 
 inline void __builtin_amdgcn_s_sleep(int) { std::this_thread::yield(); }
-inline uint64_t wall_clock64() {
-  return std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds(10);
-}
+inline uint64_t wall_clock64() { return simt::clock(); }
 inline void __threadfence_system() { std::atomic_thread_fence(std::memory_order_seq_cst); }
 inline void __threadfence() { __threadfence_system(); }
 inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }

@@ -13,6 +13,7 @@
 #include <future>
 #include <map>
 #include <memory>
+#include <shared_mutex>
 #include <span>
 #include <string>
 #include <thread>
