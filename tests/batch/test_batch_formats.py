@@ -81,7 +81,7 @@ def test_word_shows_strikes_powers_ticks_notes_and_merged_cells(tmp_path):
 
 def test_a_web_page_shows_the_same(tmp_path):
     (path := tmp_path / "a.html").write_text("""
-        <style>.old { text-decoration: line-through } div > .note { display: none }</style>
+        <style>.old { text-decoration: line-through } body div > .old + .note { display: none }</style>
         <div>EUR <span class="old">500</span>750<b class="note">draft</b><i hidden>draft</i></div>
         <p>10<sup>6</sup> of H<sub>2</sub>O on the 1<sup>st</sup>
         <p><input type="checkbox" checked>yes <input type="radio">no <input value="Ann">
@@ -139,7 +139,7 @@ def test_mail(tmp_path):
     mail.set_content("See the HTML.")
     mail.add_alternative("<p>Grüße! <s>5</s>7 €</p>", subtype="html", cte="base64")
     mail.add_attachment(b"%PDF", maintype="application", subtype="pdf", filename="bill.pdf")
-    (path := tmp_path / "a.eml").write_bytes(bytes(mail))
+    (path := tmp_path / "a.eml").write_bytes(bytes(mail).replace(b"base64", b"base64 "))
     assert read(path) == "Subject: Rechnung für März\n\nGrüße! ~~5~~ 7 €\n\n[Attachment, not shown: bill.pdf]"
 
 

@@ -26,6 +26,22 @@ _LABELS = ("before", "marker")  # what these pseudo-elements hold is put down as
 _INLINE = (1 << 30, 0, 0)  # a `style` attribute outranks any selector
 
 
+class _Translator(cssselect.HTMLTranslator):
+    """Looks back from each element. Paths that lead forwards take libxml2 quadratic time to merge."""
+
+    def xpath_descendant_combinator(self, left: Any, right: Any) -> Any:
+        return right.add_condition(f"ancestor::{left}")
+
+    def xpath_child_combinator(self, left: Any, right: Any) -> Any:
+        return right.add_condition(f"parent::{left}")
+
+    def xpath_direct_adjacent_combinator(self, left: Any, right: Any) -> Any:
+        return right.add_condition(f"preceding-sibling::*[1]/self::{left}")
+
+    def xpath_indirect_adjacent_combinator(self, left: Any, right: Any) -> Any:
+        return right.add_condition(f"preceding-sibling::{left}[1]")
+
+
 def styles(root: Any) -> dict[Any, dict[str, str]]:
     """What the page's own style sheets and attributes set on each element. Linked sheets are not fetched."""
     found: list[tuple[tuple[bool, tuple[int, int, int]], Any, str, str]] = []
@@ -71,7 +87,7 @@ def _matches(root: Any, selectors: str) -> Iterator[tuple[tuple[int, int, int], 
     try:
         for selector in cssselect.parse(selectors):
             if selector.pseudo_element in (None, *_LABELS):
-                for element in root.xpath(cssselect.HTMLTranslator().selector_to_xpath(selector)):
+                for element in root.xpath(_Translator().selector_to_xpath(selector)):
                     yield selector.specificity(), element, selector.pseudo_element is not None
     except (cssselect.SelectorError, XPathError):
         return  # a browser, too, skips a rule that it cannot parse

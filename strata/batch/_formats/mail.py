@@ -61,6 +61,8 @@ def _body(part: EmailMessage, record: Record, encoding: str | None) -> Iterator[
         for inner in cast(list[EmailMessage], part.get_payload()):
             yield from read(inner, record, encoding)
     elif kind in ("text/plain", "text/html") and not part.is_attachment():
+        if transfer := part["Content-Transfer-Encoding"]:  # with a space after it, it would be ignored
+            part.replace_header("Content-Transfer-Encoding", transfer.strip())
         data = cast(bytes, part.get_payload(decode=True))
         record.encoding = encoding_of(data, encoding or _declared(part))
         text = data.decode(record.encoding)
