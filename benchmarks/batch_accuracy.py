@@ -1,124 +1,144 @@
-"""Whether a schema, a choice or a split makes a right answer wrong, on generated contracts.
+"""Whether a schema, a choice or a split makes a right answer wrong, on generated documents.
 
-The prompts were tuned on the contracts numbered below 1000. The figures in the docs come from the others.
+Tune prompts only on the documents numbered below `HELD_OUT`. The figures in the docs come from the others.
 """
 
 import argparse
+import json
 import os
 import random
 import tempfile
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from batch_common import GRANITE
-from batch_contracts import QUESTIONS, Contract, contract
+from batch_samples import KINDS, Sample
 from common import Row, print_table
 
 import strata
 from strata.batch import Document, Question
 
-HELD_OUT = 1000
-FILLER = 8  # sentences in each of a contract's three sections
+HELD_OUT = 3000
 MAX_TOKENS = 64
+WHOLE_CONTEXT = 2048
+SPLIT_CONTEXT = 512
 
-Answers = dict[tuple[str, str], Any]
+Rows = dict[tuple[str, str], strata.batch.Row]
 
 
 def ask(
-    model: strata.Model, contracts: Mapping[str, Contract], questions: Mapping[str, Question], **options: Any
-) -> list[strata.batch.Row]:
-    rows: list[strata.batch.Row] = []
-    documents = [Document(id, each.text) for id, each in contracts.items()]
-    with tempfile.TemporaryDirectory() as folder:
-        out = Path(folder, "rows.jsonl")
-        strata.batch.run(
-            model, documents, questions, out=out, on_row=rows.append, max_tokens=MAX_TOKENS, **options
-        )
-    return rows
+    model: strata.Model, samples: Mapping[str, Sample], questions: Mapping[str, Question], out: Path
+) -> Rows:
+    documents = [Document(id, each.text) for id, each in samples.items()]
+    summary = strata.batch.run(model, documents, questions, out=out, max_tokens=MAX_TOKENS, overflow="split")
+    print(f"{out.stem}: {summary}", flush=True)
+    rows = map(json.loads, out.read_bytes().splitlines())
+    return {(row["document"], row["question"]): row for row in rows if not row["stale"]}
 
 
-def variants() -> dict[str, Question]:
-    """Each question as it is, in free text, and with its choices in another order and in capitals."""
-    questions = dict(QUESTIONS)
-    for name, question in QUESTIONS.items():
-        questions[f"{name} plain"] = Question(question.text)
+def with_plain(questions: Mapping[str, Question]) -> dict[str, Question]:
+    return {**questions, **{f"{name} plain": Question(each.text) for name, each in questions.items()}}
+
+
+def respelled(questions: Mapping[str, Question]) -> dict[str, Question]:
+    """Those with choices, in another order and in capitals."""
+    found = {}
+    for name, question in questions.items():
         if question.choices:
             shuffled = random.Random(0).sample(question.choices[1:], len(question.choices) - 1)
-            questions[f"{name} shuffled"] = replace(question, choices=[*shuffled, question.choices[0]])
-            questions[f"{name} recased"] = replace(question, choices=list(map(str.upper, question.choices)))
-    return questions
+            found[f"{name} shuffled"] = replace(question, choices=[*shuffled, question.choices[0]])
+            found[f"{name} recased"] = replace(question, choices=list(map(str.upper, question.choices)))
+    return found
 
 
-def answers_of(rows: list[strata.batch.Row]) -> Answers:
-    """The error of a free answer that was cut off quotes it, and it still counts."""
-    return {
-        (row["document"], row["question"]): (row["error"] or "").partition(": ")[2].strip("'\"")
-        or row["answer"]
-        for row in rows
-    }
+def is_right(sample: Sample, row: strata.batch.Row) -> bool:
+    name, _, variant = row["question"].partition(" ")
+    fact = sample.facts[name]
+    answer: Any = row["answer"]
+    if row["error"]:  # it quotes an answer that was cut off, and in free text that still counts
+        answer = row["error"].partition(": ")[2].strip("'\"")
+    right = fact.is_given_by(answer, plain=variant == "plain")
+    if not right:
+        how = " in parts" if row["parts"] else ""
+        print(f"  {row['document']}, {row['question']}{how}: {answer!r:.100} for {fact.answer!r}")
+    return right
 
 
-def score(
-    contracts: Mapping[str, Contract], answers: Answers, names: list[str], *, plain: bool = False
-) -> float:
-    suffix = " plain" if plain else ""
-    right = 0
-    for id, each in contracts.items():
-        for name in names:
-            answer = answers[id, name + suffix]
-            if each.is_right(name, answer, plain=plain):
-                right += 1
-            else:
-                print(f"contract {id}, {name}{suffix}: {answer!r:.80} for {each.answers[name]!r}", flush=True)
-    return 100 * right / (len(contracts) * len(names))
+class Scores:
+    """For each comparison, whether each answer was right, and whether the one that it is held against was."""
+
+    def __init__(self) -> None:
+        self._pairs: dict[str, list[tuple[bool, bool]]] = defaultdict(list)
+        self._changed: dict[str, list[bool]] = defaultdict(list)
+        self._parts: list[int] = []
+
+    def add(self, sample: Sample, place: tuple[str, str], whole: Rows, changed: Rows, split: Rows) -> None:
+        id, name = place
+        row = whole[place]
+        right = is_right(sample, row)
+        form = "choices" if row["probabilities"] else "schemas"
+        self._pairs[form].append((right, is_right(sample, whole[id, f"{name} plain"])))
+        for change in ("shuffled", "recased"):
+            if other := changed.get((id, f"{name} {change}")):
+                self._changed[change].append(row["answer"].casefold() != other["answer"].casefold())
+        # A question that leaves room for the whole document is not split, and would only flatter the figure.
+        if place in split and (parts := split[place]["parts"]):
+            self._pairs["split"].append((is_right(sample, split[place]), right))
+            self._parts.append(len(parts))
+
+    def table(self) -> list[Row]:
+        rows = [self._gain(form, f"{form} against free text", -3) for form in ("schemas", "choices")]
+        for change, changed in self._changed.items():
+            name = f"answers that change when the choices are {change}"
+            note = f"{sum(changed)} of {len(changed)}"
+            rows.append(Row(name, [100 * sum(changed) / len(changed)], "%", 10, at_most=True, note=note))
+        if self._parts:
+            name = f"split in {min(self._parts)} to {max(self._parts)} parts against whole"
+            rows.append(self._gain("split", name, -10, -3))
+        return rows
+
+    def _gain(self, comparison: str, name: str, must: float, aim: float | None = None) -> Row:
+        pairs = self._pairs[comparison]
+        ours, base = map(sum, zip(*pairs, strict=True))
+        note = f"{ours} against {base} right, of {len(pairs)}"
+        return Row(f"{name}, in points", [100 * (ours - base) / len(pairs)], "", must, aim, note=note)
 
 
-def difference(name: str, ours: float, base: float, must: float, aim: float | None, count: int) -> Row:
-    return Row(
-        name, [ours - base], "", must, aim, note=f"{ours:.0f}% against {base:.0f}%, of {count} answers"
-    )
+def measure(arguments: argparse.Namespace, folder: Path) -> Scores:
+    scores = Scores()
+    with (
+        strata.Model(arguments.model, context=WHOLE_CONTEXT, threads=arguments.threads) as roomy,
+        strata.Model(arguments.model, context=SPLIT_CONTEXT, threads=arguments.threads) as narrow,
+    ):
+        for label in arguments.kinds:
+            kind = KINDS[label]
+            numbers = range(arguments.first, arguments.first + arguments.documents)
+            samples = {f"{label} {number}": kind.sample(number) for number in numbers}
+            whole = ask(roomy, samples, with_plain(kind.questions), folder / f"{label}-whole.jsonl")
+            some = dict(list(samples.items())[: arguments.few])
+            changed = ask(roomy, some, respelled(kind.questions), folder / f"{label}-respelled.jsonl")
+            split = ask(narrow, some, kind.questions, folder / f"{label}-split.jsonl")
+            for id, sample in samples.items():
+                for name in kind.questions:
+                    scores.add(sample, (id, name), whole, changed, split)
+    return scores
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=GRANITE)
-    parser.add_argument("--contracts", type=int, default=12)
-    parser.add_argument("--first", type=int, default=HELD_OUT, help="the first contract's number")
-    parser.add_argument("--context", type=int, default=512, help="of the run that splits")
+    parser.add_argument("--kinds", nargs="+", choices=list(KINDS), default=list(KINDS))
+    parser.add_argument("--documents", type=int, default=8, help="of each kind")
+    parser.add_argument("--few", type=int, default=4, help="how many of those are also split, and respelled")
+    parser.add_argument("--first", type=int, default=HELD_OUT, help="the first document's number")
+    parser.add_argument("--keep", type=Path, help="a folder for the rows, from which a later run resumes")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     arguments = parser.parse_args()
-    numbers = range(arguments.first, arguments.first + arguments.contracts)
-    contracts = {str(number): contract(number, FILLER) for number in numbers}
-    choices = [name for name, question in QUESTIONS.items() if question.choices]
-    schemas = [name for name in QUESTIONS if name not in choices]
-
-    with strata.Model(arguments.model, context=2048, threads=arguments.threads) as model:
-        whole = answers_of(ask(model, contracts, variants()))
-    table = []
-    for label, names in (("schemas", schemas), ("choices", choices)):
-        typed = score(contracts, whole, names)
-        plain = score(contracts, whole, names, plain=True)
-        count = len(contracts) * len(names)
-        table.append(difference(f"{label} against free text, in points", typed, plain, -3, None, count))
-    for change in ("shuffled", "recased"):
-        pairs = [(whole[id, name], whole[id, f"{name} {change}"]) for id in contracts for name in choices]
-        changed = 100 * sum(a.casefold() != b.casefold() for a, b in pairs) / len(pairs)
-        table.append(
-            Row(f"answers that change when the choices are {change}", [changed], "%", 10, at_most=True)
-        )
-
-    with strata.Model(arguments.model, context=arguments.context, threads=arguments.threads) as model:
-        rows = ask(model, contracts, QUESTIONS, overflow="split")
-    split = [row for row in rows if row["parts"]]
-    # A question that leaves room for the whole contract is not split, and would only flatter the figure.
-    names = sorted({row["question"] for row in split})
-    in_parts = score(contracts, answers_of(rows), names)
-    unsplit = score(contracts, whole, names)
-    parts = sum(len(row["parts"] or ()) for row in split) / len(split)
-    label = f"split in {parts:.1f} parts against whole, in points"
-    print_table([*table, difference(label, in_parts, unsplit, -10, -3, len(split))])
+    with tempfile.TemporaryDirectory() as scratch:
+        print_table(measure(arguments, arguments.keep or Path(scratch)).table())
 
 
 if __name__ == "__main__":

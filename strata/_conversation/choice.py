@@ -2,13 +2,14 @@
 
 The model is shown the options and asked for one, and each is credited with the probability that the reply
 begins with it. That alone would favour short options, since a model seldom repeats a long one word for word.
-So the probability of all other replies is shared out by a second question, in which each option has a letter.
+So the probability of all other replies is shared out by a second question. Its reply is begun in JSON,
+where a model copies options well, and only the first tokens of each option count.
 """
 
-import itertools
+import json
 import re
-import string
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,25 +23,24 @@ from strata._scheduling import Job, shared_length
 
 Ids = tuple[int, ...]
 
-_MOST_ORDERS = 4  # small models favour a letter, so the options take turns; each order costs one more reading
-_SETTLED = 0.95  # once the options as spelled have this much probability, letters could change little
+OPENING = '{"answer": "'
+_SETTLED = 0.95  # once the options as spelled have this much probability, the rest could change little
 _NEGLIGIBLE = 1e-4  # a spelling whose first token is less likely is not followed to its end
 _LEAST = 1e-30  # in place of zero, so that every probability has a logarithm
 _DIGITS = 20  # numbers are padded to this width, so that they sort by value
 
 
 def instructions(options: Sequence[str]) -> list[str]:
-    """What may be added to the question: first to ask for the option itself, then for its letter."""
+    """What may be added to the question: first to ask for the option itself, then for it in JSON."""
     shown = list(_as_shown(options).values())
     if any(re.search(r"[,\n]", option) for option in shown):
         by_name = "Answer with exactly one of:\n" + "\n".join(shown)
     else:
         by_name = "Answer with exactly one of: " + ", ".join(shown)
-    by_letter = []
-    for order in _orders(shown):
-        lines = [f"{letter}. {shown[at]}\n" for letter, at in zip(_letters(len(shown)), order, strict=True)]
-        by_letter.append("".join(lines) + "Answer with the letter only.")
-    return [by_name, *by_letter]
+    if len(shown) == 1 or all(len(option) == 1 and option.isascii() for option in shown):
+        return [by_name]  # none is longer than another
+    schema = {"type": "object", "properties": {"answer": {"enum": shown}}}
+    return [by_name, f"Answer in JSON with this schema: {json.dumps(schema, ensure_ascii=False)}"]
 
 
 def _as_shown(options: Sequence[str]) -> dict[str, str]:
@@ -51,20 +51,17 @@ def _as_shown(options: Sequence[str]) -> dict[str, str]:
     return {option: shown[option] for option in sorted(options, key=lambda each: (by_value[each], each))}
 
 
-def _orders(shown: Sequence[str]) -> list[list[int]]:
-    """Rotations of the options. There are none for options that are letters or digits themselves."""
-    count = len(shown)
-    if count == 1 or all(len(option) == 1 and option.isascii() for option in shown):
-        return []
-    turns = min(count, _MOST_ORDERS)
-    return [[(at + turn * count // turns) % count for at in range(count)] for turn in range(turns)]
-
-
-def _letters(count: int) -> list[str]:
-    """All of one length."""
-    length = next(n for n in itertools.count(1) if len(string.ascii_uppercase) ** n >= count)
-    labels = itertools.product(string.ascii_uppercase, repeat=length)
-    return ["".join(label) for label in itertools.islice(labels, count)]
+def _beginnings(spellings: dict[Ids, int]) -> dict[Ids, int]:
+    """Each up to the token that sets it apart, and one more to show that it is not some other word."""
+    owners = defaultdict(set)
+    for ids, at in spellings.items():
+        for length in range(1, len(ids) + 1):
+            owners[ids[:length]].add(at)
+    beginnings = {}
+    for ids, at in spellings.items():
+        length = next((n for n in range(1, len(ids)) if len(owners[ids[:n]]) == 1), len(ids))
+        beginnings[ids[: length + 1]] = at
+    return beginnings
 
 
 def _with_instruction(messages: list[Message], instruction: str) -> list[Message]:
@@ -97,9 +94,11 @@ class Choice:
         self._shown = _as_shown(answers)
         messages = history.messages + as_messages(question)
         self._prompts = [self._render(_with_instruction(messages, each)) for each in instructions(answers)]
+        for prompt in self._prompts[1:]:
+            prompt += self._encode(OPENING)
         self._shared = min(shared_length(np.array(self._prompts[0]), np.array(p)) for p in self._prompts)
-        self._spellings = self._spell()
-        self._runtime.check_ids(self._prompts[0] + list(max(self._spellings, key=len)[:-1]))
+        self._spellings = self._spell(str)
+        self._runtime.check_ids(max(self._prompts, key=len) + list(max(self._spellings, key=len)[:-1]))
         self._shares = np.zeros(len(answers))  # in the order of `_shown`
         self.jobs = self._plan()
 
@@ -120,31 +119,33 @@ class Choice:
     def _encode(self, text: str) -> Ids:
         return tuple(self._runtime.tokenizer.encode(text, special=False))
 
-    def _spell(self) -> dict[Ids, int]:
+    def _spell(self, spell: Callable[[str], str]) -> dict[Ids, int]:
         """The ways in which the model may write the options, each with its option's place in `_shown`."""
-        spellings = {self._encode(shown): at for at, shown in enumerate(self._shown.values())}
+        spellings = {self._encode(spell(shown)): at for at, shown in enumerate(self._shown.values())}
         for at, (given, shown) in enumerate(self._shown.items()):
             for text in (given, shown.capitalize(), shown.title()):
-                spellings.setdefault(self._encode(text), at)
+                spellings.setdefault(self._encode(spell(text)), at)
         return spellings
 
     def _plan(self) -> Iterator[Job]:
-        named = yield from self._score(self._prompts[0], list(self._spellings))
-        # A spelling that begins another does not get that one's probability too.
-        for ids in sorted(named, key=len, reverse=True):
-            for length in range(1, len(ids)):
-                if ids[:length] in named:
-                    named[ids[:length]] = max(0.0, named[ids[:length]] - named[ids])
-            self._shares[self._spellings[ids]] += named[ids]
+        self._shares = yield from self._credit(self._prompts[0], self._spellings)
         rest = 1 - self._shares.sum()
-        if rest <= 1 - _SETTLED:
-            return
-        letters = list(map(self._encode, _letters(len(self._shown))))
-        orders = _orders(list(self._shown.values()))
-        for prompt, order in zip(self._prompts[1:], orders, strict=True):
-            lettered = yield from self._score(prompt, letters)
-            shares = np.maximum([lettered[ids] for ids in letters], _LEAST)
-            self._shares[order] += rest * shares / shares.sum() / len(orders)
+        if rest > 1 - _SETTLED and len(self._prompts) > 1:
+            quoted = self._spell(lambda text: json.dumps(text, ensure_ascii=False)[1:-1])
+            shares = np.maximum((yield from self._credit(self._prompts[1], _beginnings(quoted))), _LEAST)
+            self._shares += rest * shares / shares.sum()
+
+    def _credit(self, prompt: list[int], spellings: dict[Ids, int]) -> Generator[Job, None, Any]:
+        """For each option, the probability that the reply begins with one of its spellings."""
+        found = yield from self._score(prompt, list(spellings))
+        shares = np.zeros(len(self._shown))
+        # A spelling that begins another does not get that one's probability too.
+        for ids in sorted(found, key=len, reverse=True):
+            for length in range(1, len(ids)):
+                if ids[:length] in found:
+                    found[ids[:length]] = max(0.0, found[ids[:length]] - found[ids])
+            shares[spellings[ids]] += found[ids]
+        return shares
 
     def _score(self, prompt: list[int], replies: list[Ids]) -> Generator[Job, None, dict[Ids, float]]:
         """The probability that the model's reply begins with each of `replies`."""

@@ -143,4 +143,7 @@ class Answerer:
                 call = partial(self._asker.ask_part, material)
             return self._ask_all(material, {name: text}, call)[name]
 
-        return Merger(document, passages, text, lambda material: self._prompts.count(material) <= room, ask)
+        def fits(material: str) -> bool:
+            return self._prompts.count(material) <= room
+
+        return Merger(document, passages, text, bool(self._survey.questions[name].choices), fits, ask)

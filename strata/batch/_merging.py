@@ -36,6 +36,7 @@ class Merger:
     the document that each answer is closest to, and can tell a finding from a guess.
 
     Args:
+        is_choice: whether the question has choices.
         fits: whether a material leaves room for the question.
         ask: puts the question about a material. It is told whether the call is the last, and the passages.
     """
@@ -45,12 +46,14 @@ class Merger:
         document: str,
         passages: Passages,
         question: str,
+        is_choice: bool,
         fits: Callable[[str], bool],
         ask: Callable[[str, bool, list[Span]], Outcome],
     ) -> None:
         self._document = document
         self._passages = passages
         self._question = question
+        self._is_choice = is_choice
         self._fits = fits
         self._ask = ask
         self._cost = Cost()
@@ -70,10 +73,13 @@ class Merger:
 
     def _merge(self, findings: list[_Finding], spans: Sequence[Span], *, last: bool) -> Outcome:
         """If the findings are too many for one call, each half of them is merged first."""
-        answers = [each.line() for each in findings if each.outcome.answer is not None]
+        answered = [each for each in findings if each.outcome.answer is not None]
+        # Where parts choose differently, those that guessed would outvote the one that knows.
+        is_disputed = self._is_choice and len({each.outcome.answer for each in answered}) > 1
         least = 0 if len(findings) <= 2 else 1
         for count in range(_PASSAGES, least - 1, -1):
             places = sorted(span for each in findings for span in each.passages[:count])
+            answers = [] if is_disputed and places else [each.line() for each in answered]
             material = _prompts.findings([self._document[slice(*span)] for span in places], answers)
             if self._fits(material):
                 merged = self._ask(material, last, places)

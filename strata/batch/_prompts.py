@@ -6,7 +6,7 @@ import numpy as np
 
 from strata._binding.engine import Tokens
 from strata._chat import Schema
-from strata._conversation.choice import instructions
+from strata._conversation.choice import OPENING, instructions
 from strata._events import Message
 from strata._options import thinking_budget
 from strata._runtime import Runtime
@@ -136,7 +136,7 @@ class Prompts:
         question = self._survey.questions[name]
         room = min(room, self._survey.options.get("max_tokens") or room, context // 4)
         if question.choices:
-            choosing = max(map(self._length, question.choices)) + _CLOSING_TOKENS
+            choosing = max(map(self._length, question.choices)) + self._length(OPENING) + _CLOSING_TOKENS
             room = max(room, choosing) if question.quote else choosing
         return context - self.frame - self.asking(name, text) - room - _JOIN_TOKENS
 

@@ -10,6 +10,11 @@ from strata.batch._questions import Question
 
 _KEY = "answer"
 _DEFINITIONS = ("$defs", "definitions")
+# By what the schema holds. A model that begins a date with its day is forced to make a year of that.
+_HINTS = {
+    '"null"': "Use null for what the document does not state.",
+    '"format": "date': "Write a date as YYYY-MM-DD, with the year first.",
+}
 _INNER_REFERENCE = re.compile(r'"\$ref": "#(?!/\$defs/|/definitions/)')
 
 
@@ -47,8 +52,8 @@ class Shape:
             shown = {"type": "object", "properties": {_KEY: value}, **definitions}
             given = {**shown, "required": [_KEY], "additionalProperties": False}
             text = json.dumps(shown, ensure_ascii=False)
-        hint = " Use null for what the document does not state." if '"null"' in text else ""
-        return cls(given, text + hint, inner, wrapped, '"array"' in text)
+        hints = [hint for sign, hint in _HINTS.items() if sign in text]
+        return cls(given, " ".join([text, *hints]), inner, wrapped, '"array"' in text)
 
     def answer_in(self, reply: str) -> Any:
         value = json.loads(reply)
