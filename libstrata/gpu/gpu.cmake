@@ -63,7 +63,6 @@ endif()
 
 # clang is called directly: CMake's own HIP support needs files that the core of AMD's wheels lacks.
 # Its code objects are of version 5, since HIP before 6.4 cannot load the later one that it would choose.
-# Its vectorizer takes half of the time, and the kernels pack their halves themselves.
 # It declines to unroll some loops in part, which is harmless; .ci/inspect_hip.py catches those that matter.
 if(hip_targets)
   list(JOIN hip_targets "," targets)
@@ -72,6 +71,10 @@ if(hip_targets)
     cmake_path(GET source STEM stem)
     set(object ${PROJECT_BINARY_DIR}/hip/${stem}.o)
     list(APPEND hip_objects ${object})
+    set(own_flags "")
+    if(stem STREQUAL matmul_few) # the vectorizer would double its time; others spill without it
+      set(own_flags -fno-slp-vectorize)
+    endif()
     set(architectures ${targets})
     if(stem MATCHES "^(backend|fusion|memory|properties)$") # these have no kernels, so one target will do
       list(GET hip_targets 0 architectures)
@@ -79,7 +82,7 @@ if(hip_targets)
     add_custom_command(
       OUTPUT ${object}
       COMMAND ${hip_compiler} ${hip_flags} --offload-arch=${architectures} -std=c++20 -O3 -fPIC -fvisibility=hidden
-              ${kernel_flags} -Wno-pass-failed -mcode-object-version=5 -fno-slp-vectorize
+              ${kernel_flags} -Wno-pass-failed -mcode-object-version=5 ${own_flags}
               -DNDEBUG -DSTRATA_GPU -DSTRATA_TARGETS="${targets}" -I${PROJECT_SOURCE_DIR}
               -I${PROJECT_SOURCE_DIR}/include -I${generated} -MD -MF ${object}.d -c ${source} -o ${object}
       DEPENDS ${source} generate

@@ -154,8 +154,10 @@ STRATA_SAMPLING_INLINE uint64_t race(const Scores& scores, const strata_pick& pi
     const double time = -log1p(-double(drawn >> 11) * 0x1p-53) / weight;
     return Leader{time, key, float(time) * 1.001f};
   };
-  auto earlier = [](const Leader& a, const Leader& b) {
-    return a.time < b.time || (a.time == b.time && a.key > b.key) ? a : b;
+  auto earlier = [](Leader a, Leader b) {
+    const bool first = a.time < b.time || (a.time == b.time && a.key > b.key);
+    // On AMD, a choice of whole structs would go through scratch memory.
+    return Leader{first ? a.time : b.time, first ? a.key : b.key, first ? a.bound : b.bound};
   };
   auto visit = [&, least = pick.min_p](Leader& leader, uint64_t key) {
     const float weight = weight_of(key);
