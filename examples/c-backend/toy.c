@@ -157,7 +157,7 @@ strata_status strata_backend_open(const strata_host* host, strata_backend* table
   toy->host = host;
   toy->free_bytes = host->memory_limit ? host->memory_limit : 1 << 30;
   table->size = sizeof *table;
-  table->abi_version = STRATA_ABI_VERSION;
+  table->abi_version = 1 << 16 | 0; /* so it is offered nothing that later versions added to the ops */
   table->self = toy;
   table->name = "a toy";
   table->close = free;

@@ -33,6 +33,7 @@ class Device {
   bool has_memory() const { return table_.allocate; }
   bool can_pin() const { return table_.pin; }
   bool can_wait() const { return !(table_.flags & STRATA_NO_WAITING); }  // for the host, inside a run
+  uint32_t minor_version() const { return table_.abi_version & 0xffff; }
   bool supports(const strata_op& op) const { return table_.supports(table_.self, &op); }
   std::shared_ptr<void> prepare(const strata_op* ops, size_t count) const;
   // Empty unless the backend can say, and so lets buffers share memory.

@@ -15,16 +15,21 @@ struct Attention {
         value_groups(divide_up(value_width, 32)),
         sharing(op.heads / op.key_heads),
         cell_bytes(groups * (op.cache == STRATA_F16 ? HalfCell::kGroupBytes : ByteCell::kGroupBytes)),
-        to_values(op.in[2].width ? STRATA_PAGE_TOKENS * cell_bytes : 0) {}
+        to_values(op.in[2].width ? STRATA_PAGE_TOKENS * cell_bytes : 0),
+        sinks(widen(op.weights[0])) {}
 
   uint8_t* key(const strata_span& span, int key_head, unsigned position) const {
-    return static_cast<uint8_t*>(span.pages[position / STRATA_PAGE_TOKENS]) + op.state_offset +
+    void* const* pages = span.pages + (op.window ? span.window_pages : 0);
+    return static_cast<uint8_t*>(pages[position / STRATA_PAGE_TOKENS]) + op.state_offset +
            key_head * (STRATA_PAGE_TOKENS * cell_bytes + to_values) +
            position % STRATA_PAGE_TOKENS * cell_bytes;
   }
 
   // Rows before this position see every key.
   int dense_end() const { return op.in[3].width ? (op.in[3].width + 1) * op.step - 1 : INT32_MAX; }
+
+  // Keys are counted from position 0, or along a selection. A window hides those before this one.
+  int first_key(int position) const { return op.window ? std::max(0, position + 1 - int(op.window)) : 0; }
 
   int visible_keys(int position) const {
     return position < dense_end() ? position + 1 : op.in[3].width * op.step + (position + 1) % op.step;
@@ -64,7 +69,8 @@ struct Attention {
   int width, groups, value_width, value_groups;
   int sharing;  // query heads for each key head
   size_t cell_bytes;
-  size_t to_values;  // from a key; 0 in latent attention
+  size_t to_values;          // from a key; 0 in latent attention
+  std::vector<float> sinks;  // empty, or each head's score for a key whose value is zero
 };
 
 void attend_by_rows(const Attention& attention,

@@ -60,10 +60,14 @@ void blend_values(const Attention& a, const float* weights, size_t stride, const
 }
 
 // Joins one head's splits, which lie `stride` heads apart.
-void merge(const Attention& a, const Summary* summaries, const float* sums, int splits, size_t stride,
-           float* out) {
+void merge(const Attention& a, int head, const Summary* summaries, const float* sums, int splits,
+           size_t stride, float* out) {
   float top = summaries[0].top, total = 0;
   for (int s = 1; s < splits; ++s) top = std::max(top, summaries[s * stride].top);
+  if (!a.sinks.empty()) {
+    top = std::max(top, a.sinks[head]);
+    total = std::exp(a.sinks[head] - top);
+  }
   std::fill_n(out, a.value_width, 0.0f);
   for (int s = 0; s < splits; ++s, summaries += stride, sums += stride * a.value_groups * 32) {
     const float share = std::exp(summaries->top - top);
@@ -80,7 +84,8 @@ void attend_by_rows(const Attention& a, const Step& step) {
     for (int row = 0; row < step.rows; ++row) {
       if (row >= step.decode_rows && (step.position(row) < a.dense_end() || a.tiles_sparse_rows())) continue;
       const int keys = a.visible_keys(step.position(row)), each = row < step.decode_rows ? kSplitKeys : keys;
-      for (int first = 0; first < keys; first += each) visit(Split{row, first, std::min(each, keys - first)});
+      for (int first = a.first_key(step.position(row)); first < keys; first += each)
+        visit(Split{row, first, std::min(each, keys - first)});
     }
   };
   int count = 0, longest = 0;
@@ -125,7 +130,7 @@ void attend_by_rows(const Attention& a, const Step& step) {
                                                [](const Split& x, const Split& y) { return x.row < y.row; });
     for (int head = 0; begin < end && head < heads; ++head) {
       const size_t result = (begin - splits) * heads + head;
-      merge(a, summaries + result, sums + result * padded, int(end - begin), heads,
+      merge(a, head, summaries + result, sums + result * padded, int(end - begin), heads,
             at(a.op.out, row) + head * a.value_width);
       a.gate(row, head);
     }

@@ -1,5 +1,6 @@
 // Flash attention for prompt rows. Queries are the lanes of panels, so the softmax never adds across lanes,
 // and each page of keys and values is widened once for all the panels of a task.
+#include <cfloat>
 #include <span>
 
 #include "cpu/attention.h"
@@ -39,9 +40,10 @@ class Tiles {
   template <class Cell>
   void run() {
     begin();
-    for (int base = 0; base <= panels_[count_ - 1].last_position; base += kKeys) {
+    const int start = a_.first_key(panels_[0].first_position) / kKeys * kKeys;
+    for (int base = start; base <= panels_[count_ - 1].last_position; base += kKeys) {
       const uint8_t* cells[kKeys];
-      const int keys = keys_for(count_ - 1, base);
+      const int keys = std::min(kKeys, panels_[count_ - 1].last_position + 1 - base);
       a_.list_cells(step_, task_.span->row + row_of(task_.count - 1), task_.key_head, base, keys, cells);
       widen<Cell>(cells, keys, 0);
       for (int p = 0; p < count_; ++p) weigh(p, base);
@@ -55,7 +57,10 @@ class Tiles {
   static float& lane(PanelRow& row, int i) { return reinterpret_cast<float*>(&row)[i]; }
   int row_of(int query) const { return (task_.first + query) / a_.sharing; }
   int head_of(int query) const { return task_.key_head * a_.sharing + (task_.first + query) % a_.sharing; }
-  int keys_for(int p, int base) const { return std::min(kKeys, panels_[p].last_position + 1 - base); }
+  int keys_for(int p, int base) const {
+    if (base + kKeys <= a_.first_key(panels_[p].first_position)) return 0;
+    return std::min(kKeys, panels_[p].last_position + 1 - base);
+  }
 
   void begin() {
     for (int i = 0; i < count_ * kPanel; ++i) {
@@ -65,8 +70,9 @@ class Tiles {
       if (i % kPanel == 0) panel.first_position = position;
       panel.last_position = position;
       lane(panel.position, i % kPanel) = float(position);
-      lane(panel.top, i % kPanel) = -INFINITY;
-      lane(panel.total, i % kPanel) = 0;
+      // It is finite, since a window may hide all the keys of a lane's first page.
+      lane(panel.top, i % kPanel) = a_.sinks.empty() ? -FLT_MAX : a_.sinks[head_of(query)];
+      lane(panel.total, i % kPanel) = !a_.sinks.empty();
       const float* from = at(a_.op.in[0], task_.span->row + row_of(query)) + head_of(query) * a_.width;
       PanelRow* to = queries_ + i / kPanel * a_.width;
       for (int d = 0; d < a_.width; ++d) lane(to[d], i % kPanel) = from[d] * a_.op.scale;
@@ -103,6 +109,12 @@ class Tiles {
       for (int v = 0; v < kVectors; ++v) {
         Vec& score = panel.weights[j].v[v];
         score = panel.position.v[v] < float(base + j) ? splat<Vec>(-INFINITY) : score;
+      }
+    }
+    for (int j = 0; j < std::min(keys, a_.first_key(panel.last_position) - base); ++j) {
+      for (int v = 0; v < kVectors; ++v) {
+        Vec& score = panel.weights[j].v[v];
+        score = panel.position.v[v] < float(base + j + int(a_.op.window)) ? score : splat<Vec>(-INFINITY);
       }
     }
     Vec top[kVectors], total[kVectors] = {};

@@ -35,6 +35,10 @@ Prepare* preparer(uint32_t kind) {
       return prepare_add;
     case STRATA_OP_SILU:
       return prepare_silu;
+    case STRATA_OP_MULTIPLY:
+      return prepare_multiply;
+    case STRATA_OP_SOFTCAP:
+      return prepare_softcap;
     case STRATA_OP_ROTATE:
       return prepare_rotate;
     case STRATA_OP_CONVOLVE:

@@ -32,7 +32,8 @@ class Experts {
         gate_(op.weights[0]),
         up_(op.weights[1]),
         down_(op.weights[2]),
-        used_(std::max(1u, op.in[1].width / 2)) {}
+        used_(std::max(1u, op.in[1].width / 2)),
+        terms_(widen(op.weights[3])) {}
 
   void operator()(const Step& step) const {
     if (!(op_.flags & STRATA_ACCUMULATE)) {
@@ -93,6 +94,38 @@ class Experts {
     return {groups, active};
   }
 
+  const float* terms_of(int expert) const { return terms_.data() + size_t(expert) * op_.weights[3].columns; }
+  bool has_biases() const { return op_.weights[3].columns > kFactors; }
+
+  // `both` has some columns of the gate's product, and kTaskRows further on those of the other.
+  void apply_terms(int expert, int first, int columns, float* both) const {
+    const float* terms = terms_of(expert);
+    for (int part : {kGateFactor, kUpFactor}) {
+      float* values = both + part * kTaskRows;
+      for_lanes(columns, [&](auto lanes) {
+        const Floats bias =
+            has_biases() ? lanes(terms + kFactors + part * gate_.weight.rows + first) : Floats{};
+        lanes.set(values, lanes(values) * terms[part] + bias);
+      });
+    }
+  }
+
+  STRATA_INLINE Floats activate(Floats gate, Floats up) const {
+    if (!(op_.flags & STRATA_CLAMPED)) return (op_.flags & STRATA_GELU ? gelu(gate) : silu(gate)) * up;
+    const Floats lowest = splat<Floats>(-op_.limit);
+    gate = -maximum(lowest, -gate);
+    up = -maximum(lowest, -maximum(lowest, up));
+    return gate * sigmoid(gate * kClampedSlope) * (up + 1.0f);
+  }
+
+  void add_down_bias(const Visits& visits, int first, int columns) const {
+    const float* bias = terms_of(visits.expert) + kFactors + 2 * gate_.weight.rows + first;
+    for (const Visit& visit : std::span(visits.begin, visits.end)) {
+      float* out = at(op_.out, visit.row) + first;
+      for_lanes(columns, [&](auto lanes) { lanes.set(out, lanes(out) + lanes(bias) * visit.gain); });
+    }
+  }
+
   // A task computes some columns of silu(gate x) * (up x) and packs them, so they never leave its cache as
   // floats.
   void expand(const Work& work, size_t most_visits) const {
@@ -119,7 +152,9 @@ class Experts {
       multiply(up, up_inputs, kTaskRows);
       for (size_t i = 0; i < visits.size(); ++i) {
         float* both = results[thread] + i * 2 * kTaskRows;
-        for_lanes(columns, [&](auto lanes) { lanes.set(both, silu(lanes(both)) * lanes(both + kTaskRows)); });
+        if (!terms_.empty()) apply_terms(visits.expert, task * gate.task_rows, columns, both);
+        for_lanes(columns,
+                  [&](auto lanes) { lanes.set(both, activate(lanes(both), lanes(both + kTaskRows))); });
         work.hidden.pack(visits.begin[i].hidden, both, task * gate.task_rows, columns);
       }
     });
@@ -133,12 +168,14 @@ class Experts {
       const int task = index % down.tasks();
       for (const Visits& all : work.groups) {
         const Visits visits = all.within(ranges, index / down.tasks());
+        const float factor = op_.weights[3].columns > kDownFactor ? terms_of(visits.expert)[kDownFactor] : 1;
         std::transform(visits.begin, visits.end, work.tokens[thread], [&](const Visit& visit) {
-          return Token{work.hidden[visit.hidden], at(op_.out, visit.row), visit.gain};
+          return Token{work.hidden[visit.hidden], at(op_.out, visit.row), visit.gain * factor};
         });
         down.multiply(visits.expert, task, {work.tokens[thread], visits.size()},
                       int(visits.from(work.step.decode_rows) - visits.begin), task * down.task_rows, true,
                       work.scratch[thread]);
+        if (has_biases()) add_down_bias(visits, task * down.task_rows, down.rows_of(task));
       }
     });
   }
@@ -146,6 +183,7 @@ class Experts {
   const strata_op& op_;
   Matrix gate_, up_, down_;
   int used_;
+  std::vector<float> terms_;  // w3
 };
 
 }  // namespace

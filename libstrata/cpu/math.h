@@ -5,6 +5,7 @@
 #include <cmath>
 #include <type_traits>
 
+#include "base/experts.h"
 #include "simd/simd.h"
 
 namespace strata::cpu {
@@ -40,6 +41,7 @@ STRATA_INLINE Wide exp(Wide wide) {
 
 STRATA_INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exp(-x)); }
 STRATA_INLINE Floats silu(Floats x) { return x / (1.0f + exp(-x)); }
+STRATA_INLINE Floats gelu(Floats x) { return x * sigmoid(x * (x * x * kGeluCubic + kGeluLinear)); }
 inline float sigmoid(float x) { return 1.0f / (1.0f + std::exp(-x)); }
 
 // Eight floats of a row, or its last few with zeros after them.

@@ -119,6 +119,8 @@ Runner prepare_norm(const strata_op& op);
 Runner prepare_project(const strata_op& op);
 Runner prepare_add(const strata_op& op);
 Runner prepare_silu(const strata_op& op);
+Runner prepare_multiply(const strata_op& op);
+Runner prepare_softcap(const strata_op& op);
 Runner prepare_rotate(const strata_op& op);
 Runner prepare_convolve(const strata_op& op);
 Runner prepare_select(const strata_op& op);

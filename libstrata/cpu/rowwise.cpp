@@ -13,6 +13,29 @@ Runner by_row(const strata_op& op, Visit visit) {
   };
 }
 
+// A bit for each group of experts that is out. A group counts as its two best ranks together.
+uint32_t beaten_groups(const strata_op& op, auto rank_of) {
+  const int groups = op.heads, size = op.in[0].width / groups;
+  float totals[kMostGroups];
+  for (int group = 0; group < groups; ++group) {
+    float first = -INFINITY, second = -INFINITY;
+    for (int i = 0; i < size; ++i) {
+      const float rank = rank_of(group * size + i);
+      second = std::max(second, std::min(first, rank));
+      first = std::max(first, rank);
+    }
+    totals[group] = first + second;
+  }
+  uint32_t beaten = 0;
+  for (int group = 0; group < groups; ++group) {
+    uint32_t better = 0;
+    for (int other = 0; other < groups; ++other)
+      better += totals[other] > totals[group] || (totals[other] == totals[group] && other < group);
+    beaten |= uint32_t(better >= op.key_heads) << group;
+  }
+  return beaten;
+}
+
 }  // namespace
 
 Runner prepare_embed(const strata_op& op) {
@@ -37,10 +60,12 @@ Runner prepare_ngram_embed(const strata_op& op) {
 
 Runner prepare_angles(const strata_op& op) {
   return by_row(op, [&op, rates = widen(op.weights[0])](const Step& step, int row, float* out) {
+    const int periods = op.window ? step.position(row) / int(op.window) : 0;
+    const float scale = op.scale * (1 + op.growth * std::log(float(1 + periods)));
     for (size_t i = 0; i < rates.size(); ++i) {
       const float angle = float(step.position(row) - int(op.step)) * rates[i];
-      out[i] = op.scale * std::cos(angle);
-      out[rates.size() + i] = op.scale * std::sin(angle);
+      out[i] = scale * std::cos(angle);
+      out[rates.size() + i] = scale * std::sin(angle);
     }
   });
 }
@@ -63,7 +88,25 @@ Runner prepare_add(const strata_op& op) {
 
 Runner prepare_silu(const strata_op& op) {
   return by_row(op, [&op](const Step&, int row, float* out) {
-    for_lanes(op.out.width, [&](auto lanes) { lanes.set(out, silu(lanes(at(op.in[0], row)))); });
+    for_lanes(op.out.width, [&](auto lanes) {
+      const Floats x = lanes(at(op.in[0], row));
+      lanes.set(out, op.flags & STRATA_GELU ? gelu(x) : silu(x));
+    });
+  });
+}
+
+Runner prepare_multiply(const strata_op& op) {
+  return by_row(op, [&op, weight = widen(op.weights[0])](const Step&, int row, float* out) {
+    const float* factors = weight.empty() ? at(op.in[1], row) : weight.data();
+    for_lanes(op.out.width, [&](auto lanes) { lanes.set(out, lanes(at(op.in[0], row)) * lanes(factors)); });
+  });
+}
+
+Runner prepare_softcap(const strata_op& op) {
+  return by_row(op, [&op](const Step&, int row, float* out) {
+    for_lanes(op.out.width, [&](auto lanes) {
+      lanes.set(out, (sigmoid(lanes(at(op.in[0], row)) * (2 / op.limit)) - 0.5f) * (2 * op.limit));
+    });
   });
 }
 
@@ -96,10 +139,14 @@ Runner prepare_route(const strata_op& op) {
     const float* scores = at(op.in[0], row);
     const int used = op.out.width / 2;
     const bool sigmoids = op.flags & STRATA_SIGMOID;
+    auto rank_of = [&](int expert) {
+      return sigmoids ? sigmoid(scores[expert]) + (bias.empty() ? 0 : bias[expert]) : scores[expert];
+    };
+    const uint32_t beaten = op.flags & STRATA_IN_GROUPS ? beaten_groups(op, rank_of) : 0;
     float* best = ids + used;  // kept in falling order
     for (int expert = 0; expert < int(op.in[0].width); ++expert) {
-      const float rank =
-          sigmoids ? sigmoid(scores[expert]) + (bias.empty() ? 0 : bias[expert]) : scores[expert];
+      const bool is_out = beaten && (beaten >> expert / (op.in[0].width / op.heads) & 1);
+      const float rank = is_out ? -INFINITY : rank_of(expert);
       int place = std::min(expert, used);
       for (; place > 0 && rank > best[place - 1]; --place) {
         if (place < used) {

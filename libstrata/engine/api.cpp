@@ -107,11 +107,14 @@ strata_status strata_program_measure(const strata_config* config, uint64_t* page
     require_given(recurrent_bytes);
     const Program program(read_sized(config, "strata_config"));
     std::set<uint32_t> named;
+    uint32_t window = 0;
+    for (const strata_op& op : program.ops()) window = std::max(window, state_need(op).window);
     for (const strata_op& op : program.ops()) {
       const StateNeed need = state_need(op);
       page_bytes[op.index] = recurrent_bytes[op.index] = 0;
       if (!op.state || named.insert(op.state).second)
-        (need.paged ? page_bytes : recurrent_bytes)[op.index] = need.padded_bytes();
+        (need.paged && !need.window ? page_bytes : recurrent_bytes)[op.index] =
+            need.padded_bytes() * (need.window ? pages_in_window(window) : 1);
     }
   });
 }

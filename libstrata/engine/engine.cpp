@@ -31,7 +31,7 @@ strata_engine::strata_engine(const strata_config& config, std::vector<Accelerato
       placement_(backends_, true),
       picker_(placement_, program_.vocabulary()),
       executor_(backends_, placement_, config, counters_),
-      store_(placement_, backends_.accelerators, config.state_limit),
+      store_(placement_, backends_.accelerators, config.state_limit, max_rows_),
       drafter_(program_, executor_, store_, picker_) {}
 
 strata_engine_info strata_engine::describe() const {
@@ -58,9 +58,9 @@ strata_engine_info strata_engine::describe() const {
                              executor_.can_pause(),
                              executor_.offloads().pinning(),
                              c.repeated_steps};
-  for (const StateLayout& layout : placement_.layouts) {
-    info.page_bytes += layout.page;
-    info.recurrent_bytes += layout.recurrent;
+  for (Side side = 0; side < kSides; ++side) {
+    info.page_bytes += placement_.layouts[side].page;
+    info.recurrent_bytes += placement_.fixed_bytes(side);
   }
   return info;
 }
@@ -84,7 +84,7 @@ void strata_engine::free(strata_sequence* sequence) {
 }
 
 uint64_t strata_engine::export_to(const strata_sequence& sequence, void* bytes, uint64_t capacity) {
-  const uint64_t needed = store_.exported_size(sequence.length());
+  const uint64_t needed = store_.exported_size(sequence.length(), sequence.first_window_page);
   if (bytes && capacity >= needed) {
     const std::lock_guard lock(turn_);
     store_.export_to(sequence, static_cast<uint8_t*>(bytes));

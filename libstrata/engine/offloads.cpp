@@ -42,8 +42,9 @@ Offloads::Offloads(const Backends& backends, Placement& placement, const strata_
         .repeatable = (config.flags & STRATA_REPEATABLE) != 0,
         .ram = config.expert_ram ? uint64_t(double(config.expert_ram) * share) : UINT64_MAX,
         .limit = accelerator.expert_limit ? accelerator.expert_limit : UINT64_MAX,
-        .spare = state.recurrent + kSparePages * state.page,
-        .wanted = longest + kSnapshots * state.recurrent + largest.arena_bytes[side],
+        .spare = state.recurrent + kSparePages * (state.page + state.window_page),
+        .wanted = longest + kSnapshots * placement.fixed_bytes(side) + largest.arena_bytes[side] +
+                  placement.passing_bytes(side, slice_rows),
         .scores = {}};
     if (remembers) options.scores = {config.expert_scores + counts[side - 1], counts[side]};
     by_side_[side] = std::make_unique<Offload>(*accelerator.device, routed[side], options);

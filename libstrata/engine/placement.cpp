@@ -23,7 +23,8 @@ Placement::Placement(const Backends& backends, bool uploads)
     const Device* offered = nullptr;
     for (const Accelerator& accelerator : accelerators)
       offered = op.index >= accelerator.first_op ? accelerator.device.get() : offered;
-    takers.push_back(offered && offered->supports(op) ? offered : nullptr);
+    const bool knows = offered && offered->minor_version() >= minor_version_of(op);
+    takers.push_back(knows && offered->supports(op) ? offered : nullptr);
     if (op.state && states.try_emplace(op.state, takers.back()).first->second != takers.back())
       states[op.state] = nullptr;
   }
@@ -65,12 +66,16 @@ void Placement::lay_out_state() {
       if (side_of(i) != side) continue;
       strata_op& op = ops[i];
       const StateNeed need = state_need(op);
-      uint64_t& end = need.paged ? layouts[side].page : layouts[side].recurrent;
+      uint64_t& end = need.window  ? layouts[side].window_page
+                      : need.paged ? layouts[side].page
+                                   : layouts[side].recurrent;
+      window = std::max(window, need.window);
       op.state_offset = op.state ? named.try_emplace(op.state, end).first->second : end;
       op.state_bytes = need.bytes;
       if (op.state_offset < end || !need.bytes) continue;
       end += need.padded_bytes();
-      layout_hash = (layout_hash ^ (need.bytes << 8 | op.kind << 1)) * 0x100000001b3;
+      layout_hash =
+          (layout_hash ^ uint64_t(need.window) << 39 ^ (need.bytes << 8 | op.kind << 1)) * 0x100000001b3;
     }
   }
   // Ops of one shape in another order must not pass for the same layout.
@@ -82,12 +87,13 @@ void Placement::lay_out_state() {
   }
 }
 
-// In one allocation, since a driver rounds each up. Tied weights go up once.
+// In one allocation, since a driver rounds each up. Tied weights go up once, and the matrices of routed
+// experts are the offload's concern.
 void Placement::upload_weights(const Backends& backends, Side side) {
   std::map<std::pair<const void*, uint64_t>, std::vector<strata_weight*>> users;
   for (size_t i = 0; i < ops.size(); ++i) {
-    if (side_of(i) != side || is_routed(ops[i])) continue;
-    for (strata_weight& weight : ops[i].weights) {
+    if (side_of(i) != side) continue;
+    for (strata_weight& weight : std::span(ops[i].weights).subspan(is_routed(ops[i]) ? 3 : 0)) {
       if (weight.count) users[{weight.data, matrix_bytes(weight)}].push_back(&weight);
     }
   }

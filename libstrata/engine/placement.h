@@ -6,12 +6,13 @@
 #include <span>
 
 #include "engine/backends.h"
+#include "program/ops.h"
 
 namespace strata {
 
 // The bytes of state on one side.
 struct StateLayout {
-  uint64_t page = 0, recurrent = 0;
+  uint64_t page = 0, window_page = 0, recurrent = 0;
 };
 
 enum Pass { kTrunk, kDraftHead, kPasses };
@@ -29,12 +30,22 @@ struct Placement {
   }
   static Pass pass_of(const strata_op& op) { return op.flags & STRATA_IN_DRAFT_HEAD ? kDraftHead : kTrunk; }
 
+  // The state of a sequence that does not grow.
+  uint64_t fixed_bytes(Side side) const {
+    return layouts[side].recurrent + pages_in_window(window) * layouts[side].window_page;
+  }
+  // Sliding layers keep all the rows of a step until it ends.
+  uint64_t passing_bytes(Side side, uint32_t rows) const {
+    return (rows + STRATA_PAGE_TOKENS - 1) / STRATA_PAGE_TOKENS * layouts[side].window_page;
+  }
+
   std::array<const Device*, kSides> sides{};  // who owns each one's memory; null if it is not in use
   std::vector<strata_op> ops;                 // with the shortlists; their views have no `data`
   std::vector<const Device*> devices;         // of each op
   std::vector<uint32_t> places;  // of each of the program's ops, as strata_engine_placement gives them
   std::vector<uint32_t> buffer_widths;
   std::array<StateLayout, kSides> layouts;
+  uint32_t window = 0;  // the longest sliding window, in positions
   uint64_t layout_hash = 0;
   uint32_t declined_ops = 0;
 

@@ -9,14 +9,41 @@ namespace {
 
 constexpr size_t kBlocksOfDrafts = 2;  // that a chain of drafts holds besides the sequence's own
 
-// An export is this, the tokens, the pages and the recurrent state; each of those has all sides' parts.
+// An export is this, the tokens, the pages and the recurrent state; each of those has all sides' parts. With
+// a sliding window, the number of its first page comes before the tokens, and its pages after the others.
 struct ExportHeader {
   uint32_t magic = 0x51455353 /* "SSEQ" */, version = 1;
   uint64_t layout;
   uint32_t length, replay;
 };
 
+// What passes through sliding layers in a step does not count as the sequences' state.
+uint64_t budget_for(const Placement& placement, uint64_t limit, uint32_t max_rows) {
+  uint64_t passing = 0;
+  for (Side side = 0; side < kSides; ++side) passing += placement.passing_bytes(side, max_rows);
+  return limit ? std::max(limit, limit + passing) : UINT64_MAX;
+}
+
 }  // namespace
+
+uint32_t Sequence::floor() const {
+  return recurrent[0] || recurrent[1] || recurrent[2] ? std::max(length() - replay, window_floor)
+                                                      : window_floor;
+}
+
+void Sequence::slide(uint32_t window) {
+  const uint32_t kept = std::min(length(), window + kWindowSlack);
+  if (window) drop_window_pages((length() - kept) / STRATA_PAGE_TOKENS, window);
+}
+
+void Sequence::drop_window_pages(uint32_t first_kept, uint32_t window) {
+  if (first_kept <= first_window_page) return;
+  for (std::vector<Memory>& side : window_pages) {
+    if (!side.empty()) std::fill(side.begin() + first_window_page, side.begin() + first_kept, nullptr);
+  }
+  first_window_page = first_kept;
+  window_floor = first_kept * STRATA_PAGE_TOKENS + window;
+}
 
 void Sequence::keep(uint32_t kept) {
   require(kept >= floor() && kept <= length(), "this sequence can keep ", floor(), " to ", length(),
@@ -27,36 +54,51 @@ void Sequence::keep(uint32_t kept) {
 
 void Sequence::truncate(uint32_t kept) {
   tokens.resize(kept);
-  for (auto& side : pages) side.resize(std::min<size_t>(side.size(), pages_for(kept)));
+  for (Side side = 0; side < kSides; ++side) {
+    for (std::vector<Memory>* list : {&pages[side], &window_pages[side]})
+      list->resize(std::min<size_t>(list->size(), pages_for(kept)));
+  }
 }
 
-StateStore::StateStore(const Placement& placement, std::span<const Accelerator> accelerators, uint64_t limit)
-    : placement_(placement), budget_{limit ? limit : UINT64_MAX} {
+StateStore::StateStore(const Placement& placement, std::span<const Accelerator> accelerators, uint64_t limit,
+                       uint32_t max_rows)
+    : placement_(placement), budget_{budget_for(placement, limit, max_rows)} {
   for (Side side = 0; side < kSides; ++side) {
     const bool has_own = side != kHost && placement.sides[side];
     const Device& device = *placement.sides[has_own ? side : kHost];
     pages_.emplace_back(device, placement.layouts[side].page, budget_,
                         has_own ? accelerators[side - 1].page_limit : 0);
+    window_pages_.emplace_back(device, placement.layouts[side].window_page, budget_);
     zeros_[side] =
         device.zeros(recurrent_.emplace_back(device, placement.layouts[side].recurrent, budget_).bytes());
   }
 }
 
-Sequence StateStore::empty() const { return {{}, {}, {zeros_[0], zeros_[1], zeros_[2]}}; }
+Sequence StateStore::empty() const {
+  Sequence sequence;
+  std::ranges::copy(zeros_, sequence.recurrent);
+  return sequence;
+}
 
 void StateStore::make_room(Sequence& sequence, uint32_t length) {
+  // Only an import is shorter than that.
+  const uint32_t window_held = std::max(sequence.length(), sequence.first_window_page * STRATA_PAGE_TOKENS);
   for (Side side = 0; side < kSides; ++side) {
-    if (!pages_[side].bytes()) continue;
-    std::vector<Memory>& pages = sequence.pages[side];
-    pages.resize(pages_for(sequence.length()));
-    if (sequence.length() % STRATA_PAGE_TOKENS && pages.back().use_count() > 1) {
-      Memory own = pages_[side].take();
-      placement_.sides[side]->copy(STRATA_WITHIN_DEVICE, own.get(), pages.back().get(), pages_[side].bytes());
-      placement_.sides[side]->finish();  // the other owners may free the original at any time
-      pages.back() = std::move(own);
-    }
-    while (pages.size() < pages_for(length)) pages.push_back(pages_[side].take());
+    extend(sequence.pages[side], pages_[side], side, sequence.length(), length);
+    extend(sequence.window_pages[side], window_pages_[side], side, window_held, length);
   }
+}
+
+void StateStore::extend(std::vector<Memory>& pages, BlockPool& pool, Side side, uint32_t from, uint32_t to) {
+  if (!pool.bytes()) return;
+  pages.resize(pages_for(from));
+  if (from % STRATA_PAGE_TOKENS && pages.back().use_count() > 1) {
+    Memory own = pool.take();
+    placement_.sides[side]->copy(STRATA_WITHIN_DEVICE, own.get(), pages.back().get(), pool.bytes());
+    placement_.sides[side]->finish();  // the other owners may free the original at any time
+    pages.back() = std::move(own);
+  }
+  while (pages.size() < pages_for(to)) pages.push_back(pool.take());
 }
 
 void StateStore::expect_spans(size_t count) {
@@ -70,6 +112,7 @@ std::vector<Memory> StateStore::take_headroom(size_t sequences) {
       for (Side side = 1; side < kSides; ++side) {
         blocks.push_back(recurrent_[side].take());
         blocks.push_back(pages_[side].take());
+        blocks.push_back(window_pages_[side].take());
       }
     }
   } catch (const Failure& failure) {
@@ -78,29 +121,41 @@ std::vector<Memory> StateStore::take_headroom(size_t sequences) {
   return blocks;
 }
 
-uint64_t StateStore::exported_size(uint32_t length) const {
-  uint64_t bytes = sizeof(ExportHeader) + uint64_t(length) * sizeof(int32_t);
-  for (Side side = 0; side < kSides; ++side)
+uint64_t StateStore::exported_size(uint32_t length, uint32_t first_window_page) const {
+  uint64_t bytes = sizeof(ExportHeader) + (uint64_t(length) + (window() > 0)) * sizeof(int32_t);
+  for (Side side = 0; side < kSides; ++side) {
     bytes += pages_for(length) * pages_[side].bytes() + recurrent_[side].bytes();
+    bytes += (pages_for(length) - first_window_page) * window_pages_[side].bytes();
+  }
   return bytes;
 }
 
 void StateStore::for_blocks(const Sequence& sequence, auto visit) const {
-  for (uint32_t i = 0, pages = pages_for(sequence.length()); i <= pages; ++i) {
-    for (Side side = 0; side < kSides; ++side) {
-      const uint64_t bytes = (i < pages ? pages_ : recurrent_)[side].bytes();
-      if (!bytes) continue;
-      visit(*placement_.sides[side], i < pages ? sequence.pages[side][i] : sequence.recurrent[side], bytes);
-      if (i + 1 >= pages || placement_.sides[2]) placement_.sides[side]->finish();
+  auto visit_pages = [&](const std::vector<Memory>* lists, const std::deque<BlockPool>& pools,
+                         uint32_t first) {
+    for (uint32_t i = first, end = pages_for(sequence.length()); i < end; ++i) {
+      for (Side side = 0; side < kSides; ++side) {
+        if (!pools[side].bytes()) continue;
+        visit(*placement_.sides[side], lists[side][i], pools[side].bytes());
+        if (i + 1 == end || placement_.sides[2]) placement_.sides[side]->finish();
+      }
     }
+  };
+  visit_pages(sequence.pages, pages_, 0);
+  visit_pages(sequence.window_pages, window_pages_, sequence.first_window_page);
+  for (Side side = 0; side < kSides; ++side) {
+    if (!recurrent_[side].bytes()) continue;
+    visit(*placement_.sides[side], sequence.recurrent[side], recurrent_[side].bytes());
+    placement_.sides[side]->finish();
   }
 }
 
 void StateStore::export_to(const Sequence& sequence, uint8_t* bytes) const {
   const ExportHeader header{
       .layout = placement_.layout_hash, .length = sequence.length(), .replay = sequence.replay};
-  for (auto part :
-       {std::as_bytes(std::span(&header, &header + 1)), std::as_bytes(std::span(sequence.tokens))}) {
+  for (auto part : {std::as_bytes(std::span(&header, &header + 1)),
+                    std::as_bytes(std::span(&sequence.first_window_page, window() > 0)),
+                    std::as_bytes(std::span(sequence.tokens))}) {
     bytes = std::copy_n(reinterpret_cast<const uint8_t*>(part.data()), part.size(), bytes);
   }
   for_blocks(sequence, [&](const Device& device, const Memory& block, uint64_t size) {
@@ -117,14 +172,24 @@ Sequence StateStore::import_from(std::span<const uint8_t> bytes) {
   require(header.magic == expected.magic && header.version == expected.version,
           "these bytes are no exported sequence of version 1");
   require(header.layout == placement_.layout_hash, "the exported sequence has another layout of state");
-  require(header.length <= INT32_MAX && bytes.size() == exported_size(header.length) &&
-              header.replay <= std::min<uint32_t>(header.length, STRATA_WINDOW_ROWS),
+  const uint8_t* next = bytes.data() + sizeof header;
+  uint32_t first_page = 0;
+  if (window() && bytes.size() >= sizeof header + sizeof first_page) {
+    std::memcpy(&first_page, next, sizeof first_page);
+    next += sizeof first_page;
+  }
+  require(header.length <= INT32_MAX &&
+              header.replay <= std::min<uint32_t>(header.length, STRATA_WINDOW_ROWS) &&
+              (!first_page || uint64_t(first_page) * STRATA_PAGE_TOKENS + window() <= header.length) &&
+              bytes.size() == exported_size(header.length, first_page),
           "the exported sequence is damaged");
 
-  Sequence sequence{{}, {}, {take_recurrent(0), take_recurrent(1), take_recurrent(2)}, header.replay};
+  Sequence sequence;
+  for (Side side = 0; side < kSides; ++side) sequence.recurrent[side] = take_recurrent(side);
+  sequence.replay = header.replay;
+  sequence.drop_window_pages(first_page, window());
   make_room(sequence, header.length);
   sequence.tokens.resize(header.length);
-  const uint8_t* next = bytes.data() + sizeof header;
   std::copy_n(next, header.length * sizeof(int32_t), reinterpret_cast<uint8_t*>(sequence.tokens.data()));
   next += header.length * sizeof(int32_t);
   for_blocks(sequence, [&](const Device& device, const Memory& block, uint64_t size) {

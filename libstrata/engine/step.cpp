@@ -9,7 +9,8 @@ Step::Part::~Part() {
   if (!committed) rows.sequence->truncate(start);
 }
 
-Step::Step(std::span<Rows> all, StateStore& store, Executor& executor) : executor_(executor) {
+Step::Step(std::span<Rows> all, StateStore& store, Executor& executor)
+    : executor_(executor), window_(store.window()) {
   store.expect_spans(all.size());
   uint32_t total = 0;
   for (Rows& rows : all) {
@@ -33,6 +34,8 @@ void Step::add(Part& part, StateStore& store) {
   sequence.tokens.insert(sequence.tokens.end(), rows.tokens.begin(), rows.tokens.end());
   for (Side side = 0; side < kSides; ++side) {
     for (const Memory& page : sequence.pages[side]) part.pages[side].push_back(page.get());
+    if (!sequence.window_pages[side].empty()) part.pages[side].resize(pages_for(sequence.length()));
+    for (const Memory& page : sequence.window_pages[side]) part.pages[side].push_back(page.get());
   }
 
   auto snapshot = rows.snapshot_rows.begin();
@@ -63,7 +66,7 @@ void Step::add_span(Part& part, uint32_t begin, uint32_t end, StateStore& store)
          .position = part.start + begin,
          .replay = begin ? 0 : sequence.replay,
          .tentative = part.rows.tentative,
-         .reserved = 0,
+         .window_pages = uint32_t(sequence.window_pages[side].size()),
          .tokens = sequence.tokens.data(),
          .pages = part.pages[side].empty() ? nullptr : part.pages[side].data(),
          .state_in = begin ? part.states.back()[side].get() : sequence.recurrent[side].get(),
@@ -80,6 +83,7 @@ void Step::add_span(Part& part, uint32_t begin, uint32_t end, StateStore& store)
 }
 
 void Step::execute(Pass pass, const StepHooks& hooks) {
+  if (pass == kDraftHead) window_ = 0;  // its rows are taken back, so the window must stay
   std::vector<Slice> slices;
   for (const Arrays& arrays : slices_) {
     Slice& slice = slices.emplace_back();
@@ -117,6 +121,7 @@ std::vector<Sequence> Step::snapshots() const {
     for (size_t i = 0; i < part.rows.snapshot_rows.size(); ++i) {
       Sequence& snapshot = snapshots.emplace_back(*part.rows.sequence);
       snapshot.truncate(part.start + part.rows.snapshot_rows[i]);
+      snapshot.slide(window_);
       snapshot.replay = 0;
       std::ranges::copy(part.states[part.snapshot_states[i]], snapshot.recurrent);
     }
@@ -127,6 +132,7 @@ std::vector<Sequence> Step::snapshots() const {
 void Step::commit() {
   for (Part& part : parts_) {
     part.committed = true;
+    part.rows.sequence->slide(window_);
     std::ranges::move(part.states.back(), part.rows.sequence->recurrent);
     part.rows.sequence->replay = part.rows.tentative ? uint32_t(part.rows.tokens.size()) : 0;
   }

@@ -39,7 +39,7 @@ class Step {
 
     Rows& rows;
     const uint32_t start;
-    std::vector<void*> pages[kSides];
+    std::vector<void*> pages[kSides];                // with those of sliding layers after the others
     std::vector<std::array<Memory, kSides>> states;  // after each span
     std::vector<size_t> snapshot_states;
     bool committed = false;
@@ -59,6 +59,7 @@ class Step {
   std::list<Part> parts_;
   std::vector<Arrays> slices_{1};
   uint32_t slice_rows_;
+  uint32_t window_;
 };
 
 }  // namespace strata

@@ -1,6 +1,7 @@
 // ATTEND, dense or sparse, on matrix units. A block takes one row and up to 16 heads that share a key head,
 // and gathers that row's keys 64 at a time. A decode row's keys are split among blocks, by their number
-// alone. A latent is too wide for shared memory, and goes through it in slabs of kWidestHead columns.
+// alone. A head that is too wide for shared memory, as a latent is, goes through it in slabs of kWidestHead
+// columns.
 #include "gpu/cells.h"
 #include "gpu/vendor/tile.h"
 
@@ -16,10 +17,12 @@ struct Attention {
   uint32_t format;
   float scale;
   size_t state_offset;
+  int window;
+  const float* sinks;  // null, or each head's score for a key whose value is zero
 
   STRATA_INLINE int to_values() const { return v.width ? STRATA_PAGE_TOKENS * cell_bytes(format, width) : 0; }
   STRATA_INLINE uint8_t* key(const Row& row, int key_head, unsigned position) const {
-    return row.pages[position / STRATA_PAGE_TOKENS] + state_offset +
+    return row.pages[(window ? row.window_pages : 0) + position / STRATA_PAGE_TOKENS] + state_offset +
            (key_head * (v.width ? 2 : 1) * STRATA_PAGE_TOKENS + position % STRATA_PAGE_TOKENS) *
                cell_bytes(format, width);
   }
@@ -27,9 +30,10 @@ struct Attention {
     return selection.width && (row.position + 1) / block > selection.width;
   }
   STRATA_INLINE int visible(const Row& row) const {
+    if (window) return smaller(window, row.position + 1);
     return is_sparse(row) ? selection.width * block + (row.position + 1) % block : row.position + 1;
   }
-  // The key at this position, or under a selection at this place in it.
+  // The key at this position, or at this place in a selection or a window.
   STRATA_INLINE const uint8_t* visible_key(const Row& row, int index, int key_head, int position) const {
     if (is_sparse(row)) {
       const int slot = position / block, complete = (row.position + 1) / block;
@@ -39,7 +43,7 @@ struct Attention {
                                                                    : 0;
       position = chosen * block + position % block;
     }
-    return key(row, key_head, position);
+    return key(row, key_head, window ? position + row.position + 1 - visible(row) : position);
   }
   STRATA_INLINE int split_keys(const Row& row, int splits) const {
     return round_up(divide_up(visible(row), splits), kKeys);
@@ -50,9 +54,10 @@ struct Attention {
   }
 };
 
-// Block (row, key head): one warp stores the key, and one the value. A latent has a warp for each slab.
+// Block (row, key head): a warp stores each slab of the key, and then of the value.
 __global__ void store(Attention a, const Row* rows) {
-  const int warp = threadIdx.x / 32, is_value = a.v.width ? warp : 0, first = (warp - is_value) * kWidestHead;
+  const int warp = threadIdx.x / 32, slabs = divide_up(a.width, kWidestHead);
+  const int is_value = warp >= slabs, first = (warp - is_value * slabs) * kWidestHead;
   uint8_t* cell = a.key(rows[blockIdx.x], blockIdx.y, rows[blockIdx.x].position) + is_value * a.to_values();
   await_inputs();
   write_cell(cell + cell_bytes(a.format, first), a.format,
@@ -91,14 +96,14 @@ STRATA_INLINE void widen_cells(const uint8_t* const* cells, int offset, int coun
 }
 
 // With `partials`, block z writes each head's sums, its top score and its total weight there for merge().
-template <bool kLatent>
-__global__ void __launch_bounds__(kThreads, kLatent ? 2 : 4)
+template <bool kWide>
+__global__ void __launch_bounds__(kThreads, kWide ? 2 : 4)
     attend(Attention a, Batch batch, int first_row, float* partials) {
   __shared__ const uint8_t* cells[kKeys];
   __shared__ float scores[16][kKeys + 8], fades[16];
   __shared__ Quad weights[16][kKeys / 8 + 1];
   constexpr int kSlabTiles = kWidestHead / 16 / kWaves,
-                kTiles = kSlabTiles * (kLatent ? kWidestLatentValue / kWidestHead : 1);
+                kTiles = kSlabTiles * (kWide ? kWidestLatentValue / kWidestHead : 1);
   const int padded = round_up(a.width, 32), query_pitch = padded + 8,
             pitch = smaller(padded, kWidestHead) + 8, sharing = a.heads / a.key_heads;
   Half *queries = reinterpret_cast<Half*>(shared_memory()), *tile = queries + 16 * query_pitch;
@@ -125,7 +130,8 @@ __global__ void __launch_bounds__(kThreads, kLatent ? 2 : 4)
   };
   auto cell_at = [&](int nth) { return a.visible_key(row, index, key_head, nth); };
   Tile sums[kTiles] = {};
-  float top = -INFINITY, total = 0;
+  const bool has_sink = a.sinks && begin == 0 && own < heads;
+  float top = has_sink ? a.sinks[first_head + own] : -INFINITY, total = has_sink && part == 0;
   const uint8_t* next_cell = cell_at(smaller(begin + threadIdx.x % kKeys, end - 1));
   for (int first = begin; first < end; first += kKeys) {
     const int count = smaller(kKeys, end - first);
@@ -133,8 +139,8 @@ __global__ void __launch_bounds__(kThreads, kLatent ? 2 : 4)
     __syncthreads();
     next_cell = cell_at(smaller(first + kKeys + threadIdx.x % kKeys, end - 1));
     Tile products = {};
-    // The first slab comes last, and so stays for the values.
-    for (int slab = kLatent ? (padded - 1) / kWidestHead * kWidestHead : 0; slab >= 0; slab -= kWidestHead) {
+    // The first slab comes last, and so stays for a latent's values.
+    for (int slab = kWide ? (padded - 1) / kWidestHead * kWidestHead : 0; slab >= 0; slab -= kWidestHead) {
       widen(0, slab, count);
       __syncthreads();
       STRATA_UNROLL_BY(2) for (int i = 0; i < smaller(kWidestHead, padded - slab); i += 16) {
@@ -146,7 +152,7 @@ __global__ void __launch_bounds__(kThreads, kLatent ? 2 : 4)
     STRATA_UNROLL for (int i = 0; i < kSums; ++i) scores[Tile::row(i)][16 * wave + Tile::column(i)] =
         products.sum[i];
     __syncthreads();
-    if (!kLatent) widen(a.to_values(), 0, count);
+    if (!kWide || a.v.width) widen(a.to_values(), 0, count);
 
     const Floats s =
         Floats::of([&](int n) { return 8 * part + n < count ? scores[own][8 * part + n] : -INFINITY; });
@@ -165,7 +171,7 @@ __global__ void __launch_bounds__(kThreads, kLatent ? 2 : 4)
     STRATA_UNROLL for (int slab = 0; slab < kTiles / kSlabTiles * kWidestHead; slab += kWidestHead) {
       if (slab && slab < a.value_width) {
         __syncthreads();
-        widen(0, slab, count);
+        widen(a.to_values(), slab, count);
         __syncthreads();
       }
       STRATA_UNROLL for (int n = 0; n < kSlabTiles; ++n) {
@@ -240,7 +246,8 @@ __global__ void __launch_bounds__(32) attend_plainly(Attention a, Batch batch) {
     if (a.format == STRATA_F16) return load_half(cell + 2 * i);
     return load_half(cell + i / 32 * 34) * float(int8_t(cell[i / 32 * 34 + 2 + i % 32]));
   };
-  float sums[kWidestLatentValue / 32] = {}, top = -INFINITY, total = 0;
+  float sums[kWidestLatentValue / 32] = {}, top = a.sinks ? a.sinks[head] : -INFINITY,
+                                  total = a.sinks != nullptr;
   for (int nth = 0, count = a.visible(row); nth < count; ++nth) {
     const uint8_t* key = a.visible_key(row, index, head / (a.heads / a.key_heads), nth);
     float score = 0;
@@ -262,7 +269,7 @@ __global__ void __launch_bounds__(32) attend_plainly(Attention a, Batch batch) {
 
 }  // namespace
 
-Runner prepare_attend(const strata_op& op, const Loader&) {
+Runner prepare_attend(const strata_op& op, const Loader& loader) {
   const Attention a{op.in[0],
                     op.in[1],
                     op.in[2],
@@ -276,17 +283,19 @@ Runner prepare_attend(const strata_op& op, const Loader&) {
                     int(op.step),
                     op.cache,
                     op.scale,
-                    op.state_offset};
+                    op.state_offset,
+                    int(op.window),
+                    loader.widen(op.weights[0])};
   return [a](Step& step) {
-    step.launch(store, dim3(step.rows, a.key_heads), 32 * (a.v.width ? 2 : divide_up(a.width, kWidestHead)),
-                0, a, step.batch.rows);
+    step.launch(store, dim3(step.rows, a.key_heads),
+                32 * (a.v.width ? 2 : 1) * divide_up(a.width, kWidestHead), 0, a, step.batch.rows);
     if (!a.out.width) return;
     if (step.gpu.choices.plain_attention)
       return step.launch(attend_plainly, dim3(step.rows, a.heads), 32, 0, a, step.batch);
     const int tiles = a.key_heads * divide_up(a.heads / a.key_heads, 16), decoded = step.decode_rows;
     const int padded = round_up(a.width, 32);
     const size_t shared = (16 * (padded + 8) + kKeys * (smaller(padded, kWidestHead) + 8)) * sizeof(Half);
-    const auto kernel = a.v.width ? attend<false> : attend<true>;
+    const auto kernel = a.v.width && a.width <= kWidestHead ? attend<false> : attend<true>;
     float* partials = step.allocate<float>(size_t(decoded) * a.heads * kSplits * (a.value_width + 2));
     step.launch(kernel, dim3(decoded, tiles, kSplits), kWaves * step.gpu.wave_lanes, shared, a, step.batch, 0,
                 partials);

@@ -6,6 +6,50 @@
 namespace strata::gpu {
 namespace {
 
+// An op's w3, which may be absent.
+struct Terms {
+  Terms() = default;
+  explicit Terms(const strata_op& op)
+      : table(static_cast<const float*>(op.weights[3].data)),
+        columns(op.weights[3].columns),
+        hidden(op.weights[0].rows) {}
+
+  // A matrix's product, under its factor and its bias.
+  STRATA_INLINE float apply(int expert, int matrix, int column, float product) const {
+    if (matrix >= columns) return product;
+    const float* own = table + size_t(expert) * columns;
+    return fmaf(product, own[matrix], columns > kFactors ? own[kFactors + matrix * hidden + column] : 0.0f);
+  }
+
+  const float* table = nullptr;
+  int columns = 0, hidden = 0;
+};
+
+struct Activation {
+  Terms terms, shared_terms;
+  uint32_t flags;
+  float limit;
+};
+
+// Only plain SwiGLU is computed by the product that reads it. Any other result takes the place of the gate's
+// product. Block x is a token.
+__global__ void activate(Activation a, Tokens both, const Route* routes, bool shared_route, int first) {
+  await_inputs();
+  const int token = first + blockIdx.x, i = blockIdx.y * blockDim.x + threadIdx.x, hidden = a.terms.hidden;
+  const int expert = routes ? routes[token].expert : 0;
+  if (i >= hidden || expert < 0) return;
+  const Terms terms = shared_route && (token + 1) % both.per_row == 0 ? a.shared_terms : a.terms;
+  float gate = terms.apply(expert, kGateFactor, i, both[token][i]);
+  float up = terms.apply(expert, kUpFactor, i, both[token][hidden + i]);
+  if (a.flags & STRATA_CLAMPED) {  // a NaN passes these comparisons by
+    gate = gate > a.limit ? a.limit : gate;
+    up = up > a.limit ? a.limit : up < -a.limit ? -a.limit : up;
+    both[token][i] = gate * sigmoid(kClampedSlope * gate) * (up + 1);
+  } else {
+    both[token][i] = (a.flags & STRATA_GELU ? gelu(gate) : silu(gate)) * up;
+  }
+}
+
 struct Mixture {
   Routes routes;
   const float *decoded, *prompted;  // a result for each route
@@ -14,10 +58,11 @@ struct Mixture {
   bool accumulate, shared_accumulates;
   strata_mailbox* mailbox;
   const float* from_host;
+  Terms terms;
 };
 
 // Adds up each row's routes, in their order, and then the host's share. A thread takes kColumns columns.
-template <int kColumns>
+template <int kColumns, bool kHasTerms>
 __global__ void combine(Mixture m, Batch batch) {
   constexpr int kTogether = 12 / kColumns;
   await_inputs();
@@ -44,9 +89,10 @@ __global__ void combine(Mixture m, Batch batch) {
     }
     STRATA_UNROLL for (int n = 0; n < kTogether * kColumns; ++n) {
       posted |= experts[n / kColumns] == kOnHost;
-      if (experts[n / kColumns] >= 0)
-        totals[n % kColumns] =
-            fmaf(weights[n / kColumns], values[n / kColumns][n % kColumns], totals[n % kColumns]);
+      if (experts[n / kColumns] < 0) continue;
+      float value = values[n / kColumns][n % kColumns];
+      if (kHasTerms) value = m.terms.apply(experts[n / kColumns], kDownFactor, column(n % kColumns), value);
+      totals[n % kColumns] = fmaf(weights[n / kColumns], value, totals[n % kColumns]);
     }
   }
   if (posted) posted = await_host(batch, m.mailbox);
@@ -63,14 +109,18 @@ __global__ void combine(Mixture m, Batch batch) {
 
 struct SwiGlu {
   // With scratch for `rows` rows of `per_row` tokens.
-  SwiGlu(Step& step, const strata_op& op, int rows, int per_row, const Route* routes)
-      : up(product_of(op, 0, 1)), down(product_of(op, 2, 2)) {
+  SwiGlu(Step& step, const strata_op& op, int rows, int per_row, const Route* routes,
+         const strata_op* shared = nullptr)
+      : up(product_of(op, 0, 1)),
+        down(product_of(op, 2, 2)),
+        activation{Terms(op), shared ? Terms(*shared) : Terms(), op.flags, op.limit} {
     auto scratch = [&](int width) {
       return Tokens{step.allocate<float>(size_t(rows) * per_row * width), per_row, per_row * width, width};
     };
     up.in = {op.in[0].data, per_row, int(op.in[0].stride), 0};
     down.in = up.out = scratch(2 * op.weights[0].rows);
-    down.swiglu = true;
+    down.swiglu = !(op.flags & (STRATA_GELU | STRATA_CLAMPED)) && !activation.terms.columns &&
+                  !activation.shared_terms.columns;
     up.routes = down.routes = routes;
     up.experts = op.weights[0].count;
     if (op.offload) {
@@ -82,15 +132,28 @@ struct SwiGlu {
       down.gate = op.in[2];
     }
   }
+
+  // What comes between the two products, for these rows.
+  void activate_rows(const Step& step, int begin, int end) const {
+    if (down.swiglu) return;
+    const dim3 grid((end - begin) * up.out.per_row, divide_up(down.columns, 256));
+    step.launch(activate, grid, 256, 0, activation, up.out, up.routes, up.shared_route,
+                begin * up.out.per_row);
+  }
+
   Product up, down;
+  Activation activation;
 };
 
 void run_dense(Step& step, const strata_op& op, bool decodes) {
   const SwiGlu dense(step, op, step.rows, 1, nullptr);
-  for (const Product& p : {dense.up, dense.down}) {
+  auto multiply = [&](const Product& p) {
     if (decodes) multiply_decode(step, p);
     multiply_prompt(step, p);
-  }
+  };
+  multiply(dense.up);
+  dense.activate_rows(step, decodes ? 0 : step.decode_rows, step.rows);
+  multiply(dense.down);
 }
 
 // `route` and `before` are absent, or the ops that precede `op`.
@@ -99,14 +162,17 @@ void run_routed(Step& step, const Chooser& route, const strata_op* before, const
   const Routes routes = find_routes(step, route, op, shared);
   if (before) run_dense(step, *before, !shared);
 
-  SwiGlu decode(step, op, step.decode_rows, routes.used + routes.shared, routes.decode);
+  SwiGlu decode(step, op, step.decode_rows, routes.used + routes.shared, routes.decode, shared);
   decode.up.quantized_rows = routes.inputs;
   decode.down.routes_settled = true;
   for (auto [p, first] : {std::pair(&decode.up, 0), {&decode.down, 2}}) {
     if ((p->shared_route = shared))
       std::copy_n(product_of(*shared, first, first + !first).matrices, 2, p->matrices + 2);
-    multiply_decode(step, *p);
   }
+  multiply_decode(step, decode.up);
+  decode.activate_rows(step, 0, step.decode_rows);
+  multiply_decode(step, decode.down);
+  const bool has_terms = op.weights[3].count;
   Mixture mixture{routes,
                   decode.down.out.data,
                   nullptr,
@@ -117,17 +183,20 @@ void run_routed(Step& step, const Chooser& route, const strata_op* before, const
                   (op.flags & STRATA_ACCUMULATE) != 0,
                   shared && (shared->flags & STRATA_ACCUMULATE),
                   op.offload->mailbox,
-                  op.offload->mailbox->output};
+                  op.offload->mailbox->output,
+                  Terms(op)};
   if (step.rows == step.decode_rows) {
-    return step.launch(combine<1>, dim3(step.rows, divide_up(op.out.width, 256)), 256, 0, mixture,
-                       step.batch);
+    return step.launch(has_terms ? combine<1, true> : combine<1, false>,
+                       dim3(step.rows, divide_up(op.out.width, 256)), 256, 0, mixture, step.batch);
   }
   const SwiGlu prompt(step, op, step.rows, routes.used, routes.prompt);
   const Schedule schedule = schedule_experts(step, prompt.up);
   multiply_prompt(step, prompt.up, schedule);
+  prompt.activate_rows(step, step.decode_rows, step.rows);
   multiply_prompt(step, prompt.down, schedule);
   mixture.prompted = prompt.down.out.data;
-  step.launch(combine<2>, dim3(step.rows, divide_up(op.out.width, 512)), 256, 0, mixture, step.batch);
+  step.launch(has_terms ? combine<2, true> : combine<2, false>, dim3(step.rows, divide_up(op.out.width, 512)),
+              256, 0, mixture, step.batch);
 }
 
 }  // namespace

@@ -26,8 +26,8 @@ bool projects_into_mix(const strata_op& op, const strata_op& mix, const Gpu& gpu
 }
 
 bool projects_into_silu(const strata_op& op, const strata_op& silu) {
-  return silu.kind == STRATA_OP_SILU && same_start(silu.in[0], op.out) && silu.out.width <= op.out.width &&
-         silu.out.buffer != op.in[0].buffer;
+  return silu.kind == STRATA_OP_SILU && !(silu.flags & STRATA_GELU) && same_start(silu.in[0], op.out) &&
+         silu.out.width <= op.out.width && silu.out.buffer != op.in[0].buffer;
 }
 
 bool writes_into_norm(const strata_op& op, const strata_op& norm) {
@@ -68,6 +68,8 @@ bool is_shared_expert(const strata_op& dense, const strata_op& routed) {
     const strata_weight &a = dense.weights[m], &b = routed.weights[m];
     if (a.rows != b.rows || !quant::is_quantized(a.format) || !quant::is_quantized(b.format)) return false;
   }
+  if ((dense.flags ^ routed.flags) & (STRATA_GELU | STRATA_CLAMPED) || dense.limit != routed.limit)
+    return false;
   return same_view(dense.in[0], routed.in[0]) && same_view(dense.out, routed.out) &&
          (routed.flags & STRATA_ACCUMULATE);
 }

@@ -152,6 +152,10 @@ STRATA_INLINE Bytes lookup(uint64_t low, uint64_t high, const Nibbles& index) {
   });
 }
 
+STRATA_INLINE Bytes swap_middle(Bytes bytes) {
+  return Bytes::of([&](int i) { return bytes.word[i / 2 == 1 ? i + 2 : i / 2 == 2 ? i - 2 : i]; });
+}
+
 // A product lays copies of a byte nine bits apart, which brings four of its bits to the tops of bytes.
 STRATA_INLINE Bytes bit_masks(const void* from) {
   const uint32_t bits = load<uint32_t>(from);

@@ -43,6 +43,8 @@ Prepare* preparer(uint32_t kind) {
       return prepare_shortlist;
     case STRATA_OP_ADD:
     case STRATA_OP_SILU:
+    case STRATA_OP_MULTIPLY:
+    case STRATA_OP_SOFTCAP:
     case STRATA_OP_HYPER_MIX:
     case STRATA_OP_GATHER:
     case STRATA_OP_JOIN:
@@ -65,7 +67,7 @@ __global__ void copy_words(uint64_t* to, const uint64_t* from, int count) {
 }
 
 int page_count(const strata_span& span) {
-  return span.pages ? divide_up(span.position + span.rows, STRATA_PAGE_TOKENS) : 0;
+  return span.pages ? span.window_pages + divide_up(span.position + span.rows, STRATA_PAGE_TOKENS) : 0;
 }
 
 // What a graph depends on.
@@ -81,7 +83,7 @@ Queue::Queue(int index, size_t memory_limit, const char* options)
 bool Queue::supports(const strata_op& op) {
   switch (op.kind) {
     case STRATA_OP_ATTEND:
-      if (op.in[2].width) return int(op.in[1].width / op.key_heads) <= kWidestHead;
+      if (op.in[2].width) return int(op.in[1].width / op.key_heads) <= kWidestLatentValue;
       return int(op.in[1].width / op.key_heads) <= kWidestLatent &&
              op.out.width <= op.heads * kWidestLatentValue;
     case STRATA_OP_PROJECT:
@@ -235,7 +237,7 @@ void Queue::upload(const strata_batch& batch, const Batch& tables) {
                                static_cast<const uint8_t*>(s.state_in),
                                static_cast<uint8_t*>(s.state_out)};
     for (int row = 0, position = s.position; row < int(s.rows); ++row, ++position) {
-      staged(tables.rows)[s.row + row] = {s.tokens[position], position, i, pages};
+      staged(tables.rows)[s.row + row] = {s.tokens[position], position, i, int(s.window_pages), pages};
       if (row % kChunkRows == 0)
         staged(tables.chunks)[chunk++] = {int(s.row) + row, smaller(kChunkRows, s.rows - row), i, chain};
     }

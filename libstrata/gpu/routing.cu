@@ -9,13 +9,20 @@ constexpr int kKeysAtOnce = 16;
 struct Choice {
   explicit Choice(View routes) : out(routes) {}
   Choice(const strata_op& op, const float* bias)
-      : scores(op.in[0]), scale(op.scale), out(op.out), sigmoids(op.flags & STRATA_SIGMOID), bias(bias) {}
+      : scores(op.in[0]),
+        scale(op.scale),
+        out(op.out),
+        sigmoids(op.flags & STRATA_SIGMOID),
+        bias(bias),
+        groups(op.flags & STRATA_IN_GROUPS ? op.heads : 0),
+        kept_groups(op.key_heads) {}
 
   View scores;  // absent if `out` is given
   float scale = 0;
   View out;
   bool sigmoids = false;
   const float* bias = nullptr;
+  int groups = 0, kept_groups = 0;
 };
 
 // Where a routed op's experts are.
@@ -46,15 +53,39 @@ STRATA_INLINE uint32_t reached_by(int count, uint32_t own) {
   return count > 32 ? 1 : ~warp_largest(above < count ? ~own : 0);
 }
 
+STRATA_INLINE float rank_of(const Choice& c, int row, int expert) {
+  const float rank = c.sigmoids ? sigmoid(c.scores[row][expert]) : c.scores[row][expert];
+  return rank + (c.bias ? c.bias[expert] : 0.0f);
+}
+
+// A bit for each group of experts that is out. A lane takes a group, which counts as its two best ranks.
+STRATA_INLINE uint32_t beaten_groups(const Choice& c, int row) {
+  const int lane = threadIdx.x, size = c.scores.width / c.groups;
+  float first = -INFINITY, second = -INFINITY;
+  STRATA_UNROLL_BY(8) for (int i = 0; i < size; ++i) {
+    const float rank = rank_of(c, row, smaller(lane, c.groups - 1) * size + i);
+    second = fmaxf(second, fminf(first, rank));
+    first = fmaxf(first, rank);
+  }
+  const float total = first + second;
+  int better = 0;
+  for (int group = 0; group < c.groups; ++group) {
+    const float other = bits_as<float>(shuffle(bits_as<uint32_t>(total), group));
+    better += other > total || (other == total && group < lane);
+  }
+  return warp_vote(better >= c.kept_groups);
+}
+
 // A warp picks a row's best experts. Few reach the bar that the lanes' own best ones set, and each of those
 // counts the ones that beat it.
 STRATA_INLINE void choose(const Choice& c, int row, float* chosen) {
   const int lane = threadIdx.x, used = c.out.width / 2, width = round_up(c.scores.width, kKeysAtOnce * 32);
   uint32_t* keys = reinterpret_cast<uint32_t*>(chosen + 2 * used);
   Candidate* candidates = reinterpret_cast<Candidate*>(keys + width);
+  const uint32_t beaten = c.groups ? beaten_groups(c, row) : 0;
   auto key_of = [&](int e) {
-    const float rank = c.sigmoids ? sigmoid(c.scores[row][e]) : c.scores[row][e];
-    const uint32_t bits = bits_as<uint32_t>(rank + (c.bias ? c.bias[e] : 0.0f));
+    const bool is_out = beaten && (beaten >> e / (c.scores.width / c.groups) & 1);
+    const uint32_t bits = bits_as<uint32_t>(is_out ? -INFINITY : rank_of(c, row, e));
     return bits == ~0u ? 1 : bits >> 31 ? ~bits : bits | 1u << 31;
   };
   uint32_t own = 0, found[kKeysAtOnce];

@@ -46,8 +46,10 @@ __global__ void embed(Table table, const Row* rows, float scale, View out) {
   }
 }
 
-__global__ void angles(const float* rates, const Row* rows, int delay, float scale, View out) {
+__global__ void angles(const float* rates, const Row* rows, int delay, float scale, int period, float growth,
+                       View out) {
   await_inputs();
+  if (period) scale *= fmaf(growth, logf(float(1 + rows[blockIdx.x].position / period)), 1);
   for (int i = threadIdx.x; i < out.width / 2; i += blockDim.x) {
     // Reduced in doubles, which spares the slow path that sinf takes for large angles.
     const double turns = double(float(rows[blockIdx.x].position - delay) * rates[i]) * 0.15915494309189535;
@@ -105,8 +107,8 @@ __global__ void norm(HyperWrite write, View x, const float* weight, int weight_c
 int threads_for(int width) { return std::min(512, round_up(divide_up(width, 5), 32)); }
 
 // The ops in which a thread makes one value.
-__global__ void elementwise(uint32_t kind, View a, View b, const float* weight, int parts,
-                            const int* output_rows, View out) {
+__global__ void elementwise(uint32_t kind, uint32_t flags, View a, View b, const float* weight, int parts,
+                            float limit, const int* output_rows, View out) {
   await_inputs();
   const int row = blockIdx.x, i = blockIdx.y * blockDim.x + threadIdx.x;
   if (i >= out.width) return;
@@ -116,7 +118,13 @@ __global__ void elementwise(uint32_t kind, View a, View b, const float* weight, 
       value = out[row][i] + (weight ? weight[i] : a[row][i]);
       break;
     case STRATA_OP_SILU:
-      value = silu(a[row][i]);
+      value = flags & STRATA_GELU ? gelu(a[row][i]) : silu(a[row][i]);
+      break;
+    case STRATA_OP_MULTIPLY:
+      value = a[row][i] * (weight ? weight[i] : b[row][i]);
+      break;
+    case STRATA_OP_SOFTCAP:
+      value = 2 * limit * (sigmoid(a[row][i] * (2 / limit)) - 0.5f);
       break;
     case STRATA_OP_GATHER:
       value = a[output_rows[row]][i];
@@ -208,7 +216,8 @@ Runner prepare_embed(const strata_op& op, const Loader&) {
 
 Runner prepare_angles(const strata_op& op, const Loader& loader) {
   return [&op, rates = loader.widen(op.weights[0])](Step& step) {
-    step.launch(angles, step.rows, 64, 0, rates, step.batch.rows, op.step, op.scale, op.out);
+    step.launch(angles, step.rows, 64, 0, rates, step.batch.rows, op.step, op.scale, op.window, op.growth,
+                op.out);
   };
 }
 
@@ -223,8 +232,8 @@ Runner prepare_hyper_write(const strata_op& op, const Loader& loader) {
 
 Runner prepare_elementwise(const strata_op& op, const Loader& loader) {
   return [&op, bias = loader.widen(op.weights[0])](Step& step) {
-    step.launch(elementwise, dim3(step.rows, divide_up(op.out.width, 256)), 256, 0, op.kind, op.in[0],
-                op.in[1], bias, op.heads, step.batch.output_rows, op.out);
+    step.launch(elementwise, dim3(step.rows, divide_up(op.out.width, 256)), 256, 0, op.kind, op.flags,
+                op.in[0], op.in[1], bias, op.heads, op.limit, step.batch.output_rows, op.out);
   };
 }
 

@@ -7,6 +7,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "base/experts.h"
 #include "gpu/vendor/launch.h"
 #include "quant/formats.h"
 #include "strata_backend.h"
@@ -45,6 +46,7 @@ struct alignas(16) Chunk {
 
 struct Row {
   int token, position, span;
+  int window_pages;  // where those of sliding layers begin among `pages`
   uint8_t* const* pages;
 };
 
@@ -70,6 +72,7 @@ struct Batch {
 
 STRATA_INLINE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(fminf(-x, 80.0f))) + (x - x); }
 STRATA_INLINE float silu(float x) { return x * sigmoid(x); }
+STRATA_INLINE float gelu(float x) { return x * sigmoid(x * fmaf(x * x, kGeluCubic, kGeluLinear)); }
 
 // Over each `lanes` neighbouring lanes, a power of two; all of them get the result.
 STRATA_INLINE float warp_sum(float value, int lanes = 32) {

@@ -88,7 +88,8 @@ typedef struct strata_weight {
 /* What each op computes for a row; [x] is optional. docs/ops.md has the shapes and the layout of state, and
  * strata/backends/_numpy.py is the exact definition. `out` may not overlap an input.
  * SELECT and ATTEND without `out` and in0 only store their keys and values. SELECT weighs its heads by
- * [in2]. ATTEND without in2 is latent attention: a value is the first part of its key. */
+ * [in2]. ATTEND without in2 is latent attention: a value is the first part of its key.
+ * Since 1.1, ATTEND takes sinks in [w0], and EXPERTS each expert's factors and biases in [w3]. */
 enum {
   STRATA_OP_EMBED = 1,       /* out = scale * w0[token], repeated to fill out */
   STRATA_OP_NGRAM_EMBED = 2, /* out = the rows of w0 that hashes (w1, w2) of the last tokens pick */
@@ -110,15 +111,20 @@ enum {
   STRATA_OP_MATCH_GATE = 17,  /* stream s of out = in2, gated by how well in0 and in1 agree on s */
   STRATA_OP_GATHER = 18,      /* out = the rows of in0 whose logits are wanted; later ops see only those */
   STRATA_OP_JOIN = 19,        /* out = (in0 | part of in1) for each of `heads` parts, or columns w0 of that */
+  STRATA_OP_MULTIPLY = 20,    /* since 1.1: out = in0 * in1, or in0 * w0 */
+  STRATA_OP_SOFTCAP = 21,     /* since 1.1: out = limit * tanh(in0 / limit) */
   STRATA_OP_SHORTLIST = 255   /* only the engine adds it: see strata_backend.h */
 };
 
 enum {
-  STRATA_ACCUMULATE = 1, /* add to out: ADD and HYPER_WRITE must; PROJECT, CONVOLVE and EXPERTS may */
-  STRATA_SILU = 2,       /* CONVOLVE: apply silu. GATED_DELTA: gate by silu rather than sigmoid */
-  STRATA_ADJACENT = 4,   /* ROTATE: pair neighbours rather than halves */
-  STRATA_SIGMOID = 8,    /* ROUTE: scores pass through a sigmoid rather than a softmax */
-  STRATA_GROUPED = 16,   /* PROJECT: each part has its own rows of w0. GATED_DELTA: heads lie by key head */
+  STRATA_ACCUMULATE = 1,  /* add to out: ADD and HYPER_WRITE must; PROJECT, CONVOLVE and EXPERTS may */
+  STRATA_SILU = 2,        /* CONVOLVE: apply silu. GATED_DELTA: gate by silu rather than sigmoid */
+  STRATA_ADJACENT = 4,    /* ROTATE: pair neighbours rather than halves */
+  STRATA_SIGMOID = 8,     /* ROUTE: scores pass through a sigmoid rather than a softmax */
+  STRATA_GROUPED = 16,    /* PROJECT: each part has its own rows of w0. GATED_DELTA: heads lie by key head */
+  STRATA_GELU = 32,       /* since 1.1. SILU and EXPERTS: gelu, in its tanh form, takes the place of silu */
+  STRATA_CLAMPED = 64,    /* since 1.1. EXPERTS: gpt-oss's SwiGLU, whose two factors stop at `limit` */
+  STRATA_IN_GROUPS = 128, /* since 1.1. ROUTE: only the best `key_heads` of `heads` groups compete */
   STRATA_ON_OUTPUTS = 65536,     /* set by the engine, on GATHER and after: `out` has a row for each output */
   STRATA_IN_DRAFT_HEAD = 131072, /* set by the engine */
   STRATA_FLEETING =
@@ -141,7 +147,12 @@ typedef struct strata_op {
   const struct strata_offload* offload; /* set by the engine: see strata_backend.h */
   void* scratch;                        /* set by the engine: see `measure` in strata_backend.h */
   uint64_t scratch_bytes;
-  uint64_t reserved[2];
+
+  /* Since 1.1 */
+  uint32_t window; /* ATTEND: 0, or how many last positions a row sees. ANGLES: see `growth` */
+  float limit;     /* EXPERTS with STRATA_CLAMPED; SOFTCAP */
+  float growth;    /* ANGLES: `scale` is multiplied by 1 + growth * log(1 + floor(position / window)) */
+  uint32_t reserved;
 } strata_op;
 
 /* ---- Engines ---- */
@@ -227,7 +238,7 @@ typedef struct strata_engine_info {
   uint32_t size, threads, vocabulary;
   uint32_t declined_ops;    /* ops that the devices left to the CPU */
   uint64_t page_bytes;      /* paged state for STRATA_PAGE_TOKENS positions */
-  uint64_t recurrent_bytes; /* the state of a sequence that does not grow */
+  uint64_t recurrent_bytes; /* the state of a sequence that does not grow, with a full sliding window */
   uint64_t state_bytes;     /* what all sequences hold now */
   const char* cpu;          /* the build in use; owned by the engine */
 
@@ -258,7 +269,8 @@ typedef struct strata_machine {
 STRATA_API strata_status strata_machine_describe(strata_machine* machine, strata_error* error);
 
 /* Checks the program, and writes for each of its ops, the draft head's included, the bytes that it adds to a
- * page and to recurrent state. Only the files, buffers and ops of `config` are used, and no weight is read.
+ * page and to the state that does not grow. Only the files, buffers and ops of `config` are used, and no
+ * weight is read.
  */
 STRATA_API strata_status strata_program_measure(const strata_config* config, uint64_t* page_bytes,
                                                 uint64_t* recurrent_bytes, strata_error* error);
@@ -322,7 +334,8 @@ STRATA_API uint32_t strata_sequence_tokens(const strata_sequence* sequence, int3
                                            uint32_t capacity);
 
 /* The least length that strata_sequence_keep takes: 0 if the program has no recurrent state, else the
- * start of the last verification batch if that was tentative, else the present length. Never waits. */
+ * start of the last verification batch if that was tentative, else the present length. With a sliding window,
+ * it is also no less than the first length whose window is still held. Never waits. */
 STRATA_API uint32_t strata_sequence_floor(const strata_sequence* sequence);
 
 /* Drops all but the first `length` tokens. Never waits. */

@@ -4,7 +4,8 @@
  * memory and runs ops. The conventions of strata.h hold here too, and a backend need not link to the engine.
  *
  * - A table may be shorter than the engine's, or longer. What it lacks counts as NULL.
- * - The engine offers a backend only ops, flags and parameters that the table's `abi_version` knows. New
+ * - The engine offers a backend only ops, flags and parameters that the table's `abi_version` knows, so give
+ *   the version that `supports` was written for, which need not be this header's. New
  *   formats of weights may come at any time, so a backend that decodes them itself takes those that it knows.
  * - A struct from an older engine may be shorter: check its `size` before reading a field added after 1.0.
  * - Calls come from any thread, one at a time. `error` is never NULL. */
@@ -24,7 +25,9 @@ typedef struct strata_span {
   uint32_t position;  /* of its first row */
   uint32_t replay;    /* how many of the rows recorded in `state_in` were kept, and come first */
   uint32_t tentative; /* 1: record the rows' inputs in `state_out` instead of applying them */
-  uint32_t reserved;
+  /* Since 1.1. An ATTEND with a `window` has pages of its own, from `pages[window_pages]` on. Those that lie
+   * before every row's window may be NULL. 0 if there is no such op. */
+  uint32_t window_pages;
   const int32_t* tokens; /* the sequence from position 0 through this span */
   void* const* pages;    /* NULL or its pages; an op's part of each begins at its `state_offset` */
   const void* state_in;  /* recurrent state before the span, all zeros for an empty sequence */

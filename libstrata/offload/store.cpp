@@ -19,6 +19,7 @@ ExpertStore::ExpertStore(std::span<strata_op* const> ops, const Program& program
     : program_(program), ram_(ram) {
   for (const strata_op* op : ops) {
     Layer& layer = layers_.emplace_back(Layer{*op, count(), op->weights[0].count, {}, 0, {}});
+    layer.op.weights[kMatrices] = program.ops()[op->index].weights[kMatrices];  // the host's copy
     for (int i = 0; i < kMatrices; ++i)
       layer.slot_bytes += aligned(layer.bytes[i] = matrix_bytes(op->weights[i]));
     layer_numbers_.insert(layer_numbers_.end(), layer.count, uint32_t(layers_.size() - 1));

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "base/experts.h"
 #include "base/failure.h"
 #include "quant/decode.h"
 
@@ -12,6 +13,7 @@ namespace strata {
 namespace {
 
 constexpr uint64_t kMostSmallWeights = 1 << 24;  // those that a backend may widen to floats
+constexpr uint32_t kMostWindow = 1 << 24;        // the longest context
 
 // Which inputs and weights an op takes, a letter each: required, optional or none.
 void expect_operands(const strata_op& op, const char* inputs, const char* weights) {
@@ -52,6 +54,30 @@ void check_columns(const strata_weight& columns, uint64_t width) {
   }
 }
 
+void check_expert_terms(const strata_op& op) {
+  const strata_weight& terms = op.weights[3];
+  const uint64_t biases = 2 * uint64_t(op.weights[0].rows) + op.out.width;
+  EXPECT(terms.count == 1 && terms.format == STRATA_F32 && terms.rows == op.weights[0].count);
+  EXPECT(is_routed(op) ? terms.columns == kFactors || terms.columns == kFactors + biases
+                       : terms.columns == 2);
+}
+
+void check_groups(const strata_op& op) {
+  const uint64_t experts = op.in[0].width, groups = op.heads, kept = op.key_heads;
+  EXPECT((op.flags & STRATA_SIGMOID) && divides(groups, experts) && experts / groups >= 2);
+  EXPECT(groups <= kMostGroups && kept <= groups && op.out.width / 2 <= kept * (experts / groups));
+}
+
+// What 1.1 added means nothing on other kinds, and is refused there so that it can get a meaning later.
+void check_newer_fields(const strata_op& op) {
+  const bool is_experts = op.kind == STRATA_OP_EXPERTS, clamps = op.flags & STRATA_CLAMPED;
+  EXPECT(!(op.flags & STRATA_GELU) || op.kind == STRATA_OP_SILU || (is_experts && !clamps));
+  EXPECT((!clamps || is_experts) && (!(op.flags & STRATA_IN_GROUPS) || op.kind == STRATA_OP_ROUTE));
+  EXPECT(clamps || op.kind == STRATA_OP_SOFTCAP ? op.limit > 0 && std::isfinite(op.limit) : op.limit == 0);
+  EXPECT(op.window <= kMostWindow && (!op.window || op.kind == STRATA_OP_ATTEND || op.growth != 0));
+  EXPECT(op.growth == 0 || (op.kind == STRATA_OP_ANGLES && op.window && std::isfinite(op.growth)));
+}
+
 }  // namespace
 
 void check_op(const strata_op& op) {
@@ -65,6 +91,7 @@ void check_op(const strata_op& op) {
   if (op.kind != STRATA_OP_PROJECT && op.kind != STRATA_OP_CONVOLVE && op.kind != STRATA_OP_EXPERTS) {
     EXPECT(accumulates == (op.kind == STRATA_OP_ADD || op.kind == STRATA_OP_HYPER_WRITE));
   }
+  check_newer_fields(op);
   switch (op.kind) {
     case STRATA_OP_EMBED:
       expect_operands(op, "-----", "r---");
@@ -93,6 +120,10 @@ void check_op(const strata_op& op) {
     case STRATA_OP_ADD:
       expect_operands(op, "o----", "o---");
       return EXPECT(w0.count ? in0 == 0 && is_vector(w0, out) : in0 == out);
+    case STRATA_OP_MULTIPLY:
+      expect_operands(op, "ro---", "o---");
+      return EXPECT(in0 == out && (w0.count ? in1 == 0 && is_vector(w0, out) : in1 == out));
+    case STRATA_OP_SOFTCAP:
     case STRATA_OP_SILU:
     case STRATA_OP_GATHER:
       expect_operands(op, "r----", "----");
@@ -116,7 +147,8 @@ void check_op(const strata_op& op) {
       EXPECT(op.cache == STRATA_F16 || op.cache == STRATA_F32);
       return EXPECT(in0 == heads * in1 && divides(step, STRATA_PAGE_TOKENS));
     case STRATA_OP_ATTEND:
-      expect_operands(op, stores_only ? "-ro--" : "rrooo", "----");
+      expect_operands(op, stores_only ? "-ro--" : "rrooo", stores_only ? "----" : "o---");
+      EXPECT((!w0.count || is_vector(w0, heads)) && (!in3 || !op.window));
       EXPECT(divides(key_heads, in1) && divides(key_heads, heads) && in0 == in1 / key_heads * heads);
       EXPECT(in2 ? in2 == in1 && out == in0 : stores_only || (divides(heads, out) && out <= in0));
       EXPECT(!in3 || divides(step, STRATA_PAGE_TOKENS));
@@ -129,9 +161,11 @@ void check_op(const strata_op& op) {
       return EXPECT(is_vector(w0, heads) && is_vector(w1, heads) && is_vector(w2, out / heads));
     case STRATA_OP_ROUTE:
       expect_operands(op, "r----", op.flags & STRATA_SIGMOID ? "o---" : "----");
+      if (op.flags & STRATA_IN_GROUPS) check_groups(op);
       return EXPECT(out % 2 == 0 && out / 2 <= in0 && (!w0.count || is_vector(w0, in0)));
     case STRATA_OP_EXPERTS:
-      expect_operands(op, "roo--", "rrr-");
+      expect_operands(op, "roo--", "rrro");
+      if (w3.count) check_expert_terms(op);
       EXPECT(w0.columns == in0 && w1.columns == in0 && w2.rows == out);
       EXPECT(w1.rows == w0.rows && w2.columns == w0.rows && w1.count == w0.count && w2.count == w0.count);
       return EXPECT(in1 ? in1 % 2 == 0 && in1 / 2 <= w0.count && in2 == 0 : w0.count == 1 && in2 <= 1);
@@ -159,7 +193,7 @@ StateNeed state_need(const strata_op& op) {
       return {true, STRATA_PAGE_TOKENS / op.step * cell(op.cache, op.in[1].width)};
     case STRATA_OP_ATTEND: {
       const uint64_t cells = uint64_t(op.key_heads) * (op.in[2].width ? 2 : 1) * STRATA_PAGE_TOKENS;
-      return {true, cells * cell(op.cache, op.in[1].width / op.key_heads)};
+      return {true, cells * cell(op.cache, op.in[1].width / op.key_heads), op.window};
     }
     case STRATA_OP_CONVOLVE:
       return {false, ((op.weights[0].columns - 1) * op.step + tentative) * out * sizeof(float)};
@@ -169,6 +203,13 @@ StateNeed state_need(const strata_op& op) {
     default:
       return {false, 0};
   }
+}
+
+uint32_t minor_version_of(const strata_op& op) {
+  const bool has_new_weight = (op.kind == STRATA_OP_ATTEND && op.weights[0].count) ||
+                              (op.kind == STRATA_OP_EXPERTS && op.weights[3].count);
+  return op.kind == STRATA_OP_MULTIPLY || op.kind == STRATA_OP_SOFTCAP || op.window || has_new_weight ||
+         (op.flags & (STRATA_GELU | STRATA_CLAMPED | STRATA_IN_GROUPS));
 }
 
 bool needs_sequence(const strata_op& op) {

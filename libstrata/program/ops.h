@@ -16,12 +16,24 @@ inline bool is_routed(const strata_op& op) { return op.kind == STRATA_OP_EXPERTS
 
 struct StateNeed {
   bool paged;
-  uint64_t bytes;  // in each page, or in each sequence
+  uint64_t bytes;       // in each page, or in each sequence
+  uint32_t window = 0;  // if not 0, its pages are of another kind, of which only the last few are kept
 
   uint64_t padded_bytes() const { return (bytes + 63) / 64 * 64; }
 };
 
 StateNeed state_need(const strata_op& op);
+
+// Positions that are kept before a window, so that drafts and a reply's last tokens can be taken back.
+constexpr uint32_t kWindowSlack = STRATA_PAGE_TOKENS;
+
+// The most pages that a sequence keeps for a sliding window.
+constexpr uint32_t pages_in_window(uint32_t window) {
+  return window ? (window + kWindowSlack) / STRATA_PAGE_TOKENS + 2 : 0;
+}
+
+// The first minor version of the ABI that knows all of this op.
+uint32_t minor_version_of(const strata_op& op);
 
 // Whether the op needs its rows' sequences, which rows that come after GATHER no longer name.
 bool needs_sequence(const strata_op& op);

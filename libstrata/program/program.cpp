@@ -57,7 +57,8 @@ void Program::check_shared_state() const {
            "the draft head has state that the first program does not keep");
     if (!op.state) continue;
     const strata_op& other = *first.try_emplace(op.state, &op).first->second;
-    expect(other.kind == op.kind && state_need(other).bytes == bytes, "ops share state of different shapes");
+    expect(other.kind == op.kind && state_need(other).bytes == bytes && other.window == op.window,
+           "ops share state of different shapes");
   }
 }
 
@@ -68,10 +69,9 @@ void Program::append(const strata_op* ops, uint32_t count) {
     strata_op& op = ops_.emplace_back(ops[i]);
     require(op.size == sizeof op, "an op has size ", op.size, ", not ", sizeof op);
     try {
-      expect(std::ranges::max(op.reserved) == 0 && !op.scratch && !op.scratch_bytes,
-             "it sets a reserved field");
+      expect(!op.reserved && !op.scratch && !op.scratch_bytes, "it sets a reserved field");
       for (strata_weight& weight : op.weights) locate(weight);
-      expect(op.flags < 2 * STRATA_GROUPED, "it has an unknown flag");
+      expect(op.flags < 2 * STRATA_IN_GROUPS, "it has an unknown flag");
       check_op(op);
       expect(!gathered || !needs_sequence(op), "it cannot come after GATHER");
       gathered = gathered || op.kind == STRATA_OP_GATHER;

@@ -130,13 +130,37 @@ struct MXFP4 : Quantized<39, 32, 17, -12, 12> {
   static constexpr uint64_t kHigh = packed({0, -1, -2, -3, -4, -6, -8, -12});
   STRATA_INLINE static Block indices(Block b, int) { return b + 1; }
   STRATA_INLINE static Bytes codes(Block b, int g) { return lookup(kLow, kHigh, nibbles(indices(b, g))); }
-  STRATA_INLINE static float scale(Block b, int, int) {  // 2 ** (byte - 128); the lowest two are subnormal
+  // 2 ** (byte - 128); the lowest two are subnormal.
+  STRATA_INLINE static float scale(Block b, int, int) {
     return bits_as<float>(b[0] < 2 ? 0x200000 << b[0] : (b[0] - 1) << 23);
   }
   STRATA_INLINE static Floats scale(Block b, AllGroups, int) {
     auto at = [&](int g) { return scale(b + g * kBytes, 0, 0); };
     const float scales[8] = {at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)};
     return load<Floats>(scales);
+  }
+};
+
+// The same codes, under a scale of eight bits (E4M3) for each 16. A tensor's own scale is no part of it.
+struct NVFP4 : Quantized<40, 64, 36, -12, 12, 0, 16> {
+  STRATA_INLINE static Bytes codes(Block b, int g) {
+    return swap_middle(lookup(MXFP4::kLow, MXFP4::kHigh, nibbles(b + 4 + 16 * g)));
+  }
+  STRATA_INLINE static auto scale(Block b, auto g, int half) {
+    const auto byte = scale_bytes(b, g) >> 8 * half & 255, exponent = byte >> 3 & 15;
+    const auto is_normal = (exponent + 15) >> 4, is_number = ((byte ^ 127) + 255) >> 8;  // a NaN counts as 0
+    const auto mantissa = ((byte & 7) | is_normal << 3) * is_number;
+    return to_floats(mantissa << (exponent + 1 - is_normal)) * 0x1p-11f;
+  }
+
+ private:
+  STRATA_INLINE static int scale_bytes(Block b, int g) { return short_at(b, g); }
+  STRATA_INLINE static Ints scale_bytes(Block b, AllGroups) {
+    auto two = [&](int i) {
+      return load<uint32_t>(b + i * kBytes) | uint64_t(load<uint32_t>(b + (i + 1) * kBytes)) << 32;
+    };
+    const Bytes all = join(two(0), two(2), 0, 0);
+    return widen_u16(&all);
   }
 };
 
@@ -362,6 +386,7 @@ STRATA_INLINE bool with_format(uint32_t id, auto visit) {
     STRATA_CASE(IQ4_NL);
     STRATA_CASE(IQ4_XS);
     STRATA_CASE(MXFP4);
+    STRATA_CASE(NVFP4);
   }
 #undef STRATA_CASE
   return false;

@@ -218,6 +218,12 @@ STRATA_INLINE Bytes nibbles(const void* from) {
   return {bytes & 15, bytes >> 4};
 }
 
+STRATA_INLINE Bytes swap_middle(Bytes bytes) {
+  using Longs [[gnu::vector_size(16)]] = uint64_t;
+  const Longs low = Longs(bytes.low), high = Longs(bytes.high);
+  return join(low[0], high[0], low[1], high[1]);
+}
+
 STRATA_INLINE Bytes bit_masks(const void* from) {
   auto eight = [&](int i) { return static_cast<const uint8_t*>(from)[i] * 0x0101010101010101u; };
   const ByteVec bit = {1, 2, 4, 8, 16, 32, 64, 128, 1, 2, 4, 8, 16, 32, 64, 128};

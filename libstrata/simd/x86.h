@@ -124,6 +124,9 @@ STRATA_INLINE Bytes nibbles(const void* from) {
   return Bytes(_mm256_srlv_epi64(twice, _mm256_setr_epi64x(0, 0, 4, 4))) & 15;
 }
 
+// The second eight bytes and the third change places.
+STRATA_INLINE Bytes swap_middle(Bytes bytes) { return Bytes(_mm256_permute4x64_epi64(__m256i(bytes), 0xd8)); }
+
 STRATA_INLINE Bytes lookup(uint64_t low, uint64_t high, Bytes index) {
   return Bytes(_mm256_shuffle_epi8(_mm256_set_epi64x(high, low, high, low), __m256i(index)));
 }

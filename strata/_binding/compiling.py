@@ -9,7 +9,7 @@ from strata._binding.program import Program, Value, Weight
 
 FLAGS = {
     name: getattr(lib, f"STRATA_{name.upper()}")
-    for name in ("accumulate", "silu", "adjacent", "sigmoid", "grouped")
+    for name in ("accumulate", "silu", "adjacent", "sigmoid", "grouped", "gelu", "clamped", "in_groups")
 }
 
 

@@ -9,10 +9,12 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
+from strata._errors import ModelFileError
 from strata._gguf import FORMATS, Format
 
 KvFormat: TypeAlias = Literal["int8", "f16"]
 INT64 = Format(27, "I64", 1, 8)
+_KINDS_WITH_SCALES = ("embed", "project", "experts")
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,11 +41,19 @@ class Weight:
     stride: int
     source: Path | bytes
     offset: int = 0
+    scales: tuple[float, ...] = ()  # none, or a factor for each matrix that the file keeps apart from it
 
     @classmethod
     def constant(cls, values: ArrayLike, format: Format = FORMATS["F32"]) -> "Weight":
         array = np.atleast_2d(np.asarray(values, np.uint64 if format is INT64 else np.float32))
         return cls(format, 1, array.shape[0], array.shape[1], array.nbytes, array.tobytes())
+
+    @property
+    def scale(self) -> float:
+        """Of a weight whose matrices all have the same."""
+        if len(set(self.scales)) > 1:
+            raise ModelFileError("a tensor has several scales where strata takes one")
+        return self.scales[0] if self.scales else 1.0
 
     def halves(self) -> tuple["Weight", "Weight"]:
         """The first and the last half of each matrix's rows."""
@@ -83,6 +93,8 @@ class Program:
         weights: Sequence[Weight | None] = (),
         **parameters: Any,
     ) -> Value:
+        if kind not in _KINDS_WITH_SCALES and any(weight and weight.scales for weight in weights):
+            raise ModelFileError(f"a tensor has a scale, which the op {kind} does not take")
         if isinstance(out, int):
             self._widths.append(out)
             out = Value(len(self._widths) - 1, 0, out)
@@ -102,7 +114,7 @@ class Program:
         return self._states.setdefault(name, len(self._states) + 1)
 
     def embed(self, table: Weight, *, scale: float = 1.0, streams: int = 1) -> Value:
-        return self._emit("embed", streams * table.columns, (), [table], scale=scale)
+        return self._emit("embed", streams * table.columns, (), [table], scale=scale * table.scale)
 
     def ngram_embed(
         self, table: Weight, multipliers: list[int], offsets: list[int], sizes: list[int], *, boundary: int
@@ -112,10 +124,24 @@ class Program:
             "ngram_embed", len(sizes) * table.columns, (), [table, *constants], boundary=boundary
         )
 
-    def angles(self, rates: ArrayLike, *, delay: int = 0, scale: float = 1.0) -> Value:
-        """Cosines and sines for `rotate`, at each row's position less `delay`."""
+    def angles(
+        self, rates: ArrayLike, *, delay: int = 0, scale: float = 1.0, growth: float = 0, period: int = 0
+    ) -> Value:
+        """Cosines and sines for `rotate`, at each row's position less `delay`.
+
+        Their scale grows by `growth` times the logarithm of the number of `period`s that have begun.
+        """
         weight = Weight.constant(rates)
-        return self._emit("angles", 2 * weight.columns, (), [weight], step=delay, scale=scale)
+        return self._emit(
+            "angles",
+            2 * weight.columns,
+            (),
+            [weight],
+            step=delay,
+            scale=scale,
+            growth=growth,
+            window=period if growth else 0,
+        )
 
     def norm(self, x: Value, weight: Weight, *, groups: int = 1, epsilon: float | None = None) -> Value:
         return self._emit("norm", x.width, [x], [weight], heads=groups, epsilon=epsilon or self._epsilon)
@@ -123,15 +149,22 @@ class Program:
     def project(self, x: Value, *weights: Weight, scale: float = 1.0, into: Value | None = None) -> Value:
         """The weights' results side by side, for each part of `x` that is as wide as they are."""
         parts = max(1, x.width // weights[0].columns)
-        return self._emit(
-            "project", into or parts * sum(w.rows for w in weights), [x], weights, scale=scale, heads=parts
-        )
+        width = parts * sum(weight.rows for weight in weights)
+        scales = [weight.scale for weight in weights]
+        if len(set(scales)) == 1:
+            return self._emit("project", into or width, [x], weights, scale=scale * scales[0], heads=parts)
+        factors = np.tile(np.repeat(scales, [weight.rows for weight in weights]), parts)
+        unscaled = self._emit("project", width, [x], weights, scale=scale, heads=parts)
+        result = self.multiply(unscaled, Weight.constant(factors))
+        return self.add(result, into=into) if into else result
 
     def project_heads(self, x: Value, weight: Weight) -> Value:
         """Each of the weight's matrices on its own part of `x`."""
         rows = weight.count * weight.rows
         stacked = replace(weight, count=1, rows=rows, stride=weight.count * weight.stride)
-        return self._emit("project", rows, [x], [stacked], scale=1.0, heads=weight.count, grouped=True)
+        return self._emit(
+            "project", rows, [x], [stacked], scale=weight.scale, heads=weight.count, grouped=True
+        )
 
     def pick(self, columns: ArrayLike, first: Value, second: Value | None = None) -> Value:
         """These columns of the two values, which are counted side by side."""
@@ -151,6 +184,17 @@ class Program:
 
     def silu(self, x: Value) -> Value:
         return self._emit("silu", x.width, [x])
+
+    def gelu(self, x: Value) -> Value:
+        return self._emit("silu", x.width, [x], gelu=True)
+
+    def multiply(self, x: Value, factors: Value | Weight) -> Value:
+        if isinstance(factors, Value):
+            return self._emit("multiply", x.width, [x, factors])
+        return self._emit("multiply", x.width, [x], [factors])
+
+    def softcap(self, x: Value, limit: float) -> Value:
+        return self._emit("softcap", x.width, [x], limit=limit)
 
     def rotate(
         self,
@@ -217,16 +261,26 @@ class Program:
         selection: Value | None = None,
         block: int = 0,
         gate: Value | None = None,
+        window: int = 0,
+        sinks: Weight | None = None,
         state: int = 0,
     ) -> Value:
         """`gate` has a part for each head, whose last values gate that head.
 
         In latent attention `v` is a number: a value is that many of its key's first columns.
+        With a `window`, a row sees only so many last positions, its own among them.
         """
         values, width = (None, heads * v) if isinstance(v, int) else (v, q.width)
         shape = {"heads": heads, "key_heads": key_heads, "step": block, "cache": self._cache.id}
         return self._emit(
-            "attend", width, [q, k, values, selection, gate], (), scale=scale, state=state, **shape
+            "attend",
+            width,
+            [q, k, values, selection, gate],
+            [sinks],
+            scale=scale,
+            window=window,
+            state=state,
+            **shape,
         )
 
     def gated_delta(
@@ -253,9 +307,14 @@ class Program:
         scale: float = 1.0,
         sigmoid: bool = False,
         bias: Weight | None = None,
+        groups: int = 1,
+        groups_used: int = 1,
     ) -> Value:
-        """`bias` goes with `sigmoid`. It sways the choice of experts, and not their shares."""
-        return self._emit("route", 2 * used, [scores], [bias], scale=scale, sigmoid=sigmoid)
+        """`bias` and groups go with `sigmoid`. They sway the choice of experts, and not their shares."""
+        grouping = (
+            {"in_groups": True, "heads": groups, "key_heads": groups_used} if groups_used < groups else {}
+        )
+        return self._emit("route", 2 * used, [scores], [bias], scale=scale, sigmoid=sigmoid, **grouping)
 
     def experts(
         self,
@@ -265,10 +324,32 @@ class Program:
         routes: Value | None = None,
         gate: Value | None = None,
         scale: float = 1.0,
+        biases: Sequence[ArrayLike] = (),
+        gelu: bool = False,
+        limit: float = 0,
         into: Value | None = None,
     ) -> Value:
-        """SwiGLU with the weights gate, up and down: routed, or else one dense block."""
-        return self._emit("experts", into or weights[2].rows, [x, routes, gate], weights, scale=scale)
+        """SwiGLU with the weights gate, up and down: routed, or else one dense block.
+
+        Routed experts may have `biases`, [experts, rows] for each weight. `limit` gives gpt-oss's SwiGLU.
+        """
+        scaled = weights if routes else weights[:2]
+        terms = None
+        if biases or any(weight.scales for weight in scaled):
+            factors = np.ones((weights[0].count, 4 if routes else 2), np.float32)
+            for column, weight in enumerate(scaled):
+                factors[:, column] = weight.scales or 1
+            terms = Weight.constant(np.hstack([factors, *biases]))
+        return self._emit(
+            "experts",
+            into or weights[2].rows,
+            [x, routes, gate],
+            [*weights, terms],
+            scale=scale if routes else scale * weights[2].scale,
+            gelu=gelu,
+            clamped=limit > 0,
+            limit=limit,
+        )
 
     def hyper_mix(self, streams: Value, gates: Value, *, count: int) -> Value:
         return self._emit("hyper_mix", streams.width // count, [streams, gates])

@@ -1,5 +1,6 @@
 """The memory that a stretch of a program takes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -19,7 +20,7 @@ class Footprint:
     widest_layer: int  # of the experts that prompts use
     table: int  # the n-gram table, which stays in its file
     page: int
-    recurrent: int
+    recurrent: int  # with the pages of a sliding window, which do not grow either
     row: int  # a GPU's buffers and scratch for one row of a step
     host_row: int  # the host's buffers for it
     output: int  # the logits of one row
@@ -37,6 +38,11 @@ def _bytes(weight: Weight | None) -> int:
     return weight.count * weight.rows * weight.format.nbytes(weight.columns) if weight else 0
 
 
+def _routed(op: Instruction) -> Sequence[Weight | None]:
+    """The weights that may be offloaded. Factors and biases stay with the dense ones."""
+    return op.weights[:3] if is_routed(op) else ()
+
+
 class MemoryEstimator:
     """It refuses a program that the engine could not run."""
 
@@ -50,13 +56,13 @@ class MemoryEstimator:
 
     def measure(self, begin: int = 0, end: int | None = None) -> Footprint:
         ops = self.ops[begin:end]
-        layers = [sum(map(_bytes, op.weights)) for op in ops if is_routed(op)]
+        layers = [sum(map(_bytes, _routed(op))) for op in ops]
         tables = {op.weights[0] for op in ops if op.kind == "ngram_embed"}
-        dense = {weight for op in ops if not is_routed(op) for weight in op.weights} - tables
+        dense = {weight for op in ops for weight in op.weights[len(_routed(op)) :]} - tables
         return Footprint(
             sum(map(_bytes, dense)),
             sum(layers),
-            max((sum(map(_bytes, op.weights)) for op in self._trunk[begin:end] if is_routed(op)), default=0),
+            max((sum(map(_bytes, _routed(op))) for op in self._trunk[begin:end]), default=0),
             sum(map(_bytes, tables)),
             sum(self._paged[begin:end]),
             sum(self._recurrent[begin:end]),
@@ -74,11 +80,13 @@ class MemoryEstimator:
         before = [0, *accumulate(sizes)]
         last_users = {op.parameters.get("state"): i for i, op in enumerate(self.ops)}
         end = next((i for i, op in enumerate(self.ops) if op.kind == "gather"), 0)
-        residual = next((op.inputs[0] for op in self.ops if op.kind == "norm"), None)
+        residual = next((op.out for op in self.ops if op.kind == "embed"), None)
         cuts, shared_until = {}, -1
         for i, op in enumerate(self.ops[:end]):
             if op.kind == "norm" and op.inputs[0] == residual and i > shared_until:
                 cuts[i] = abs(before[i] - share * before[-1])
+            if op.kind == "multiply" and op.inputs[0] == residual:  # it goes on as another value
+                residual = op.out
             if state := op.parameters.get("state"):
                 shared_until = max(shared_until, last_users[state])
         return min(cuts, key=cuts.__getitem__, default=0)

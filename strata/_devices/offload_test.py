@@ -33,7 +33,8 @@ def _with_experts_in(path: Path) -> Program:
     with path.open("wb") as file:
 
         def stored(weight: Weight | None) -> Weight | None:
-            assert weight
+            if weight is None:
+                return None
             assert isinstance(weight.source, bytes)
             offset = file.tell() + weight.offset
             file.write(weight.source)

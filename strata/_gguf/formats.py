@@ -49,6 +49,7 @@ FORMATS: Mapping[str, Format] = MappingProxyType(
             Format(20, "IQ4_NL", 32, 18),
             Format(23, "IQ4_XS", 256, 136),
             Format(39, "MXFP4", 32, 17),
+            Format(40, "NVFP4", 64, 36),
         )
     }
 )
@@ -74,7 +75,6 @@ UNSUPPORTED: Mapping[int, str] = MappingProxyType(
         36: "IQ4_NL_4_4",
         37: "IQ4_NL_4_8",
         38: "IQ4_NL_8_8",
-        40: "NVFP4",
         41: "Q1_0",
         43: "F8_E4M3",
     }

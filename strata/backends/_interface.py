@@ -4,7 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,6 +48,13 @@ class Op:
     adjacent: bool
     sigmoid: bool
     grouped: bool
+    # Since version 1.1 of the ops
+    gelu: bool = False
+    clamped: bool = False
+    in_groups: bool = False
+    window: int = 0
+    limit: float = 0.0
+    growth: float = 0.0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -59,7 +66,7 @@ class Span:
     tokens: NDArray[np.int32]
     replay: int
     tentative: bool
-    pages: Sequence[Bytes]
+    pages: Sequence[Bytes]  # under a sliding window, those before it may be empty
     state_in: Floats
     state_out: Floats
 
@@ -83,7 +90,18 @@ Kernel: TypeAlias = Callable[[Step], None]
 
 
 class Backend(ABC):
-    """A device that computes on the host's memory. docs/backends.md shows how to write one."""
+    """A device that computes on the host's memory. docs/backends.md shows how to write one.
+
+    It is offered only ops that mean all that they did in its `ops_version`. A class that defines `prepare`
+    has its own, and inherits none.
+    """
+
+    ops_version: ClassVar[tuple[int, int]] = (1, 0)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "prepare" in vars(cls) and "ops_version" not in vars(cls):
+            cls.ops_version = Backend.ops_version
 
     @abstractmethod
     def prepare(self, op: Op) -> Kernel | None:

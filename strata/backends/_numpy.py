@@ -20,6 +20,19 @@ def silu(x: Floats) -> Floats:
     return x * sigmoid(x)
 
 
+def gelu(x: Floats) -> Floats:
+    result: Floats = x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)))
+    return result
+
+
+def activate(op: Op, gate: Floats, up: Floats) -> Floats:
+    if op.clamped:
+        gate = np.minimum(gate, np.float32(op.limit))
+        result: Floats = gate * sigmoid(np.float32(1.702) * gate) * (up.clip(-op.limit, op.limit) + 1)
+        return result
+    return (gelu(gate) if op.gelu else silu(gate)) * up
+
+
 def softmax(x: Floats) -> Floats:
     weights: Floats = np.exp(x - x.max(-1, keepdims=True))
     weights /= np.sum(weights, -1, keepdims=True)
@@ -50,6 +63,8 @@ def to_cells(x: Floats, format: str) -> Bytes:
 
 class NumpyBackend(Backend):
     """Runs every op in float32, slowly. Each method returns the result of the op that it is named after."""
+
+    ops_version = (1, 1)
 
     def __init__(self) -> None:
         self._widened: dict[tuple[Weight, int], Floats] = {}
@@ -102,7 +117,9 @@ class NumpyBackend(Backend):
     def _angles(self, op: Op, step: Step) -> Floats:
         times = np.array([t - op.step for span in step.spans for t in positions(span)], np.float32)
         angles = times[:, None] * self._floats(op.weights[0]).ravel()
-        return np.float32(op.scale) * np.hstack([np.cos(angles), np.sin(angles)], dtype=np.float32)
+        periods = (times[:, None] + op.step) // (op.window or np.inf)
+        scales = op.scale * (1 + op.growth * np.log1p(periods))
+        return np.hstack([scales * np.cos(angles), scales * np.sin(angles)], dtype=np.float32)
 
     def _norm(self, op: Op, step: Step) -> Floats:
         x = by_head(step.inputs[0], op.heads)
@@ -125,7 +142,14 @@ class NumpyBackend(Backend):
         return self._floats(op.weights[0]) if op.weights[0] else step.inputs[0]
 
     def _silu(self, op: Op, step: Step) -> Floats:
-        return silu(step.inputs[0])
+        return (gelu if op.gelu else silu)(step.inputs[0])
+
+    def _multiply(self, op: Op, step: Step) -> Floats:
+        return step.inputs[0] * (self._floats(op.weights[0]).ravel() if op.weights[0] else step.inputs[1])
+
+    def _softcap(self, op: Op, step: Step) -> Floats:
+        capped: Floats = op.limit * np.tanh(step.inputs[0] / op.limit)
+        return capped
 
     def _rotate(self, op: Op, step: Step) -> Floats:
         x = by_head(step.inputs[0], op.heads)[..., : op.width // op.heads].copy()
@@ -178,13 +202,14 @@ class NumpyBackend(Backend):
         value_width = op.width // max(op.heads, 1)
         out = np.empty((*queries.shape[:-1], value_width), np.float32)
         for span in step.spans:
-            pages = [page.reshape(*cells.shape[1:3], PAGE_TOKENS, -1) for page in span.pages]
+            shape = (*cells.shape[1:3], PAGE_TOKENS, cells.shape[3])
+            pages = [page.reshape(shape) if page.size else np.zeros(shape, np.uint8) for page in span.pages]
             for row, t in enumerate(positions(span), span.rows.start):
                 pages[t // PAGE_TOKENS][:, :, t % PAGE_TOKENS] = cells[row]
             stored = np.concatenate(pages, 2)
             widened = dequantize(stored, op.cache) if len(positions(span)) > 1 else None
             for row, t in enumerate(positions(span), span.rows.start):
-                visible: slice | list[int] = slice(t + 1)
+                visible: slice | list[int] = slice(max(0, t + 1 - op.window) if op.window else 0, t + 1)
                 if selection.size and (t + 1) // op.step > selection.shape[1]:
                     visible = [int(block) * op.step + i for block in selection[row] for i in range(op.step)]
                     visible += range((t + 1) // op.step * op.step, t + 1)
@@ -192,7 +217,11 @@ class NumpyBackend(Backend):
                     dequantize(stored[:, :, visible], op.cache) if widened is None else widened[:, :, visible]
                 )
                 keys, values = seen[:, 0, :, :width], seen[:, -1, :, :value_width]
-                out[row] = softmax(op.scale * queries[row] @ keys.swapaxes(1, 2)) @ values
+                scores = op.scale * queries[row] @ keys.swapaxes(1, 2)
+                if op.weights[0]:  # a sink is a further key, whose value is zero
+                    sinks = self._floats(op.weights[0]).reshape(op.key_heads, -1, 1)
+                    scores = np.concatenate([scores, sinks], -1)
+                out[row] = softmax(scores)[..., : values.shape[1]] @ values
         heads = out.reshape(len(q), op.heads, value_width)
         return heads * sigmoid(by_head(gate, op.heads)[..., -value_width:]) if gate.size else heads
 
@@ -229,6 +258,11 @@ class NumpyBackend(Backend):
     def _route(self, op: Op, step: Step) -> Floats:
         scores = sigmoid(step.inputs[0]) if op.sigmoid else step.inputs[0]
         ranks = scores + self._floats(op.weights[0]) if op.weights[0] else scores
+        if op.in_groups:
+            groups = by_head(ranks, op.heads)
+            totals = np.sort(groups)[..., -2:].sum(-1)
+            places = np.argsort(np.argsort(-totals, kind="stable"))
+            ranks = np.where(places[..., None] < op.key_heads, groups, -np.inf).reshape(ranks.shape)
         ids = np.argsort(-ranks, kind="stable")[:, : op.width // 2]
         best = np.take_along_axis(scores, ids, 1)
         shares = best / (best.sum(1, keepdims=True) + 1e-20) if op.sigmoid else softmax(best)
@@ -243,9 +277,20 @@ class NumpyBackend(Backend):
         out = np.zeros((len(x), op.width), np.float32)
         for expert in np.unique(ids[ids >= 0]):
             rows, places = np.nonzero(ids == expert)
-            to_gate, up, down = (self._floats(weight, int(expert)).T for weight in op.weights[:3])
-            out[rows] += shares[rows, places, None] * ((silu(x[rows] @ to_gate) * (x[rows] @ up)) @ down)
+            product = partial(self._expert_product, op, int(expert))
+            hidden = activate(op, product(0, x[rows]), product(1, x[rows]))
+            out[rows] += shares[rows, places, None] * product(2, hidden)
         return np.float32(op.scale) * (out * sigmoid(gate) if gate.size else out)
+
+    def _expert_product(self, op: Op, expert: int, matrix: int, x: Floats) -> Floats:
+        """An expert's row of w3 is two factors; or three and a spare float, and then any biases."""
+        result = x @ self._floats(op.weights[matrix], expert).T
+        terms = self._floats(op.weights[3])[expert] if op.weights[3] else np.empty(0, np.float32)
+        if matrix < len(terms):
+            result *= terms[matrix]
+        if op.weights[0] and len(terms) > 4:
+            result += terms[4 + matrix * op.weights[0].data.shape[1] :][: result.shape[1]]
+        return result
 
     def _hyper_mix(self, op: Op, step: Step) -> Floats:
         streams, gates = step.inputs[:2]

@@ -49,7 +49,18 @@ def describe_op(op: Any) -> Op:
         weights=tuple(describe_weight(weight) if weight.data else None for weight in op.weights),
         cache=FORMATS_BY_ID.get(op.cache, INT64).name,
         **{
-            name: getattr(op, name) for name in ("heads", "key_heads", "step", "boundary", "scale", "epsilon")
+            name: getattr(op, name)
+            for name in (
+                "heads",
+                "key_heads",
+                "step",
+                "boundary",
+                "scale",
+                "epsilon",
+                "window",
+                "limit",
+                "growth",
+            )
         },
         **{name: bool(op.flags & flag) for name, flag in FLAGS.items()},
     )
@@ -63,15 +74,15 @@ def describe_span(op: Any, span: Any) -> Span:
         length = op.state_bytes // np.dtype(dtype).itemsize if present else 0
         return array(ffi.cast("char*", block) + op.state_offset, (length,), dtype)
 
+    first = span.window_pages if op.window else 0
+    pages = span.pages[first : first + -(-end // lib.STRATA_PAGE_TOKENS)] if paged else ()
     return Span(
         rows=slice(span.row, span.row + span.rows),
         position=span.position,
         tokens=array(span.tokens, (end,), np.int32),
         replay=span.replay,
         tentative=bool(span.tentative),
-        pages=[
-            part(span.pages[i], np.uint8, True) for i in range(paged and -(-end // lib.STRATA_PAGE_TOKENS))
-        ],
+        pages=[part(page, np.uint8, page != ffi.NULL) for page in pages],
         state_in=part(span.state_in, np.float32, not paged),
         state_out=part(span.state_out, np.float32, not paged),
     )
@@ -169,7 +180,8 @@ class Table:
         self._runs: list[_Run] = []
         self._callbacks: list[Any] = []
         self.failure: BaseException | None = None
-        self.struct = new("strata_backend", abi_version=lib.STRATA_ABI_VERSION)
+        major, minor = backend.ops_version
+        self.struct = new("strata_backend", abi_version=major << 16 | minor)
         self._export("close", self._close)
         self._export("supports", self._supports, 0)
         self._export("prepare", self._prepare, lib.STRATA_BACKEND_FAILED)

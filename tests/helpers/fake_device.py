@@ -219,6 +219,8 @@ class FakeDevice(Table):
             step.out[:] = 0
         for expert in np.unique(ids[resident]).astype(int):
             weights = [self._in_slot(op.weights[i], slot) for i, slot in enumerate(slots[expert].tolist())]
+            terms = described.weights[3]
+            weights.append(terms and replace(terms, data=terms.data[:, expert : expert + 1]))
             routes = np.hstack([np.where(ids == expert, 0, -1), shares], dtype=np.float32)
             kernel = NumpyBackend().prepare(replace(described, weights=weights, accumulate=True))
             kernel(replace(step, inputs=(step.inputs[0], routes, *step.inputs[2:])))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -72,6 +72,8 @@ class Maker:
             data = narrow[format.name].tobytes()
         else:
             blocks = self.rng.integers(0, 256, (4096, format.block_bytes), np.uint8)
+            if format.name == "NVFP4":  # or hardly any block would have all four of its scales small
+                blocks[:, :4] %= 24
             size = np.abs(dequantize(blocks, format.name)).max(1).astype(float) * columns**0.5
             data = self.rng.choice(
                 blocks[(size > 0.5) & (size < 8)], count * rows * columns // format.block_weights
@@ -166,6 +168,41 @@ def _experts(m: Maker, names: tuple[str, str, str], width: int, hidden: int, cou
     return m.p.experts(
         m.input(width), weights, routes=routes, into=m.p.embed(m.floats(TOKENS, 70, spread=1e-3))
     )
+
+
+def _scaled(m: Maker, name: str, rows: int, columns: int, count: int = 1) -> Weight:
+    return replace(m.matrix(FORMATS[name], rows, columns, count), scales=tuple(m.rng.uniform(0.3, 2, count)))
+
+
+def _scaled_experts(
+    m: Maker, name: str, *, shared: bool = False, biased: bool = False, **activation: Any
+) -> Value:
+    def block(count: int) -> tuple[Weight, Weight, Weight]:
+        return (
+            _scaled(m, name, 64, 128, count),
+            _scaled(m, name, 64, 128, count),
+            _scaled(m, name, 70, 64, count),
+        )
+
+    x = m.input(128)
+    into = m.p.embed(m.floats(TOKENS, 70, spread=1e-3))
+    routes = m.p.route(m.p.embed(m.floats(TOKENS, 7)), used=3)
+    if shared:
+        m.p.experts(x, block(1), into=into, **activation)
+    biases = [m.rng.normal(0, 1, (7, rows)) for rows in (64, 64, 70)] if biased else []
+    return m.p.experts(x, block(7), routes=routes, biases=biases, into=into, **activation)
+
+
+def _attend_within(m: Maker, window: int, width: int = 64, sinks: bool = False) -> Value:
+    q, k, v = m.input(6 * width), m.input(2 * width), m.input(2 * width)
+    extras: dict[str, Any] = {"window": window, "sinks": m.floats(6, mean=2, spread=2) if sinks else None}
+    return m.p.attend(q, k, v, heads=6, key_heads=2, scale=0.5 * width**-0.5, **extras)
+
+
+def _route_in_groups(m: Maker) -> Value:
+    scores = m.p.embed(m.floats(TOKENS, 42))
+    bias = m.floats(42, mean=-0.6, spread=0.2)
+    return m.p.route(scores, used=5, sigmoid=True, bias=bias, groups=6, groups_used=2)
 
 
 def _select(m: Maker, block: int, count: int, weighted: bool = False) -> Value:
@@ -291,6 +328,19 @@ def cases() -> dict[str, Case]:
         ),
         "experts, dense": Case(
             partial(_experts, names=("Q4_K", "Q4_K", "Q6_K"), width=256, hidden=256, count=1), 0.03
+        ),
+        "experts, scaled and shared": Case(partial(_scaled_experts, name="NVFP4", shared=True), 0.03),
+        "experts, biased and clamped": Case(partial(_scaled_experts, name="F32", biased=True, limit=1.5)),
+        "experts, gelu": Case(partial(_scaled_experts, name="F16", shared=True, gelu=True)),
+        "gelu": Case(lambda m: m.p.gelu(m.p.embed(m.floats(TOKENS, 43, spread=4)))),
+        "multiply": Case(lambda m: m.p.multiply(m.p.multiply(m.input(13), m.floats(13)), m.input(13))),
+        "softcap": Case(lambda m: m.p.softcap(m.p.embed(m.floats(TOKENS, 43, spread=40)), 30)),
+        "angles that grow": Case(lambda m: m.p.angles(m.rng.uniform(0, 1, 7), growth=0.3, period=50), 1e-4),
+        "route in groups": Case(_route_in_groups),
+        "attend in a window": Case(partial(_attend_within, window=21), kv="int8"),
+        "attend in a window, with sinks": Case(partial(_attend_within, window=128, sinks=True)),
+        "attend with sinks, wide heads": Case(
+            partial(_attend_within, window=0, width=512, sinks=True), kv="int8"
         ),
     }
     for name, format in FORMATS.items():

@@ -25,6 +25,7 @@ _STATEFUL = (
     "gated_delta, grouped",
     "attend int8 (9, 3, 64, False)",
     "attend f16 (10, 2, 96, True)",
+    "attend in a window",
 )
 # The CPU backend, whose activations have 8 bits in products with quantized weights, comes to a third of this.
 MODEL = Case(build_small_model, 0.06, "int8")
