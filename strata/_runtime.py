@@ -191,7 +191,7 @@ class Runtime:
 
     def marks(self, prompt: Tokens) -> list[int]:
         """Where to snapshot recurrent state: after the first message, the last two, and a few between."""
-        ends = (np.flatnonzero(np.isin(prompt, list(self.tokenizer.stop_ids))) + 1).tolist()
+        ends = (np.flatnonzero(np.isin(prompt, list(self.tokenizer.message_ends))) + 1).tolist()
         if not ends:
             return [len(prompt) - 1]
         marks = ends[-2:]

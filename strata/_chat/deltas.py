@@ -6,7 +6,7 @@ decides what the call is. So the object's closing brace is never written here: i
 
 import json
 import re
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from itertools import islice
 from typing import Any, TypeAlias, TypeVar
 
@@ -38,6 +38,7 @@ class CallFollower:
         self.id = new_call_id()
         self.name = ""
         self._syntax = syntax
+        self._transcribe: Callable[[str], str] = lambda text: text
         self._unread = ""
         self._unsent: list[str] = []
         self._sent: list[str] = []
@@ -50,7 +51,7 @@ class CallFollower:
     def feed(self, text: str) -> ToolCallDelta | None:
         if self._reading is None:
             return None
-        self._unread += text
+        self._unread += self._transcribe(text)
         try:
             next(self._reading)
         except (StopIteration, ValueError):
@@ -76,6 +77,8 @@ class CallFollower:
         if tool is None:
             return
         self.name = tool.name
+        self._transcribe = self._syntax.transcriber()
+        self._unread = self._transcribe(self._unread)
         self._unsent.append("{")
         if len(tool.forms) != 1:  # then a value's type may depend on the arguments after it
             return

@@ -8,12 +8,15 @@ from enum import Enum, auto
 from itertools import groupby
 from typing import Any
 
+from strata._chat.harmony.tokens import Harmony
 from strata._chat.inline_thoughts import THOUGHT_MARKERS, move_thought
-from strata._chat.syntaxes import SYNTAXES, Call, Hermes, Syntax
+from strata._chat.syntaxes import SYNTAXES, Call, HarmonyCalls, Hermes, Syntax
 from strata._chat.tools import CheckedTool
 from strata._text import ChatTemplate, Tokenizer
 from strata._text.guard import MarkedText, Marker
 from strata._text.messages import Message, template_messages
+
+_GEMMA_MARKERS = ("<|channel>", "<channel|>")
 
 
 class Phase(Enum):
@@ -30,6 +33,7 @@ class Thoughts:
     closer: int
     before_closer: str
     after_closer: str
+    label: str = ""  # what follows the opener, before its line break
 
     def closing(self, tokenizer: Tokenizer) -> list[int]:
         """The tokens that end a thought as the template would."""
@@ -43,10 +47,14 @@ class Dialect:
 
     def __init__(self, metadata: Mapping[str, Any], tokenizer: Tokenizer) -> None:
         template = ChatTemplate(metadata, tokenizer).tool_source
-        own = next((syntax for syntax in SYNTAXES if syntax.is_used_by(template)), None)
+        possible = (syntax for syntax in SYNTAXES if tokenizer.markers.keys() >= set(syntax.needs_tokens))
+        own = next((syntax for syntax in possible if syntax.is_used_by(template)), None)
         self.syntax: Syntax = own or Hermes()
         self.thoughts = _find_thoughts(template, tokenizer.markers)
+        self.harmony = Harmony(tokenizer) if isinstance(own, HarmonyCalls) else None
+        self._template = template
         self._knows_tools = own is not None
+        self._lists_tools = own is not None and bool(re.search(r"\btools\b", template))
         self._writes_calls = own is not None and "tool_calls" in template
         self._markers = frozenset(tokenizer.markers.values())
 
@@ -59,6 +67,13 @@ class Dialect:
             return Phase.THOUGHT
         return Phase.ANSWER if last == self.thoughts.closer else Phase.UNDECIDED
 
+    def answer_opening(self, prompt_ids: Sequence[int], tokenizer: Tokenizer) -> list[int]:
+        """The tokens after which the answer begins at once."""
+        if self.harmony:
+            return [self.harmony.channel, *self.harmony.final]
+        is_thinking = self.phase_after(prompt_ids) is Phase.THOUGHT
+        return self.thoughts.closing(tokenizer) if self.thoughts and is_thinking else []
+
     def prepare(
         self, messages: Sequence[Any], tools: Sequence[CheckedTool]
     ) -> tuple[list[Message], list[dict[str, Any]] | None]:
@@ -68,13 +83,15 @@ class Dialect:
             self._rename_calls(turn)
             if turn["role"] == "assistant":
                 move_thought(turn, may_lack_opener=self.thoughts is not None)
-        definitions = [tool.definition for tool in tools]
+        definitions = [self.syntax.adapt_definition(tool.definition) for tool in tools]
         if not self._writes_calls:
             turns = list(map(self._with_calls_written, turns))
-        if self._knows_tools:
+        turns = (
+            self.syntax.adapt(turns, self._template) if self._knows_tools else _with_results_as_user(turns)
+        )
+        if self._lists_tools:
             return turns, definitions or None
-        turns = _with_results_as_user(turns)
-        return _with_tools_described(turns, definitions) if turns and tools else turns, None
+        return _with_tools_described(turns, definitions, self.syntax) if turns and tools else turns, None
 
     def _rename_calls(self, turn: Message) -> None:
         holders = [(turn, "tool_call_id"), *((call, "id") for call in turn.get("tool_calls", ()))]
@@ -92,11 +109,13 @@ class Dialect:
 
 def _find_thoughts(template: str, markers: Mapping[str, int]) -> Thoughts | None:
     template = template.replace("\\n", "\n")
-    for opener, closer in THOUGHT_MARKERS:
+    for opener, closer in (*THOUGHT_MARKERS, _GEMMA_MARKERS):
         if opener in markers and closer in markers and (opener in template or closer in template):
             gaps = re.findall(rf"(\n?){re.escape(closer)}(\n?\n?)", template)
             before, after = max(gaps, key=lambda gap: len("".join(gap)), default=("\n", "\n\n"))
-            return Thoughts(markers[opener], markers[closer], before, after)
+            return Thoughts(
+                markers[opener], markers[closer], before, after, "thought" * (opener in _GEMMA_MARKERS)
+            )
     return None
 
 
@@ -113,12 +132,14 @@ def _with_results_as_user(turns: list[Message]) -> list[Message]:
     return merged
 
 
-def _with_tools_described(turns: list[Message], definitions: list[dict[str, Any]]) -> list[Message]:
+def _with_tools_described(
+    turns: list[Message], definitions: list[dict[str, Any]], syntax: Syntax
+) -> list[Message]:
     system, *rest = turns if turns[0]["role"] == "system" else [{"role": "system", "content": ""}, *turns]
     listing = "\n".join(json.dumps(definition, ensure_ascii=False) for definition in definitions)
     content = MarkedText(
         system["content"] and system["content"] + "\n\n",
         f"You can call these functions:\n<tools>\n{listing}\n</tools>\n\nTo call one, reply in this form:\n",
-        *Hermes().write([Call("function_name", {"parameter_name": "value"})]),
+        *syntax.write([Call("function_name", {"parameter_name": "value"})]),
     )
     return [system | {"content": content}, *rest]

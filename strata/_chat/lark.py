@@ -45,6 +45,14 @@ class Lark:
     def rule(self, expression: str) -> str:
         return self._define(f"r{len(self._lines)}", expression)
 
+    def reserve(self) -> str:
+        """The name of a rule that may be used before `define` is called for it."""
+        self._lines.append("")
+        return f"r{len(self._lines) - 1}"
+
+    def define(self, name: str, expression: str) -> None:
+        self._lines[int(name[1:])] = f"{name}: {expression}"
+
     def json(self, schema: JsonSchema, space: str = " ") -> str:
         """JSON on one line, with only `space` after a comma or colon, so no model can loop on whitespace."""
         layout = {"whitespace_flexible": False, "item_separator": f",{space}", "key_separator": f":{space}"}

@@ -67,17 +67,17 @@ class LogitMasker:
         """Bit `i % 32` of word `i // 32` allows token `i`; None allows all. Do not write to it."""
         state = self._state
         if state.forced:
-            return _allow(np.zeros_like(self._text_mask), state.forced[0])
+            return allow(np.zeros_like(self._text_mask), state.forced[0])
         if state.phase is Phase.THOUGHT:
             return None  # the end token too: the turn then closes the thought and goes on
         if self._matcher is None:
             return self._first_word_mask
         mask = np.empty_like(self._text_mask)
         self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
-        self._check(self._matcher)
+        check_matcher(self._matcher)
         if self._first_word_mask is not None:
             mask &= self._first_word_mask
-        return _allow(mask, self._opener) if state.phase is Phase.UNDECIDED else mask
+        return allow(mask, self._opener) if state.phase is Phase.UNDECIDED else mask
 
     def advance(self, token_id: int) -> None:
         """A token that cannot come next is a `ValueError`, and changes nothing."""
@@ -112,7 +112,7 @@ class LogitMasker:
         elif self._matcher.try_consume_tokens([token]):
             return _State(Phase.ANSWER)
         else:
-            self._check(self._matcher)
+            check_matcher(self._matcher)
         raise ValueError(f"token {token} is not allowed here")
 
     def _thinking(self, spent: int) -> _State:
@@ -123,16 +123,16 @@ class LogitMasker:
     def _is_blank(self, token: int) -> bool:
         return token < self._tokenizer.size and not self._tokenizer.piece(token).strip()
 
-    @staticmethod
-    def _check(matcher: "LLMatcher") -> None:
-        if matcher.is_error():
-            raise SchemaError(f"the answer cannot be constrained any further: {matcher.get_error()}")
+
+def check_matcher(matcher: "LLMatcher") -> None:
+    if matcher.is_error():
+        raise SchemaError(f"the answer cannot be constrained any further: {matcher.get_error()}")
 
 
 def _bit(token: int) -> np.uint32:
     return np.uint32(1 << token % WORD_BITS)
 
 
-def _allow(mask: Mask, token: int) -> Mask:
+def allow(mask: Mask, token: int) -> Mask:
     mask[token // WORD_BITS] |= _bit(token)
     return mask

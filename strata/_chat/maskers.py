@@ -11,6 +11,9 @@ import numpy as np
 
 from strata._chat import lark
 from strata._chat.dialect import Dialect, Phase
+from strata._chat.harmony.masker import HarmonyMasker
+from strata._chat.harmony.parser import Part, first_part
+from strata._chat.harmony.tokens import Harmony
 from strata._chat.masker import WORD_BITS, LogitMasker, Mask
 from strata._chat.parser import ReplyParser
 from strata._chat.schema import Schema
@@ -53,7 +56,7 @@ class MaskerFactory:
         chat: bool,
         resumed: bool = False,
         continues: Unfinished | None = None,
-    ) -> LogitMasker | None:
+    ) -> LogitMasker | HarmonyMasker | None:
         """None if nothing needs constraining. Whatever cannot be enforced is a `SchemaError` now.
 
         `resumed` is for a reply that goes on after a thought, and must say something before it ends.
@@ -64,6 +67,10 @@ class MaskerFactory:
         if continues and not resumed:
             phase = continues.phase
         answer = self._answer_grammar(schema, regex, grammar)
+        if chat and (harmony := self._dialect.harmony):
+            budget = think_budget if think_budget is not None and think_budget < max_tokens else None
+            part = Part.HEADER if resumed else first_part(continues)
+            return self._in_channels(harmony, part, answer, tools, tool_choice, budget, resumed)
         grammars = self._with_calls(answer, tools if chat else (), tool_choice)
         budget_binds = think_budget is not None and think_budget < max_tokens and phase is not Phase.ANSWER
         if not grammars and not budget_binds and not resumed:
@@ -85,6 +92,40 @@ class MaskerFactory:
         thoughts = self._dialect.thoughts
         return LogitMasker(
             self._tokenizer, thoughts, self._text_mask, phase, matcher, think_budget, must_speak, parser
+        )
+
+    def _in_channels(
+        self,
+        harmony: Harmony,
+        part: Part,
+        answer: str | None,
+        tools: Sequence[CheckedTool],
+        tool_choice: Any,
+        budget: int | None,
+        resumed: bool,
+    ) -> HarmonyMasker | None:
+        rules = lark.Lark(self._tokenizer.markers)
+        mode, chosen = _choose(tools, tool_choice)
+        may_call = bool(tools) and mode != "none"
+        must_call = mode in ("required", "named")
+        to_final = f'"final" <[{harmony.message}]>'
+        to_call = ""
+        if part is Part.ANSWER:
+            to_final = ""
+            to_call = " ".join(f"<[{token}]>" for token in (harmony.end, *harmony.next_message))
+        options = []
+        if must_call or (answer and may_call):
+            options.append(f"{to_call} {self._dialect.syntax.grammar(rules, chosen, several=False)}")
+        if answer and not must_call:
+            options.append(f"{to_final} @answer")
+        if not options and budget is None and not resumed and (may_call or not tools):
+            return None
+        grammars = {"reply": rules.source(lark.either(options)), **({"answer": answer} if answer else {})}
+        forced = (harmony.channel,) if part is Part.HEADER and not resumed else ()
+        matcher = self._compile(grammars) if options else None
+        words = -(-self._size // WORD_BITS)
+        return HarmonyMasker(
+            harmony, self._tokenizer, words, part, forced, matcher, 0 if resumed else budget, may_call
         )
 
     def _answer_grammar(self, schema: Schema | None, regex: str | None, grammar: str | None) -> str | None:

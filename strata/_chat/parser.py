@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from strata._chat.dialect import Dialect, Phase, Thoughts
+from strata._chat.harmony.parser import HarmonyParser, first_part
 from strata._chat.sections import Answer, Parsed, Thought
 from strata._chat.splitter import REREAD_SHARE, Calls
 from strata._chat.tools import CheckedTool
@@ -142,7 +143,7 @@ class ReplyParser:
         if self.stopped or token >= self._tokenizer.size:  # the logits may be wider than the vocabulary
             pass
         elif thoughts and token == thoughts.opener and self._phase is Phase.UNDECIDED:
-            self._enter(Phase.THOUGHT, "\n")
+            self._enter(Phase.THOUGHT, thoughts.label + "\n")
         elif thoughts and token == thoughts.closer and self._phase is not Phase.ANSWER:
             self._meet_closer(thoughts)
         else:
@@ -214,7 +215,7 @@ class ReplyParser:
         self._has_thought = True
 
     def _route(self, text: str) -> None:
-        while self._skip and text.startswith("\n"):
+        while self._skip and text.startswith(self._skip[0]):
             text = text[1:]
             self._skip = self._skip[1:]
         if not text:
@@ -228,3 +229,31 @@ class ReplyParser:
             self._events += self._answer.feed(self._space + text)
             self._space = ""
             self._phase = Phase.ANSWER
+
+
+def reply_parser(
+    dialect: Dialect,
+    tokenizer: Tokenizer,
+    prompt_ids: Sequence[int],
+    *,
+    tools: Sequence[CheckedTool],
+    stop: Sequence[str],
+    chat: bool,
+    structured: bool,
+    tool_choice: object = None,
+    continues: Unfinished | None = None,
+) -> ReplyParser | HarmonyParser:
+    if chat and dialect.harmony:
+        by_name = {} if tool_choice == "none" else {tool.name: tool for tool in tools}
+        return HarmonyParser(dialect.harmony, dialect.syntax, tokenizer, by_name, stop, first_part(continues))
+    return ReplyParser(
+        dialect,
+        tokenizer,
+        prompt_ids,
+        tools=tools,
+        stop=stop,
+        chat=chat,
+        structured=structured,
+        tool_choice=tool_choice,
+        continues=continues,
+    )

@@ -155,7 +155,7 @@ class Answer:
         events = _shown(self._stream.flush())
         for index, written in enumerate(block.calls):
             call = understand(written, self._tools, self._syntax.quotes_strings)
-            events += _concluded(call, None if index else self._follower)
+            events += concluded(call, None if index else self._follower)
         return events
 
     def _say(self, text: str) -> list[Parsed]:
@@ -173,7 +173,7 @@ class Answer:
         return _shown(shown)
 
 
-def _concluded(call: ToolCall, follower: CallFollower | None) -> list[Parsed]:
+def concluded(call: ToolCall, follower: CallFollower | None) -> list[Parsed]:
     """The call, after the rest of its arguments if it is sound. Pieces that it belies stay unfinished."""
     rest = "" if call.error else arguments_text(call)
     if follower and follower.name == call.name and (call.error or rest.startswith(follower.sent)):

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from strata._chat.dialect import Dialect, Phase
+from strata._chat.harmony.tokens import Harmony
 from strata._chat.inline_thoughts import move_thought
 from strata._events import Message
 from strata._text import Tokenizer
@@ -38,9 +39,13 @@ class Unfinished(NamedTuple):
             return cls(reasoning.removesuffix(_END), "", Phase.THOUGHT)
         if has_content:
             return cls(reasoning, message["content"].removesuffix(_END), Phase.ANSWER)
-        return cls(reasoning, "", Phase.THOUGHT) if reasoning and dialect.thoughts else None
+        return (
+            cls(reasoning, "", Phase.THOUGHT) if reasoning and (dialect.thoughts or dialect.harmony) else None
+        )
 
     def tokens_after(self, prompt: Sequence[int], dialect: Dialect, tokenizer: Tokenizer) -> list[int]:
+        if dialect.harmony:
+            return self._in_channels(dialect.harmony, tokenizer)
         thoughts = dialect.thoughts
         start = dialect.phase_after(prompt)
         has_thought = bool(self.reasoning) or Phase.THOUGHT in (start, self.phase)
@@ -51,7 +56,17 @@ class Unfinished(NamedTuple):
         tokens = [thoughts.opener] if start is Phase.UNDECIDED else []
         # Templates put the same line break after the opener as before the closer.
         gap = thoughts.before_closer if tokens or prompt[-1] == thoughts.opener else ""
-        tokens += tokenizer.encode_continuation(gap + self.reasoning)
+        tokens += tokenizer.encode_continuation(thoughts.label + gap + self.reasoning)
         if self.phase is Phase.ANSWER:
             tokens += thoughts.closing(tokenizer) + tokenizer.encode_continuation(self.content)
         return tokens
+
+    def _in_channels(self, harmony: Harmony, tokenizer: Tokenizer) -> list[int]:
+        tokens = [harmony.channel]
+        if self.reasoning:
+            tokens += [*harmony.analysis, *tokenizer.encode_continuation(self.reasoning)]
+        if self.phase is Phase.THOUGHT:
+            return tokens
+        if self.reasoning:
+            tokens += [harmony.end, *harmony.next_message]
+        return [*tokens, *harmony.final, *tokenizer.encode_continuation(self.content)]

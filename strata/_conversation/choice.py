@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 
 from strata._chat import as_tools
-from strata._chat.dialect import Phase
 from strata._conversation.history import History, Input, as_messages
 from strata._events import Message
 from strata._runtime import deadline_for
@@ -111,10 +110,7 @@ class Choice:
         runtime = self._runtime
         tools = as_tools(self._options.get("tools") or ())
         prompt = runtime.render(messages, tools, self._options, must_fit=True, deadline=self._deadline)
-        thoughts = runtime.dialect.thoughts
-        if thoughts and runtime.dialect.phase_after(prompt) is Phase.THOUGHT:
-            prompt += thoughts.closing(runtime.tokenizer)
-        return prompt
+        return prompt + runtime.dialect.answer_opening(prompt, runtime.tokenizer)
 
     def _encode(self, text: str) -> Ids:
         return tuple(self._runtime.tokenizer.encode(text, special=False))

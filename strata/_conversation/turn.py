@@ -8,8 +8,9 @@ from typing import Any
 
 from strata._binding.engine import Tokens
 from strata._binding.sampler import Token
-from strata._chat import ReplyParser, Schema, as_tools
+from strata._chat import Schema, as_tools
 from strata._chat.dialect import Phase
+from strata._chat.parser import reply_parser
 from strata._chat.rounds import call_entry
 from strata._chat.sections import Parsed
 from strata._chat.unfinished import Unfinished
@@ -71,7 +72,7 @@ class Turn:
         self._continues = self._unfinished()
         room = runtime.context - len(prompt)
         self._max_tokens = min(options.get("max_tokens") or room, room)
-        self._parser = ReplyParser(
+        self._parser = reply_parser(
             runtime.dialect,
             runtime.tokenizer,
             prompt.data,

@@ -2,8 +2,8 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,7 +20,20 @@ INDEX = "model.safetensors.index.json"
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _MAX_AXES = 8
 _FLOATS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
-_DTYPES = _FLOATS | {"I64": "<i8"}
+_FP8 = "F8_E4M3"
+_DTYPES = _FLOATS | {"I64": "<i8", "U8": "u1", _FP8: "u1"}
+_FP8_BLOCK = 128  # rows and columns that share a scale, unless one serves the whole matrix
+
+
+def _fp8_values() -> Floats:
+    codes = np.arange(128)
+    exponents = codes >> 3
+    magnitudes = np.where(exponents, 8 + codes % 8, 2 * codes) * 2.0 ** (exponents - 10)
+    magnitudes[-1] = np.nan
+    return np.concatenate([magnitudes, -magnitudes], dtype=np.float32)
+
+
+_FP8_VALUES = _fp8_values()
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,9 +58,14 @@ class _Stored:
             raise ModelFileError(f"{self.path}: truncated while it was being read")
         return values
 
-    def floats(self, rows: Indices) -> Floats:
+    def rows(self, rows: Indices) -> NDArray[Any]:
         start = int(rows.min())
-        values = self.span(start, int(rows.max()) + 1)[rows - start]
+        return self.span(start, int(rows.max()) + 1)[rows - start]
+
+    def floats(self, rows: Indices) -> Floats:
+        values = self.rows(rows)
+        if self.dtype == _FP8:
+            return _FP8_VALUES.take(values)
         if self.dtype == "BF16":
             values = np.left_shift(values, 16, dtype=np.uint32).view(np.float32)  # BF16 is F32's top half
         return values.astype(np.float32, copy=False)
@@ -81,14 +99,42 @@ class Checkpoint:
 
     def take(self, name: str, *shape: int | None) -> Weight:
         """The tensor `name`, which must have `shape`; None stands for any size."""
+        if f"{name}_scale_inv" in self and len(shape) == 2:
+            return self._take_fp8(name, shape)
         stored = self._pop(name, shape, tuple(_FLOATS))
         return Weight(stored.shape, stored.floats)
+
+    def _take_fp8(self, name: str, shape: tuple[int | None, ...]) -> Weight:
+        stored = self._pop(name, shape, (_FP8,))
+        self._left.pop(name.removesuffix("weight") + "activation_scale", None)  # activations stay floats
+        found = self._left[f"{name}_scale_inv"].shape
+        blocks = tuple(-(-size // _FP8_BLOCK) for size in stored.shape)
+        scales = self._pop(f"{name}_scale_inv", found if math.prod(found) == 1 else blocks, tuple(_FLOATS))
+        scales = replace(scales, shape=(1, math.prod(found)))
+
+        def read(rows: Indices) -> Floats:
+            factors = scales.floats(np.zeros(1, np.int64))
+            if factors.size > 1:
+                factors = factors.reshape(blocks)[rows // _FP8_BLOCK].repeat(_FP8_BLOCK, 1)[
+                    :, : stored.shape[1]
+                ]
+            return stored.floats(rows) * factors
+
+        return Weight(stored.shape, read)
+
+    def take_bytes(self, name: str, *shape: int) -> Callable[[Indices], NDArray[np.uint8]]:
+        """Reads rows, which are counted over the first two axes and hold all of the others."""
+        stored = self._pop(name, shape, ("U8",))
+        return replace(stored, shape=(shape[0] * shape[1], math.prod(shape[2:]))).rows
 
     def take_integers(self, name: str, count: int) -> NDArray[np.int64]:
         return self._pop(name, (count,), ("I64",)).span(0, 1).ravel()
 
     def discard(self, fragment: str) -> None:
         self._left = {name: stored for name, stored in self._left.items() if fragment not in name}
+
+    def remove_prefix(self, prefix: str) -> None:
+        self._left = {name.removeprefix(prefix): stored for name, stored in self._left.items()}
 
     def check_all_taken(self) -> None:
         if self._left:

@@ -13,7 +13,7 @@ from strata._convert.checkpoint import INDEX, Checkpoint, indexed_files
 from strata._convert.families import find_family
 from strata._convert.settings import Settings
 from strata._convert.vocabulary import vocabulary_metadata
-from strata._convert.weight import Weight
+from strata._convert.weight import Mxfp4Weight, Weight
 from strata._convert.writer import Output, write_gguf
 from strata._errors import ModelFileError
 from strata._events import Progress
@@ -117,7 +117,9 @@ def _read_config(folder: Path) -> Settings:
 
 
 def format_for(name: str, weight: Weight, format: Format, is_head: bool) -> Format:
-    if len(weight.shape) == 1 or _ROUTER_OR_CONVOLUTION.search(name):
+    if isinstance(weight, Mxfp4Weight):
+        return FORMATS["MXFP4"]
+    if len(weight.shape) == 1 or name.endswith(".bias") or _ROUTER_OR_CONVOLUTION.search(name):
         return FORMATS["F32"]
     if format.block_weights > 1 and format.name != "Q8_0":
         if _SMALL_AND_SENSITIVE.search(name):

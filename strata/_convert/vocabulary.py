@@ -23,7 +23,18 @@ _NEVER_MERGED = -10000.0  # the score of a padding token, as in llama.cpp's file
 # GGUF stores only a name for how text is split into words. Where several mean the same, these are written.
 _PRE_TOKENIZERS = {
     (FAMILIES[name].patterns, FAMILIES[name].ignore_merges): name
-    for name in ("gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "qwen35", "tekken")
+    for name in (
+        "gpt-2",
+        "smollm",
+        "llama-bpe",
+        "dbrx",
+        "qwen2",
+        "qwen35",
+        "tekken",
+        "gpt-4o",
+        "minimax-m2",
+        "deepseek-v3",
+    )
 }
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 
@@ -125,6 +136,7 @@ def _sentencepiece(spec: Settings, config: Settings) -> tuple[dict[int, Token], 
         raise ModelFileError(f"{proto.parent}: there is neither tokenizer.json nor tokenizer.model")
 
     keys: Metadata = {"model": "llama", "pre": "default"}
+    has_spaces = True
     for step in _steps(spec.get("normalizer")) + _steps(spec.get("pre_tokenizer")):
         match step:
             case {"type": "Prepend", "prepend": "▁"}:
@@ -133,6 +145,8 @@ def _sentencepiece(spec: Settings, config: Settings) -> tuple[dict[int, Token], 
                 keys["metaspace.prepend_scheme"] = step.get("prepend_scheme", "always")
                 prefix = keys["metaspace.prepend_scheme"] != "never"
             case {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}:
+                has_spaces = False
+            case {"type": "Split", "pattern": {"String": " "}} if not has_spaces:
                 pass
             case _:
                 raise spec.error(f"the step {step} cannot be converted")

@@ -63,6 +63,13 @@ class Weight:
         return part(0, first), part(first, height - first)
 
 
+@dataclass(frozen=True)
+class Mxfp4Weight(Weight):
+    """One that is quantized already, and is written as it is. `read_blocks` gives rows in GGUF's layout."""
+
+    read_blocks: Callable[[Indices], NDArray[np.uint8]]
+
+
 def join_rows(*parts: Weight) -> Weight:
     """Matrices of one width, one below the other."""
     starts = np.cumsum([0, *(part.rows for part in parts)])

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata._binding.blocks import quantize
-from strata._convert.weight import Weight
+from strata._convert.weight import Mxfp4Weight, Weight
 from strata._errors import ModelFileError
 from strata._events import Progress
 from strata._gguf import Format
@@ -45,6 +45,8 @@ class Output:
         return (range(start, min(start + step, rows)) for start in range(0, rows, step))
 
     def encode(self, rows: range) -> NDArray[np.uint8]:
+        if isinstance(self.weight, Mxfp4Weight):
+            return self.weight.read_blocks(np.arange(rows.start, rows.stop))
         with np.errstate(all="ignore"):  # an overflow is reported below
             values = self.weight.read(np.arange(rows.start, rows.stop))
         try:

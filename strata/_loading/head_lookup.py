@@ -16,7 +16,7 @@ from strata._loading.hollow import hollow_ggufs, hollow_safetensors
 from strata._loading.variants import unclear_name
 
 FLASH_NEXT = "qwen4exp"  # the one whose head is published in several dialects, and as safetensors
-WITH_HEADS = ("glm-dsa", "glm4moe", "qwen35", "qwen35moe", "qwen3next", FLASH_NEXT)
+WITH_HEADS = ("deepseek2", "glm-dsa", "glm4moe", "qwen35", "qwen35moe", "qwen3next", FLASH_NEXT)
 
 _PUBLISHED = "unsloth/Qwen3.8-Flash-Next-GGUF:shared-Q8_0"
 _HEAD_NAME = re.compile(r"(?<![a-z])mtp(?![a-z]).*\.gguf$", re.IGNORECASE)

@@ -76,16 +76,16 @@ def byte_level_bpe(vocabulary: Vocabulary, family: Family) -> Bpe:
     return Bpe(model, family.patterns, nfc=vocabulary.value("normalizer.nfc", bool, family.nfc))
 
 
-def sentencepiece_bpe(vocabulary: Vocabulary) -> Bpe:
-    """SentencePiece joins whichever neighbours make the best-scoring token, which gives its merges."""
-    scores = vocabulary.per_token("scores").tolist()
+def sentencepiece_bpe(vocabulary: Vocabulary, listed: Sequence[str] = ()) -> Bpe:
+    """Unless merges are `listed`, it joins whichever neighbours make the best-scoring token."""
     ids = vocabulary.of_type(NORMAL)
-    merges = [
-        (token[:cut], token[cut:])
-        for token in sorted(ids, key=lambda token: -scores[ids[token]])
-        for cut in range(1, len(token))
-        if token[:cut] in ids and token[cut:] in ids
-    ]
+    if listed:
+        pairs = (merge.partition(" ")[::2] for merge in listed)
+    else:
+        scores = vocabulary.per_token("scores").tolist()
+        best_first = sorted(ids, key=lambda token: -scores[ids[token]])
+        pairs = ((token[:cut], token[cut:]) for token in best_first for cut in range(1, len(token)))
+    merges = [(left, right) for left, right in pairs if left in ids and right in ids and left + right in ids]
     byte_ids = vocabulary.of_type(BYTE)
     unknown = vocabulary.of_type(UNKNOWN)
     if byte_ids and byte_ids.keys() != {f"<0x{byte:02X}>" for byte in range(256)}:

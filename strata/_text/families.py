@@ -29,6 +29,20 @@ _TEKKEN = (
     f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|" + _SPACES
 )
+_O200K = (
+    f"{_LEAD}{_UPPER}*{_LOWER}+(?i:{_CONTRACTION})?|{_LEAD}{_UPPER}+{_LOWER}*(?i:{_CONTRACTION})?"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|" + _SPACES
+)
+_KIMI = (
+    r"\p{Han}+|"
+    + _O200K.replace(_UPPER, rf"[{_UPPER}&&[^\p{{Han}}]]").replace(_LOWER, rf"[{_LOWER}&&[^\p{{Han}}]]")
+).replace(r"[\r\n/]", r"[\r\n]")
+_DEEPSEEK3 = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",  # Chinese characters, hiragana and katakana
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+    r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|" + _SPACES,
+)
 
 # By `tokenizer.ggml.pre`.
 FAMILIES = {
@@ -43,6 +57,10 @@ FAMILIES = {
         ("qwen2 deepseek-r1-qwen", Family((_QWEN2,), nfc=True)),
         ("qwen35", Family((_QWEN35,), nfc=True)),
         ("tekken pixtral", Family((_TEKKEN,), ignore_merges=True, add_bos=True)),
+        ("gpt-4o", Family((_O200K,), ignore_merges=True)),
+        ("minimax-m2", Family((_O200K,), nfc=True)),
+        ("kimi-k2", Family((_KIMI,), ignore_merges=True)),
+        ("deepseek-v3", Family(_DEEPSEEK3)),
     ]
     for name in names.split()
 }

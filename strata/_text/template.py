@@ -77,6 +77,8 @@ class ChatTemplate:
         for turn, message in zip(turns, messages, strict=True):
             if isinstance(message, dict) and isinstance(message.get("content"), MarkedText):
                 turn["content"] = message["content"]
+            if isinstance(message, dict) and "tool_calls" in turn:
+                _keep_arguments_as_text(turn["tool_calls"], message["tool_calls"])
 
         source = self._source if tools is None else self._tool_source
         if not isinstance(source, str) or not source:
@@ -133,3 +135,11 @@ class ChatTemplate:
                 raise ValueError(f"{name!r} cannot be the name of a template option")
             variables[name] = guard(value)
         return self._sandbox.render(source, {"documents": None} | variables)
+
+
+def _keep_arguments_as_text(calls: list[Message], given: Sequence[Any]) -> None:
+    """Those that are a `MarkedText` were written for a template that takes no object."""
+    for call, original in zip(calls, given, strict=True):
+        match original:
+            case {"function": {"arguments": MarkedText() as text}}:
+                call["function"]["arguments"] = text

@@ -29,11 +29,17 @@ _END_MARKERS = (
     "<end_of_turn>",
     "<｜end▁of▁sentence｜>",
     "</s>",
+    *("<|return|>", "<|call|>", "<eos>", "<turn|>", "<|tool_response>", "[e~[", "[EOT]", "[EOS]"),
     # Padding, and the start of another repository or file, at which code that is filled in ends.
     *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
     *("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>", "<|file_sep|>"),
 )
 _WORD = re.compile(rf"[\w\s{SPACE}]+")
+# Gemma 3 has HTML's tags as added tokens. They structure no prompt, and its `</s>` ends struck text.
+_HTML = (
+    "a|b|blockquote|body|caption|code|div|em|footer|h[1-6]|html|i|iframe|img|li|s|span|strong|sub|sup|u|ul"
+)
+_WORD_OR_HTML = re.compile(rf"{_WORD.pattern}|</?({_HTML}|table|tbody|td|tfoot|th|thead|tr)>")
 # A prompt is counted this far past its limit, which is quick, so that a near miss learns its exact length.
 _COUNTED_EXCESS = 32_768
 
@@ -61,10 +67,15 @@ class Tokenizer:
         elif model == "llama":
             self._bpe = sentencepiece_bpe(vocabulary)
             usually_adds_bos = True
+        elif model == "gemma4":
+            self._bpe = sentencepiece_bpe(vocabulary, vocabulary.strings("merges"))
+            usually_adds_bos = True
         else:
-            raise ModelFileError(f"unknown tokenizer model {model!r}: strata has gpt2 and llama")
-        self._sentencepiece = model == "llama"
-        self.add_space_prefix = self._sentencepiece and vocabulary.value("add_space_prefix", bool, True)
+            raise ModelFileError(f"unknown tokenizer model {model!r}: strata has gpt2, llama and gemma4")
+        self._sentencepiece = model != "gpt2"
+        self.add_space_prefix = self._sentencepiece and vocabulary.value(
+            "add_space_prefix", bool, model == "llama"
+        )
         self._prefix_scheme = vocabulary.value("metaspace.prepend_scheme", str, "")
 
         self.bos_id = vocabulary.token_id("bos")
@@ -79,8 +90,9 @@ class Tokenizer:
                 ends.add(token)
 
         added = vocabulary.of_type(USER_DEFINED)
-        self._words = {self._spell(token): token for text, token in added.items() if _WORD.fullmatch(text)}
-        self.markers = {text: token for text, token in added.items() if not _WORD.fullmatch(text)}
+        is_word = (_WORD_OR_HTML if "<blockquote>" in added else _WORD).fullmatch
+        self._words = {self._spell(token): token for text, token in added.items() if is_word(text)}
+        self.markers = {text: token for text, token in added.items() if not is_word(text)}
         self.markers |= vocabulary.of_type(CONTROL, UNKNOWN)
         # Some files type their BOS or EOS as an ordinary token.
         self.markers |= {
@@ -89,9 +101,14 @@ class Tokenizer:
         self._word_pattern = _any_of(self._words)
         self._marker_pattern = _any_of(self.markers)
         self._forbidden = frozenset(t for t in self.markers.values() if self._types[t] != UNKNOWN)
-        self.stop_ids = frozenset(
+        self.message_ends = frozenset(
             ends | {self.markers[text] for text in _END_MARKERS if text in self.markers}
         )
+        # In gpt-oss's replies, one message follows another.
+        goes_on = (
+            {self.markers.get("<|end|>")} if {"<|return|>", "<|call|>"} <= self.markers.keys() else set()
+        )
+        self.stop_ids = self.message_ends - goes_on
 
     def encode(self, text: str, special: bool) -> list[int]:
         """Never adds BOS. Markers in the text become their own tokens only if `special`."""

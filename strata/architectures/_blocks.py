@@ -3,6 +3,8 @@
 from strata._binding.program import Program, Value, Weight
 from strata.architectures._file import ModelFile
 
+SIGMOID = 2  # as `expert_gating_func` names it; 0 is "not set"
+
 
 def swiglu(
     file: ModelFile, prefix: str, suffix: str, hidden: int, *count: int
@@ -31,6 +33,31 @@ def gated_mixture(file: ModelFile, p: Program, layer: str, x: Value, into: Value
     return p.experts(x, routed, routes=routes, into=p.experts(x, shared, gate=gate, into=into))
 
 
-def logits(file: ModelFile, p: Program, x: Value, embedding: Weight, scale: float = 1.0) -> None:
+def sigmoid_routes(file: ModelFile, p: Program, layer: str, scores: Value) -> Value:
+    bias = layer + "exp_probs_b.bias"
+    groups = file.size("expert_group_count", 0)
+    return p.route(
+        scores,
+        used=file.size("expert_used_count"),
+        scale=file.number("expert_weights_scale", 1.0),
+        sigmoid=True,
+        bias=file.weight(bias, scores.width) if bias in file else None,
+        groups=groups,
+        groups_used=file.size("expert_group_used_count") if groups > 1 else groups,
+    )
+
+
+def windows(file: ModelFile, period: int) -> list[int]:
+    """Each layer's sliding window, or 0. Unless the file says otherwise, the last of each period has none."""
+    key = "attention.sliding_window_pattern"
+    if isinstance(file.value(key, period), list):
+        slides = file.integers(key, least=file.layers)
+    else:
+        slides = [(index + 1) % file.size(key, period) for index in range(file.layers)]
+    window = file.size("attention.sliding_window", 0)
+    return [window if each else 0 for each in slides]
+
+
+def logits(file: ModelFile, p: Program, x: Value, embedding: Weight, scale: float = 1.0) -> Value:
     output = file.weight("output", embedding.rows, file.width) if "output" in file else embedding
-    p.project(x, output, scale=scale)
+    return p.project(x, output, scale=scale)

@@ -1,13 +1,17 @@
 """The decoder that most families are a variation of: one residual stream, a norm before each block."""
 
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from strata._binding.program import Program, Value, Weight
 from strata.architectures._blocks import logits, swiglu
 from strata.architectures._file import ModelFile
 from strata.architectures._mtp import Trunk
 from strata.architectures._rope import read_rope
+
+
+def index_of(layer: str) -> int:
+    return int(layer.split(".")[1])
 
 
 class Decoder(Trunk):
@@ -29,13 +33,21 @@ class Decoder(Trunk):
         rates, scale = read_rope(self.file, self.head_width)
         return self.p.angles(rates, scale=scale)
 
+    @cached_property
+    def query_angles(self) -> Value:
+        return self.angles
+
+    def attention_options(self, layer: str) -> dict[str, Any]:
+        """Further arguments of `Program.attend`."""
+        return {}
+
     def norm(self, name: str, x: Value) -> Value:
         return self.p.norm(x, self.file.weight(name, x.width))
 
-    def rotate(self, x: Value, heads: int, norm: str) -> Value:
+    def rotate(self, x: Value, heads: int, norm: str, angles: Value) -> Value:
         weight = self.file.weight(norm, self.head_width) if self.norms_heads else None
         return self.p.rotate(
-            x, self.angles, heads=heads, width=self.head_width, norm=weight, adjacent=self.adjacent_pairs
+            x, angles, heads=heads, width=self.head_width, norm=weight, adjacent=self.adjacent_pairs
         )
 
     def attention(self, layer: str, x: Value, residual: Value | None) -> None:
@@ -54,11 +66,11 @@ class Decoder(Trunk):
         if (bias := file.biases(layer, "attn_qkv", **parts)) is not None:
             p.add(Weight.constant(bias[-projected.width :]), into=projected)
         q, k, v = projected.split(projected.width - 2 * keys, keys, keys)
-        k = self.rotate(k, key_heads, layer + "attn_k_norm")
+        k = self.rotate(k, key_heads, layer + "attn_k_norm", self.angles)
         if not residual:
             return p.store(k, v, key_heads=key_heads, state=state)
         y = p.attend(
-            self.rotate(q, self.heads, layer + "attn_q_norm"),
+            self.rotate(q, self.heads, layer + "attn_q_norm", self.query_angles),
             k,
             v,
             heads=self.heads,
@@ -66,6 +78,7 @@ class Decoder(Trunk):
             scale=file.number("attention.scale", self.head_width**-0.5),
             gate=q if self.gated_queries else None,
             state=state,
+            **self.attention_options(layer),
         )
         output = file.weight(layer + "attn_output", file.width, y.width)
         p.project(y, output, scale=self.residual_scale, into=residual)

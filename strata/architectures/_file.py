@@ -69,6 +69,18 @@ class ModelFile:
             self._refuse_value(key, "a positive number")
         return float(value)
 
+    def number_or_zero(self, key: str) -> float:
+        return 0.0 if self.value(key, 0) == 0 else self.number(key)
+
+    def sizes(self, key: str) -> list[int]:
+        """One for each layer."""
+        if isinstance(self.value(key), list):
+            sizes = self.integers(key, least=self.layers)
+            if not 0 < min(sizes) <= max(sizes) <= LARGEST_SIZE:
+                self._refuse_value(key, f"whole numbers from 1 to {LARGEST_SIZE}")
+            return sizes
+        return [self.size(key)] * self.layers
+
     def integers(self, key: str, default: list[int] | None = None, *, least: int = 0) -> list[int]:
         values = self.value(key, default)
         if (
@@ -100,7 +112,19 @@ class ModelFile:
         count, rows, columns = (1, 1, *found)[-3:]
         if max(found) >= 1 << 32:  # the engine's sizes have 32 bits
             self.refuse(f"the tensor {tensor.name} is too large")
-        return Weight(tensor.format, count, rows, columns, tensor.nbytes // count, tensor.path, tensor.offset)
+        scales = self._scales(name, count) if len(shape) > 1 else ()
+        return Weight(
+            tensor.format, count, rows, columns, tensor.nbytes // count, tensor.path, tensor.offset, scales
+        )
+
+    def _scales(self, name: str, count: int) -> tuple[float, ...]:
+        """NVFP4 keeps a tensor's own scale beside it, or one for each expert."""
+        # These are for engines that round activations to four bits, and keys and values to eight.
+        self._unused -= {f"{name}.{kind}_scale" for kind in ("input", "k", "v")}
+        tensor = self._tensors.get(f"{name}.scale")
+        if tensor is None or tensor.shape not in ((1,), (count,)):
+            return ()
+        return tuple(np.broadcast_to(self.floats(f"{name}.scale", tensor.shape[0]), count).tolist())
 
     def stack(self, prefix: str, joined: str, columns: int, **parts: int) -> list[Weight]:
         """Matrices whose rows are `parts`, whether the file has them apart or as the one tensor `joined`."""
@@ -108,9 +132,9 @@ class ModelFile:
             return [self.weight(prefix + joined, sum(parts.values()), columns)]
         return [self.weight(prefix + name, rows, columns) for name, rows in parts.items()]
 
-    def floats(self, name: str, length: int) -> NDArray[np.float32]:
-        weight = self.weight(name, length)
-        return dequantize(self._tensors[self._full_name(name)].read(), weight.format.name).ravel()
+    def floats(self, name: str, *shape: int) -> NDArray[np.float32]:
+        weight = self.weight(name, *shape)
+        return dequantize(self._tensors[self._full_name(name)].read(), weight.format.name).reshape(shape)
 
     def biases(self, prefix: str, joined: str, **parts: int) -> NDArray[np.float32] | None:
         """Those of a `stack`, joined, if it has any."""

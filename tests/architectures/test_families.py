@@ -27,7 +27,10 @@ from strata.quant import convert, dequantize
 LLAMA_CPP = json.loads((seeded.HERE / "llama_cpp.json").read_text())
 with np.load(seeded.HERE / "logits.npz") as stored:
     LOGITS = dict(stored)
-WITH_HEADS = [name for name in LLAMA_CPP if f"{name}.head" in LOGITS]
+# Each family's reference for its head; the later kind is preferred.
+WITH_HEADS = {
+    n: f"{n}.{kind}" for kind in ("head", "layer_head") for n in LLAMA_CPP if f"{n}.{kind}" in LOGITS
+}
 LIMIT = 2e-3  # of every backend but NumPy
 
 each_family = pytest.mark.parametrize("name", LLAMA_CPP)
@@ -104,7 +107,7 @@ def test_int8_state_stays_close(path_of, name, device):
 @pytest.mark.parametrize("name", WITH_HEADS)
 def test_heads_equal_their_references(path_of, name, device):
     with open_engine(path_of(name), device, mtp="auto") as engine:
-        found = head_kl(engine, f"{name}.indexed_head" if name == "glm-dsa" else f"{name}.head")
+        found = head_kl(engine, WITH_HEADS[name])
         assert mean_kl(LOGITS[name], prompt_logits(engine, name)) < limit_of(device)
     print(f"{name} on {device}: mean KL {found:.1e} for the head")
     assert found < limit_of(device)
@@ -132,7 +135,7 @@ def test_llama_cpp_s_converter_writes_the_same_model(path_of, name, tmp_path):
     file = Rewrite(pack.paths[0], tmp_path)
     for key, expected in theirs["metadata"].items():
         assert np.asarray(file.keys[key]).tolist() == expected, key
-    file.keys = {"general.architecture": name, **theirs["metadata"]}
+    file.keys = {"general.architecture": seeded.architecture(name), **theirs["metadata"]}
     with open_engine(file.write(), "numpy") as engine:
         assert mean_kl(LOGITS[name], prompt_logits(engine, name)) < kl.NUMPY_LIMIT
 
@@ -177,6 +180,23 @@ FAULTS = {
     "no selection": ("glm-dsa", "attend", same, without_input(3)),
     "values from the wrong end of the latent": ("glm-dsa", "attend", same, shifted_values),
     "YaRN without its scale": ("qwen3moe", "angles", lambda op: replace(op, scale=1), same),
+    "a window that is one too long": (
+        "gpt-oss",
+        "attend",
+        lambda op: replace(op, window=op.window * 21 // 20),
+        same,
+    ),
+    "no sinks": ("gpt-oss", "attend", lambda op: replace(op, weights=(None,) * 4), same),
+    "no limit on the SwiGLU": ("gpt-oss", "experts", lambda op: replace(op, limit=1e9), same),
+    "no biases on the experts": (
+        "gpt-oss",
+        "experts",
+        lambda op: replace(op, weights=(*op.weights[:3], None)),
+        same,
+    ),
+    "silu for gelu": ("gemma3", "experts", lambda op: replace(op, gelu=False), same),
+    "routing across groups": ("deepseek2", "route", lambda op: replace(op, in_groups=False), same),
+    "queries that do not grow": ("mistral3", "angles", lambda op: replace(op, growth=0), same),
 }
 
 
@@ -185,6 +205,8 @@ def test_a_planted_fault_exceeds_the_limit_tenfold(path_of, fault):
     name, kind, change_op, change_step = FAULTS[fault]
 
     class Faulty(NumpyBackend):
+        ops_version = NumpyBackend.ops_version
+
         def prepare(self, op):
             if op.kind != kind:
                 return None
@@ -197,7 +219,30 @@ def test_a_planted_fault_exceeds_the_limit_tenfold(path_of, fault):
     assert found > 10 * LIMIT
 
 
-@pytest.mark.parametrize("name", ["qwen3moe", "qwen3next", "qwen35moe", "glm4moe", "glm-dsa"])
+def test_a_backend_of_version_1_0_gets_no_op_that_it_would_get_wrong(path_of):
+    class Older(NumpyBackend):
+        def prepare(self, op):
+            return super().prepare(op)
+
+    with strata.Model(path_of("gpt-oss"), device=Older(), kv="f16", context=256) as model:
+        assert model.plan.ops["cpu"] == {"attend": 2, "experts": 2}
+        assert mean_kl(LOGITS["gpt-oss"], model.logits(seeded.prompt("gpt-oss"))) < LIMIT
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen3moe",
+        "qwen3next",
+        "qwen35moe",
+        "glm4moe",
+        "glm-dsa",
+        "deepseek2",
+        "gpt-oss",
+        "gemma4",
+        "minimax-m2",
+    ],
+)
 def test_experts_that_a_device_lacks_run_on_the_host(path_of, name):
     experts = sum(t.nbytes for t in open_pack(path_of(name)).tensors.values() if "_exps" in t.name)
     with open_engine(path_of(name), roomy := FakeDevice(), mtp="auto") as engine:
@@ -318,7 +363,9 @@ def test_yarn_lengthens_the_context(path_of, tmp_path):
         ("qwen3next", {"ssm.group_count": 4}, "cannot share 4 key heads"),
         ("glm4moe", {"expert_gating_func": 1}, "not sigmoids"),
         ("glm4moe", {"expert_weights_norm": False}, "add up to 1"),
-        ("glm4moe", {"expert_group_count": 4}, "groups of experts"),
+        ("glm4moe", {"expert_group_count": 3}, "divides"),
+        ("deepseek2", {"attention.key_length_mla": 0}, "get a newer file"),
+        ("gemma4", {"attention.shared_kv_layers": 1}, "no layer of its kind"),
         ("glm-dsa", {"attention.indexer.types": [False, True, True]}, "first layer has no indexer"),
         (
             "glm-dsa",
@@ -339,11 +386,12 @@ def test_a_file_that_would_run_wrongly_is_refused(path_of, name, keys, cause, tm
     ("name", "settings", "cause"),
     [
         ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
-        ("qwen3", {"attention_bias": True, "rope_parameters": {"type": "yarn", "mscale": 1}}, "mscale"),
+        ("qwen3", {"rope_parameters": {"type": "yarn", "factor": 2, "mscale": 1}}, "mscale"),
         ("qwen3moe", {"norm_topk_prob": None}, "norm_topk_prob"),
         ("qwen3moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
         ("qwen35", {"output_gate_type": "sigmoid"}, "output_gate_type"),
-        ("glm4moe", {"n_group": 4}, "n_group"),
+        ("gpt-oss", {"swiglu_limit": 5}, "swiglu_limit"),
+        ("gemma3", {"query_pre_attn_scalar": 100}, "query_pre_attn_scalar"),
         ("glm4moe", {"attention_bias": False}, "unexpected tensors"),
         ("glm-dsa", {"indexer_types": ["full"]}, "indexer_types"),
     ],

@@ -13,6 +13,10 @@ def chat(request):
         "mistral": ("mini", "mistral"),
         "mistral-ids": ("mini", "mistral-ids"),
         "mistral-list": ("mini", "mistral-list"),
+        **{
+            name: ("mini", name)
+            for name in ("harmony", "gemma", "minimax", "kimi", "deepseek", "deepseek-fenced")
+        },
         "granite-form": ("mini", "granite"),
         "granite": ("granite", None),
         "toolless": ("smollm", None),

@@ -20,7 +20,19 @@ from strata._errors import SchemaError
 TOTAL = Schema({"type": "object", "properties": {"total": {"type": "integer"}}, "required": ["total"]})
 PADDING = 45
 every_syntax = using(
-    "xml", "glm", "glm-lines", "hermes", "llama3", "mistral", "mistral-ids", "granite", "toolless"
+    "xml",
+    "glm",
+    "glm-lines",
+    "hermes",
+    "llama3",
+    "mistral",
+    "mistral-ids",
+    "granite",
+    "toolless",
+    "gemma",
+    "minimax",
+    "kimi",
+    "deepseek-fenced",
 )
 
 
@@ -70,7 +82,10 @@ def babble(chat, masker, seed):
     """What a model that knows nothing writes. It likes to close things, so that it comes to an end."""
     random, tokens = np.random.default_rng(seed), []
     closers = [*chat.tokenizer.stop_ids, *(chat.encode(text)[0] for text in '"]},\n')]
-    ending = chat.encode("</arg_value>" if chat.dialect.syntax.inner_tags else "\n</parameter>")
+    ending = chat.encode(
+        getattr(chat.dialect.syntax, "value_gap", "") + getattr(chat.dialect.syntax, "value_end", "")
+    )
+    closers += chat.encode('<|"|>') * ('<|"|>' in chat.tokenizer.markers)
     while not tokens or tokens[-1] not in chat.tokenizer.stop_ids:
         assert len(tokens) < 2000
         choices = allowed(masker)

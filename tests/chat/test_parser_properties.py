@@ -12,7 +12,20 @@ from strata._chat import as_tools
 from strata._chat.syntaxes import Call
 
 ROUNDS = 40
-every_syntax = using("xml", "glm", "glm-lines", "hermes", "granite-form", "llama3", "mistral", "mistral-list")
+every_syntax = using(
+    "xml",
+    "glm",
+    "glm-lines",
+    "hermes",
+    "granite-form",
+    "llama3",
+    "mistral",
+    "mistral-list",
+    "gemma",
+    "minimax",
+    "kimi",
+    "deepseek",
+)
 
 
 def write(content: str = "", mode: str = "w", times: int = 1): ...
@@ -37,7 +50,7 @@ TAGS = [
 ]
 OTHER = ["a", "mode", " ", "\n", '"', "`", "\\", "{", "}", "]", "<", "🦩", '{"name": "clock"}']
 LEADS = ["", "Let me see. ", "Let me see.\n\n"]
-ANY_TAG = re.compile(r"<\|?/?[\w=]+\|?>|\[[A-Z_]+\]")
+ANY_TAG = re.compile(r"<[|｜]?/?[\w=▁:\" ]+[|｜]?>|\[[A-Z_]+\]")
 
 
 def written(chat, *calls):

@@ -372,6 +372,28 @@ def test_text_on_the_two_sides_of_a_call_stays_apart(chat):
     assert chat.parse(f"One{xml('clock')}\ntwo").text == "One\ntwo"
 
 
+@using("gemma")
+def test_gemma_s_thought_loses_its_label_and_its_values_keep_their_types(chat):
+    call = '<|tool_call>call:book{code:<|"|>a,b:"c"}<|"|>,days:2,seat:None,tags:[<|"|><|"|>]}<tool_call|>'
+    parsed = chat.parse(f"<|channel>thought\nthe code\n<channel|>{call}", think=True)
+    assert (parsed.reasoning, parsed.text) == ("the code", "")
+    assert parsed.calls[0].arguments == {"code": 'a,b:"c"}', "days": 2, "seat": None, "tags": [""]}
+
+
+@using("gemma", "minimax", "kimi", "deepseek", "deepseek-fenced")
+def test_a_template_writes_calls_as_they_are_read(chat):
+    written = [Call("book", {"code": "A\n", "days": 2}), Call("clock", {})]
+    reply = "".join(chat.dialect.syntax.write(written))
+    parsed = chat.parse(reply)
+    assert [(call.name, call.arguments) for call in parsed.calls] == [call[:2] for call in written]
+    calls = [
+        {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}} for call in parsed.calls
+    ]
+    prompt = chat.tokenizer.decode(chat.render([USER, {"role": "assistant", "tool_calls": calls}]))
+    assert reply in prompt
+    assert "Books a trip." in prompt
+
+
 @using("mistral-ids")
 def test_ids_take_the_form_that_the_template_insists_on(chat):
     call = {"id": "call_0123456789abcdef", "function": {"name": "clock", "arguments": "{}"}}

@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 
 from helpers import DATA
-from strata._chat import Dialect, ReplyParser, as_tools
+from strata._chat import Dialect, as_tools
+from strata._chat.parser import reply_parser
+from strata._chat.syntaxes.sections import Kimi
 from strata._events import Reasoning, Text, ToolCall, ToolCallDelta
 from strata._gguf import read_header
 from strata._text import ChatTemplate, Tokenizer
@@ -27,6 +29,14 @@ ADDED_TAGS = {
         "</arg_value>": CONTROL,
     },
     "mistral": {"[TOOL_CALLS]": CONTROL, "[ARGS]": CONTROL},
+    "harmony": {
+        f"<|{name}|>": CONTROL
+        for name in ("start", "channel", "constrain", "message", "end", "return", "call")
+    },
+    "gemma": dict.fromkeys(
+        ("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'), USER_DEFINED
+    ),
+    "kimi": dict.fromkeys(Kimi().tags, CONTROL),
 }
 
 
@@ -69,7 +79,7 @@ class Chat:
 
     def parser(self, *, think=False, **options):
         options = {"tools": TOOLS, "stop": (), "chat": True, "structured": False} | options
-        return ReplyParser(self.dialect, self.tokenizer, self.prompt(think), **options)
+        return reply_parser(self.dialect, self.tokenizer, self.prompt(think), **options)
 
     def parse(self, reply, *, cut_off=False, **options):
         parser = self.parser(**options)

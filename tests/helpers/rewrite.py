@@ -9,6 +9,8 @@ import numpy as np
 from strata._gguf import open_pack
 from strata.quant import dequantize
 
+NOT_WEIGHTS = ("ssm_a", ".bias", ".scale", ".input_scale", "experts.gate_up_proj", "experts.down_proj")
+
 
 class Tensor(NamedTuple):
     format: str
@@ -56,11 +58,7 @@ class Rewrite:
                 plain = value.tolist() if isinstance(value, np.ndarray) else value
                 writer.add_key_value(key, plain, gguf.GGUFValueType.get_type(plain))
         for stem, (format, data) in self.tensors.items():
-            suffix = (
-                ""
-                if stem.endswith(("ssm_a", ".bias", "experts.gate_up_proj", "experts.down_proj"))
-                else ".weight"
-            )
+            suffix = "" if stem.endswith(NOT_WEIGHTS) else ".weight"
             writer.add_tensor(stem + suffix, data, raw_dtype=gguf.GGMLQuantizationType[format])
         writer.write_header_to_file()
         writer.write_kv_data_to_file()

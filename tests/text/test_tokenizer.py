@@ -122,6 +122,10 @@ def test_long_text_starts_no_thread_and_prints_nothing(mini_path):
         ("chatglm-bpe", ["123", "45", "Ab", "Ġ(", "cd"]),
         ("qwen2", [*"12345", "Ab", "Ġ(", "cd"]),
         ("tekken", [*"12345", "Ab", "Ġ(", "cd"]),
+        ("gpt-4o", ["123", "45", "Ab", "Ġ(", "cd"]),
+        ("minimax-m2", ["123", "45", "Ab", "Ġ(", "cd"]),
+        ("kimi-k2", ["123", "45", "Ab", "Ġ(", "cd"]),
+        ("deepseek-v3", ["123", "45", "Ab", "Ġ(", "cd"]),
     ],
 )
 def test_the_family_decides_where_words_end(pre, words):
@@ -161,6 +165,12 @@ def test_merges_cannot_reach_a_marker(metadata, mini):
     tokenizer = Tokenizer(extended(metadata, {"@$": 3}, merges=["@ $"]))
     assert tokenizer.encode("@$", True) == [mini.size]
     assert tokenizer.encode("@$", False) == mini.encode("@", False) + mini.encode("$", False)
+
+
+def test_gemma_s_html_tags_are_words_and_end_nothing(metadata, mini):
+    tokenizer = Tokenizer(extended(metadata, {"<blockquote>": 4, "</s>": 4}))
+    assert tokenizer.encode("<blockquote></s>", False) == [mini.size, mini.size + 1]
+    assert mini.size + 1 not in tokenizer.stop_ids
 
 
 def test_added_words_match_in_any_text(metadata, mini):

@@ -24,26 +24,26 @@ def arguments_grammar(lark: Lark, tool: CheckedTool, head: Callable[[str], str],
     """Each argument is `head(key)`, its value, and the tag `end`."""
     root = tool.schema
     forms = []
-    for form in _bounded_branches(root, root):
+    for form in bounded_branches(root, root):
         required = form.get("required", [])
         properties = form.get("properties", {})
         parts = []
         for key in dict.fromkeys([*properties, *required]):
-            options = _bounded_branches(properties.get(key), root)
-            if values := [_value_grammar(lark, option, root, end) for option in options]:
+            options = bounded_branches(properties.get(key), root)
+            if values := [value_grammar(lark, option, root, end) for option in options]:
                 parts.append(f"({head(key)} {either(values)}){'' if key in required else '?'}")
         forms.append(" ".join(parts) or literal(""))
     return either(forms)
 
 
-def _bounded_branches(schema: Any, root: JsonSchema) -> Iterator[JsonSchema]:
+def bounded_branches(schema: Any, root: JsonSchema) -> Iterator[JsonSchema]:
     for count, branch in enumerate(branches(schema, root)):
         if count == MOST_BRANCHES:
             raise SchemaError(f"a tool's schema has more than {MOST_BRANCHES} alternatives in one place")
         yield branch
 
 
-def _value_grammar(lark: Lark, schema: JsonSchema, root: JsonSchema, end: str) -> str:
+def value_grammar(lark: Lark, schema: JsonSchema, root: JsonSchema, end: str) -> str:
     if choices := [schema["const"]] if "const" in schema else schema.get("enum"):
         return lark.ended(either(literal(bare(choice)) for choice in choices), end)
     if schema.get("type", "string") != "string":

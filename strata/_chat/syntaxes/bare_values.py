@@ -20,7 +20,7 @@ _SAME_LINE = re.compile(r"[ \t]*[^\s<]")
 _JSON_START = re.compile(r"[-\d\[{]|(?:true|false|null|none)\Z", re.IGNORECASE)
 
 
-class _Ending(NamedTuple):
+class Ending(NamedTuple):
     """Tags that may end a call."""
 
     start: int
@@ -148,12 +148,12 @@ class BareSyntax(Syntax):
             elif found["ending"]:
                 depth = max(0, depth - 1)
 
-    def _find_ending(self, source: Source, start: int) -> _Ending | None:
+    def _find_ending(self, source: Source, start: int) -> Ending | None:
         """The last ending that belongs to no other call, so a value may hold endings and whole calls."""
         text = source.text
         tail = re.compile(self._TAIL).match(text, start)
-        best = _Ending(start, tail.end(), is_sound=True) if tail else None
-        others: list[_Ending] = []
+        best = Ending(start, tail.end(), is_sound=True) if tail else None
+        others: list[Ending] = []
         inner_names = set()
         is_doubtful = False
         for found, depth in self._tags(text, best.end if best else start, "(?!)"):
@@ -163,7 +163,7 @@ class BareSyntax(Syntax):
                     return best
                 continue
             is_sound = bool(found["sound"])
-            ending = _Ending(found.end("sound") if is_sound else found.start(), found.end(), is_sound)
+            ending = Ending(found.end("sound") if is_sound else found.start(), found.end(), is_sound)
             if depth:
                 others.append(ending)
             elif best is None or not best.is_sound:
@@ -180,13 +180,13 @@ class BareSyntax(Syntax):
             is_closed = best and best.is_sound and text.endswith(self.closer, 0, best.end)
             if best and is_closed and not re.compile(self._INNER_HEAD).search(text, best.end):
                 return best._replace(is_sound=False)
-            return _Ending(len(text), len(text), is_sound=False)
+            return Ending(len(text), len(text), is_sound=False)
         if best is None and others:
             # A head was never closed: it is part of a value, or the model began its call anew.
             is_plain = len(others) == 1 and inner_names.isdisjoint(source.tools)
             return others[-1]._replace(is_sound=others[-1].is_sound and is_plain)
         if best is None:
-            return _Ending(len(text), len(text), is_sound=False)
+            return Ending(len(text), len(text), is_sound=False)
         if is_doubtful:
             return best._replace(is_sound=False)
         rest = text[best.end :].strip()
@@ -194,7 +194,7 @@ class BareSyntax(Syntax):
             return best._replace(end=len(text))
         return best
 
-    def _is_followed(self, text: str, ending: _Ending, next_call: int) -> bool:
+    def _is_followed(self, text: str, ending: Ending, next_call: int) -> bool:
         """Whether a call is closed and the next comes at once. It then need not wait for the reply's end."""
         return text.endswith(self.closer, 0, ending.end) and not text[ending.end : next_call].strip()
 

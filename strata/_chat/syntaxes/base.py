@@ -2,12 +2,13 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from strata._chat.lark import Lark
 from strata._chat.tools import CheckedTool
 from strata._text.guard import Marker
+from strata._text.messages import Message
 
 # Characters within which a call shows itself: its opener, a long name and the next tag.
 LOOKAHEAD = 256
@@ -56,6 +57,7 @@ class Syntax(ABC):
     openers: tuple[str, ...] = ("<tool_call>",)
     closer = "</tool_call>"
     inner_tags: tuple[str, ...] = ()  # markers that are part of a block
+    needs_tokens: tuple[str, ...] = ()  # tags that the vocabulary must have as markers
     leading = False  # whether an opener counts only at the start of the answer
     quotes_strings = True  # if not, every value is read as text, and only a schema can tell its type
 
@@ -75,6 +77,18 @@ class Syntax(ABC):
     def call_id(self, given: str) -> str:
         """A call's id in the form that the template insists on."""
         return given
+
+    def adapt(self, turns: list[Message], template: str) -> list[Message]:
+        """The history in a form that the template takes. It may change `turns`."""
+        return turns
+
+    def adapt_definition(self, definition: dict[str, Any]) -> dict[str, Any]:
+        """A tool in a form that the template takes."""
+        return definition
+
+    def transcriber(self) -> Callable[[str], str]:
+        """A function that turns the pieces of text after `plain_head` into JSON, if they are nearly that."""
+        return lambda text: text
 
     @abstractmethod
     def is_used_by(self, template: str) -> bool: ...
@@ -152,6 +166,14 @@ def name_in(raw: str) -> str:
     """The tool that broken JSON seems to name."""
     found = _NAME.search(raw)
     return found[1] if found else ""
+
+
+def with_text_as_thought(turn: Message) -> Message:
+    """For templates that have no place for what the model says before a call."""
+    if not turn.get("tool_calls") or not turn["content"]:
+        return turn
+    thought = "\n\n".join(filter(None, [str(turn.get("reasoning_content", "")), turn["content"]]))
+    return turn | {"content": "", "reasoning_content": thought, "reasoning": thought, "thinking": thought}
 
 
 def write_tagged(syntax: Syntax, bodies: Iterable[str]) -> list[str]:

@@ -4,9 +4,12 @@ from collections.abc import Mapping
 from types import MappingProxyType
 
 from strata._convert.families.base import Family
-from strata._convert.families.glm import Glm4Moe, GlmDsa
+from strata._convert.families.gemma import Gemma3, Gemma4
+from strata._convert.families.glm import Deepseek2, Glm4Moe, GlmDsa
+from strata._convert.families.gpt_oss import GptOss
 from strata._convert.families.granitemoe import GraniteMoe
-from strata._convert.families.llama import Llama, Mixtral
+from strata._convert.families.llama import Llama, Mistral3, Mixtral
+from strata._convert.families.minimax import MinimaxM2
 from strata._convert.families.qwen import Qwen2, Qwen3, Qwen3Moe
 from strata._convert.families.qwen4exp import Qwen4Exp
 from strata._convert.families.qwen35 import Qwen3Next, Qwen35, Qwen35Moe
@@ -28,6 +31,16 @@ _FAMILIES: Mapping[str, type[Family]] = MappingProxyType(
         "Qwen3_5MoeForCausalLM": Qwen35Moe,
         "Qwen3_5MoeForConditionalGeneration": Qwen35Moe,
         "Glm4MoeForCausalLM": Glm4Moe,
+        "Glm4MoeLiteForCausalLM": Deepseek2,
+        "DeepseekV3ForCausalLM": Deepseek2,
+        "GptOssForCausalLM": GptOss,
+        "Gemma3ForCausalLM": Gemma3,
+        "Gemma3ForConditionalGeneration": Gemma3,
+        "Gemma4ForCausalLM": Gemma4,
+        "Gemma4ForConditionalGeneration": Gemma4,
+        "MiniMaxM2ForCausalLM": MinimaxM2,
+        "Ministral3ForCausalLM": Mistral3,
+        "Mistral3ForConditionalGeneration": Mistral3,
         "GlmMoeDsaForCausalLM": GlmDsa,
         "Qwen4ExpForCausalLM": Qwen4Exp,
         "Qwen4ExpForConditionalGeneration": Qwen4Exp,
@@ -37,7 +50,12 @@ _FAMILIES: Mapping[str, type[Family]] = MappingProxyType(
 
 def find_family(config: Settings) -> type[Family]:
     if config.get("quantization_config"):
-        raise config.error("the weights are already quantized; convert the F32, F16 or BF16 checkpoint")
+        quantization = config.section("quantization_config")
+        if quantization.get("quant_method") not in ("fp8", "mxfp4"):
+            raise config.error(
+                "the weights are already quantized; convert the F32, F16, BF16 or FP8 checkpoint"
+            )
+        quantization.require(weight_block_size=[128, 128])
     match config.get("architectures"):
         case [str(name), *_] if name in _FAMILIES:
             return _FAMILIES[name]

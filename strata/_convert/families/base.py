@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
+import numpy as np
+
 from strata._convert.checkpoint import Checkpoint
 from strata._convert.settings import Settings
 from strata._convert.weight import Weight, stack
@@ -19,10 +21,12 @@ class Family(ABC):
 
     architecture: ClassVar[str]
     rope_types: ClassVar[tuple[str, ...]] = ("default", "yarn")
+    activation: ClassVar[str] = "silu"
+    usually_tied: ClassVar[bool] = False
     default_rope_base: ClassVar[float] = 10000.0
 
     def __init__(self, config: Settings, checkpoint: Checkpoint) -> None:
-        config.require(hidden_act="silu")
+        config.require(hidden_act=self.activation, hidden_activation=self.activation)
         self.config = config
         self.checkpoint = checkpoint
         self.take = checkpoint.take
@@ -56,7 +60,6 @@ class Family(ABC):
 
     def yarn_metadata(self) -> dict[str, Any]:
         rope = self.rope
-        rope.require(mscale=None, mscale_all_dim=None)
         trained = rope.count("original_max_position_embeddings", rope.count("max_position_embeddings"))
         keys: dict[str, Any] = {
             "type": "yarn",
@@ -67,7 +70,26 @@ class Family(ABC):
         keys |= {f"yarn_{key}": rope.number(setting) for setting, key in names.items() if rope.get(setting)}
         if rope.get("truncate") is not None:
             keys["yarn_truncate"] = bool(rope.get("truncate"))
-        return {f"rope.scaling.{key}": value for key, value in keys.items()}
+        return {f"rope.scaling.{key}": value for key, value in (keys | self.mscale_metadata()).items()}
+
+    def mscale_metadata(self) -> dict[str, Any]:
+        self.rope.require(mscale=None, mscale_all_dim=None)
+        return {}
+
+    def sliding_layers(self, period: int) -> list[bool]:
+        usual = ["sliding_attention" if (i + 1) % period else "full_attention" for i in range(self.layers)]
+        match self.config.get("layer_types", usual):
+            case list(kinds) if len(kinds) == self.layers and all(
+                kind in ("sliding_attention", "full_attention") for kind in kinds
+            ):
+                return [kind == "sliding_attention" for kind in kinds]
+        raise self.config.error(
+            "layer_types should give 'sliding_attention' or 'full_attention' for each layer"
+        )
+
+    def window_metadata(self, period: int) -> dict[str, Any]:
+        keys: dict[str, Any] = {"attention.sliding_window": self.config.count("sliding_window")}
+        return keys | {"attention.sliding_window_pattern": np.array(self.sliding_layers(period))}
 
     def copied(self, settings: Mapping[str, str]) -> dict[str, Any]:
         """Keys that are plain copies of a setting."""
@@ -79,7 +101,9 @@ class Family(ABC):
 
     def embeddings(self, trunk: str) -> Tensors:
         yield "token_embd.weight", self.take(f"{trunk}.embed_tokens.weight", self.vocabulary, self.width)
-        if "lm_head.weight" in self.checkpoint or not self.config.get("tie_word_embeddings"):
+        if "lm_head.weight" in self.checkpoint or not self.config.get(
+            "tie_word_embeddings", self.usually_tied
+        ):
             yield "output.weight", self.take("lm_head.weight", self.vocabulary, self.width)
 
     def swiglu(self, source: str, inner: int, suffix: str = "") -> Tensors:

@@ -1,4 +1,4 @@
-"""GLM-4.5 to GLM-5.2. The MTP head is the layer after the last."""
+"""GLM-4.5 to GLM-5.2, and DeepSeek V3. The MTP head is the layer after the last."""
 
 from typing import Any
 
@@ -22,6 +22,8 @@ _LATENT_COUNTS = {
     "attention.kv_lora_rank": "kv_lora_rank",
     "attention.value_length": "kv_lora_rank",
     "attention.value_length_mla": "v_head_dim",
+}
+_INDEXER_COUNTS = {
     "attention.indexer.head_count": "index_n_heads",
     "attention.indexer.key_length": "index_head_dim",
     "attention.indexer.top_k": "index_topk",
@@ -34,7 +36,7 @@ class Glm4Moe(Decoder):
 
     def __init__(self, config: Settings, checkpoint: Checkpoint) -> None:
         super().__init__(config, checkpoint)
-        config.require(n_group=1, topk_group=1, scoring_func="sigmoid")
+        config.require(scoring_func="sigmoid")
         self.has_biases = bool(config.get("attention_bias"))
         self.norms_heads = bool(config.get("use_qk_norm"))
         self.head = f"{self.trunk}.layers.{self.layers}"
@@ -54,8 +56,8 @@ class Glm4Moe(Decoder):
             "rope.dimension_count": int(self.head_width * self.rope.number("partial_rotary_factor", 0.5)),
             "leading_dense_block_count": self.dense_layers,
             "expert_gating_func": _SIGMOID,
-            "expert_group_count": 1,
-            "expert_group_used_count": 1,
+            "expert_group_count": self.count("n_group", 1),
+            "expert_group_used_count": self.count("topk_group", 1),
             "expert_weights_norm": True,
             "expert_weights_scale": self.config.number("routed_scaling_factor", 1),
         }
@@ -78,30 +80,23 @@ class Glm4Moe(Decoder):
         return super().mtp_head()
 
 
-class GlmDsa(Glm4Moe):
-    architecture = "glm-dsa"
+class Deepseek2(Glm4Moe):
+    architecture = "deepseek2"
     feed_forward_norm = "ffn_norm"
 
     def __init__(self, config: Settings, checkpoint: Checkpoint) -> None:
         super().__init__(config, checkpoint)
-        config.require(rope_interleave=True, indexer_rope_interleave=True)
+        config.require(rope_interleave=True)
         self.latent = self.count("kv_lora_rank")
         self.turned = self.count("qk_rope_head_dim")
         self.plain = self.count("qk_nope_head_dim")
-        self.indexes = self.indexed_layers()
 
-    def indexed_layers(self) -> list[bool]:
-        """Which layers have an indexer. transformers reads any of three spellings."""
-        match self.config.get("indexer_types", self.config.get("index_topk_pattern")):
-            case None:
-                period = self.count("index_topk_freq", 1)
-                offset = self.count("index_skip_topk_offset", 2)
-                return [max(i - offset + 1, 0) % period == 0 for i in range(self.layers)]
-            case (str() | list()) as kinds if len(kinds) == self.layers and all(
-                kind in ("full", "shared", "F", "S") for kind in kinds
-            ):
-                return [kind in ("full", "F") for kind in kinds]
-        raise self.config.error("indexer_types should give 'full' or 'shared' for each layer")
+    def mscale_metadata(self) -> dict[str, Any]:
+        """GGUF has one key for the two."""
+        mscale = self.rope.number("mscale_all_dim")
+        if self.rope.get("mscale") != mscale:
+            raise self.config.error("mscale must equal mscale_all_dim to be converted")
+        return {"yarn_log_multiplier": 0.1 * mscale}
 
     def metadata(self) -> dict[str, Any]:
         return {
@@ -111,17 +106,7 @@ class GlmDsa(Glm4Moe):
             "attention.head_count_kv": 1,
             "attention.key_length": self.latent + self.turned,
             "attention.key_length_mla": self.plain + self.turned,
-            "attention.indexer.types": np.array(self.indexes),
         }
-
-    def token_mixer(self, source: str, index: int) -> Tensors:
-        yield from self.attention(f"{source}.self_attn")
-        indexer = f"{source}.self_attn.indexer"
-        is_head = index == self.layers
-        has_indexer = f"{indexer}.wk.weight" in self.checkpoint if is_head else self.indexes[index]
-        if has_indexer:
-            yield from self.indexer(indexer)
-        self.checkpoint.discard(f"{indexer}.")
 
     def attention(self, source: str) -> Tensors:
         heads = self.heads
@@ -143,6 +128,44 @@ class GlmDsa(Glm4Moe):
         yield "attn_k_b.weight", to_keys.transposed()
         yield "attn_v_b.weight", to_values
         yield "attn_output.weight", self.take(f"{source}.o_proj.weight", width, heads * values)
+
+
+class GlmDsa(Deepseek2):
+    architecture = "glm-dsa"
+
+    def __init__(self, config: Settings, checkpoint: Checkpoint) -> None:
+        super().__init__(config, checkpoint)
+        config.require(indexer_rope_interleave=True)
+        self.indexes = self.indexed_layers()
+
+    def indexed_layers(self) -> list[bool]:
+        """Which layers have an indexer. transformers reads any of three spellings."""
+        match self.config.get("indexer_types", self.config.get("index_topk_pattern")):
+            case None:
+                period = self.count("index_topk_freq", 1)
+                offset = self.count("index_skip_topk_offset", 2)
+                return [max(i - offset + 1, 0) % period == 0 for i in range(self.layers)]
+            case (str() | list()) as kinds if len(kinds) == self.layers and all(
+                kind in ("full", "shared", "F", "S") for kind in kinds
+            ):
+                return [kind in ("full", "F") for kind in kinds]
+        raise self.config.error("indexer_types should give 'full' or 'shared' for each layer")
+
+    def metadata(self) -> dict[str, Any]:
+        return {
+            **super().metadata(),
+            **self.copied(_INDEXER_COUNTS),
+            "attention.indexer.types": np.array(self.indexes),
+        }
+
+    def token_mixer(self, source: str, index: int) -> Tensors:
+        yield from self.attention(f"{source}.self_attn")
+        indexer = f"{source}.self_attn.indexer"
+        is_head = index == self.layers
+        has_indexer = f"{indexer}.wk.weight" in self.checkpoint if is_head else self.indexes[index]
+        if has_indexer:
+            yield from self.indexer(indexer)
+        self.checkpoint.discard(f"{indexer}.")
 
     def indexer(self, source: str) -> Tensors:
         heads = self.count("index_n_heads")

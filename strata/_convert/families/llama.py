@@ -81,3 +81,28 @@ class Mixtral(Llama):
         experts = self.config.count("num_local_experts")
         yield "ffn_gate_inp.weight", self.take(f"{moe}.gate.weight", experts, self.width)
         yield from self.separate_experts(f"{moe}.experts", ("w1", "w3", "w2"), experts, inner)
+
+
+class Mistral3(Llama):
+    architecture = "mistral3"
+    usually_tied = True
+
+    def mscale_metadata(self) -> dict[str, Any]:
+        rope = self.rope
+        if not rope.get("mscale") or not rope.get("mscale_all_dim"):  # transformers then ignores the other
+            return {}
+        rope.require(mscale=1)
+        return {"yarn_log_multiplier": rope.number("mscale_all_dim")}
+
+    def metadata(self) -> dict[str, Any]:
+        keys = super().metadata()
+        if self.rope.get("llama_4_scaling_beta"):
+            keys["attention.temperature_scale"] = self.rope.number("llama_4_scaling_beta")
+            keys["rope.scaling.original_context_length"] = self.rope.count("original_max_position_embeddings")
+        return keys
+
+    def tensors(self) -> Tensors:
+        for part in ("vision_tower.", "multi_modal_projector."):
+            self.checkpoint.discard(part)
+        self.checkpoint.remove_prefix("language_model.")
+        return super().tensors()

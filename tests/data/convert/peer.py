@@ -15,6 +15,13 @@ def llama_cpp_output(llama_cpp, folder):
     # It knows pre-tokenizers by a hash of their output, and is misled by transformers 5's layer names.
     TextModel.get_vocab_base_pre = lambda *_: "qwen35"
     TextModel._set_vocab_glm = TextModel._set_vocab_gpt2  # the tiny vocabulary lacks GLM's markers
+    from conversion.gemma import Gemma3Model, Gemma4Model
+
+    Gemma4Model.set_vocab = TextModel._set_vocab_gpt2
+    modify = Gemma3Model.modify_tensors  # which would cut the embeddings down to the tokenizer's size
+    Gemma3Model.modify_tensors = lambda self, data, name, layer: (
+        TextModel.modify_tensors if "embed_tokens" in name else modify
+    )(self, data, name, layer)
     ModelBase.load_hparams = staticmethod(lambda *_, **__: json.loads((folder / "config.json").read_text()))
     out = folder / "out.gguf"
     sys.argv = [

@@ -44,9 +44,10 @@ def load(name):
 
 
 def save_safetensors(path, tensors, dtype="BF16"):
+    """An array of int8 holds FP8's codes."""
     header, data = {"__metadata__": {"format": "pt"}}, bytearray()
     for name, values in tensors.items():
-        kind = "I64" if values.dtype == np.int64 else dtype
+        kind = {"int64": "I64", "uint8": "U8", "int8": "F8_E4M3"}.get(values.dtype.name, dtype)
         if kind == "BF16":
             values = (values.view(np.uint32) >> 16).astype(np.uint16)
         elif kind == "F16":

@@ -1,12 +1,13 @@
 """Writes prompts.json: for each family, tokens at which no router or indexer is near a tie.
 
-    cd tests && python -m data.families.prompts
+    cd tests && python -m data.families.prompts [NAME...]
 
 Rounding breaks a tie either way, and in a random model the other expert or token gives quite another result.
 strata only measures the margins here. The expected logits come from make.py, which runs after this.
 """
 
 import json
+import sys
 import tempfile
 from contextlib import closing
 from pathlib import Path
@@ -29,6 +30,7 @@ CANDIDATES = 128
 class Margins(NumpyBackend):
     """Notes the least gap between the last score that is chosen and the next, as a share of their spread."""
 
+    ops_version = NumpyBackend.ops_version
     least = np.inf
 
     def prepare(self, op):
@@ -41,7 +43,14 @@ class Margins(NumpyBackend):
 
     def _route(self, op, step):
         scores = step.inputs[0][0]
-        self.note(sigmoid(scores) + op.weights[0].floats()[0] if op.sigmoid else scores, op.width // 2)
+        if op.sigmoid:
+            scores = sigmoid(scores) + op.weights[0].floats()[0]
+        if op.in_groups:
+            groups = scores.reshape(op.heads, -1)
+            totals = np.sort(groups)[:, -2:].sum(1)
+            self.note(totals, op.key_heads)
+            scores = groups[np.argsort(-totals)[: op.key_heads]].ravel()
+        self.note(scores, op.width // 2)
         return super()._route(op, step)
 
     def _select(self, op, step):
@@ -56,6 +65,7 @@ class Margins(NumpyBackend):
 def clear_prompt(path):
     margins, rng = Margins(), np.random.default_rng(0)
     _, program = _describe(open_pack(path), "f16")
+    may_tie = any(op.kind in ("route", "select") for op in program.instructions)
     with closing(Engine(program, context=256, threads=1, devices=[Device(Table(margins))])) as engine:
         logits = np.empty((1, engine.vocabulary), np.float32)
 
@@ -68,7 +78,7 @@ def clear_prompt(path):
 
         sequence = engine.sequence()
         for _ in range(seeded.LENGTH):
-            tokens = rng.permutation(256).astype(np.int32)[:CANDIDATES, None]
+            tokens = rng.permutation(256).astype(np.int32)[: CANDIDATES if may_tie else 1, None]
             _, sequence = max((extended(sequence, token) for token in tokens), key=lambda pair: pair[0])
         return sequence.tokens().tolist()
 
@@ -77,6 +87,9 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as work:
         paths = {
             name: convert(seeded.save(Path(work, name), name), Path(work, f"{name}.gguf"), format="F32")
-            for name in json.loads((seeded.HERE / "checkpoints.json").read_text())
+            for name in sys.argv[1:] or json.loads((seeded.HERE / "checkpoints.json").read_text())
         }
-        write_json(seeded.HERE / "prompts.json", {name: clear_prompt(path) for name, path in paths.items()})
+        known = json.loads((seeded.HERE / "prompts.json").read_text())
+        write_json(
+            seeded.HERE / "prompts.json", known | {name: clear_prompt(path) for name, path in paths.items()}
+        )
