@@ -1,6 +1,6 @@
 """Check an NVIDIA GPU, then time synthetic models on it, and print one table.
 
-The models are written to --folder one at a time; in /dev/shm that takes 56 GB of RAM. It needs nvidia-ml-py.
+The models are written to --folder one at a time; in /dev/shm that takes 64 GB of RAM. It needs nvidia-ml-py.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from typing import Any
 
 import gpu_work as work
 import synthetic_flash_next
+import synthetic_gpt_oss
 import synthetic_qwen35moe
 from common import HERE, Row, alternate, compare, print_table, timed
 from gpu_profile import overlap, profile
@@ -59,14 +60,9 @@ class Bench:
             for old in self.folder.iterdir():
                 old.unlink()
             layers = {"layers": self.arguments.layers} if self.arguments.layers else {}
-            self._written = (
-                (write, options),
-                write(
-                    self.folder / ("model.gguf" if write is synthetic_qwen35moe.write_model else "model"),
-                    **layers,
-                    **options,
-                ),
-            )
+            one_file = write in (synthetic_qwen35moe.write_model, synthetic_gpt_oss.write_model)
+            path = self.folder / ("model.gguf" if one_file else "model")
+            self._written = ((write, options), write(path, **layers, **options))
         return self._written[1]
 
     def open(self, path: Path, **options: Any) -> strata.Model:
@@ -365,6 +361,17 @@ def qwen(b: Bench) -> Iterator[Row]:
     yield from brief(b, "Qwen3.6-35B-A3B, 12 GiB, skew 0.5", path, vram="12GiB")
 
 
+def gpt_oss(b: Bench) -> Iterator[Row]:
+    path = b.file(synthetic_gpt_oss.write_model, skew=0.5)
+    with b.open(path):
+        name = "gpt-oss-120b, resident"
+        yield (row := b.decode(name))
+        share = 100 * synthetic_gpt_oss.bytes_per_token(path) / b.watch.bandwidth()
+        yield Row(f"{name}: share of the memory's bandwidth", [share * rate for rate in row.samples], "%")
+        yield b.prefill(name, 4096)
+    yield from brief(b, "gpt-oss-120b, 24 GiB, skew 0.5", path, vram="24GiB", ram="64GiB")
+
+
 PARTS = [
     resident,
     uniform,
@@ -375,6 +382,7 @@ PARTS = [
     repeatable,
     two_gpus,
     qwen,
+    gpt_oss,
     little_ram,
     full_table,
 ]

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from common import timed
-from synthetic import VOCAB
 
 import strata
 
@@ -17,7 +16,8 @@ SAMPLING = {"temperature": 1.0, "top_k": 40, "top_p": 0.95}
 
 
 def random_ids(count: int) -> list[int]:
-    return RNG.integers(1000, VOCAB - 1000, count).tolist()
+    """Ordinary tokens in every synthetic model."""
+    return RNG.integers(1000, 200_000, count).tolist()
 
 
 def prefill_rate(model: strata.Model, length: int) -> float:
@@ -111,6 +111,11 @@ class Watch(threading.Thread):
             with self.paused:
                 used = self._nvml.nvmlDeviceGetMemoryInfo(self._gpu, self._nvml.nvmlMemory_v2).used
             self.gpu, self.host = max(self.gpu, used / 2**30), max(self.host, host_memory())
+
+    def bandwidth(self) -> float:
+        """The memory's, in bytes a second: two transfers in each cycle."""
+        megahertz = self._nvml.nvmlDeviceGetMaxClockInfo(self._gpu, self._nvml.NVML_CLOCK_MEM)
+        return float(2e6 * megahertz * self._nvml.nvmlDeviceGetMemoryBusWidth(self._gpu) / 8)
 
     def busy(self) -> int:
         """The percentage of the last moment in which a kernel ran."""

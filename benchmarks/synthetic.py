@@ -40,6 +40,10 @@ class Tensor(NamedTuple):
 def block_pool(kind: int, std: float) -> NDArray[np.uint8]:
     """Random blocks of a quantized type whose weights have mean 0 and the given deviation."""
     blocks = np.random.default_rng(int(kind)).integers(0, 256, (4096, BLOCK[kind][1]), np.uint8)
+    if kind == Q.MXFP4:  # its scale is a power of two, so the deviation is only roughly met
+        blocks[:, 0] = 127  # the exponent of 1
+        blocks[:, 0] = 127 + round(math.log2(std / gguf.dequantize(blocks, Q.MXFP4).std()))
+        return blocks
     blocks[blocks == 128] = 0  # quantizers never emit the int8 code -128
     # The fp16 fields: a scale, and for Q4_K and Q5_K an offset that centres the codes.
     fields = np.array([1, 7.5] if kind == Q.Q4_K else [1, 15.5] if kind == Q.Q5_K else [1.0])
@@ -67,18 +71,19 @@ def fill(path: Path, offset: int, tensor: Tensor, rng: np.random.Generator) -> N
             file.write(pool.take(rng.integers(len(pool), size=min(left, step)), axis=0).data)
 
 
-def add_vocabulary(writer: gguf.GGUFWriter) -> None:
+def add_vocabulary(writer: gguf.GGUFWriter, size: int = VOCAB) -> None:
+    first = size - 276  # of the special tokens, as in Qwen's
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     tokens = [chr(c) for c in (*printable, *range(256, 324))] + ["ĠĠ"]
-    tokens += [f"Ġw{i}" for i in range(len(tokens), VOCAB)]
-    tokens[248044:248047] = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    tokens += [f"Ġw{i}" for i in range(len(tokens), size)]
+    tokens[first : first + 3] = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("qwen35")
     writer.add_token_list(tokens)
     writer.add_token_types([3 if token.startswith("<|") else 1 for token in tokens])
     writer.add_token_merges(["Ġ Ġ"])
-    writer.add_bos_token_id(248044)
-    writer.add_eos_token_id(248046)
+    writer.add_bos_token_id(first)
+    writer.add_eos_token_id(first + 2)
     writer.add_add_bos_token(False)
     writer.add_chat_template(CHATML)
 
