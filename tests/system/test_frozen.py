@@ -66,15 +66,24 @@ def test_a_c_client_runs(version, tmp_path):
     assert run(build("abi", DIRECTORY, tmp_path, headers=headers_with(tmp_path, *VERSIONS[version]))) == ""
 
 
+def build_toy(headers, folder):
+    """It claims the version of the headers."""
+    source = folder / "toy.c"
+    source.write_text(
+        TOY.read_text().replace("abi_version = 1 << 16 | 0", "abi_version = STRATA_ABI_VERSION")
+    )
+    return build_backend(source, headers, folder / "toy.so")
+
+
 @pytest.mark.parametrize("version", VERSIONS)
 def test_a_c_plug_in_runs(version, tmp_path):
-    library = build_backend(TOY, headers_with(tmp_path, *VERSIONS[version]), tmp_path / "toy.so")
+    library = build_toy(headers_with(tmp_path, *VERSIONS[version]), tmp_path)
     report = check_backend(NativeBackend(library), checks=MODEL_CHECKS)
     assert [result.status for result in report.results] == ["passed"] * len(MODEL_CHECKS)
 
 
 def test_a_plug_in_of_a_newer_major_version_is_refused_with_both_numbers(mini_path, tmp_path):
     headers = headers_with(tmp_path, ("STRATA_ABI_MAJOR = 1", "STRATA_ABI_MAJOR = 2"), *VERSIONS["newer"])
-    library = build_backend(TOY, headers, tmp_path / "toy.so")
+    library = build_toy(headers, tmp_path)
     with pytest.raises(strata.BackendError, match=r"built for ABI version 2\.7, .* has version 1\.\d"):
         strata.Model(mini_path, device=NativeBackend(library))
