@@ -369,7 +369,7 @@ def gpt_oss(b: Bench) -> Iterator[Row]:
         share = 100 * synthetic_gpt_oss.bytes_per_token(path) / b.watch.bandwidth()
         yield Row(f"{name}: share of the memory's bandwidth", [share * rate for rate in row.samples], "%")
         yield b.prefill(name, 4096)
-    yield from brief(b, "gpt-oss-120b, 24 GiB, skew 0.5", path, vram="24GiB", ram="64GiB")
+    yield from brief(b, "gpt-oss-120b, 24 GiB, skew 0.5", path, vram="24GiB", ram="72GiB")
 
 
 PARTS = [
