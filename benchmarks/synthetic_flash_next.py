@@ -148,11 +148,12 @@ def write_model(
     *,
     layers: int = 48,
     ple_rows: int = 1_000_000,
+    fill: bool = True,
     fill_ple: bool = True,
     skew: float = 0.0,
     seed: int = 0,
 ) -> Path:
-    """Returns the first shard."""
+    """Returns the first shard. Without `fill`, every weight is a hole in its file."""
     rng = np.random.default_rng(seed)
     primes = (n for n in itertools.count(max(ple_rows, 2)) if all(n % k for k in range(2, math.isqrt(n) + 1)))
     heads = list(itertools.islice(primes, 16))
@@ -172,7 +173,7 @@ def write_model(
         writer.add_uint16("split.no", number)
         writer.add_uint16("split.count", 2)
         writer.add_int32("split.tensors.count", sum(map(len, shards)))
-        write(writer, paths[number], tensors, rng if number == 0 or fill_ple else None)
+        write(writer, paths[number], tensors, rng if fill and (number == 0 or fill_ple) else None)
 
     writer = gguf.GGUFWriter(None, "qwen4exp")
     add_model_metadata(writer, layers + 1, heads)
@@ -180,7 +181,8 @@ def write_model(
     eights: dict[str, Iterator[str]] = dict.fromkeys(
         [*MIX, "down", "up", "inject", "eh_proj"], itertools.repeat("8")
     )
-    write(writer, stem.with_name(f"mtp-{stem.name}.gguf"), list(Tensors(eights, skew, rng).head(layers)), rng)
+    head = list(Tensors(eights, skew, rng).head(layers))
+    write(writer, stem.with_name(f"mtp-{stem.name}.gguf"), head, rng if fill else None)
     return paths[0]
 
 

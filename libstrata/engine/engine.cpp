@@ -14,6 +14,8 @@ constexpr uint32_t kMostContext = 1 << 24;  // kernels hold positions in floats
 // speed, and their pauses are eight of their own steps.
 constexpr double kStreamsShare = 0.125;
 
+bool is_sliced(const strata_config& config) { return config.slice_rows && config.slice_rows <= kMostRows; }
+
 uint32_t row_count(const strata_work& work) { return work.tokens ? work.token_count : 1; }
 uint32_t output_count(const strata_work& work) { return std::max<uint32_t>(work.logit_rows, !!work.sampler); }
 int32_t token_of(const strata_work& work, uint32_t row) {
@@ -24,8 +26,8 @@ int32_t token_of(const strata_work& work, uint32_t row) {
 
 strata_engine::strata_engine(const strata_config& config, std::vector<Accelerator> accelerators)
     : context_(in_range(config.context, kMostContext, "context")),
-      max_rows_(in_range(config.max_rows, kMostRows, "max_rows")),
-      max_outputs_(in_range(config.max_outputs, max_rows_, "max_outputs")),
+      max_rows_(in_range(config.max_rows, is_sliced(config) ? kMostContext : kMostRows, "max_rows")),
+      max_outputs_(in_range(config.max_outputs, std::min(max_rows_, kMostRows), "max_outputs")),
       backends_(config, std::move(accelerators)),
       program_(backends_.program),
       placement_(backends_, true),

@@ -7,7 +7,7 @@
 #include "engine/sequence.h"
 
 namespace strata {
-constexpr uint32_t kMostRows = 1 << 16;  // of a step, so that kernels can count a row's routes in an int
+constexpr uint32_t kMostRows = 1 << 16;  // of a slice, so that kernels can count a row's routes in an int
 }
 
 struct strata_sampler : strata::Sampler {

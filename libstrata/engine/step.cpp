@@ -57,9 +57,13 @@ void Step::add_span(Part& part, uint32_t begin, uint32_t end, StateStore& store)
   const Sequence& sequence = *part.rows.sequence;
   Arrays& arrays = slices_.back();
   const uint32_t row = uint32_t(arrays.row_spans.size());
+  // From slice to slice two blocks take turns, so that a step of many slices needs no more than that.
+  const size_t before_last = part.states.size() - 2;
+  const bool reuses =
+      row == 0 && part.states.size() >= 2 && !std::ranges::count(part.snapshot_states, before_last);
   std::array<Memory, kSides> after;
   for (Side side = 0; side < kSides; ++side) {
-    after[side] = store.take_recurrent(side);
+    after[side] = reuses ? part.states[before_last][side] : store.take_recurrent(side);
     arrays.spans[side].push_back(
         {.row = row,
          .rows = end - begin,

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, takewhile
 
 from strata._binding.compiling import CompiledProgram
 from strata._binding.engine import PAGE_TOKENS, Device, measure_step
@@ -43,6 +43,15 @@ def _routed(op: Instruction) -> Sequence[Weight | None]:
     return op.weights[:3] if is_routed(op) else ()
 
 
+def _products(op: Instruction) -> int:
+    """Of a weight with an input, for one row."""
+    if op.kind not in ("project", "experts"):
+        return 0
+    routes = op.inputs[1] if is_routed(op) else None
+    used = routes.width // 2 if routes else 1
+    return used * sum(weight.rows * weight.columns for weight in _routed(op) or op.weights if weight)
+
+
 class MemoryEstimator:
     """It refuses a program that the engine could not run."""
 
@@ -72,12 +81,19 @@ class MemoryEstimator:
         )
 
     def cut(self, share: float) -> int:
-        """The op before which lies this share of the weights, as nearly as layers allow.
+        """The op before which lies this share of the weights' bytes, as nearly as layers allow."""
+        return self._cut(
+            share, [sum(map(_bytes, op.weights)) * (op.kind != "ngram_embed") for op in self.ops]
+        )
 
-        It reads the residual, so that little else has to cross, and parts no ops that share state.
-        """
-        sizes = (sum(map(_bytes, op.weights)) * (op.kind != "ngram_embed") for op in self.ops)
-        before = [0, *accumulate(sizes)]
+    def cut_by_work(self, share: float) -> int:
+        """The same for a prompt's products. The ops after the gather see only its last row."""
+        trunk = takewhile(lambda op: op.kind != "gather", self.ops)
+        return self._cut(share, list(map(_products, trunk)))
+
+    def _cut(self, share: float, costs: list[int]) -> int:
+        """It reads the residual, so that little else has to cross, and parts no ops that share state."""
+        before = [0, *accumulate(costs)]
         last_users = {op.parameters.get("state"): i for i, op in enumerate(self.ops)}
         end = next((i for i, op in enumerate(self.ops) if op.kind == "gather"), 0)
         residual = next((op.out for op in self.ops if op.kind == "embed"), None)

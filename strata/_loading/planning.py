@@ -29,7 +29,8 @@ FEWEST_ROWS = 256
 STAGE_LAYERS = 2 * (1 + 1 / 12)
 STEP_STATES = 4  # recurrent blocks of one step: before it, after it, and the two snapshots of a turn
 USABLE_RAM = 0.9  # the rest is for the process itself, and the system
-SLICES = 4  # in a step on two GPUs: both work during all but the first and the last
+# Of a step on two GPUs. Both work in all of its slices but the first and the last, so it has many.
+SLICED_ROWS = 8 * MOST_ROWS
 SNAPSHOTS = 8  # of recurrent state, that are planned for beside a sequence of the whole context
 
 
@@ -154,6 +155,14 @@ class _Gpu:
             self.page_room(0), self.need.row, RESIDENT_ROWS if resident and not roomy else MOST_ROWS
         )
 
+    def slice_rows(self, context: int) -> int:
+        """Short slices keep two GPUs busy, but each must outlast its own pass over the missing experts."""
+        missing = max(0, -self.spare(context, KEPT_ROWS)) / max(self.need.experts, 1)
+        rows = KEPT_ROWS
+        while rows < min(missing, 1) * MOST_ROWS:
+            rows *= 2
+        return rows
+
     def kept_rows(self, context: int) -> int:
         """Those of a step when the context is full. Buffers get half the room, or more if KV leaves it."""
         room = self.page_room(0)
@@ -165,29 +174,42 @@ def _rows_in(room: int, row: int, most: int) -> int:
     return max(FEWEST_ROWS, min(most, room // row // FEWEST_ROWS * FEWEST_ROWS))
 
 
-def _share_out(estimator: MemoryEstimator, devices: Sequence[Found]) -> list[_Gpu]:
+def _share_out(estimator: MemoryEstimator, devices: Sequence[Found], context: int) -> list[_Gpu]:
+    """Two GPUs read a prompt at the slower one's pace. So they share the work, unless then less fits."""
     if len(devices) == 1:
         return [_Gpu(devices[0], devices[0].label, estimator.measure(), 0)]
     first, second = devices
-    cut = estimator.cut(first.info.available / (first.info.available + second.info.available))
-    return [
-        _Gpu(first, first.label, estimator.measure(0, cut), 0),
-        _Gpu(second, distinct_labels(devices)[1], estimator.measure(cut), cut),
-    ]
+
+    def cut_at(op: int) -> list[_Gpu]:
+        return [
+            _Gpu(first, first.label, estimator.measure(0, op), 0),
+            _Gpu(second, distinct_labels(devices)[1], estimator.measure(op), op),
+        ]
+
+    def hold_all(gpus: list[_Gpu]) -> bool:
+        return all(gpu.spare(context, KEPT_ROWS) >= 0 for gpu in gpus)
+
+    share = first.info.available / (first.info.available + second.info.available)
+    by_bytes = cut_at(estimator.cut(share))
+    try:
+        by_work = cut_at(estimator.cut_by_work(share))
+    except OutOfMemoryError:
+        return by_bytes
+    return by_bytes if hold_all(by_bytes) and not hold_all(by_work) else by_work
 
 
 def plan_gpus(
     estimator: MemoryEstimator, limits: Limits, devices: Sequence[Found]
 ) -> tuple[Plan, dict[str, Any]]:
     """The plan, and the arguments of `Engine` that carry it out."""
-    need, gpus = estimator.measure(), _share_out(estimator, devices)
+    need, gpus = estimator.measure(), _share_out(estimator, devices, limits.context)
     shared_with_gpus = sum(gpu.budget for gpu in gpus if gpu.found.info.integrated)
     ram = max(0, min(int(USABLE_RAM * limits.ram), limits.free_ram) - shared_with_gpus)
     most_rows = min(limits.context, *(gpu.most_rows(limits.context, len(gpus) == 1) for gpu in gpus))
     most_rows = _rows_in(min(most_rows * need.host_row, ram // 4), need.host_row, MOST_ROWS)
     rows = min(most_rows, *(gpu.kept_rows(limits.context) for gpu in gpus))
     if len(gpus) > 1:  # the engine cuts a step into slices of one size
-        most_rows = rows
+        most_rows = rows = min(rows, max(gpu.slice_rows(limits.context) for gpu in gpus))
     host_buffers = (
         most_rows * need.host_row + 2 * OUTPUTS * need.output
     )  # prompts and decoding each have logits
@@ -235,7 +257,7 @@ def plan_gpus(
     )
     options = {
         "state_limit": wanted + spare,
-        "max_rows": most_rows if len(gpus) == 1 else SLICES * rows,
+        "max_rows": most_rows if len(gpus) == 1 else SLICED_ROWS,
         "slice_rows": most_rows,
         "expert_ram": expert_ram,
         "devices": [

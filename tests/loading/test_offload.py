@@ -327,6 +327,16 @@ def test_two_devices_work_on_different_slices_at_once(mini_path):
     assert pair[0].violations == pair[1].violations == []
 
 
+def test_a_step_of_many_slices_needs_few_blocks_of_recurrent_state(mini_path):
+    with kl.open_engine(mini_path, max_rows=1 << 17, slice_rows=10, max_outputs=8) as engine:
+        limit = engine.bytes_for(120) + 2 * engine.recurrent_bytes
+    with kl.open_engine(mini_path, slice_rows=10, state_limit=limit) as engine:
+        engine.step([work := kl.rows_of(engine, engine.sequence(), TEXT.ids[:120], snapshot_rows=[30])])
+        assert TEXT.kl(work.logits).mean() < LIMIT
+        work.sequence = None
+        assert TEXT.kl(kl.feed(engine, work.snapshots[0], TEXT.ids[30:40]), 30).mean() < LIMIT
+
+
 def test_an_idle_model_leaves_its_device_alone(open_model):
     fake_device = FakeDevice()
     with open_model(holding(Device(fake_device), 0.35)) as model:
