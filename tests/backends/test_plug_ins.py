@@ -187,7 +187,8 @@ def with_example(tmp_path):
 
 
 USE = """
-import json, sys, kl, strata
+import json, sys, strata
+from helpers import kl
 name, path, vram = sys.argv[1:]
 checks = ["op/project*", "op/experts*", "model/*"]
 report = strata.testing.check_backend(name, precision="full", checks=checks)
@@ -207,7 +208,13 @@ def test_the_pytorch_example(with_example, mini_path):
     )
     assert distance < kl.CPU_LIMITS["mini"]
     assert (tokens, set(kinds)) == (8, {"project", "experts"})
-    assert declined == ["op/project, grouped", "op/project, grouped floats", "model/offloaded experts"]
+    newer = [f"op/experts, {kind}" for kind in ("scaled and shared", "biased and clamped", "gelu")]
+    assert declined == [
+        "op/project, grouped",
+        "op/project, grouped floats",
+        *newer,
+        "model/offloaded experts",
+    ]
 
 
 def test_the_c_example(with_example, mini_path):

@@ -26,6 +26,8 @@ def failed(backend, checks, **options):
 class Faulty(Backend):
     """Takes one kind of op. `fault(op, step, compute)` stands in for its kernel."""
 
+    ops_version = NumpyBackend.ops_version
+
     def __init__(self, kind, fault):
         self.kind, self.fault = kind, fault
 
