@@ -165,7 +165,7 @@ void run_routed(Step& step, const Chooser& route, const strata_op* before, const
   SwiGlu decode(step, op, step.decode_rows, routes.used + routes.shared, routes.decode, shared);
   decode.up.quantized_rows = routes.inputs;
   decode.down.routes_settled = true;
-  for (auto [p, first] : {std::pair(&decode.up, 0), {&decode.down, 2}}) {
+  for (auto [p, first] : {std::pair(&decode.up, 0), std::pair(&decode.down, 2)}) {
     if ((p->shared_route = shared))
       std::copy_n(product_of(*shared, first, first + !first).matrices, 2, p->matrices + 2);
   }
