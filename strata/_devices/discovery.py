@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 from strata._binding.engine import Device, DeviceInfo
 from strata._binding.native import DIRECTORY, gpu_build, lib
-from strata._devices.prerequisites import listed_gpus, missing_steps
+from strata._devices.prerequisites import NO_HIP_RUNTIME, listed_gpus, missing_steps
 from strata._errors import BackendError
 from strata._support.sizes import parse_bytes
 from strata.backends import Backend, NativeBackend, NumpyBackend
@@ -79,6 +79,8 @@ def survey(vendor: str) -> tuple[list[Found], list[str]]:
             if problem not in problems:
                 logger.debug("%s:%d is not used, since %s", vendor, index, problem)
                 problems.append(problem)
+            if problem.startswith(NO_HIP_RUNTIME):  # each further try would search for it again
+                break
     return found, problems
 
 
