@@ -1,6 +1,7 @@
 """What the child process of `_extraction.py` runs: a request names a file, and each reply is a record."""
 
 import dataclasses
+import gc
 import json
 import sys
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ from strata.batch._formats.text import FormatError
 
 _CONTEXT_BYTES = 20  # shown on each side of bytes that cannot be decoded: enough to search for
 _DEEPEST_CALLS = 10_000  # the readers recurse, and old web pages nest a thousand elements that never close
+# A parsed file is millions of objects. Python's frequent search for cycles would outgrow the parsing.
+_NEW_OBJECTS = 100_000
 _EXTRAS = {"pypdfium2": "pdf", "openpyxl": "office", "pptx": "office", "pyarrow": "tables"}
 
 chardet.detect("déjà vu".encode("cp1252"))  # it loads its models now, before the limit on memory applies
@@ -23,6 +26,7 @@ chardet.detect("déjà vu".encode("cp1252"))  # it loads its models now, before 
 
 def handle(request: bytearray) -> Iterator[bytes]:
     sys.setrecursionlimit(_DEEPEST_CALLS)
+    gc.set_threshold(_NEW_OBJECTS)
     settings = json.loads(request)
     for record in _read(Path(settings["path"]), settings):
         record.left_out = {kind: count for kind, count in record.left_out.items() if count}
