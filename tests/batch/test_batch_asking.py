@@ -104,16 +104,15 @@ def test_a_small_real_model_keeps_its_right_answers(slow, request, out):
         "law": Question("Which law governs the lease?", choices=["Texas", law]),
         "renews": Question("Does the lease renew automatically?", choices=["yes", "no"], quote=True),
     }
-    others = {
-        "deposit": Question("How large is the deposit?", schema=float | None),
-        "start": Question("When does it start?", schema={"type": "string", "format": "date"}),
-    }
+    deposit = Question("How large is the deposit?", schema=float | None)
+    start = Question("When does it start?", schema={"type": "string", "format": "date"})
     facts = ["The total price is 4,200 euros.", "The lease is governed by the law of New York."]
     facts.append("The lease renews automatically each year.")
     some = [Document("short", " ".join(facts)), Document("long", f"\n\n{FILLER * 7}".join(facts))]
     with strata.Model(request.getfixturevalue("granite_path"), context=512, threads=1) as model:
         run(model, some, questions, out=out, overflow="split")
         assert model.session().choose(f"{facts[1]} Which law governs it?", ["Texas", law])[law] > 0.5
-        run(model, Document("dated", f"{facts[0]} It starts on 19 November 2026."), others, out=out)
+        run(model, Document("no deposit", some[0].text), {"deposit": deposit}, out=out)
+        run(model, Document("dated", "It starts on 19 November 2026."), {"start": start}, out=out)
     assert answers(out) == [4200, law, "yes"] * 2 + [None, "2026-11-19"]
     assert read_rows(out)[2]["quote"]["text"] in facts[2]
