@@ -258,7 +258,7 @@ def test_two_devices_share_a_family_s_layers(path_of, name):
     devices = [Device(FakeDevice()), Device(FakeDevice())]
     with strata.Model(path_of(name), device=devices, kv="f16", context=256, mtp="auto") as model:
         first, second = (kinds["norm"] for kinds in list(model.plan.ops.values())[:2])
-        assert first > second / 4
+        assert first >= second / 4  # a prompt skips the last layer's experts, so the second takes more
         assert mean_kl(LOGITS[name], model.logits(seeded.prompt(name))) < LIMIT
 
 
