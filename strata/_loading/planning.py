@@ -31,6 +31,7 @@ STEP_STATES = 4  # recurrent blocks of one step: before it, after it, and the tw
 USABLE_RAM = 0.9  # the rest is for the process itself, and the system
 # Of a step on two GPUs. Both work in all of its slices but the first and the last, so it has many.
 SLICED_ROWS = 8 * MOST_ROWS
+WINDOW_SLICES = 4  # sliding layers hold a whole step's rows until it ends, so their steps cannot be so long
 SNAPSHOTS = 8  # of recurrent state, that are planned for beside a sequence of the whole context
 
 
@@ -198,6 +199,13 @@ def _share_out(estimator: MemoryEstimator, devices: Sequence[Found], context: in
     return by_bytes if hold_all(by_bytes) and not hold_all(by_work) else by_work
 
 
+def _sliced(estimator: MemoryEstimator, rows: int) -> tuple[int, int]:
+    """The rows of a step and of its slices on two GPUs, which have room for `rows`."""
+    if any(op.kind == "attend" and op.parameters.get("window") for op in estimator.ops):
+        return rows, max(FEWEST_ROWS, rows // WINDOW_SLICES)
+    return SLICED_ROWS, rows
+
+
 def plan_gpus(
     estimator: MemoryEstimator, limits: Limits, devices: Sequence[Found]
 ) -> tuple[Plan, dict[str, Any]]:
@@ -255,10 +263,11 @@ def plan_gpus(
         max(gpu.spare(context, rows), (page_room - wanted) // 4, 0)
         for gpu, page_room in zip(gpus, page_rooms, strict=True)
     )
+    step_rows, slice_rows = (most_rows, most_rows) if len(gpus) == 1 else _sliced(estimator, most_rows)
     options = {
         "state_limit": wanted + spare,
-        "max_rows": most_rows if len(gpus) == 1 else SLICED_ROWS,
-        "slice_rows": most_rows,
+        "max_rows": step_rows,
+        "slice_rows": slice_rows,
         "expert_ram": expert_ram,
         "devices": [
             replace(

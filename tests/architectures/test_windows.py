@@ -9,7 +9,7 @@ from helpers.rewrite import Rewrite
 from numpy.testing import assert_allclose, assert_array_equal
 
 import strata
-from strata._binding.engine import Device, Work
+from strata._binding.engine import Device, Engine, Work
 from strata.quant import convert
 
 PAGE = 64
@@ -90,3 +90,11 @@ def test_a_window_longer_than_the_context_hides_nothing(path, tmp_path):
         with strata.Model(file.write(f"{window}.gguf"), device="cpu", threads=1, context=256) as model:
             found.append(model.logits(IDS[:200]))
     assert_array_equal(*found)
+
+
+def test_on_two_devices_a_step_has_no_more_rows_than_the_plan_has_room_for(path, monkeypatch):
+    opened = {}
+    initialize = Engine.__init__
+    monkeypatch.setattr(Engine, "__init__", lambda *a, **k: (opened.update(k), initialize(*a, **k))[1])
+    with strata.Model(path, device=[Device(FakeDevice()), Device(FakeDevice())], context=2048):
+        assert opened["slice_rows"] < opened["max_rows"] <= 2048
