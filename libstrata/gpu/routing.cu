@@ -77,14 +77,16 @@ STRATA_INLINE uint32_t beaten_groups(const Choice& c, int row) {
 }
 
 // A warp picks a row's best experts. Few reach the bar that the lanes' own best ones set, and each of those
-// counts the ones that beat it.
+// counts the ones that beat it. Groups get a kernel of their own, since a test for them among the loads would
+// make each wait for the one before.
+template <bool kGrouped>
 STRATA_INLINE void choose(const Choice& c, int row, float* chosen) {
   const int lane = threadIdx.x, used = c.out.width / 2, width = round_up(c.scores.width, kKeysAtOnce * 32);
   uint32_t* keys = reinterpret_cast<uint32_t*>(chosen + 2 * used);
   Candidate* candidates = reinterpret_cast<Candidate*>(keys + width);
-  const uint32_t beaten = c.groups ? beaten_groups(c, row) : 0;
+  const uint32_t beaten = kGrouped ? beaten_groups(c, row) : 0;
   auto key_of = [&](int e) {
-    const bool is_out = beaten && (beaten >> e / (c.scores.width / c.groups) & 1);
+    const bool is_out = kGrouped && (beaten >> e / (c.scores.width / c.groups) & 1);
     const uint32_t bits = bits_as<uint32_t>(is_out ? -INFINITY : rank_of(c, row, e));
     return bits == ~0u ? 1 : bits >> 31 ? ~bits : bits | 1u << 31;
   };
@@ -164,6 +166,7 @@ STRATA_INLINE bool place(const Placement& p, const Routes& routes, int row, floa
 
 // Warp (row, 0) takes a row's routes, and those after it quantize its input. Rows without misses leave the
 // host's memory alone, unless another row has some.
+template <bool kGrouped>
 __global__ void route(Choice c, Placement p, Routes routes, Signals* signals, uint32_t* ticket) {
   const int row = blockIdx.x, lane = threadIdx.x, used = c.out.width / 2;
   float* chosen = reinterpret_cast<float*>(shared_memory());
@@ -175,7 +178,7 @@ __global__ void route(Choice c, Placement p, Routes routes, Signals* signals, ui
     return input.put(eighth, read_eight(p.input[row] + 8 * eighth, p.input.width - 8 * eighth));
   }
   if (c.scores.width) {
-    choose(c, row, chosen);
+    choose<kGrouped>(c, row, chosen);
   } else {
     for (int i = lane; i < used; i += 32) {
       chosen[i] = c.out[row][i];
@@ -224,7 +227,8 @@ size_t shared_bytes_for(const Choice& c) {
 
 void launch_route(const Step& step, const strata_op& op, const float* bias) {
   const Choice c(op, bias);
-  step.launch(route, step.rows, 32, shared_bytes_for(c), c, Placement{}, Routes{}, nullptr, nullptr);
+  step.launch(c.groups ? route<true> : route<false>, step.rows, 32, shared_bytes_for(c), c, Placement{},
+              Routes{}, nullptr, nullptr);
 }
 
 Routes find_routes(Step& step, const Chooser& chooser, const strata_op& routed, const strata_op* shared) {
@@ -259,8 +263,8 @@ Routes find_routes(Step& step, const Chooser& chooser, const strata_op& routed, 
     if (shared) p.shared.matrices[m] = static_cast<const uint8_t*>(shared->weights[m].data);
   }
   const Choice c = chooser.op ? Choice(*chooser.op, chooser.bias) : Choice(routed.in[1]);
-  step.launch(route, dim3(step.rows, 1 + quantizes * divide_up(groups, 8)), 32, shared_bytes_for(c), c, p,
-              routes, step.batch.signals, step.batch.ticket);
+  step.launch(c.groups ? route<true> : route<false>, dim3(step.rows, 1 + quantizes * divide_up(groups, 8)),
+              32, shared_bytes_for(c), c, p, routes, step.batch.signals, step.batch.ticket);
   return routes;
 }
 
