@@ -64,17 +64,8 @@ static int advise(const void* begin, uint64_t bytes, int advice) {
   return madvise(const_cast<uint8_t*>(first), end - first, advice) ? errno : 0;
 }
 
-void MappedFile::drop(uint64_t offset, uint64_t bytes) const {
-  advise(data.get() + offset, bytes, MADV_DONTNEED);
-  posix_fadvise(descriptor, offset, bytes, POSIX_FADV_DONTNEED);
-}
-
-void expect_pages(const void* begin, uint64_t bytes) {
-  constexpr uint64_t kReadAhead = 128
-                                  << 10;  // Linux cuts a request to the disk's limit, which may be this low
-  for (uint64_t at = 0; at < bytes; at += kReadAhead)
-    advise(static_cast<const uint8_t*>(begin) + at, std::min(kReadAhead, bytes - at), MADV_WILLNEED);
-}
+void expect_pages(const void* begin, uint64_t bytes) { advise(begin, bytes, MADV_WILLNEED); }
+void drop_pages(const void* begin, uint64_t bytes) { advise(begin, bytes, MADV_DONTNEED); }
 
 bool load_pages(const void* begin, uint64_t bytes) {
   constexpr int kPopulateRead = 22;  // Linux before 5.14 refuses it, and so gives no warning

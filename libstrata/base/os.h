@@ -17,7 +17,6 @@ struct MappedFile {
   // Without the mapping. read() returns 0 or an errno, and expect() starts the disk on a later one.
   int read(uint64_t offset, uint64_t bytes, void* to) const;
   void expect(uint64_t offset, uint64_t bytes) const;
-  void drop(uint64_t offset, uint64_t bytes) const;  // from RAM, unless another process has it mapped
 };
 
 MappedFile map_file(const std::string& path);
@@ -26,6 +25,7 @@ MappedFile map_file(const std::string& path);
 std::pair<const uint8_t*, const uint8_t*> whole_pages(const void* begin, const void* end);
 void expect_pages(const void* begin, uint64_t bytes);
 bool load_pages(const void* begin, uint64_t bytes);
+void drop_pages(const void* begin, uint64_t bytes);
 
 // Zeroed pages that cost nothing until touched, and go back to the system when released. Null on failure.
 void* allocate(uint64_t bytes);

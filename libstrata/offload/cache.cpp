@@ -28,11 +28,10 @@ std::vector<float> first_scores(const ExpertStore& store, std::span<const float>
 
 }  // namespace
 
-ExpertCache::ExpertCache(Device& device, ExpertStore& store, RamCache& ram, Uploader& uploader,
+ExpertCache::ExpertCache(Device& device, ExpertStore& store, Uploader& uploader,
                          std::span<const float> scores, Counters& counters)
     : device_(device),
       store_(store),
-      ram_(ram),
       uploader_(uploader),
       counters_(counters),
       kind_of_(sort_into_kinds()),
@@ -163,7 +162,6 @@ void ExpertCache::evict(uint32_t expert) {
   --held_count_;
   --counters_.resident_experts;
   table_changed_ = true;
-  ram_.note_evicted(expert);
 }
 
 void ExpertCache::enter(const Policy::Move& move) {
@@ -172,7 +170,7 @@ void ExpertCache::enter(const Policy::Move& move) {
   ++held_count_;
   ++counters_.resident_experts;
   table_changed_ = true;
-  ram_.note_entered(move.expert);
+  store_.unload(move.expert);
 }
 
 void ExpertCache::start(std::vector<Policy::Move> moves) {

@@ -5,15 +5,15 @@
 
 #include "base/counters.h"
 #include "offload/demand.h"
-#include "offload/ram_cache.h"
+#include "offload/store.h"
 
 namespace strata {
 
 class ExpertCache {
  public:
   // `scores` is empty, or what scores() gave in an earlier process.
-  ExpertCache(Device& device, ExpertStore& store, RamCache& ram, Uploader& uploader,
-              std::span<const float> scores, Counters& counters);
+  ExpertCache(Device& device, ExpertStore& store, Uploader& uploader, std::span<const float> scores,
+              Counters& counters);
   ~ExpertCache();
 
   // Takes up to `limit` of the memory, less `spare` bytes, and fills it before it returns.
@@ -67,7 +67,6 @@ class ExpertCache {
 
   Device& device_;
   ExpertStore& store_;
-  RamCache& ram_;
   Uploader& uploader_;
   Counters& counters_;
   std::vector<Kind> kinds_;

@@ -36,9 +36,9 @@ uint64_t MissServer::bytes_for(std::span<const strata_op> ops, uint32_t max_rows
   return widths.bytes(max_rows);
 }
 
-MissServer::MissServer(const Device& cpu, const Device& device, ExpertStore& store, RamCache& ram,
-                       uint32_t max_rows, Counters& counters)
-    : cpu_(cpu), store_(store), ram_(ram), counters_(counters) {
+MissServer::MissServer(const Device& cpu, const Device& device, ExpertStore& store, uint32_t max_rows,
+                       Counters& counters)
+    : cpu_(cpu), store_(store), counters_(counters) {
   Widths widths;
   for (const ExpertStore::Layer& layer : store.layers()) widths.include(ops_.emplace_back(layer.op));
   const size_t floats = widths.row * max_rows;
@@ -98,7 +98,7 @@ size_t MissServer::compute(uint32_t index) {
   double all_work = 0;
   for (uint32_t i = 0; i < layer.count; ++i) {
     if (!rows_of_[i]) continue;
-    ram_.use(layer.first + i);
+    store_.load(layer.first + i);
     all_work += work(layer.slot_bytes, rows_of_[i]);
     counters_.cpu_routes += rows_of_[i];
   }

@@ -6,8 +6,8 @@
 
 #include "base/counters.h"
 #include "base/failure.h"
-#include "offload/ram_cache.h"
 #include "offload/standby.h"
+#include "offload/store.h"
 
 namespace strata {
 
@@ -19,7 +19,7 @@ struct WaitExpired : Failure {
 
 class MissServer {
  public:
-  MissServer(const Device& cpu, const Device& device, ExpertStore& store, RamCache& ram, uint32_t max_rows,
+  MissServer(const Device& cpu, const Device& device, ExpertStore& store, uint32_t max_rows,
              Counters& counters);
 
   // What a mailbox takes of the host's memory, for steps of these ops.
@@ -56,7 +56,6 @@ class MissServer {
 
   const Device& cpu_;
   ExpertStore& store_;
-  RamCache& ram_;
   Counters& counters_;
   Memory memory_;
   size_t route_floats_ = 0;

@@ -20,10 +20,9 @@ uint64_t room_for_experts(const Device& device, const Offload::Options& o) {
 Offload::Offload(Device& device, std::span<strata_op* const> ops, const Options& o)
     : host_(o.host),
       store_(ops, o.program, o.ram, device, room_for_experts(device, o), o.host),
-      ram_(store_),
-      misses_(o.cpu, device, store_, ram_, o.max_rows, o.counters),
+      misses_(o.cpu, device, store_, o.max_rows, o.counters),
       uploader_(device, o.host, store_.bytes()),
-      cache_(device, store_, ram_, uploader_, o.scores, o.counters),
+      cache_(device, store_, uploader_, o.scores, o.counters),
       streamer_(device, store_, cache_, uploader_, misses_, o.counters, o.repeatable),
       shared_(ops.size()),
       repeatable_(o.repeatable),
@@ -45,7 +44,12 @@ void Offload::fill() {
   if (store_.is_pinned()) uploader_.use_queue(STRATA_TRANSFER_QUEUE);
   cache_.fill(limit_, spare_);
   uploader_.use_queue(STRATA_TRANSFER_QUEUE);
-  if (!holds_all()) ram_.fill(cache_.scores(), host_);
+  // A disk is fastest when all threads read it in order, and the first prompt would read it piecemeal.
+  std::vector<uint32_t> missing;
+  for (uint32_t expert = 0; expert < store_.count(); ++expert) {
+    if (!cache_.holds(expert)) missing.push_back(expert);
+  }
+  store_.preload(std::move(missing), host_);
 }
 
 bool Offload::wants_streaming(const strata_batch& batch) const {
@@ -67,7 +71,6 @@ void Offload::begin(const strata_batch& batch, bool drafting, bool streaming) {
   } else if (!drafting && !paused_) {
     cache_.adapt();
   }
-  ram_.catch_up();
   cache_.send_table(link_share());
   misses_.open(batch, !streaming && !holds_all());
 }

@@ -61,7 +61,6 @@ class Offload {
 
   const strata_host& host_;
   ExpertStore store_;
-  RamCache ram_;
   MissServer misses_;
   Uploader uploader_;
   ExpertCache cache_;

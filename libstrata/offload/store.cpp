@@ -1,9 +1,12 @@
 #include "offload/store.h"
 
 #include <algorithm>
+#include <atomic>
+#include <utility>
 
 #include "base/failure.h"
 #include "base/os.h"
+#include "base/pool.h"
 #include "program/ops.h"
 
 namespace strata {
@@ -25,6 +28,8 @@ ExpertStore::ExpertStore(std::span<strata_op* const> ops, const Program& program
     layer_numbers_.insert(layer_numbers_.end(), layer.count, uint32_t(layers_.size() - 1));
     bytes_ += layer.count * layer.slot_bytes;
   }
+  states_.resize(count());
+  listed_.resize(count());
   if (device.can_pin() && bytes_ > device_room && bytes_ <= ram_) pin(device, host);
 }
 
@@ -79,24 +84,65 @@ void ExpertStore::pin(const Device& device, const strata_host& host) {
   }
 }
 
+void ExpertStore::load(uint32_t expert) {
+  if (is_pinned()) return;
+  if (states_[expert] == kPreloaded) {  // that may be long ago, so it is checked again
+    states_[expert] = kAbsent;
+    loaded_bytes_ -= layer_of(expert).slot_bytes;
+  }
+  if (states_[expert] != kAbsent) {
+    states_[expert] = kUsedAgain;
+    return;
+  }
+  const Layer& layer = layer_of(expert);
+  while (loaded_bytes_ + layer.slot_bytes > ram_ && !loaded_.empty()) {  // a second chance for those in use
+    const uint32_t oldest = loaded_.front();
+    loaded_.pop_front();
+    if (states_[oldest] == kUsedAgain) {
+      states_[oldest] = kLoaded;
+      loaded_.push_back(oldest);
+    } else {
+      unload(oldest);
+      listed_[oldest] = false;
+    }
+  }
+  if (!read(expert)) fail(STRATA_BAD_MODEL, "an expert cannot be read from its file");
+  note_loaded(expert, kLoaded);
+}
+
+void ExpertStore::preload(std::vector<uint32_t> experts, const strata_host& host) {
+  if (is_pinned()) return;
+  uint64_t bytes = loaded_bytes_;
+  std::erase_if(experts, [&](uint32_t expert) { return (bytes += layer_of(expert).slot_bytes) > ram_; });
+  std::atomic<bool> readable = true;
+  parallel(host, uint32_t(experts.size()), [&](uint32_t i) {
+    if (!read(experts[i])) readable = false;
+  });
+  if (!readable) fail(STRATA_BAD_MODEL, "an expert cannot be read from its file");
+  for (uint32_t expert : experts) note_loaded(expert, kPreloaded);
+}
+
 bool ExpertStore::read(uint32_t expert) const {
   const Layer& layer = layer_of(expert);
   for (int i = 0; i < kMatrices; ++i) os::expect_pages(layer.matrix(expert, i), layer.bytes[i]);
-  return map(expert);
-}
-
-bool ExpertStore::map(uint32_t expert) const {
-  const Layer& layer = layer_of(expert);
   for (int i = 0; i < kMatrices; ++i) {
     if (!os::load_pages(layer.matrix(expert, i), layer.bytes[i])) return false;
   }
   return true;
 }
 
-void ExpertStore::drop(uint32_t expert) const {
+void ExpertStore::note_loaded(uint32_t expert, State state) {
+  if (!std::exchange(listed_[expert], true)) loaded_.push_back(expert);
+  states_[expert] = state;
+  loaded_bytes_ += layer_of(expert).slot_bytes;
+}
+
+void ExpertStore::unload(uint32_t expert) {
+  if (std::exchange(states_[expert], kAbsent) == kAbsent) return;
+  const Layer& layer = layer_of(expert);
+  loaded_bytes_ -= layer.slot_bytes;
   for (int i = 0; i < kMatrices; ++i) {
-    const Uploader::Source from = source(expert, i);
-    if (from.file) from.file->drop(from.data - from.file->data.get(), layer_of(expert).bytes[i]);
+    if (layer.op.weights[i].file != kNoFile) os::drop_pages(layer.matrix(expert, i), layer.bytes[i]);
   }
 }
 

@@ -2,6 +2,7 @@
 // copy, and otherwise read on demand.
 #pragma once
 
+#include <deque>
 #include <span>
 #include <vector>
 
@@ -36,21 +37,24 @@ class ExpertStore {
   const Layer& layer_of(uint32_t expert) const { return layers_[layer_numbers_[expert]]; }
   uint32_t count() const { return uint32_t(layer_numbers_.size()); }
   uint64_t bytes() const { return bytes_; }
-  uint64_t ram() const { return ram_; }
   bool is_pinned() const { return !pins_.empty(); }
   uint32_t pinning() const { return pinning_; }  // as in strata_engine_info
 
   Uploader::Source source(uint32_t expert, int matrix) const;
 
-  // On an expert's pages, from any thread. Both `read` and `map` bring them into RAM, or return false. `read`
-  // is quicker if they are on the disk, and `map` if they are in RAM already.
-  bool read(uint32_t expert) const;
-  bool map(uint32_t expert) const;
-  void drop(uint32_t expert) const;
+  // Maps an expert for the CPU, so that a file that cannot be read is an error and not a signal.
+  void load(uint32_t expert);
+  void unload(uint32_t expert);
+  // Loads the first of these, as many as RAM holds, on all threads.
+  void preload(std::vector<uint32_t> experts, const strata_host& host);
 
  private:
+  enum State : uint8_t { kAbsent, kPreloaded, kLoaded, kUsedAgain };
+
   std::vector<FileRange> ranges_to_pin() const;
   void pin(const Device& device, const strata_host& host);
+  bool read(uint32_t expert) const;
+  void note_loaded(uint32_t expert, State state);
 
   const Program& program_;
   std::vector<Layer> layers_;
@@ -58,7 +62,10 @@ class ExpertStore {
   Pins pins_;
   uint32_t pinning_ = STRATA_NOT_PINNED;
   const uint64_t ram_;
-  uint64_t bytes_ = 0;
+  uint64_t bytes_ = 0, loaded_bytes_ = 0;
+  std::vector<State> states_;
+  std::vector<uint8_t> listed_;
+  std::deque<uint32_t> loaded_;  // oldest first; some have been unloaded since
 };
 
 }  // namespace strata

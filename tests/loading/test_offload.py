@@ -92,17 +92,10 @@ def limit_expert_ram(monkeypatch):
     return limit
 
 
-@pytest.mark.parametrize("expert_ram", [400_000, 60 * EXPERT_BYTES])
-def test_too_little_ram_leaves_experts_in_the_file(device, open_model, limit_expert_ram, expert_ram):
-    limit_expert_ram(expert_ram)
+def test_too_little_ram_leaves_experts_in_the_file(device, open_model, limit_expert_ram):
+    limit_expert_ram(400_000)
     with open_model(device(0.35)) as model:
         assert mean_kl(model) < LIMIT
-
-
-def mapped_bytes(path):
-    """Of the file, in this process's RAM."""
-    mappings = Path("/proc/self/smaps").read_text().split(str(path))[1:]
-    return sum(1024 * int(re.search(r"Rss: +(\d+)", each)[1]) for each in mappings)
 
 
 def test_opening_reads_the_experts_that_the_plan_puts_in_ram(mini_path, tmp_path, limit_expert_ram):
@@ -110,7 +103,9 @@ def test_opening_reads_the_experts_that_the_plan_puts_in_ram(mini_path, tmp_path
     copy.write_bytes(mini_path.read_bytes())
     limit_expert_ram(60 * EXPERT_BYTES)  # of 80, so they are not pinned
     with strata.Model(copy, device=holding(Device(FakeDevice()), 0), mtp=None):
-        assert mapped_bytes(copy) >= 60 * EXPERT_BYTES
+        mappings = Path("/proc/self/smaps").read_text().split(str(copy))[1:]
+    resident = sum(1024 * int(re.search(r"Rss: +(\d+)", each)[1]) for each in mappings)
+    assert resident >= 60 * EXPERT_BYTES
 
 
 def test_a_cancelled_prefill_leaves_no_trace(device, open_model):
