@@ -22,6 +22,7 @@ import gpu_work as work
 import synthetic_flash_next
 import synthetic_gpt_oss
 import synthetic_qwen35moe
+import synthetic_tower
 from common import HERE, Row, alternate, compare, print_table, timed
 from gpu_profile import overlap, profile
 from gpu_rates import (
@@ -372,8 +373,18 @@ def gpt_oss(b: Bench) -> Iterator[Row]:
     yield from brief(b, "gpt-oss-120b, 24 GiB, skew 0.5", path, vram="24GiB", ram="72GiB")
 
 
+def picture(b: Bench) -> Iterator[Row]:
+    """It needs Pillow."""
+    path = b.file()
+    tower = synthetic_tower.write_tower(b.folder / "tower.gguf", synthetic_flash_next.D)
+    with b.open(path, vision=tower) as model:
+        measure = partial(work.tower_ms, model, 1024)
+        yield b.row("resident: the tower, on a picture of 1024 x 1024", measure, " ms", 120, 40)
+
+
 PARTS = [
     resident,
+    picture,
     uniform,
     skewed,
     documents,

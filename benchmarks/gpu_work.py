@@ -1,5 +1,6 @@
 """What people do besides one request at a time: prompts beside replies, documents and short turns."""
 
+import io
 import itertools
 import string
 import tempfile
@@ -15,6 +16,7 @@ from common import timed
 from gpu_rates import RNG, random_ids, varied
 
 import strata
+from strata._text.pictures import data_url
 
 DOCUMENT, ANSWER = 4000, 400  # tokens
 PEOPLE = {
@@ -116,3 +118,22 @@ def use_pytorch(stop: threading.Event) -> None:
         torch.cuda.synchronize()
         torch.cuda.empty_cache()
         time.sleep(0.001)
+
+
+def tower_ms(model: strata.Model, side: int) -> float:
+    """From a new picture's pixels to its rows. Decoding its file, and the text model, are left out."""
+    from PIL import Image
+
+    file = io.BytesIO()
+    Image.fromarray(RNG.integers(256, size=(side, side, 3), dtype="u1")).save(file, "JPEG")
+    vision = model._runtime.vision
+    assert vision
+    picture = vision.picture(data_url(file.getvalue()))
+    picture.tiles()
+    started = time.perf_counter()
+    request, _ = vision.encode(picture)
+    while not request.finished:
+        time.sleep(1e-4)
+    if request.error:
+        raise request.error
+    return 1000 * (time.perf_counter() - started)

@@ -77,6 +77,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, size: int = VOCAB) -> None:
     tokens = [chr(c) for c in (*printable, *range(256, 324))] + ["ĠĠ"]
     tokens += [f"Ġw{i}" for i in range(len(tokens), size)]
     tokens[first : first + 3] = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    tokens[first + 9 : first + 12] = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>"]
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("qwen35")
     writer.add_token_list(tokens)

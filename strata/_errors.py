@@ -27,6 +27,8 @@ class ContextOverflowError(StrataError):
     With `at_least`, the prompt was so long that counting stopped at `needed`.
     """
 
+    _passage = ""  # names the text, if it was one to embed or to rank
+
     def __init__(self, needed: int, limit: int, at_least: bool = False) -> None:
         super().__init__(needed, limit, at_least)
         self.needed = needed
@@ -35,6 +37,11 @@ class ContextOverflowError(StrataError):
 
     def __str__(self) -> str:
         count = f"at least {self.needed}" if self.at_least else self.needed
+        if self._passage:
+            return (
+                f"{self._passage} needs {count} tokens and the context holds {self.limit}: "
+                "split it, or have its end cut off with `truncate`"
+            )
         return (
             f"the request needs {count} tokens and the context holds {self.limit}: "
             "shorten it, or open the Model with a larger `context`"

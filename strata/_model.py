@@ -22,6 +22,7 @@ from strata._conversation.stream import Stream, finish
 from strata._conversation.threads import FOR_FILES, FOR_PROMPTS, within
 from strata._conversation.turn import Request
 from strata._devices.discovery import DeviceChoice
+from strata._embedding import Embedder
 from strata._errors import ClosedError
 from strata._events import Logprob, Progress, Reply
 from strata._gguf import open_pack
@@ -31,9 +32,10 @@ from strata._loading.loader import Loader
 from strata._loading.lookup import resolve
 from strata._loading.open_files import OpenFiles
 from strata._loading.planning import Plan
+from strata._loading.towers import find_tower, parse_vision
 from strata._options import Think
 from strata._runtime import Runtime, deadline_for
-from strata._scheduling import Job, PrefixCache, Stats
+from strata._scheduling import Job, Stats
 from strata._support.arguments import check_number
 from strata._support.sizes import parse_limit
 from strata._text import Tokenizer
@@ -55,6 +57,7 @@ class Model:
         threads: None: one for each core that affinity and cgroups allow.
         repeatable: a request gives the same bits whatever is cached, drafted or beside it. It is slower.
         mtp: the MTP head that drafts: "auto" (one inside or beside the file), a path, a hub name, or None.
+        vision: the tower that reads pictures: "auto" (one beside the file), a path, a hub name, or None.
         cache_dir: a folder for prefixes (within `cache_size`) and expert scores that outlive the process.
         progress: is told how far a download or a conversion has come.
     """
@@ -71,6 +74,7 @@ class Model:
         threads: int | None = None,
         repeatable: bool = False,
         mtp: str | os.PathLike[str] | None = "auto",
+        vision: str | os.PathLike[str] | None = "auto",
         cache_dir: str | os.PathLike[str] | None = None,
         cache_size: int | str = "16GiB",
         progress: Callable[[Progress], None] | None = None,
@@ -79,16 +83,34 @@ class Model:
         folder = None if cache_dir is None else Path(cache_dir).expanduser().absolute()
         cache_bytes = parse_limit("cache_size", cache_size)
         head = parse_mtp(mtp)
+        wanted = parse_vision(vision)
         self._kv = kv
         pack = with_head(open_pack(resolve(source, progress)), head, progress)
+        tower = find_tower(pack, source, wanted, progress)
         with ThreadPoolExecutor(1, "strata-tokenizer") as pool:  # the engine opens without the GIL
             tokenizer = pool.submit(Tokenizer, pack.metadata)
             files = OpenFiles(pack)
             scores = ExpertScores(folder, pack) if folder else None
-            engine, self._plan = loader.open(pack, scores.read() if scores else ())
-            self._runtime = Runtime(
-                pack, files, engine, self._plan.context, tokenizer, folder, cache_bytes, scores
+            engine, self._plan, for_tower = loader.open(pack, scores.read() if scores else (), tower)
+            parts = pack, files, engine, self._plan.context, tokenizer
+            self._opened = (
+                Runtime(*parts, folder, cache_bytes, scores, tower, for_tower)
+                if engine.gives_logits
+                else Embedder(*parts)
             )
+
+    @property
+    def _runtime(self) -> Runtime:
+        if isinstance(self._opened, Embedder):
+            use = "a reranker: use rerank" if self._opened.ranks else "a model for embeddings: use embed"
+            raise ValueError(f"{self.name} writes no text, since it is {use}")
+        return self._opened
+
+    @property
+    def _embedder(self) -> Embedder:
+        if isinstance(self._opened, Runtime):
+            raise ValueError(f"{self.name} writes text, and is neither a model for embeddings nor a reranker")
+        return self._opened
 
     @classmethod
     async def open(cls, source: str | os.PathLike[str], **options: Any) -> Self:
@@ -137,16 +159,16 @@ class Model:
 
     def close(self) -> None:
         """End live requests with `ClosedError`, and free memory and threads. Closing twice does nothing."""
-        self._runtime.close()
+        self._opened.close()
 
     @property
     def name(self) -> str:
-        return self._runtime.name
+        return self._opened.name
 
     @property
     def context(self) -> int:
         """The most tokens in one sequence: a prompt and its reply."""
-        return self._runtime.context
+        return self._opened.context
 
     @property
     def plan(self) -> Plan:
@@ -160,9 +182,9 @@ class Model:
 
     @property
     def stats(self) -> Stats:
-        counters = self._runtime.counters
+        counters = self._opened.counters
         return replace(
-            self._runtime.scheduler.stats(),
+            self._opened.stats(),
             generated_tokens=counters.generated_tokens,
             finished_requests=counters.finished_requests,
             failed_requests=counters.failed_requests,
@@ -170,22 +192,22 @@ class Model:
 
     def clear_cache(self) -> None:
         """Forget every prompt that has been read, in `cache_dir` too. Sessions keep their messages."""
-        self._runtime.call(PrefixCache.clear, None)
+        self._runtime.call(self._runtime.clear_cache, None)
 
     async def async_clear_cache(self) -> None:
         """`clear_cache`, for async code."""
-        await self._runtime.call_async(PrefixCache.clear)
+        await self._runtime.call_async(self._runtime.clear_cache)
 
     def tokenize(self, text: str, *, special: bool = False) -> list[int]:
         """Never adds BOS. With `special`, the spellings of control tokens become those tokens."""
-        return self._runtime.tokenizer.encode(text, special)
+        return self._opened.tokenizer.encode(text, special)
 
     def detokenize(self, ids: Iterable[int]) -> str:
-        return self._runtime.tokenizer.decode(ids)
+        return self._opened.tokenizer.decode(ids)
 
     def token_bytes(self, token: int) -> bytes:
         """What one token stands for, which may be part of a character."""
-        return self._runtime.tokenizer.piece(token)
+        return self._opened.tokenizer.piece(token)
 
     def render(
         self,
@@ -196,13 +218,14 @@ class Model:
         template_options: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
     ) -> list[int]:
-        """The prompt that `chat` would read."""
+        """The prompt that `chat` would read, with a placeholder token for each row of a picture."""
         given = {
             "think": think,
             "template_options": template_options,
             "continue_final_message": continue_final_message,
         }
-        return self._runtime.render(messages, as_tools(tools or ()), check_options(given, chat=True))
+        prompt = self._runtime.render(messages, as_tools(tools or ()), check_options(given, chat=True))
+        return self._runtime.with_placeholders(prompt)
 
     def logits(self, ids: TokenIds, last: int | None = None) -> NDArray[np.float32]:
         """[rows, vocabulary]: row i scores the token after `ids[i]`. `last` keeps that many last rows."""
@@ -245,6 +268,36 @@ class Model:
             scoring = await FOR_PROMPTS.run(prepare, deadline)
             await self._runtime.run_async(scoring.job)
             return await FOR_PROMPTS.run(scoring.logprobs)
+
+    def embed(
+        self, texts: Sequence[str], *, truncate: bool = False, timeout: float | None = None
+    ) -> NDArray[np.float32]:
+        """[texts, width], pooled and normed as the model says. `truncate` cuts a text that is too long."""
+        with self._embedder.counters.request():
+            return self._embedder.embedding(texts, truncate, _deadline(timeout)).run()
+
+    async def async_embed(
+        self, texts: Sequence[str], *, truncate: bool = False, timeout: float | None = None
+    ) -> NDArray[np.float32]:
+        """`embed`, for async code."""
+        with self._embedder.counters.request():
+            prepare = partial(self._embedder.embedding, texts, truncate, _deadline(timeout))
+            return await (await FOR_PROMPTS.run(prepare)).run_async()
+
+    def rerank(
+        self, query: str, documents: Sequence[str], *, truncate: bool = False, timeout: float | None = None
+    ) -> NDArray[np.float32]:
+        """How well each document answers the query, from 0 to 1. `truncate` cuts a pair that is too long."""
+        with self._embedder.counters.request():
+            return self._embedder.ranking(query, documents, truncate, _deadline(timeout)).run()
+
+    async def async_rerank(
+        self, query: str, documents: Sequence[str], *, truncate: bool = False, timeout: float | None = None
+    ) -> NDArray[np.float32]:
+        """`rerank`, for async code."""
+        with self._embedder.counters.request():
+            prepare = partial(self._embedder.ranking, query, documents, truncate, _deadline(timeout))
+            return await (await FOR_PROMPTS.run(prepare)).run_async()
 
     def generate(self, prompt: str | TokenIds, **options: Unpack[Options]) -> Reply:
         """Continue token ids, or raw text, which may hold control tokens and gets a BOS if one is used."""

@@ -6,7 +6,7 @@ import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,12 +23,16 @@ from strata._events import Message
 from strata._gguf import Pack
 from strata._loading.expert_scores import ExpertScores
 from strata._loading.open_files import OpenFiles
+from strata._loading.towers import Joined, tower_advice
 from strata._options import sampling_defaults, thinking_budget
-from strata._scheduling import Job, PrefixCache, Scheduler
+from strata._scheduling import Job, PrefixCache, Scheduler, Stats
 from strata._scheduling.archive import DiskArchive
+from strata._scheduling.sights import Sight
 from strata._support.counters import Counters
 from strata._support.wakeup import Wakeup
 from strata._text import ChatTemplate, Tokenizer, normalize_messages
+from strata._text.pictures import marks_in, urls_in, with_marks
+from strata._vision import Picture, Vision
 
 T = TypeVar("T")
 logger = logging.getLogger("strata")
@@ -47,6 +51,11 @@ def timed_out() -> TimeoutError:
     return TimeoutError("the request did not finish within its timeout")
 
 
+def name_of(pack: Pack) -> str:
+    name = pack.metadata.get("general.name")
+    return name if isinstance(name, str) and name else pack.paths[0].stem
+
+
 class Runtime:
     """It takes the engine over, and closes it when it is closed, collected or left over at exit."""
 
@@ -60,6 +69,8 @@ class Runtime:
         cache_dir: Path | None,
         cache_bytes: int,
         scores: ExpertScores | None,
+        tower: Joined | None,
+        tower_options: dict[str, Any],
     ) -> None:
         try:
             files.check_names()
@@ -70,8 +81,7 @@ class Runtime:
             self.fingerprint = files.fingerprint
             self.head_fingerprint = files.head_fingerprint
             self._files = files
-            name = pack.metadata.get("general.name")
-            self.name: str = name if isinstance(name, str) and name else self.path.stem
+            self.name = name_of(pack)
             self.architecture: str = pack.metadata["general.architecture"]
             self.tokenizer = tokenizer.result()
             self.vocabulary_hash = hash(tuple(pack.metadata["tokenizer.ggml.tokens"]))
@@ -94,12 +104,24 @@ class Runtime:
         except BaseException:
             engine.close()
             raise
-        self._finalizer = weakref.finalize(self, self.scheduler.close)
+        self._parts = ExitStack()
+        self._finalizer = weakref.finalize(self, self._parts.close)
+        self._parts.callback(self.scheduler.close)
+        self.vision = None
+        if tower:
+            self.vision = Vision(tower, tower_options, self.tokenizer, self.scheduler.wake)
+            self._parts.callback(self.vision.close)
 
     def close(self) -> None:
         self._finalizer()
         self.template.close()
         self._files.close()
+
+    def check_open(self) -> None:
+        self.scheduler.check_open()
+
+    def stats(self) -> Stats:
+        return self.scheduler.stats()
 
     def render(
         self,
@@ -111,8 +133,13 @@ class Runtime:
         must_fit: bool = False,
         deadline: float = math.inf,
     ) -> list[int]:
-        """With `must_fit`, a prompt that is far over the context is refused before all of it is tokenized."""
+        """With `must_fit`, a prompt that is far over the context is refused before all of it is tokenized.
+
+        The rows of a picture have negative ids, for which a job needs `sights`.
+        """
         checked = normalize_messages(messages)
+        pictures = self._pictures(checked)
+        checked = with_marks(checked)
         unfinished = None
         if options.get("continue_final_message"):
             unfinished = Unfinished.last_of(checked, self.dialect)
@@ -123,6 +150,7 @@ class Runtime:
         checked = with_every_call_answered(checked)
         render = partial(
             self._render,
+            pictures=pictures,
             unfinished=unfinished,
             tools=tools,
             options=options,
@@ -132,19 +160,44 @@ class Runtime:
         )
         if options.get("overflow") != "trim":
             return render(checked)
-        count = partial(self._count, deadline=deadline)
+        count = partial(self._count, pictures=pictures, deadline=deadline)
         return render_trimmed(render, checked, tools, count, self.context, options.get("max_tokens"))
 
-    def _count(self, text: str, deadline: float) -> int:
+    def _pictures(self, messages: Sequence[Message]) -> dict[int, Picture]:
+        """By the numbers of their marks."""
+        urls = list(urls_in(messages))
+        if self.vision:
+            return dict(enumerate(map(self.vision.picture, urls))) | self.vision.lent
+        if urls:
+            raise ValueError(f"{self.name} reads only text: {tower_advice(self.architecture)}")
+        return {}
+
+    def sights(self, prompt: Tokens, messages: Sequence[Any]) -> list[Sight]:
+        """For a job whose prompt was rendered from these normalized messages."""
+        if self.vision is None or prompt.min() >= 0:
+            return []
+        return self.vision.sights(prompt, self._pictures(messages).values())
+
+    def with_placeholders(self, prompt: list[int]) -> list[int]:
+        return [self.vision.placeholder if id < 0 else id for id in prompt] if self.vision else prompt
+
+    def clear_cache(self, prefixes: PrefixCache) -> None:
+        prefixes.clear()
+        if self.vision:
+            self.vision.clear()
+
+    def _count(self, text: str, pictures: Mapping[int, Picture], deadline: float) -> int:
         """Exact only up to a little over the context."""
+        rows = sum(len(pictures[number].cut.moves) for number in marks_in(text))
         try:
-            return len(self.tokenizer.encode_prompt(text, limit=self.context, deadline=deadline))
+            return rows + len(self.tokenizer.encode_prompt(text, limit=self.context, deadline=deadline))
         except ContextOverflowError as error:
             return error.needed
 
     def _render(
         self,
         messages: list[Message],
+        pictures: Mapping[int, Picture],
         unfinished: Unfinished | None,
         tools: Sequence[CheckedTool],
         options: Mapping[str, Any],
@@ -157,6 +210,10 @@ class Runtime:
         if think is not None:
             variables = {"enable_thinking": thinking_budget(think) != 0, **variables}
         messages, definitions = self.dialect.prepare(list(map(with_faults_unwrapped, messages)), tools)
+        shown = [pictures[number] for message in messages for number in marks_in(message["content"])]
+        rows = sum(len(picture.cut.moves) for picture in shown)
+        if limit is not None and rows > limit:
+            raise ContextOverflowError(rows, limit, at_least=True)
         prompt = self.template.render(
             messages,
             tools=definitions,
@@ -165,19 +222,25 @@ class Runtime:
             effort=think if isinstance(think, str) else None,
             limit=limit,
             deadline=deadline,
+            picture=self.vision.markers if self.vision else "",
         )
+        if self.vision and shown:
+            prompt = self.vision.expand(prompt, shown)
         if unfinished:
             prompt += unfinished.tokens_after(prompt, self.dialect, self.tokenizer)
         return prompt
 
-    def check_ids(self, ids: Any, *, room: int = 0) -> Tokens:
-        """`ids` as an array, if they are all in the vocabulary and leave `room` tokens of the context."""
+    def check_ids(self, ids: Any, *, room: int = 0, rendered: bool = False) -> Tokens:
+        """`ids` as an array, if they are all in the vocabulary and leave `room` tokens of the context.
+
+        Only those that were `rendered` may be a picture's.
+        """
         tokens = np.asarray(None if isinstance(ids, str | bytes) else ids)
         if tokens.shape == (0,):
             raise ValueError("the prompt is empty")
         if tokens.ndim != 1 or (tokens.dtype.kind not in "iu" and not all(type(i) is int for i in ids)):
             raise TypeError(f"token ids must be a flat sequence of integers, not {ids!r:.60}")
-        wrong = np.flatnonzero((tokens < 0) | (tokens >= self.engine.vocabulary))
+        wrong = np.flatnonzero(((tokens < 0) & (not rendered)) | (tokens >= self.engine.vocabulary))
         if len(wrong):
             raise ValueError(
                 f"token id {tokens[wrong[0]]} at position {wrong[0]} "

@@ -12,13 +12,12 @@ import pytest
 from data.convert import tiny
 from helpers import DATA, shim
 from helpers.docs import prepare_folder
+from helpers.hub import from_hub
 from helpers.mock_hub import Hub
 from huggingface_hub import constants
 
-import strata
 from strata._binding.engine import machine
 from strata._devices.discovery import gpus
-from strata._loading.lookup import resolve
 from strata.quant import convert
 
 
@@ -57,13 +56,6 @@ def build_shim(tmp_path_factory):
         pytest.skip("the shim is written for x86-64 with AVX2")
     base = tmp_path_factory.getbasetemp()
     return partial(shim.build, (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "shim")
-
-
-def from_hub(name):
-    try:
-        return resolve(name)
-    except strata.ModelFileError as error:
-        pytest.skip(f"needs {name} from the hub: {error}")
 
 
 @pytest.fixture(scope="session")

@@ -19,4 +19,8 @@ Runner prepare_attend(const strata_op& op) {
   };
 }
 
+Runner prepare_attend_all(const strata_op& op) {
+  return [a = Attention(op)](const Step& step) { attend_all_by_tiles(a, step); };
+}
+
 }  // namespace strata::cpu

@@ -75,6 +75,7 @@ struct Attention {
 
 void attend_by_rows(const Attention& attention,
                     const Step& step);  // decode rows, and sparse rows with few heads
-void attend_by_tiles(const Attention& attention, const Step& step);  // the other prompt rows
+void attend_by_tiles(const Attention& attention, const Step& step);      // the other prompt rows
+void attend_all_by_tiles(const Attention& attention, const Step& step);  // ATTEND_ALL, which has no cells
 
 }  // namespace strata::cpu

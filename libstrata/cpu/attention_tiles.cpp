@@ -53,10 +53,26 @@ class Tiles {
     finish();
   }
 
+  // For ATTEND_ALL, whose keys and values are the span's own rows.
+  void run_both_ways() {
+    begin();
+    for (int base = 0; base < int(task_.span->rows); base += kKeys) {
+      copy_rows(a_.op.in[1], base);
+      for (int p = 0; p < count_; ++p) weigh(p, base);
+      copy_rows(a_.op.in[2], base);
+      for (int p = 0; p < count_; ++p) blend(p, base);
+    }
+    finish();
+  }
+
  private:
   static float& lane(PanelRow& row, int i) { return reinterpret_cast<float*>(&row)[i]; }
   int row_of(int query) const { return (task_.first + query) / a_.sharing; }
   int head_of(int query) const { return task_.key_head * a_.sharing + (task_.first + query) % a_.sharing; }
+  int last_key(int query) const {
+    if (a_.op.kind == STRATA_OP_ATTEND_ALL) return task_.span->rows - 1;
+    return a_.visible_keys(task_.span->position + row_of(query)) - 1;
+  }
   int keys_for(int p, int base) const {
     if (base + kKeys <= a_.first_key(panels_[p].first_position)) return 0;
     return std::min(kKeys, panels_[p].last_position + 1 - base);
@@ -65,7 +81,7 @@ class Tiles {
   void begin() {
     for (int i = 0; i < count_ * kPanel; ++i) {
       const int query = std::min(i, task_.count - 1);
-      const int position = a_.visible_keys(task_.span->position + row_of(query)) - 1;
+      const int position = last_key(query);
       Panel& panel = panels_[i / kPanel];
       if (i % kPanel == 0) panel.first_position = position;
       panel.last_position = position;
@@ -89,6 +105,15 @@ class Tiles {
         const Floats scale = Cell::scale(group);
         STRATA_UNROLL for (int i = 0; i < 4; ++i, to += 8) store(to, Cell::eight(group, i) * scale);
       }
+    }
+  }
+
+  // Side by side they stay in the first-level cache, where rows a whole buffer apart would share a few sets.
+  void copy_rows(const strata_view& view, int base) {
+    for (int j = 0; j < std::min<int>(kKeys, task_.span->rows - base); ++j) {
+      const float* from = at(view, task_.span->row + base + j) + task_.key_head * a_.width;
+      float* to = page_ + j * padded_;
+      for_lanes(a_.width, [=](auto lanes) { lanes.set(to, lanes(from)); });
     }
   }
 
@@ -169,7 +194,29 @@ class Tiles {
   float* const page_;
 };
 
+void run_tasks(const Attention& a, const Step& step, std::span<const Task> tasks, auto run) {
+  const auto panels = step.allocate_per_thread<Panel>(kTaskPanels);
+  const auto columns = step.allocate_per_thread<PanelRow>(2 * kTaskPanels * a.width);
+  const auto page = step.allocate_per_thread<float>(kKeys * a.groups * 32);
+  step.parallel(int(tasks.size()), [&](int index, int thread) {
+    Tiles tiles(a, step, tasks[index], panels[thread], columns[thread], page[thread]);
+    run(tiles);
+  });
+}
+
 }  // namespace
+
+void attend_all_by_tiles(const Attention& a, const Step& step) {
+  Task* tasks = step.allocate<Task>(size_t(a.op.heads) * (step.rows / kTaskQueries + step.batch.span_count));
+  Task* end = tasks;
+  for (const strata_span& span : std::span(step.batch.spans, step.batch.span_count)) {
+    for (int head = 0; head < int(a.op.heads); ++head) {
+      for (int first = 0; first < int(span.rows); first += kTaskQueries)
+        *end++ = {&span, head, first, std::min<int>(kTaskQueries, span.rows - first)};
+    }
+  }
+  run_tasks(a, step, {tasks, end}, [](Tiles& tiles) { tiles.run_both_ways(); });
+}
 
 void attend_by_tiles(const Attention& a, const Step& step) {
   if (step.rows == step.decode_rows) return;
@@ -193,13 +240,8 @@ void attend_by_tiles(const Attention& a, const Step& step) {
       }
     }
   }
-  const auto panels = step.allocate_per_thread<Panel>(kTaskPanels);
-  const auto columns = step.allocate_per_thread<PanelRow>(2 * kTaskPanels * a.width);
-  const auto page = step.allocate_per_thread<float>(kKeys * a.groups * 32);
-  step.parallel(count, [&](int index, int thread) {
-    Tiles tiles(a, step, tasks[index], panels[thread], columns[thread], page[thread]);
-    a.with_cell([&]<class Cell>(Cell) { tiles.run<Cell>(); });
-  });
+  run_tasks(a, step, {tasks, tasks + count},
+            [&](Tiles& tiles) { a.with_cell([&]<class Cell>(Cell) { tiles.run<Cell>(); }); });
 }
 
 }  // namespace strata::cpu

@@ -63,6 +63,15 @@ Prepare* preparer(uint32_t kind) {
       return prepare_gather;
     case STRATA_OP_JOIN:
       return prepare_join;
+    case STRATA_OP_INPUT:
+    case STRATA_OP_REPLACE:
+      return prepare_values;
+    case STRATA_OP_LAYER_NORM:
+      return prepare_layer_norm;
+    case STRATA_OP_GELU:
+      return prepare_gelu;
+    case STRATA_OP_ATTEND_ALL:
+      return prepare_attend_all;
     default:
       return nullptr;
   }

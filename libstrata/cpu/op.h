@@ -133,5 +133,9 @@ Runner prepare_hyper_write(const strata_op& op);
 Runner prepare_match_gate(const strata_op& op);
 Runner prepare_gather(const strata_op& op);
 Runner prepare_join(const strata_op& op);
+Runner prepare_values(const strata_op& op);
+Runner prepare_layer_norm(const strata_op& op);
+Runner prepare_gelu(const strata_op& op);
+Runner prepare_attend_all(const strata_op& op);
 
 }  // namespace strata::cpu

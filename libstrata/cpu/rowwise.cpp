@@ -59,11 +59,15 @@ Runner prepare_ngram_embed(const strata_op& op) {
 }
 
 Runner prepare_angles(const strata_op& op) {
-  return by_row(op, [&op, rates = widen(op.weights[0])](const Step& step, int row, float* out) {
+  const std::vector<float> rates = widen(op.weights[0]), axes = widen(op.weights[1]);
+  return by_row(op, [&op, rates, axes](const Step& step, int row, float* out) {
+    const size_t place = row + (step.batch.row_spans[row] + 1) * STRATA_PAGE_TOKENS - op.step;
     const int periods = op.window ? step.position(row) / int(op.window) : 0;
     const float scale = op.scale * (1 + op.growth * std::log(float(1 + periods)));
     for (size_t i = 0; i < rates.size(); ++i) {
-      const float angle = float(step.position(row) - int(op.step)) * rates[i];
+      const int position =
+          axes.empty() ? step.position(row) - int(op.step) : step.batch.places[place].axes[int(axes[i])];
+      const float angle = float(position) * rates[i];
       out[i] = scale * std::cos(angle);
       out[rates.size() + i] = scale * std::sin(angle);
     }
@@ -221,7 +225,9 @@ Runner prepare_join(const strata_op& op) {
 
 Runner prepare_gather(const strata_op& op) {
   return by_row(op, [&op](const Step& step, int row, float* out) {
-    std::copy_n(at(op.in[0], step.batch.output_rows[row]), op.out.width, out);
+    const int width = op.in[0].width, joined = op.out.width / width;
+    const int first = step.batch.output_rows[row] + 1 - joined;
+    for (int i = 0; i < joined; ++i) std::copy_n(at(op.in[0], first + i), width, out + i * width);
   });
 }
 

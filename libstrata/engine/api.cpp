@@ -194,7 +194,7 @@ void strata_sequence_free(strata_sequence* sequence) {
 }
 
 uint32_t strata_sequence_tokens(const strata_sequence* sequence, int32_t* tokens, uint32_t capacity) {
-  std::copy_n(sequence->tokens.begin(), std::min(capacity, sequence->length()), tokens);
+  sequence->copy_ids({tokens, std::min(capacity, sequence->length())});
   return sequence->length();
 }
 

@@ -19,6 +19,7 @@ struct Backends {
 
   // Members are destroyed from the last up, and each uses only those above it.
   const Program program;
+  const bool gives_logits;
   Pool pool;
   const strata_host host;
   const std::string cpu_build;

@@ -127,7 +127,7 @@ void Drafter::ask_caller(Drafts& drafts) const {
 }
 
 void Drafter::step_head(std::span<Rows> rows) {
-  Step step(rows, store_, executor_);
+  Step step(rows, program_.rows(), store_, executor_);
   step.execute(kDraftHead);
   step.commit();
 }

@@ -97,9 +97,36 @@ uint64_t strata_engine::export_to(const strata_sequence& sequence, void* bytes, 
 strata_sequence* strata_engine::import_from(std::span<const uint8_t> bytes) {
   const std::lock_guard lock(turn_);
   Sequence sequence = store_.import_from(bytes);
-  require(std::ranges::all_of(sequence.tokens, [&](uint32_t id) { return id < program_.token_limit(); }),
+  const std::vector<int32_t> ids = std::exchange(sequence.tokens, {});
+  require(std::ranges::all_of(ids, [&](int32_t id) { return is_valid_id(id); }),
           "the exported sequence holds a token outside the vocabulary");
+  sequence.append(ids, int32_t(program_.rows().placeholder));
   return adopt(std::move(sequence));
+}
+
+bool strata_engine::is_valid_id(int32_t id) const {
+  if (id >= 0) return uint32_t(id) < program_.token_limit();
+  return program_.rows().placeholder >= 0 && EmbeddedRows::is_valid_id(id);
+}
+
+void strata_engine::check_rows(const strata_work& work) const {
+  const RowRules& rules = program_.rows();
+  const uint32_t count = row_count(work);
+  uint32_t value_rows = 0;
+  for (uint32_t i = 0; i < count; ++i) {
+    const int32_t id = token_of(work, i);
+    require(is_valid_id(id), "token id ", id, " is outside the vocabulary of ", program_.token_limit());
+    value_rows += rules.placeholder >= 0 ? id < 0 : rules.value_width > 0;
+  }
+  require(work.value_rows == value_rows && (work.values || !value_rows), "the rows need ", value_rows,
+          " rows of values");
+  require(!value_rows || !work.flags, "only prompt rows can have values");
+  require(!work.sampler || (backends_.gives_logits && rules.per_output == 1),
+          "this program gives no logits to sample from");
+  require(uint64_t(work.logit_rows) * rules.per_output <= count && (work.logits || !work.logit_rows),
+          "logit_rows does not fit");
+  require(!rules.in_whole_spans || (!work.snapshot_count && executor_.slice_rows() == max_rows_),
+          "this program takes a sequence's rows together, so it has neither snapshots nor slices");
 }
 
 void strata_engine::check(std::span<const strata_work> all) const {
@@ -127,11 +154,7 @@ void strata_engine::check(std::span<const strata_work> all) const {
     require((rows += count) <= max_rows_, "a step holds at most ", max_rows_, " rows");
     require((outputs += output_count(work)) <= max_outputs_, "a step gives at most ", max_outputs_,
             " rows of logits");
-    require(work.logit_rows <= count && (work.logits || !work.logit_rows), "logit_rows does not fit");
-    for (uint32_t i = 0; i < count; ++i) {
-      require(uint32_t(token_of(work, i)) < program_.token_limit(), "token id ", token_of(work, i),
-              " is outside the vocabulary of ", program_.token_limit());
-    }
+    check_rows(work);
     if (work.sequence->length() + count > context_) {
       fail(STRATA_CONTEXT_FULL, "the sequence needs ", work.sequence->length() + count,
            " tokens, and the context holds ", context_);
@@ -182,6 +205,7 @@ void strata_engine::run(std::span<const strata_work> all, const Poll& between_la
     Rows& added = rows.emplace_back(work.sequence);
     for (uint32_t row = 0; row < row_count(work); ++row) added.tokens.push_back(token_of(work, row));
     for (uint32_t n = 0; n < drafts[i].count; ++n) added.tokens.push_back(drafts[i].guesses[n].token);
+    added.values = work.value_rows ? work.values : nullptr;
     added.decode = work.flags & STRATA_DECODE;
     added.tentative = (work.flags & STRATA_TENTATIVE) || drafts[i].count;
     added.outputs = output_count(work) + drafts[i].count;
@@ -196,7 +220,7 @@ void strata_engine::run(std::span<const strata_work> all, const Poll& between_la
   };
   const Stopwatch stopwatch;
   const double before = counters_.decode_seconds + counters_.draft_seconds;
-  Step step(rows, store_, executor_);
+  Step step(rows, program_.rows(), store_, executor_);
   step.execute(kTrunk, {fetch_masks, between_layers});
   const double seconds = stopwatch.seconds() - (counters_.decode_seconds + counters_.draft_seconds - before);
   (std::ranges::all_of(rows, &Rows::decode) ? counters_.decode_seconds : counters_.prompt_seconds) += seconds;

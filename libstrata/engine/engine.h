@@ -40,6 +40,8 @@ struct strata_engine {
 
  private:
   void check(std::span<const strata_work> work) const;
+  bool is_valid_id(int32_t id) const;
+  void check_rows(const strata_work& work) const;
   void run(std::span<const strata_work> work, const strata::Poll& between_layers = {});
   std::vector<strata::Drafts> draft(std::span<const strata_work> work);
   void run_beside(std::span<const strata_work> work, std::vector<strata_work> streams);

@@ -106,7 +106,7 @@ void Layout::follow_values(const Placement& placement) {
       }
       if (!op.out.width) continue;
       Value& out = values[op.out.buffer];
-      if ((op.flags & STRATA_ACCUMULATE) || op.out.width < op.out.stride) {
+      if (keeps_out(op) || op.out.width < op.out.stride) {
         bring(out, run);
       } else {  // nothing of the buffer's earlier value is left, so this one may lie elsewhere
         for (Side side = 1; side < kSides; ++side) {

@@ -35,8 +35,8 @@ Placement::Placement(const Backends& backends, bool uploads)
     ops.push_back(op);
     const Device* on_host = backends.ngram_reader.supports(op) ? &backends.ngram_reader : &backends.cpu;
     devices.push_back(taker ? taker : on_host);
-    if (op.index + 1 == program.draft_begin() || op.index + 1 == program.ops().size())
-      add_shortlist(op, *devices.back());
+    const bool is_last = op.index + 1 == program.draft_begin() || op.index + 1 == program.ops().size();
+    if (is_last && backends.gives_logits) add_shortlist(op, *devices.back());
   }
   lay_out_state();
   for (Side side = 1; uploads && side < kSides; ++side) upload_weights(backends, side);

@@ -45,6 +45,19 @@ void Sequence::drop_window_pages(uint32_t first_kept, uint32_t window) {
   window_floor = first_kept * STRATA_PAGE_TOKENS + window;
 }
 
+void Sequence::append(std::span<const int32_t> ids, int32_t placeholder) {
+  const uint32_t start = length();
+  tokens.insert(tokens.end(), ids.begin(), ids.end());
+  for (uint32_t position = start; position < length(); ++position) {
+    if (tokens[position] < 0) embedded.add(position, std::exchange(tokens[position], placeholder));
+  }
+}
+
+void Sequence::copy_ids(std::span<int32_t> ids) const {
+  std::copy_n(tokens.begin(), ids.size(), ids.begin());
+  embedded.write_ids(ids);
+}
+
 void Sequence::keep(uint32_t kept) {
   require(kept >= floor() && kept <= length(), "this sequence can keep ", floor(), " to ", length(),
           " tokens, not ", kept);
@@ -54,6 +67,7 @@ void Sequence::keep(uint32_t kept) {
 
 void Sequence::truncate(uint32_t kept) {
   tokens.resize(kept);
+  embedded.truncate(kept);
   for (Side side = 0; side < kSides; ++side) {
     for (std::vector<Memory>* list : {&pages[side], &window_pages[side]})
       list->resize(std::min<size_t>(list->size(), pages_for(kept)));
@@ -153,9 +167,11 @@ void StateStore::for_blocks(const Sequence& sequence, auto visit) const {
 void StateStore::export_to(const Sequence& sequence, uint8_t* bytes) const {
   const ExportHeader header{
       .layout = placement_.layout_hash, .length = sequence.length(), .replay = sequence.replay};
-  for (auto part : {std::as_bytes(std::span(&header, &header + 1)),
-                    std::as_bytes(std::span(&sequence.first_window_page, window() > 0)),
-                    std::as_bytes(std::span(sequence.tokens))}) {
+  std::vector<int32_t> ids(sequence.length());
+  sequence.copy_ids(ids);
+  for (auto part :
+       {std::as_bytes(std::span(&header, &header + 1)),
+        std::as_bytes(std::span(&sequence.first_window_page, window() > 0)), std::as_bytes(std::span(ids))}) {
     bytes = std::copy_n(reinterpret_cast<const uint8_t*>(part.data()), part.size(), bytes);
   }
   for_blocks(sequence, [&](const Device& device, const Memory& block, uint64_t size) {

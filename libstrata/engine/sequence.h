@@ -6,6 +6,7 @@
 #include <span>
 
 #include "engine/block_pool.h"
+#include "engine/embedded_rows.h"
 #include "engine/placement.h"
 
 namespace strata {
@@ -13,7 +14,8 @@ namespace strata {
 // Copying a Sequence forks it. A shared page is copied before it is written, and a step writes recurrent
 // state to a new block, so no copy ever sees another change.
 struct Sequence {
-  std::vector<int32_t> tokens;
+  std::vector<int32_t> tokens;  // with the placeholder for each of `embedded`
+  EmbeddedRows embedded;
   std::vector<Memory> pages[kSides];
   std::vector<Memory> window_pages[kSides];  // of sliding layers; null before `first_window_page`
   Memory recurrent[kSides];
@@ -23,6 +25,8 @@ struct Sequence {
 
   uint32_t length() const { return uint32_t(tokens.size()); }
   uint32_t floor() const;
+  void append(std::span<const int32_t> ids, int32_t placeholder);  // tokens alone
+  void copy_ids(std::span<int32_t> ids) const;  // the first so many, as the caller gave them
   void keep(uint32_t length);
   void truncate(uint32_t length);  // tokens and pages alone; recurrent state is the caller's concern
   void slide(uint32_t window);     // lets go of the pages that the window has left behind
@@ -49,7 +53,7 @@ class StateStore {
 
   uint64_t exported_size(uint32_t length, uint32_t first_window_page) const;
   void export_to(const Sequence& sequence, uint8_t* bytes) const;
-  Sequence import_from(std::span<const uint8_t> bytes);
+  Sequence import_from(std::span<const uint8_t> bytes);  // its tokens are the ids, unchecked
 
  private:
   void extend(std::vector<Memory>& pages, BlockPool& pool, Side side, uint32_t from, uint32_t to);

@@ -9,8 +9,8 @@ Step::Part::~Part() {
   if (!committed) rows.sequence->truncate(start);
 }
 
-Step::Step(std::span<Rows> all, StateStore& store, Executor& executor)
-    : executor_(executor), window_(store.window()) {
+Step::Step(std::span<Rows> all, const RowRules& rules, StateStore& store, Executor& executor)
+    : rules_(rules), executor_(executor), window_(store.window()) {
   store.expect_spans(all.size());
   uint32_t total = 0;
   for (Rows& rows : all) {
@@ -31,7 +31,7 @@ void Step::add(Part& part, StateStore& store) {
   Sequence& sequence = *rows.sequence;
   const uint32_t count = uint32_t(rows.tokens.size());
   store.make_room(sequence, part.start + count);
-  sequence.tokens.insert(sequence.tokens.end(), rows.tokens.begin(), rows.tokens.end());
+  sequence.append(rows.tokens, int32_t(rules_.placeholder));
   for (Side side = 0; side < kSides; ++side) {
     for (const Memory& page : sequence.pages[side]) part.pages[side].push_back(page.get());
     if (!sequence.window_pages[side].empty()) part.pages[side].resize(pages_for(sequence.length()));
@@ -78,18 +78,41 @@ void Step::add_span(Part& part, uint32_t begin, uint32_t end, StateStore& store)
   }
   part.states.push_back(after);
   arrays.row_spans.insert(arrays.row_spans.end(), end - begin, uint32_t(arrays.spans[kHost].size() - 1));
-  for (uint32_t i = std::max(begin, uint32_t(part.rows.tokens.size()) - part.rows.outputs); i < end; ++i)
+  // An output is the last of the rows that it joins.
+  const uint32_t stride = rules_.per_output;
+  const uint32_t first_output = uint32_t(part.rows.tokens.size()) - part.rows.outputs * stride + stride - 1;
+  for (uint32_t i = std::max(begin, first_output); i < end; i += stride)
     arrays.output_rows.push_back(row + i - begin);
+  if (part.rows.values) add_values(part, begin, end);
+  if (rules_.have_places) add_places(part, begin, end);
   if (part.rows.decode) {
     arrays.decode_rows = uint32_t(arrays.row_spans.size());
     arrays.decode_outputs = uint32_t(arrays.output_rows.size());
   }
 }
 
+void Step::add_values(Part& part, uint32_t begin, uint32_t end) {
+  Arrays& arrays = slices_.back();
+  arrays.row_values.resize(arrays.row_spans.size() - (end - begin));
+  for (uint32_t i = begin; i < end; ++i) {
+    const bool has_values = rules_.placeholder < 0 || part.rows.tokens[i] < 0;
+    arrays.row_values.push_back(has_values ? part.rows.values + part.values_taken * rules_.value_width
+                                           : nullptr);
+    part.values_taken += has_values;
+  }
+}
+
+void Step::add_places(const Part& part, uint32_t begin, uint32_t end) {
+  const int32_t first = int32_t(part.start + begin) - STRATA_PAGE_TOKENS;
+  for (int32_t position = first; position < int32_t(part.start + end); ++position)
+    slices_.back().places.push_back(part.rows.sequence->embedded.place_of(position));
+}
+
 void Step::execute(Pass pass, const StepHooks& hooks) {
   if (pass == kDraftHead) window_ = 0;  // its rows are taken back, so the window must stay
   std::vector<Slice> slices;
-  for (const Arrays& arrays : slices_) {
+  for (Arrays& arrays : slices_) {
+    if (!arrays.row_values.empty()) arrays.row_values.resize(arrays.row_spans.size());
     Slice& slice = slices.emplace_back();
     for (Side side = 0; side < kSides; ++side) {
       slice[side] = {.size = sizeof(strata_batch),
@@ -104,7 +127,9 @@ void Step::execute(Pass pass, const StepHooks& hooks) {
                      .abort = nullptr,
                      .engine = nullptr,
                      .run_on_cpu = nullptr,
-                     .serve_mailbox = nullptr};
+                     .serve_mailbox = nullptr,
+                     .row_values = arrays.row_values.empty() ? nullptr : arrays.row_values.data(),
+                     .places = arrays.places.empty() ? nullptr : arrays.places.data()};
     }
   }
   const std::vector<Logits> logits = executor_.execute(pass, slices, hooks);

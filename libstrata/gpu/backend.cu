@@ -162,7 +162,9 @@ void open(const strata_host& host, strata_backend& table) {
   table.self = queue;
   table.name = queue->gpu.name.c_str();
   table.close = [](void* self) { with_queue(self, nullptr, [](Queue& q) { delete &q; }); };
-  table.supports = [](void*, const strata_op* op) { return int32_t(Queue::supports(*op)); };
+  table.supports = [](void* self, const strata_op* op) {
+    return int32_t(static_cast<Queue*>(self)->supports(*op));
+  };
   table.prepare = [](void* self, const strata_op* ops, uint32_t op_count, void** run, strata_error* error) {
     return with_queue(self, error, [&](Queue& q) { *run = q.prepare({ops, op_count}).release(); });
   };

@@ -11,12 +11,12 @@ constexpr size_t kMostGraphs = 64;        // of a run; each takes some 20 MiB fo
 constexpr size_t kOpsBetweenChecks = 48;  // of the abort word: about two layers
 constexpr int kPlannedSpans = 8;          // of a step that is measured ahead; each may leave a chunk short
 
-Prepare* preparer(uint32_t kind) {
-  switch (kind) {
+Prepare* preparer(const strata_op& op) {
+  switch (op.kind) {
     case STRATA_OP_EMBED:
       return prepare_embed;
     case STRATA_OP_ANGLES:
-      return prepare_angles;
+      return op.weights[1].count ? prepare_angles_on_axes : prepare_angles;
     case STRATA_OP_NORM:
       return prepare_norm;
     case STRATA_OP_PROJECT:
@@ -41,12 +41,22 @@ Prepare* preparer(uint32_t kind) {
       return prepare_match_gate;
     case STRATA_OP_SHORTLIST:
       return prepare_shortlist;
+    case STRATA_OP_INPUT:
+    case STRATA_OP_REPLACE:
+      return prepare_values;
+    case STRATA_OP_LAYER_NORM:
+      return prepare_layer_norm;
+    case STRATA_OP_GELU:
+      return prepare_gelu;
+    case STRATA_OP_ATTEND_ALL:
+      return prepare_attend_all;
+    case STRATA_OP_GATHER:
+      return op.out.width == op.in[0].width ? prepare_elementwise : prepare_joining_gather;
     case STRATA_OP_ADD:
     case STRATA_OP_SILU:
     case STRATA_OP_MULTIPLY:
     case STRATA_OP_SOFTCAP:
     case STRATA_OP_HYPER_MIX:
-    case STRATA_OP_GATHER:
     case STRATA_OP_JOIN:
       return prepare_elementwise;
     default:
@@ -70,6 +80,10 @@ int page_count(const strata_span& span) {
   return span.pages ? span.window_pages + divide_up(span.position + span.rows, STRATA_PAGE_TOKENS) : 0;
 }
 
+size_t place_count(const strata_batch& batch) {
+  return batch.places ? batch.rows + size_t(batch.span_count) * STRATA_PAGE_TOKENS : 0;
+}
+
 // What a graph depends on.
 std::array<int, 5> shape_of(const strata_batch& batch, const Step& step) {
   return {int(batch.rows), int(batch.outputs), step.batch.span_count, step.batch.chunk_count, step.longest};
@@ -80,12 +94,14 @@ std::array<int, 5> shape_of(const strata_batch& batch, const Step& step) {
 Queue::Queue(int index, size_t memory_limit, const char* options)
     : index(index), gpu(describe_gpu(index, options)), video(index, gpu), heap(video, memory_limit) {}
 
-bool Queue::supports(const strata_op& op) {
+bool Queue::supports(const strata_op& op) const {
   switch (op.kind) {
     case STRATA_OP_ATTEND:
       if (op.in[2].width) return int(op.in[1].width / op.key_heads) <= kWidestLatentValue;
       return int(op.in[1].width / op.key_heads) <= kWidestLatent &&
              op.out.width <= op.heads * kWidestLatentValue;
+    case STRATA_OP_ATTEND_ALL:  // it has no plain kernel to fall back on
+      return int(op.out.width / op.heads) <= kWidestEncoderHead && !gpu.choices.plain_attention;
     case STRATA_OP_PROJECT:
       return op.heads <= kMostExperts;
     case STRATA_OP_SELECT:
@@ -97,14 +113,14 @@ bool Queue::supports(const strata_op& op) {
     case STRATA_OP_EXPERTS:
       return op.weights[0].count <= kMostExperts;
     default:
-      return preparer(op.kind);
+      return preparer(op);
   }
 }
 
 Runner Queue::runner_for(std::span<const strata_op> group, std::span<const strata_op> run,
                          const Widen& widen) const {
   const size_t end = group.data() + group.size() - run.data();
-  return preparer(group[0].kind)(group[0], {gpu, widen, group.subspan(1), run.subspan(end)});
+  return preparer(group[0])(group[0], {gpu, widen, group.subspan(1), run.subspan(end)});
 }
 
 void Queue::measure(std::span<const strata_op> given, uint32_t rows, uint32_t outputs,
@@ -186,6 +202,7 @@ Step Queue::lay_out(const strata_batch& batch) {
   size_t bytes = sizeof(Signals);
   auto room = [&](size_t size) { return std::exchange(bytes, bytes + (size + 15) / 16 * 16); };
   const size_t rows_at = room(batch.rows * sizeof(Row)), spans_at = room(batch.span_count * sizeof(Span));
+  const size_t places_at = room(place_count(batch) * sizeof(strata_place));
   const size_t chunks_at = room((chunks + 1) * sizeof(Chunk)), outputs_at = room(batch.outputs * sizeof(int));
   room(sizeof(int) + pages * sizeof(void*));
   grow(tables_, bytes);
@@ -200,7 +217,10 @@ Step Queue::lay_out(const strata_batch& batch) {
                      batch.abort,
                      int(batch.span_count),
                      chunks};
-  return {gpu, stream, tables, 0, 0, int(longest), true};
+  Step step{gpu, stream, tables, 0, 0, int(longest), true};
+  step.row_values = batch.row_values;
+  step.places = reinterpret_cast<strata_place*>(at + places_at);
+  return step;
 }
 
 void Queue::fetch(void* to, const void* from, size_t bytes) {
@@ -214,7 +234,8 @@ void Queue::fetch(void* to, const void* from, size_t bytes) {
 }
 
 // The staging buffer is free once the copy before has ended, which is long ago unless launches come in a row.
-void Queue::upload(const strata_batch& batch, const Batch& tables) {
+void Queue::upload(const strata_batch& batch, const Step& step) {
+  const Batch& tables = step.batch;
   check(GPU(EventSynchronize)(staged_), "starting a step");
   auto staged = [&]<class T>(const T* on_device) {
     return reinterpret_cast<T*>(staging_.memory.get() +
@@ -222,6 +243,7 @@ void Queue::upload(const strata_batch& batch, const Batch& tables) {
   };
   *staged(tables.signals) = {};
   std::copy_n(batch.output_rows, batch.outputs, staged(tables.output_rows));
+  std::copy_n(batch.places, place_count(batch), staged(step.places));
   auto* pages = reinterpret_cast<uint8_t* const*>(tables.output_rows + round_up(batch.outputs, 2));
   for (int i = 0, chain = 0, chunk = 0; i < tables.span_count; ++i) {
     const strata_span& s = batch.spans[i];
@@ -285,7 +307,7 @@ void Queue::build_graph(Run& run, const strata_batch& batch, const Step& step) {
 // After reserve().
 void Queue::launch(Run& run, const strata_batch& batch) {
   Step step = lay_out(batch);
-  upload(batch, step.batch);
+  upload(batch, step);
   const bool decoding = batch.rows == batch.decode_rows;
   step.scratch.own = (decoding ? decode_scratch_ : prompt_scratch_).memory.get();
   step.measuring = false;

@@ -52,7 +52,7 @@ class Queue {
  public:
   Queue(int index, size_t memory_limit, const char* options);
 
-  static bool supports(const strata_op& op);
+  bool supports(const strata_op& op) const;
   void measure(std::span<const strata_op> ops, uint32_t rows, uint32_t outputs, strata_op_needs* needs) const;
   std::unique_ptr<Run> prepare(std::span<const strata_op> ops);
   void reserve(Run& run, const strata_batch& batch);
@@ -82,7 +82,7 @@ class Queue {
                     const Widen& widen) const;
   void grow(Buffer& buffer, size_t bytes);
   Step lay_out(const strata_batch& batch);
-  void upload(const strata_batch& batch, const Batch& tables);
+  void upload(const strata_batch& batch, const Step& step);
   size_t run_ops(const Run& run, const strata_batch& batch, Step step);
   void build_graph(Run& run, const strata_batch& batch, const Step& step);
 

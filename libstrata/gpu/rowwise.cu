@@ -51,9 +51,7 @@ __global__ void angles(const float* rates, const Row* rows, int delay, float sca
   await_inputs();
   if (period) scale *= fmaf(growth, logf(float(1 + rows[blockIdx.x].position / period)), 1);
   for (int i = threadIdx.x; i < out.width / 2; i += blockDim.x) {
-    // Reduced in doubles, which spares the slow path that sinf takes for large angles.
-    const double turns = double(float(rows[blockIdx.x].position - delay) * rates[i]) * 0.15915494309189535;
-    const float angle = float((turns - rint(turns)) * 6.283185307179586);
+    const float angle = reduced_angle(float(rows[blockIdx.x].position - delay) * rates[i]);
     out[blockIdx.x][i] = scale * cosf(angle);
     out[blockIdx.x][out.width / 2 + i] = scale * sinf(angle);
   }

@@ -74,6 +74,12 @@ STRATA_INLINE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(fmi
 STRATA_INLINE float silu(float x) { return x * sigmoid(x); }
 STRATA_INLINE float gelu(float x) { return x * sigmoid(x * fmaf(x * x, kGeluCubic, kGeluLinear)); }
 
+// Reduced in doubles, which spares the slow path that sinf takes for large angles.
+STRATA_INLINE float reduced_angle(float angle) {
+  const double turns = double(angle) * 0.15915494309189535;
+  return float((turns - rint(turns)) * 6.283185307179586);
+}
+
 // Over each `lanes` neighbouring lanes, a power of two; all of them get the result.
 STRATA_INLINE float warp_sum(float value, int lanes = 32) {
   STRATA_UNROLL for (int mask = 16; mask; mask /= 2) {
@@ -181,6 +187,8 @@ struct Step {
   bool measuring = false;
   GraphBuilder* graph = nullptr;  // takes the kernels in place of the stream
   Scratch scratch = {};
+  const float* const* row_values = nullptr;  // as in strata_batch, on the host
+  const strata_place* places = nullptr;      // as in strata_batch, on the device
 
   template <class T>
   T* allocate(size_t count) {
@@ -218,12 +226,14 @@ void launch_route(const Step& step, const strata_op& op, const float* bias);
 void launch_widen(const Step& step, const strata_weight& weight, float* out);
 
 constexpr int kWidestHead = 256, kWidestDeltaHead = 128, kMostExperts = 4096;
+constexpr int kWidestEncoderHead = 80;
 constexpr int kWidestLatent = 576, kWidestLatentValue = 512;
 
 // The engine has checked an op's shapes before any of these sees it.
 using Prepare = Runner(const strata_op& op, const Loader& loader);
 Prepare prepare_embed, prepare_angles, prepare_norm, prepare_project, prepare_elementwise, prepare_rotate,
     prepare_convolve, prepare_select, prepare_attend, prepare_gated_delta, prepare_route, prepare_experts,
-    prepare_hyper_write, prepare_match_gate, prepare_shortlist;
+    prepare_hyper_write, prepare_match_gate, prepare_shortlist, prepare_values, prepare_joining_gather,
+    prepare_gelu, prepare_layer_norm, prepare_angles_on_axes, prepare_attend_all;
 
 }  // namespace strata::gpu

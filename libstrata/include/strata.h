@@ -24,7 +24,7 @@ extern "C" {
 /* A minor version only adds, so whatever was built for one works with any other of the same major version. */
 enum {
   STRATA_ABI_MAJOR = 1,
-  STRATA_ABI_MINOR = 1,
+  STRATA_ABI_MINOR = 2,
   STRATA_ABI_VERSION = STRATA_ABI_MAJOR << 16 | STRATA_ABI_MINOR
 };
 
@@ -89,7 +89,9 @@ typedef struct strata_weight {
  * strata/backends/_numpy.py is the exact definition. `out` may not overlap an input.
  * SELECT and ATTEND without `out` and in0 only store their keys and values. SELECT weighs its heads by
  * [in2]. ATTEND without in2 is latent attention: a value is the first part of its key.
- * Since 1.1, ATTEND takes sinks in [w0], and EXPERTS each expert's factors and biases in [w3]. */
+ * Since 1.1, ATTEND takes sinks in [w0], and EXPERTS each expert's factors and biases in [w3].
+ * Since 1.2, ANGLES takes each pair's axis in [w1], and a GATHER whose `out` is k times as wide as in0 joins
+ * k rows into each output. */
 enum {
   STRATA_OP_EMBED = 1,       /* out = scale * w0[token], repeated to fill out */
   STRATA_OP_NGRAM_EMBED = 2, /* out = the rows of w0 that hashes (w1, w2) of the last tokens pick */
@@ -113,6 +115,11 @@ enum {
   STRATA_OP_JOIN = 19,        /* out = (in0 | part of in1) for each of `heads` parts, or columns w0 of that */
   STRATA_OP_MULTIPLY = 20,    /* since 1.1: out = in0 * in1, or in0 * w0 */
   STRATA_OP_SOFTCAP = 21,     /* since 1.1: out = limit * tanh(in0 / limit) */
+  STRATA_OP_INPUT = 22,       /* since 1.2: out = the row's strata_work.values */
+  STRATA_OP_REPLACE = 23,     /* since 1.2: each of out's `heads` parts = the row's values, if it has any */
+  STRATA_OP_LAYER_NORM = 24,  /* since 1.2: out = rms(in0 - its mean) * w0 + w1 */
+  STRATA_OP_GELU = 25,        /* since 1.2: out = gelu(in0 + w0), by erf */
+  STRATA_OP_ATTEND_ALL = 26,  /* since 1.2: out = attention of in0 on all of its span's in1 and in2 */
   STRATA_OP_SHORTLIST = 255   /* only the engine adds it: see strata_backend.h */
 };
 
@@ -125,6 +132,7 @@ enum {
   STRATA_GELU = 32,       /* since 1.1. SILU and EXPERTS: gelu, in its tanh form, takes the place of silu */
   STRATA_CLAMPED = 64,    /* since 1.1. EXPERTS: gpt-oss's SwiGLU, whose two factors stop at `limit` */
   STRATA_IN_GROUPS = 128, /* since 1.1. ROUTE: only the best `key_heads` of `heads` groups compete */
+  STRATA_TANH = 256,      /* since 1.2. GELU: in its tanh form */
   STRATA_ON_OUTPUTS = 65536,     /* set by the engine, on GATHER and after: `out` has a row for each output */
   STRATA_IN_DRAFT_HEAD = 131072, /* set by the engine */
   STRATA_FLEETING =
@@ -136,7 +144,7 @@ typedef struct strata_op {
   uint32_t heads;     /* heads, groups or streams */
   uint32_t key_heads; /* ATTEND, GATED_DELTA */
   uint32_t step;      /* a distance in positions: see the op */
-  uint32_t boundary;  /* NGRAM_EMBED: the token that n-grams do not reach across */
+  uint32_t boundary;  /* NGRAM_EMBED: the token that n-grams do not reach across. REPLACE: the placeholder */
   uint32_t cache;     /* the format of paged state: Q8_0 or F16 for ATTEND, F16 or F32 for SELECT */
   uint32_t state;     /* 0, or a name: ops of one name have one state */
   uint32_t index;     /* set by the engine: its place in strata_config.ops */
@@ -206,7 +214,9 @@ STRATA_API strata_status strata_device_measure_link(const strata_device* device,
 enum {
   /* A device computes every expert, wherever it is kept, so that no result depends on the cache or on timing.
    */
-  STRATA_REPEATABLE = 1
+  STRATA_REPEATABLE = 1,
+  /* Since 1.2. The program's result is not logits. It takes no sampler, and its rows are fetched whole. */
+  STRATA_NO_LOGITS = 2
 };
 
 typedef struct strata_config {
@@ -445,6 +455,17 @@ enum {
   STRATA_INTERLEAVED = 8
 };
 
+/* Since 1.2. In a program with a REPLACE, a negative id is a row that carries an embedding, as those of a
+ * picture do. Ops, samplers and drafters see the placeholder token there. The sequence keeps the id, so a
+ * caller can choose its upper bits to tell embeddings apart. Its lowest two bits place the row on three axes,
+ * given the place (a, b, c) of the row before. Tokens are placed as by STRATA_NEXT, and the first row is at
+ * 0. */
+enum {
+  STRATA_NEXT = 0,        /* 1 + max(a, b, c) on all three */
+  STRATA_NEXT_COLUMN = 1, /* (a, b, c + 1) */
+  STRATA_NEXT_LINE = 2    /* (a, b + 1, a) */
+};
+
 /* The rows that one sequence adds to a step. */
 typedef struct strata_work {
   uint32_t size, flags;
@@ -461,7 +482,11 @@ typedef struct strata_work {
   strata_sequence** snapshots;   /* receives a new sequence as it stood after each of those counts of rows */
 
   uint32_t upcoming; /* `tokens` goes on with this many, whose rows on disk are fetched for a later step */
-  uint32_t reserved;
+
+  /* Since 1.2, and only for prompt rows. With an INPUT, each row has values, and with a REPLACE, each
+   * negative id. A row of them is as wide as the INPUT, or as a part of the REPLACE. */
+  uint32_t value_rows;
+  const float* values;
 } strata_work;
 
 /* Extends several sequences in one pass over the weights. If it fails or is aborted, none has changed. */

@@ -34,6 +34,11 @@ typedef struct strata_span {
   void* state_out;       /* another block, to fill with the state after it */
 } strata_span;
 
+/* Since 1.2. Where a row lies for an ANGLES with w1. */
+typedef struct strata_place {
+  int32_t axes[3];
+} strata_place;
+
 /* One step. Decode rows come first, among the outputs too. The arrays are in host memory, and stay valid
  * until the step has ended; pages and recurrent state are in the backend's memory. */
 typedef struct strata_batch {
@@ -53,6 +58,12 @@ typedef struct strata_batch {
   /* For a backend that waits for its work inside `launch`: answers now what it has posted to its mailbox.
    * Otherwise another thread answers, a fraction of a millisecond later. */
   strata_status (*serve_mailbox)(const struct strata_batch* batch, strata_error* error);
+
+  /* Since 1.2 */
+  const float* const* row_values; /* NULL if no row has any; else for each row its values, or NULL */
+  /* NULL unless an ANGLES has w1. For each span, the places of the STRATA_PAGE_TOKENS positions before it,
+   * and then those of its rows. So row r of span s is at index r + (s + 1) * STRATA_PAGE_TOKENS. */
+  const strata_place* places;
 } strata_batch;
 
 /* The engine offers STRATA_OP_SHORTLIST after a program, so that its logits can mostly stay on the device.

@@ -6,6 +6,7 @@
 #include "base/experts.h"
 #include "base/failure.h"
 #include "quant/decode.h"
+#include "strata_backend.h"
 
 #define EXPECT(condition) ((condition) ? void() : fail(STRATA_BAD_MODEL, "it needs " #condition))
 
@@ -54,6 +55,11 @@ void check_columns(const strata_weight& columns, uint64_t width) {
   }
 }
 
+void check_axes(const strata_op& op) {
+  EXPECT(is_vector(op.weights[1], op.out.width / 2) && !op.window);
+  check_columns(op.weights[1], std::size(strata_place{}.axes));
+}
+
 void check_expert_terms(const strata_op& op) {
   const strata_weight& terms = op.weights[3];
   const uint64_t biases = 2 * uint64_t(op.weights[0].rows) + op.out.width;
@@ -68,13 +74,15 @@ void check_groups(const strata_op& op) {
   EXPECT(groups <= kMostGroups && kept <= groups && op.out.width / 2 <= kept * (experts / groups));
 }
 
-// What 1.1 added means nothing on other kinds, and is refused there so that it can get a meaning later.
+// What 1.1 and 1.2 added means nothing on other kinds, and is refused there so that it can get a meaning
+// later.
 void check_newer_fields(const strata_op& op) {
   const bool is_experts = op.kind == STRATA_OP_EXPERTS, clamps = op.flags & STRATA_CLAMPED;
   EXPECT(!(op.flags & STRATA_GELU) || op.kind == STRATA_OP_SILU || (is_experts && !clamps));
   EXPECT((!clamps || is_experts) && (!(op.flags & STRATA_IN_GROUPS) || op.kind == STRATA_OP_ROUTE));
   EXPECT(clamps || op.kind == STRATA_OP_SOFTCAP ? op.limit > 0 && std::isfinite(op.limit) : op.limit == 0);
   EXPECT(op.window <= kMostWindow && (!op.window || op.kind == STRATA_OP_ATTEND || op.growth != 0));
+  EXPECT(!(op.flags & STRATA_TANH) || op.kind == STRATA_OP_GELU);
   EXPECT(op.growth == 0 || (op.kind == STRATA_OP_ANGLES && op.window && std::isfinite(op.growth)));
 }
 
@@ -102,7 +110,8 @@ void check_op(const strata_op& op) {
       EXPECT(out == uint64_t(w2.columns) * w0.columns);
       return check_ngram_heads(w2, w0.rows);
     case STRATA_OP_ANGLES:
-      expect_operands(op, "-----", "r---");
+      expect_operands(op, "-----", "ro--");
+      if (w1.count) check_axes(op);
       return EXPECT(out % 2 == 0 && is_vector(w0, out / 2) && step <= STRATA_PAGE_TOKENS);
     case STRATA_OP_NORM:
       expect_operands(op, "r----", "r---");
@@ -125,9 +134,25 @@ void check_op(const strata_op& op) {
       return EXPECT(in0 == out && (w0.count ? in1 == 0 && is_vector(w0, out) : in1 == out));
     case STRATA_OP_SOFTCAP:
     case STRATA_OP_SILU:
-    case STRATA_OP_GATHER:
       expect_operands(op, "r----", "----");
       return EXPECT(in0 == out);
+    case STRATA_OP_GATHER:
+      expect_operands(op, "r----", "----");
+      return EXPECT(divides(in0, out));
+    case STRATA_OP_INPUT:
+      return expect_operands(op, "-----", "----");
+    case STRATA_OP_REPLACE:
+      expect_operands(op, "-----", "----");
+      return EXPECT(divides(heads, out));
+    case STRATA_OP_LAYER_NORM:
+      expect_operands(op, "r----", "rr--");
+      return EXPECT(in0 == out && is_vector(w0, out) && is_vector(w1, out));
+    case STRATA_OP_GELU:
+      expect_operands(op, "r----", "r---");
+      return EXPECT(in0 == out && is_vector(w0, out));
+    case STRATA_OP_ATTEND_ALL:
+      expect_operands(op, "rrr--", "----");
+      return EXPECT(in0 == out && in1 == out && in2 == out && divides(heads, out) && key_heads == heads);
     case STRATA_OP_JOIN:
       expect_operands(op, w0.count ? "ro---" : "rr---", "o---");
       if (!w0.count) return EXPECT(divides(heads, in1) && out == heads * in0 + in1);
@@ -206,6 +231,8 @@ StateNeed state_need(const strata_op& op) {
 }
 
 uint32_t minor_version_of(const strata_op& op) {
+  const bool joins_rows = op.kind == STRATA_OP_GATHER && op.out.width != op.in[0].width;
+  if ((op.kind >= STRATA_OP_INPUT && op.kind <= STRATA_OP_ATTEND_ALL) || has_axes(op) || joins_rows) return 2;
   const bool has_new_weight = (op.kind == STRATA_OP_ATTEND && op.weights[0].count) ||
                               (op.kind == STRATA_OP_EXPERTS && op.weights[3].count);
   return op.kind == STRATA_OP_MULTIPLY || op.kind == STRATA_OP_SOFTCAP || op.window || has_new_weight ||
@@ -214,7 +241,8 @@ uint32_t minor_version_of(const strata_op& op) {
 
 bool needs_sequence(const strata_op& op) {
   return op.kind == STRATA_OP_EMBED || op.kind == STRATA_OP_NGRAM_EMBED || op.kind == STRATA_OP_ANGLES ||
-         op.kind == STRATA_OP_GATHER || state_need(op).bytes > 0;
+         op.kind == STRATA_OP_GATHER || op.kind == STRATA_OP_ATTEND_ALL || value_width(op) > 0 ||
+         state_need(op).bytes > 0;
 }
 
 uint64_t matrix_bytes(const strata_weight& weight) {

@@ -14,6 +14,19 @@ void check_op(const strata_op& op);
 
 inline bool is_routed(const strata_op& op) { return op.kind == STRATA_OP_EXPERTS && op.in[1].width; }
 
+inline bool has_axes(const strata_op& op) { return op.kind == STRATA_OP_ANGLES && op.weights[1].count; }
+
+// Whether what `out` held before the op still counts after it.
+inline bool keeps_out(const strata_op& op) {
+  return (op.flags & STRATA_ACCUMULATE) || op.kind == STRATA_OP_REPLACE;
+}
+
+// The floats that the op takes from the caller for a row.
+inline uint32_t value_width(const strata_op& op) {
+  if (op.kind == STRATA_OP_REPLACE) return op.out.width / op.heads;
+  return op.kind == STRATA_OP_INPUT ? op.out.width : 0;
+}
+
 struct StateNeed {
   bool paged;
   uint64_t bytes;       // in each page, or in each sequence

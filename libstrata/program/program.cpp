@@ -40,7 +40,23 @@ Program::Program(const strata_config& config) {
   expect(vocabulary() == ops_[draft_begin_ - 1].out.width, "the draft head has another vocabulary");
   expect(vocabulary() <= token_limit_ || !has_draft_head(),
          "the draft head gives tokens that have no embedding");
+  expect(rows_.placeholder < int64_t(token_limit_), "the placeholder is outside the vocabulary");
   check_shared_state();
+}
+
+void Program::note_rows(const strata_op& op) {
+  rows_.have_places |= has_axes(op);
+  const uint32_t joined = op.kind == STRATA_OP_GATHER ? op.out.width / op.in[0].width : 1;
+  const bool needs_whole_spans = joined > 1 || op.kind == STRATA_OP_ATTEND_ALL;
+  expect(!draft_begin_ || !(needs_whole_spans || value_width(op)), "it cannot be part of a draft head");
+  rows_.in_whole_spans |= needs_whole_spans;
+  rows_.per_output = std::max(rows_.per_output, joined);
+  if (!value_width(op)) return;
+  const int64_t placeholder = op.kind == STRATA_OP_REPLACE ? int64_t(op.boundary) : -1;
+  expect(!rows_.value_width || (rows_.value_width == value_width(op) && rows_.placeholder == placeholder),
+         "it takes other values than an earlier op");
+  rows_.value_width = value_width(op);
+  rows_.placeholder = placeholder;
 }
 
 const os::MappedFile* Program::file_of(const strata_weight& weight) const {
@@ -71,12 +87,13 @@ void Program::append(const strata_op* ops, uint32_t count) {
     try {
       expect(!op.reserved && !op.scratch && !op.scratch_bytes, "it sets a reserved field");
       for (strata_weight& weight : op.weights) locate(weight);
-      expect(op.flags < 2 * STRATA_IN_GROUPS, "it has an unknown flag");
+      expect(op.flags < 2 * STRATA_TANH, "it has an unknown flag");
       check_op(op);
       expect(!gathered || !needs_sequence(op), "it cannot come after GATHER");
       gathered = gathered || op.kind == STRATA_OP_GATHER;
       if (gathered) op.flags |= STRATA_ON_OUTPUTS;
       check_views(op, written);
+      note_rows(op);
     } catch (const Failure& failure) {
       fail(failure.status, "op ", ops_.size() - 1, " (kind ", op.kind, ") is invalid: ", failure.what());
     }
@@ -98,8 +115,7 @@ void Program::mark_fleeting(std::span<strata_op> ops) const {
     if (strata_op& before = ops[i - 1]; before.out.width && !read_later[before.out.buffer])
       before.flags |= STRATA_FLEETING;
     if (op.out.width)
-      read_later[op.out.buffer] =
-          (op.flags & STRATA_ACCUMULATE) || op.out.width < buffer_widths_[op.out.buffer];
+      read_later[op.out.buffer] = keeps_out(op) || op.out.width < buffer_widths_[op.out.buffer];
     for (const strata_view& in : op.in) {
       if (in.width) read_later[in.buffer] = true;
     }
@@ -144,8 +160,7 @@ void Program::check_views(const strata_op& op, std::vector<int>& written) const 
     expect(!out.width || in.buffer != out.buffer || (apart && op.kind != STRATA_OP_GATHER),
            "an input overlaps the output");
   }
-  expect(!(op.flags & STRATA_ACCUMULATE) || written[out.buffer] == rows,
-         "the output that it adds to holds nothing yet");
+  expect(!keeps_out(op) || written[out.buffer] == rows, "the output that it adds to holds nothing yet");
   if (out.width) written[out.buffer] = rows;
 }
 

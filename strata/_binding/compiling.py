@@ -9,7 +9,17 @@ from strata._binding.program import Program, Value, Weight
 
 FLAGS = {
     name: getattr(lib, f"STRATA_{name.upper()}")
-    for name in ("accumulate", "silu", "adjacent", "sigmoid", "grouped", "gelu", "clamped", "in_groups")
+    for name in (
+        "accumulate",
+        "silu",
+        "adjacent",
+        "sigmoid",
+        "grouped",
+        "gelu",
+        "clamped",
+        "in_groups",
+        "tanh",
+    )
 }
 
 

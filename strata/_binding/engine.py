@@ -178,6 +178,7 @@ class Work:
     draft: bool = False  # run the draft head instead, and leave the sequence as it was
     interleaved: bool = False  # decode in steps of its own, between the layers of the other works
     snapshot_rows: SequenceOf[int] = ()
+    values: NDArray[np.float32] | None = None  # a row for each negative id, or for an input each token
     upcoming: Tokens | None = None  # those of the next step, for the disk to get ready
     snapshots: list[Sequence] = field(default_factory=list)  # is filled, one for each of `snapshot_rows`
 
@@ -214,14 +215,18 @@ class Engine:
         expert_ram: int = 0,
         expert_scores: SequenceOf[float] = (),
         step_room: StepRoom | None = None,
+        gives_logits: bool = True,
     ) -> None:
         self.max_rows = max_rows
         self.max_outputs = max_outputs
         self.state_limit = state_limit
         self.repeatable = repeatable
+        self.gives_logits = gives_logits
         self._step_room = step_room
         self.lock = threading.RLock()  # re-entrant, because a Sequence may be collected at any point
         self.has_draft_head = program.draft_begin is not None
+        self.value_width = program.value_width
+        self.takes_embeddings = any(op.kind == "replace" for op in program.instructions)
         self._process = os.getpid()
         self._tables = [device.source for device in devices if not isinstance(device.source, str)]
         self._handle = None
@@ -240,7 +245,7 @@ class Engine:
             max_outputs=max_outputs,
             state_limit=state_limit,
             device_count=len(devices),
-            flags=repeatable * lib.STRATA_REPEATABLE,
+            flags=repeatable * lib.STRATA_REPEATABLE + (not gives_logits) * lib.STRATA_NO_LOGITS,
             slice_rows=slice_rows,
             expert_ram=expert_ram,
             expert_score_count=len(expert_scores),
@@ -366,6 +371,10 @@ class Engine:
                 alive.append(ffi.from_buffer("int32_t[]", tokens))
                 struct.tokens, struct.token_count = alive[-1], len(work.tokens)
                 struct.upcoming = len(tokens) - len(work.tokens)
+            if work.values is not None:
+                if work.values.shape[1:] != (self.value_width,) or work.values.dtype != np.float32:
+                    raise ValueError(f"values should be rows of {self.value_width} float32")
+                struct.values, struct.value_rows = ffi.from_buffer("float[]", work.values), len(work.values)
             if work.logits is not None:
                 struct.logits, struct.logit_rows = ffi.from_buffer("float[]", work.logits), len(work.logits)
             if work.sampler:

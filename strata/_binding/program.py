@@ -98,7 +98,7 @@ class Program:
         if isinstance(out, int):
             self._widths.append(out)
             out = Value(len(self._widths) - 1, 0, out)
-        else:
+        elif kind != "replace":
             parameters["accumulate"] = True
         self.instructions.append(
             Instruction(kind, out, inputs, weights, {"epsilon": self._epsilon} | parameters)
@@ -116,6 +116,14 @@ class Program:
     def embed(self, table: Weight, *, scale: float = 1.0, streams: int = 1) -> Value:
         return self._emit("embed", streams * table.columns, (), [table], scale=scale * table.scale)
 
+    def input(self, width: int) -> Value:
+        """The values that the caller gives with each row."""
+        return self._emit("input", width)
+
+    def replace(self, x: Value, *, placeholder: int, streams: int = 1) -> Value:
+        """Overwrites each stream of the rows that carry an embedding. Other ops see `placeholder` there."""
+        return self._emit("replace", x, heads=streams, boundary=placeholder)
+
     def ngram_embed(
         self, table: Weight, multipliers: list[int], offsets: list[int], sizes: list[int], *, boundary: int
     ) -> Value:
@@ -125,18 +133,26 @@ class Program:
         )
 
     def angles(
-        self, rates: ArrayLike, *, delay: int = 0, scale: float = 1.0, growth: float = 0, period: int = 0
+        self,
+        rates: ArrayLike,
+        *,
+        delay: int = 0,
+        scale: float = 1.0,
+        growth: float = 0,
+        period: int = 0,
+        axes: ArrayLike | None = None,
     ) -> Value:
         """Cosines and sines for `rotate`, at each row's position less `delay`.
 
         Their scale grows by `growth` times the logarithm of the number of `period`s that have begun.
+        With `axes`, each pair turns by the row's place on its axis, which pictures move.
         """
         weight = Weight.constant(rates)
         return self._emit(
             "angles",
             2 * weight.columns,
             (),
-            [weight],
+            [weight, None if axes is None else Weight.constant(axes)],
             step=delay,
             scale=scale,
             growth=growth,
@@ -145,6 +161,9 @@ class Program:
 
     def norm(self, x: Value, weight: Weight, *, groups: int = 1, epsilon: float | None = None) -> Value:
         return self._emit("norm", x.width, [x], [weight], heads=groups, epsilon=epsilon or self._epsilon)
+
+    def layer_norm(self, x: Value, weight: Weight, bias: Weight) -> Value:
+        return self._emit("layer_norm", x.width, [x], [weight, bias])
 
     def project(self, x: Value, *weights: Weight, scale: float = 1.0, into: Value | None = None) -> Value:
         """The weights' results side by side, for each part of `x` that is as wide as they are."""
@@ -187,6 +206,9 @@ class Program:
 
     def gelu(self, x: Value) -> Value:
         return self._emit("silu", x.width, [x], gelu=True)
+
+    def biased_gelu(self, x: Value, bias: Weight, *, tanh: bool = False) -> Value:
+        return self._emit("gelu", x.width, [x], [bias], tanh=tanh)
 
     def multiply(self, x: Value, factors: Value | Weight) -> Value:
         if isinstance(factors, Value):
@@ -283,6 +305,10 @@ class Program:
             **shape,
         )
 
+    def attend_all(self, q: Value, k: Value, v: Value, *, heads: int, scale: float) -> Value:
+        """Attention both ways, among the rows that a sequence adds to the step. It keeps no state."""
+        return self._emit("attend_all", q.width, [q, k, v], heads=heads, key_heads=heads, scale=scale)
+
     def gated_delta(
         self,
         qkv: Value,
@@ -360,9 +386,15 @@ class Program:
     def match_gate(self, keys: Value, queries: Value, value: Value) -> Value:
         return self._emit("match_gate", keys.width, [keys, queries, value], epsilon=1e-6)
 
-    def gather(self, x: Value) -> Value:
-        """The rows whose logits are wanted. Everything after this runs on those alone."""
-        return self._emit("gather", x.width, [x])
+    def gather(self, x: Value, *, joining: int = 1) -> Value:
+        """The rows whose results are wanted, `joining` of them in each. Later ops run on those alone."""
+        return self._emit("gather", joining * x.width, [x])
+
+    @property
+    def value_width(self) -> int:
+        """Of the values that the caller gives with a row."""
+        ops = (op for op in self.instructions if op.kind in ("input", "replace"))
+        return next((op.out.width // op.parameters.get("heads", 1) for op in ops if op.out), 0)
 
     def allocate(self) -> tuple[list[int], list[int]]:
         """Values that are never live together share a buffer. Gives each value's, and their widths."""

@@ -35,7 +35,7 @@ def add_model_arguments(parser: ArgumentParser, *, running: bool = True) -> None
     add("--vram", help="the most to take of each GPU, such as 16GiB; --vram=-2GiB leaves that much free")
     add("--ram", help="the same for the host's memory")
     add("--threads", type=int)
-    add_mtp_argument(add)
+    add_sidecar_arguments(add)
     if running:
         add("--repeatable", action="store_true", help="the same bits on every run, at some cost in speed")
         add("--cache-dir", help="keep read prompts and expert scores here for later runs")
@@ -55,6 +55,16 @@ def add_mtp_argument(add: Callable[..., object]) -> None:
         default="auto",
         type=lambda text: None if text == "none" else text,
         help="the MTP head: a path, a hub name, none, or auto (default) for one inside or beside the model",
+    )
+
+
+def add_sidecar_arguments(add: Callable[..., object]) -> None:
+    add_mtp_argument(add)
+    add(
+        "--vision",
+        default="auto",
+        type=lambda text: None if text == "none" else text,
+        help="the vision tower: a path, a hub name, none, or auto (default) for one beside the model",
     )
 
 
@@ -102,7 +112,7 @@ def progress_bars() -> Iterator[Callable[[strata.Progress], None]]:
 
 
 def model_options(arguments: Namespace) -> dict[str, Any]:
-    names = ("device", "context", "kv", "vram", "ram", "threads", "repeatable", "mtp", "cache_dir")
+    names = ("device", "context", "kv", "vram", "ram", "threads", "repeatable", "mtp", "vision", "cache_dir")
     return {name: getattr(arguments, name) for name in names if name in arguments}
 
 

@@ -66,7 +66,10 @@ def _beginnings(spellings: dict[Ids, int]) -> dict[Ids, int]:
 def _with_instruction(messages: list[Message], instruction: str) -> list[Message]:
     if messages and messages[-1]["role"] == "user":
         last = messages[-1]
-        return [*messages[:-1], {**last, "content": f"{last['content']}\n{instruction}"}]
+        content = last["content"]
+        added = f"\n{instruction}"
+        content = content + added if isinstance(content, str) else [*content, {"type": "text", "text": added}]
+        return [*messages[:-1], {**last, "content": content}]
     return [*messages, {"role": "user", "content": instruction}]
 
 
@@ -91,13 +94,15 @@ class Choice:
         self._deadline = deadline_for(self._options.get("timeout")) if deadline is None else deadline
         self._answers = list(answers)
         self._shown = _as_shown(answers)
-        messages = history.messages + as_messages(question)
+        self._messages = messages = history.messages + as_messages(question)
         self._prompts = [self._render(_with_instruction(messages, each)) for each in instructions(answers)]
         for prompt in self._prompts[1:]:
             prompt += self._encode(OPENING)
         self._shared = min(shared_length(np.array(self._prompts[0]), np.array(p)) for p in self._prompts)
         self._spellings = self._spell(str)
-        self._runtime.check_ids(max(self._prompts, key=len) + list(max(self._spellings, key=len)[:-1]))
+        self._runtime.check_ids(
+            max(self._prompts, key=len) + list(max(self._spellings, key=len)[:-1]), rendered=True
+        )
         self._shares = np.zeros(len(answers))  # in the order of `_shown`
         self.jobs = self._plan()
 
@@ -159,9 +164,10 @@ class Choice:
     def _logprobs(self, prompt: list[int], start: Ids) -> Generator[Job, None, Any]:
         """A row after the prompt, and one after each token of `start`."""
         runtime = self._runtime
-        whole = runtime.check_ids([*prompt, *start])
+        whole = runtime.check_ids([*prompt, *start], rendered=True)
         logits = np.empty((len(start) + 1, runtime.engine.vocabulary), np.float32)
         marks = sorted({*runtime.marks(whole[: len(prompt)]), self._shared, len(prompt) - 1})
-        yield Job(prompt=whole, logits=logits, marks=marks, deadline=self._deadline)
+        sights = runtime.sights(whole, self._messages)
+        yield Job(prompt=whole, logits=logits, sights=sights, marks=marks, deadline=self._deadline)
         shifted = logits - logits.max(axis=1, keepdims=True)
         return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))

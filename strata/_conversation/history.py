@@ -152,20 +152,24 @@ class History:
         )
         calls = pending_calls(messages)
         if messages and messages[-1]["role"] in ("user", "tool") and not calls:
-            return self.runtime.check_ids(render(messages, for_reply=False))
+            return self.runtime.check_ids(render(messages, for_reply=False), rendered=True)
         # Templates may refuse a history without a question, or write earlier turns differently before one.
         # So two next messages are tried, and what their prompts share is known.
         prompts = []
         for text in ("a", "?"):
             following = result_message(calls[0], text) if calls else {"role": "user", "content": text}
             prompts.append(np.array(render([*messages, following])))
-        return self.runtime.check_ids(prompts[0][: max(1, shared_length(prompts[0], prompts[1]))])
+        return self.runtime.check_ids(
+            prompts[0][: max(1, shared_length(prompts[0], prompts[1]))], rendered=True
+        )
 
     def prefill_job(self, deadline: float) -> Job:
-        prompt = self._known_prefix(self.messages, deadline)
+        messages = self.messages
+        prompt = self._known_prefix(messages, deadline)
         # The last token may merge with the next message's first character.
         return Job(
             prompt=prompt,
+            sights=self.runtime.sights(prompt, messages),
             marks=[*self.runtime.marks(prompt), len(prompt) - 1],
             pin=self._pin,
             deadline=deadline,
@@ -176,7 +180,11 @@ class History:
         messages = self.messages
         try:
             prompt = self._known_prefix(messages, math.inf)
-        except (ContextOverflowError, TemplateError):  # the messages are worth saving all the same
+        except (
+            ContextOverflowError,
+            TemplateError,
+            ValueError,
+        ):  # the messages are worth saving all the same
             prompt = np.empty(0, np.int32)
 
         def export(prefixes: PrefixCache) -> Any:

@@ -45,8 +45,8 @@ def fit_results(
     end = places[-1] + 1  # a new message after them that is too long is no fault of theirs
     trial = messages.copy()
     trial_room = room if end == len(messages) else attempt(trial[:end])[1]
-    for place in sorted(places, key=lambda place: -len(messages[place]["content"])):
-        length = len(messages[place]["content"])
+    for place in sorted(places, key=lambda place: -len(str(messages[place]["content"]))):
+        length = len(str(messages[place]["content"]))
         if trial_room >= wanted or length <= len(_TOO_LONG.format(length)):
             break
         trial[place] = messages[place] | {"content": _TOO_LONG.format(length)}

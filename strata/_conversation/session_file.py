@@ -10,6 +10,7 @@ from strata._errors import SessionFileError
 from strata._events import Message
 from strata._support.checked_file import Bytes, read_file, write_file
 from strata._text import normalize_messages
+from strata._text.pictures import refuse_files
 
 SESSION = b"STRATAss"
 _UNCHECKED = "it comes from a file that does not say whether it was complete; make the call again"
@@ -53,6 +54,7 @@ class SavedSession:
                     options["logit_bias"] = {int(k) if k.isdecimal() else k: v for k, v in bias.items()}
                 read_messages = normalize_messages if description.get("faults_marked") else _upgraded
                 try:
+                    refuse_files(messages)
                     messages = read_messages(messages)
                 except (TypeError, ValueError) as error:
                     raise SessionFileError(f"{path}: damaged: {error}") from error

@@ -68,7 +68,7 @@ class Turn:
         self._sampling = sampler_fields(options, runtime.sampling)
 
         self._opening: list[Event] = []
-        prompt = runtime.check_ids(self._encode(), room=1)
+        prompt = runtime.check_ids(self._encode(), room=1, rendered=request.chat)
         self._continues = self._unfinished()
         room = runtime.context - len(prompt)
         self._max_tokens = min(options.get("max_tokens") or room, room)
@@ -108,7 +108,9 @@ class Turn:
             runtime.render, tools=self._tools, options=options, must_fit=True, deadline=self._deadline
         )
         if not request.results or options.get("continue_final_message"):
-            return render(request.prompt)
+            if runtime.vision:  # a picture's file is read once, since it may change
+                self.request = replace(request, prompt=normalize_messages(request.prompt))
+            return render(self.request.prompt)
         messages: list[Any] = list(request.prompt)
         fitted = fit_results(render, messages, request.results, runtime.context, options.get("max_tokens"))
         self.request = replace(request, prompt=fitted.messages)
@@ -145,7 +147,15 @@ class Turn:
             **self._sampling,
             **self._drafting.sampler_arguments(self._sampling),
         )
-        job = Job(prompt=prompt, sampler=sampler, marks=marks, pin=self.request.pin, deadline=self._deadline)
+        sights = runtime.sights(prompt, self.request.prompt)
+        job = Job(
+            prompt=prompt,
+            sampler=sampler,
+            sights=sights,
+            marks=marks,
+            pin=self.request.pin,
+            deadline=self._deadline,
+        )
         return Generation(runtime, job, sampler)
 
     def start(self) -> None:
@@ -222,7 +232,7 @@ class Turn:
         if len(self._tokens) == self._max_tokens:
             return False
         ids = [*self._first_job.prompt.tolist(), *(token.id for token in self._tokens)]
-        self._generation = self._prepare(self._runtime.check_ids(ids), [], resumed=True)
+        self._generation = self._prepare(self._runtime.check_ids(ids, rendered=True), [], resumed=True)
         self.start()
         return True
 

@@ -74,7 +74,7 @@ class _Stored:
 class Checkpoint:
     """Hands out each tensor once, so that whatever a family leaves behind can be reported."""
 
-    def __init__(self, origin: Path, files: Iterable[Path], prefix: str = "") -> None:
+    def __init__(self, origin: Path, files: Iterable[Path], prefix: str | tuple[str, ...] = "") -> None:
         self._origin = origin
         self._left: dict[str, _Stored] = {}
         for path in files:
@@ -86,8 +86,8 @@ class Checkpoint:
                     self._left[name] = stored
 
     @classmethod
-    def of_folder(cls, folder: Path) -> Self:
-        return cls(folder, _weight_files(folder))
+    def of_folder(cls, folder: Path, prefix: str | tuple[str, ...] = "") -> Self:
+        return cls(folder, _weight_files(folder), prefix)
 
     @classmethod
     def of_files(cls, files: Sequence[Path], prefix: str) -> Self:
@@ -135,6 +135,12 @@ class Checkpoint:
 
     def remove_prefix(self, prefix: str) -> None:
         self._left = {name.removeprefix(prefix): stored for name, stored in self._left.items()}
+
+    def rename_prefix(self, old: str, new: str) -> None:
+        self._left = {
+            new + name.removeprefix(old) if name.startswith(old) else name: stored
+            for name, stored in self._left.items()
+        }
 
     def check_all_taken(self) -> None:
         if self._left:

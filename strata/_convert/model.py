@@ -12,6 +12,7 @@ from strata._binding.blocks import WRITABLE, find_format
 from strata._convert.checkpoint import INDEX, Checkpoint, indexed_files
 from strata._convert.families import find_family
 from strata._convert.settings import Settings
+from strata._convert.tower import has_tower, read_tower
 from strata._convert.vocabulary import vocabulary_metadata
 from strata._convert.weight import Mxfp4Weight, Weight
 from strata._convert.writer import Output, write_gguf
@@ -27,7 +28,8 @@ _FILE_TYPES = {"F32": 0, "F16": 1, "Q8_0": 7, "Q4_K": 14, "Q6_K": 18, "IQ4_NL": 
 
 # For rows that do not hold whole blocks: a format with smaller blocks that is at least as precise.
 _FALLBACKS = {"Q2_0": "IQ4_NL", "Q4_K": "IQ4_NL", "IQ4_NL": "F16", "Q6_K": "Q8_0", "Q8_0": "F16"}
-_ROUTER_OR_CONVOLUTION = re.compile(r"ffn_gate_inp|conv1d|indexer\.proj")
+# Routers, convolutions, embeddings of positions and patches, and a reranker's head.
+_KEPT_EXACT = re.compile(r"ffn_gate_inp|conv1d|indexer\.proj|position_embd|patch_embd|token_types|^cls\.")
 _SMALL_AND_SENSITIVE = re.compile(r"hc_|ssm_(beta|alpha|ba)|attn_[kv]_b|attn_kv_a|indexer\.|\.ple_")
 
 
@@ -41,6 +43,7 @@ def convert(
     """Converts `source`, a folder of safetensors or a hub name such as "org/repo", to the GGUF file `out`.
 
     `format` is Q8_0, Q6_K, Q4_K, IQ4_NL, Q2_0, F32, F16 or BF16. `out` appears only when it is complete.
+    A vision tower goes to a file beside it, whose name has "mmproj-" before that of `out`.
     A model that GGUF could not hold faithfully raises `ModelFileError`.
     """
     layout = find_format(format, WRITABLE)
@@ -65,6 +68,10 @@ def convert(
         else:
             folder = origin
         write_converted(folder, draft.path, origin.name, layout, report)
+        if has_tower(folder):
+            with claim(out.with_name(f"mmproj-{out.name}"), private=False) as tower:
+                write_tower(folder, tower.path, layout, report)
+                tower.publish()
         draft.publish()
     return out
 
@@ -74,11 +81,13 @@ def download_settings(repository: Repository) -> tuple[list[str], list[str]]:
     files = repository.files
     if "config.json" not in files or not {"model.safetensors", INDEX} & files.keys():
         raise repository.error("it holds no config.json with safetensors weights")
-    small = r"[^/]*\.(json|jinja)|tokenizer\.model|additional_chat_templates/[^/]*\.jinja"
+    small = (
+        r"[^/]*\.(json|jinja)|tokenizer\.model|additional_chat_templates/[^/]*\.jinja|\d+_\w+/config\.json"
+    )
     settings = [name for name in files if re.fullmatch(small, name)]
     folder = repository.download(settings)
     config = _read_config(folder)
-    find_family(config)
+    find_family(config, repository.name)
     vocabulary_metadata(folder, config.count("vocab_size"))
     weights = ["model.safetensors"] if "model.safetensors" in files else indexed_files(folder / INDEX)
     return settings, weights
@@ -89,7 +98,7 @@ def write_converted(
 ) -> None:
     """Without `progress`, only the header is written."""
     config = _read_config(folder)
-    family_type = find_family(config)
+    family_type = find_family(config, name)
     checkpoint = Checkpoint.of_folder(folder)
     family = family_type(config, checkpoint)
     metadata = {
@@ -103,11 +112,26 @@ def write_converted(
     }
     weights = dict(family.tensors())
     checkpoint.check_all_taken()
-    metadata |= vocabulary_metadata(folder, family.vocabulary)
+    metadata |= family.tokenizer_metadata()
 
     head = "output.weight" if "output.weight" in weights else "token_embd.weight"
-    outputs = [Output(n, weight, format_for(n, weight, format, n == head)) for n, weight in weights.items()]
+    outputs = [
+        Output(n, weight, format_for(n, weight, family.format_for(n, format), n == head))
+        for n, weight in weights.items()
+    ]
     write_gguf(out, metadata, outputs, progress)
+
+
+def write_tower(
+    folder: Path, out: Path, format: Format, progress: Callable[[Progress], object] | None
+) -> None:
+    """A tower is small, and suffers from few bits, so it gets at least eight."""
+    format = format if format.block_weights == 1 else FORMATS["Q8_0"]
+    metadata, weights = read_tower(folder)
+    outputs = [
+        Output(name, weight, format_for(name, weight, format, False)) for name, weight in weights.items()
+    ]
+    write_gguf(out, metadata | {"general.file_type": _FILE_TYPES[format.name]}, outputs, progress)
 
 
 def _read_config(folder: Path) -> Settings:
@@ -119,7 +143,7 @@ def _read_config(folder: Path) -> Settings:
 def format_for(name: str, weight: Weight, format: Format, is_head: bool) -> Format:
     if isinstance(weight, Mxfp4Weight):
         return FORMATS["MXFP4"]
-    if len(weight.shape) == 1 or name.endswith(".bias") or _ROUTER_OR_CONVOLUTION.search(name):
+    if len(weight.shape) == 1 or name.endswith(".bias") or _KEPT_EXACT.search(name):
         return FORMATS["F32"]
     if format.block_weights > 1 and format.name != "Q8_0":
         if _SMALL_AND_SENSITIVE.search(name):

@@ -57,6 +57,8 @@ def _metadata(folder: Path, size: int) -> Metadata:
 
     if any(step["type"] == "ByteLevel" for step in _steps(spec.get("pre_tokenizer"))):
         tokens, keys = _byte_level(spec)
+    elif spec.get("model", {}).get("type") == "WordPiece":
+        tokens, keys = _word_piece(spec)
     else:
         tokens, keys = _sentencepiece(spec, config)
     _add_tokens(tokens, spec, config)
@@ -107,6 +109,35 @@ def _byte_level(spec: Settings) -> tuple[dict[int, Token], Metadata]:
         raise spec.error(f"the normalizers {sorted(normalizers)} cannot be converted; only NFC can")
     keys["normalizer.nfc"] = "NFC" in normalizers
     return {id: Token(text) for text, id in model["vocab"].items()}, keys
+
+
+def _word_piece(spec: Settings) -> tuple[dict[int, Token], Metadata]:
+    spec.section("model").require(continuing_subword_prefix="##", max_input_chars_per_word=100)
+    spec.section("pre_tokenizer").require(type="BertPreTokenizer")
+    normalizer = spec.section("normalizer")
+    normalizer.require(type="BertNormalizer", clean_text=True, handle_chinese_chars=True)
+    lowercase = bool(normalizer.get("lowercase", False))
+    vocab = spec.values["model"]["vocab"]
+    keys = {
+        "model": "bert",
+        "pre": "default",
+        "normalizer.lowercase": lowercase,
+        "normalizer.strip_accents": bool(normalizer.get("strip_accents", lowercase)),
+        "seperator_token_id": vocab["[SEP]"],  # as GGUF spells it
+    }
+    return {id: Token(text[2:] if text.startswith("##") else f"▁{text}") for text, id in vocab.items()}, keys
+
+
+def appended_token(folder: Path, tokens: list[str]) -> int | None:
+    """The token that the tokenizer puts after every text, if it does."""
+    spec = Settings.read(folder / "tokenizer.json", optional=True)
+    for step in _steps(spec.get("post_processor")):
+        match step:
+            case {"type": "TemplateProcessing", "single": [*_, {"SpecialToken": {"id": text}}]} if (
+                text in tokens
+            ):
+                return tokens.index(text)
+    return None
 
 
 def _pattern(step: dict[str, Any], spec: Settings) -> str | None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from strata._devices.conformance import encoders
 from strata._devices.conformance.cases import Rows, cases
 from strata._devices.conformance.runner import run_checks
 from strata._devices.conformance.suite import MODEL, Check, scripted
@@ -17,15 +18,19 @@ _FALLBACKS = {
     "no-graphs": ("norm", "convolve"),
     "plain-decode": _PRODUCTS,
     "plain-prompt": _PRODUCTS,
-    "plain-attention": ("select", "attend int8 (10, 2, 96, True)", "attend f16 latent (3, 64, 40, False)"),
+    "plain-attention": (
+        "select",
+        "attend int8 (10, 2, 96, True)",
+        "attend f16 latent (3, 64, 40, False)",
+        "attend_all (2, 72)",
+    ),
     "plain-delta": ("gated_delta",),
 }
 
 
 def _checks() -> dict[str, Check]:
-    chosen = {
-        name: case for name, case in cases().items() if any(name in each for each in _FALLBACKS.values())
-    }
+    every = cases() | encoders.cases()
+    chosen = {name: case for name, case in every.items() if any(name in each for each in _FALLBACKS.values())}
     chosen["model"] = MODEL
     short = {name: replace(case, script=_SCRIPT) for name, case in chosen.items()}
     return {name: Check(case, scripted(case)) for name, case in short.items()}

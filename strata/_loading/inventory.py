@@ -14,7 +14,12 @@ from strata._loading import cache
 from strata._loading.lookup import DEFAULT_FORMAT
 
 _LOCAL_CONVERSION = re.compile(r"[0-9a-f]{16}\.gguf")
-_RECORDS = {".txt": "download", ".mtp": "download, MTP head", ".checkpoint": "download, safetensors"}
+_RECORDS = {
+    ".txt": "download",
+    ".mtp": "download, MTP head",
+    ".mmproj": "download, vision tower",
+    ".checkpoint": "download, safetensors",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +47,8 @@ def _entries_at(path: Path) -> Iterator[Entry]:
     name = HubName(path.parent.name.replace("--", "/", 1), None, unquote(revision) or None)
     if path.suffix == ".gguf" and label.startswith(f"{name.name}-"):
         yield Entry(str(name.with_variant(label.rpartition("-")[2])), "conversion", path, (path,))
+    elif path.suffix == ".gguf" and label == "mmproj":
+        yield Entry(str(name.with_variant(label)), "conversion, vision tower", path, (path,))
     elif path.suffix == ".gguf":
         yield Entry(str(name.with_variant("mtp")), "conversion, MTP head", path, (path,))
     elif path.suffix in _RECORDS and (files := tuple(filter(Path.exists, cache.listed(path)))):
@@ -72,11 +79,12 @@ def matching_entries(text: str) -> list[Entry]:
 def _is_named(entry: Entry, origin: Path | HubName) -> bool:
     if isinstance(origin, Path):
         folder = origin.resolve()
-        return entry.path.parent == cache.conversion_folder(folder.name, str(folder))
+        names = folder.name, f"mmproj-{folder.name}"
+        return entry.path.parent in (cache.conversion_folder(name, str(folder)) for name in names)
     if origin.variant is None and origin.revision is None:
         return entry.path.parent == cache.hub_folder(origin.repository)
-    names = [origin, replace(origin, variant=origin.variant or DEFAULT_FORMAT)]
-    return entry.name.lower() in [str(name).lower() for name in names]
+    spellings = [origin, replace(origin, variant=origin.variant or DEFAULT_FORMAT)]
+    return entry.name.lower() in [str(name).lower() for name in spellings]
 
 
 def remove(doomed: Sequence[Entry]) -> None:

@@ -17,7 +17,7 @@ from strata._text import Tokenizer
 from strata.architectures import _describe
 
 DEFAULT_FORMAT = "Q8_0"
-_SOURCES = ("*.safetensors", "*.json", "*.model", "*.jinja", "*/*.jinja")
+_SOURCES = ("*.safetensors", "*.json", "*.model", "*.jinja", "*/*.jinja", "[0-9]*_*/config.json")
 
 
 def resolve(
@@ -52,8 +52,17 @@ def _convert_folder(folder: Path, progress: Callback) -> Path:
 
         write_converted(folder, out, folder.name, FORMATS[DEFAULT_FORMAT], progress)
 
-    sources = [folder / name for pattern in _SOURCES for name in visible(folder, pattern)]
-    return cache.converted(folder.name, str(folder), sources, write)
+    return cache.converted(folder.name, str(folder), sources_in(folder), write)
+
+
+def sources_in(folder: Path) -> list[Path]:
+    """The files of a checkpoint that its conversion depends on."""
+    return [folder / name for pattern in _SOURCES for name in visible(folder, pattern)]
+
+
+def checkpoint_record(name: HubName) -> Path:
+    """The list of the safetensors that were downloaded for a conversion, and then of their settings."""
+    return cache.hub_folder(name.repository) / f"safetensors{name.revision_label}.checkpoint"
 
 
 def _from_hub(name: HubName, progress: Callback, hollow: Path | None) -> Path:
@@ -117,8 +126,7 @@ def _convert_repository(
 
     def write(out: Path) -> None:
         checkpoint = repository.download(weights, progress)
-        record = target.with_name(f"safetensors{name.revision_label}.checkpoint")
-        cache.note([checkpoint / file for file in weights + settings], record)
+        cache.note([checkpoint / file for file in weights + settings], checkpoint_record(name))
         write_converted(checkpoint, out, name.name, FORMATS[format], progress)
 
     return cache.made_once(target, write)

@@ -40,8 +40,9 @@ class Plan:
     """Bytes with the context full. Until then, experts use the part of a GPU that is planned for state.
 
     `memory` maps each place (a GPU's name, "RAM" or "disk") to the bytes there of "dense", "experts",
-    "state", "buffers" and "ngrams". `budgets` has what each GPU and "RAM" may hold. `ops` maps each device,
-    and "cpu", to how many ops of each kind it runs. Devices choose at load, so only a Model's plan has that.
+    "state", "buffers" and "ngrams", and with a vision tower of "vision". `budgets` has what each GPU and
+    "RAM" may hold. `ops` maps each device, and "cpu", to how many ops of each kind it runs. Devices choose at
+    load, so only a Model's plan has that.
     """
 
     context: int
@@ -52,7 +53,10 @@ class Plan:
     ops: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        rows = {label: [parts[part] for parts in self.memory.values()] for part, label in PARTS.items()}
+        labels = PARTS | {"vision": "vision tower"}
+        rows = {
+            label: [parts.get(part, 0) for parts in self.memory.values()] for part, label in labels.items()
+        }
         rows["total"] = [sum(parts.values()) for parts in self.memory.values()]
         rows["budget"] = [self.budgets.get(place, 0) for place in self.memory]
         width = max(12, *(len(place) + 2 for place in self.memory))
@@ -116,6 +120,34 @@ def plan_host(estimator: MemoryEstimator, limits: Limits) -> tuple[Plan, dict[st
     notes = paging if dense + experts < need.dense + need.experts else []
     plan = Plan(context, limits.threads, memory, {"RAM": limits.ram}, notes)
     return plan, {"state_limit": state_limit, "max_rows": HOST_ROWS}
+
+
+def plan_encoder(
+    estimator: MemoryEstimator, limits: Limits, gpu: Found | None, rows: int, outputs: int
+) -> tuple[Plan, int]:
+    """For a program without experts, on one device. Also gives the bytes that its state may take."""
+    need = estimator.measure()
+    results = outputs * need.output
+    host_buffers = rows * need.host_row + results
+    if gpu is None:
+        room = max(int(USABLE_RAM * limits.ram) - need.dense - host_buffers, limits.ram // 4, 1)
+        context = _longest(limits, need, room, "`ram`")
+        memory = {"RAM": _parts(dense=need.dense, state=need.state(context), buffers=host_buffers)}
+        return Plan(context, limits.threads, memory, {"RAM": limits.ram}), room
+    buffers = (rows + outputs) * need.row + results  # the engine keeps a second set for small steps
+    room = gpu.info.available - need.dense - buffers
+    if room <= need.page:
+        raise OutOfMemoryError(
+            f"{gpu.label} has {show_bytes(gpu.info.available)} to use, and needs "
+            f'{show_bytes(need.page - room)} more. Raise `vram`, or pass device="cpu"'
+        )
+    context = _longest(limits, need, room, "`vram`")
+    memory = {
+        gpu.label: _parts(dense=need.dense, state=need.state(context), buffers=buffers),
+        "RAM": _parts(buffers=host_buffers),
+    }
+    budgets = {gpu.label: gpu.info.available, "RAM": limits.ram}
+    return Plan(context, limits.threads, memory, budgets, [f"{gpu.label} is {gpu.info.name}."]), room
 
 
 class _Gpu:

@@ -19,9 +19,15 @@ _COLUMNS = np.dtype(
 
 
 def shared_length(a: Tokens, b: Tokens) -> int:
+    """Pictures that differ share no row, even if the ids of their first ones agree by chance."""
     length = min(len(a), len(b))
     differs = a[:length] != b[:length]
-    return int(np.argmax(differs)) if differs.any() else length
+    if not differs.any():
+        return length
+    length = int(np.argmax(differs))
+    while length and a[length - 1] < 0:
+        length -= 1
+    return length
 
 
 class Entries:

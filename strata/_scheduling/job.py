@@ -11,6 +11,7 @@ from strata._binding.engine import Sequence, Tokens
 from strata._binding.sampler import Sampler
 from strata._scheduling.prefixes import Pin
 from strata._scheduling.scores import Scores
+from strata._scheduling.sights import Sight
 from strata._support.wakeup import Wakeup
 
 
@@ -22,6 +23,7 @@ class Job:
     sampler: Sampler | None = None
     logits: NDArray[np.float32] | None = None
     scores: Scores | None = None
+    sights: list[Sight] = field(default_factory=list)  # for the negative ids in `prompt`
     marks: list[int] = field(default_factory=list)  # lengths to which a later prompt is likely to return
     pin: Pin | None = None
     deadline: float = float("inf")
@@ -55,6 +57,8 @@ class Job:
         """Let go of all state."""
         self.sequence = self.pin = self.leader = None
         self.snapshots = []
+        for sight in self.sights:
+            sight.release()
 
     @property
     def is_over(self) -> bool:

@@ -9,6 +9,7 @@ from strata._binding.native import AbortedError
 from strata._errors import OutOfMemoryError
 from strata._scheduling.admission import Admission
 from strata._scheduling.job import Job
+from strata._scheduling.sights import are_encoded, release_before, rows_between
 from strata._scheduling.step_cost import StepCost
 
 # With fewer prompt rows a step is about as short as a decode step, and running replies simply join it.
@@ -23,10 +24,11 @@ class Stepper:
 
     def advance(self) -> bool:
         """Run one step, or decode until something changes. False if no job has anything to compute."""
-        jobs = [job for job in self._jobs.running if not job.paused][: self._engine.max_outputs]
+        running = self._jobs.running.copy()
+        jobs = [job for job in running if not job.paused and self._can_see(job)][: self._engine.max_outputs]
         jobs = [job for job in jobs if job.suspect][:1] or jobs
         if not jobs:
-            return False
+            return len(self._jobs.running) < len(running)  # if so, a job that waits may start now
         works: dict[Job, Work] = {}
         try:
             if any(len(job.unread) or job.suspect for job in jobs):
@@ -51,6 +53,14 @@ class Stepper:
             for job in jobs:
                 job.suspect = True
         return True
+
+    def _can_see(self, job: Job) -> bool:
+        """Whether the pictures of its next step are encoded. If one cannot be, the job fails."""
+        try:
+            return not job.sights or are_encoded(job.sights, job.held, job.held + self._engine.max_rows)
+        except Exception as error:
+            self._jobs.finish(job, error)
+            return False
 
     def _plan(self, jobs: list[Job]) -> dict[Job, Work]:
         """A row for each job that is decoding, and what is left for prompts, the shortest first."""
@@ -107,6 +117,7 @@ class Stepper:
             sampler,
             logits,
             decode=replays,
+            values=rows_between(job.sights, start, start + rows),
             snapshot_rows=[mark - start for mark in job.marks if start < mark <= start + rows],
             upcoming=job.unread[rows : 2 * rows],
         )
@@ -124,6 +135,7 @@ class Stepper:
                     job.scores.take(scored - len(work.logits), work.logits)
                 job.unread = job.unread[work.rows :]
                 job.snapshots += work.snapshots
+                release_before(job.sights, job.held)
                 if work.sampler and job.first_token_at is None:
                     job.first_token_at = now  # before `read`, which lets the reader go on to the tokens
                 job.read = max(job.read, min(len(job.prompt), job.held))

@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 
 from strata import Model
 from strata._conversation.threads import FOR_PROMPTS
+from strata._runtime import deadline_for
 from strata._serving.anthropic import common as anthropic
 from strata._serving.anthropic.messages import Message, count_tokens
 from strata._serving.errors import ApiError, as_api_error
@@ -19,6 +20,7 @@ from strata._serving.openai.chat import ChatCompletion
 from strata._serving.openai.responses import ModelResponse
 from strata._serving.openai.text import TextCompletion
 from strata._serving.openai.tokenize import detokenize, tokenize
+from strata._serving.retrieval import Embeddings, Reranking, Retrieval
 from strata._serving.run import EventStream, Outcome, Run
 from strata._serving.status import Status
 
@@ -34,6 +36,11 @@ ENDPOINTS: dict[str, Callable[[Model, Fields], Exchange | Json]] = {
     "/v1/tokenize": tokenize,  # where a client whose base is /v1 can reach them
     "/v1/detokenize": detokenize,
 }
+RETRIEVALS: dict[str, Callable[[Model, Fields, float], Retrieval]] = {
+    "/v1/embeddings": Embeddings,
+    "/v1/rerank": Reranking,
+}
+MODEL_PATHS = (*ENDPOINTS, *RETRIEVALS)
 
 
 class Request(NamedTuple):
@@ -45,11 +52,11 @@ class Request(NamedTuple):
 
     @property
     def needs_model(self) -> bool:
-        return self.method == "POST" and self.path in ENDPOINTS
+        return self.method == "POST" and self.path in MODEL_PATHS
 
     @property
     def is_anthropic(self) -> bool:
-        return self.path.startswith("/v1/messages") or (self.names_anthropic and self.path not in ENDPOINTS)
+        return self.path.startswith("/v1/messages") or (self.names_anthropic and self.path not in MODEL_PATHS)
 
 
 class Response(NamedTuple):
@@ -81,6 +88,9 @@ def respond(model: Model, request: Request) -> Response:
     started = False
     try:
         run = _read(model, request)
+        if isinstance(run, Retrieval):
+            started = True
+            return Response(200, run.answer(), Outcome())
         if isinstance(run, Response):
             return run
         with ExitStack() as cleanup:
@@ -101,6 +111,9 @@ async def respond_async(model: Model, request: Request) -> Response:
     started = False
     try:
         run = await FOR_PROMPTS.run(partial(_read, model, request))
+        if isinstance(run, Retrieval):
+            started = True
+            return Response(200, await run.answer_async(), Outcome())
         if isinstance(run, Response):
             return run
         with ExitStack() as cleanup:
@@ -114,11 +127,13 @@ async def respond_async(model: Model, request: Request) -> Response:
         return Response.refusal(request, as_api_error(error, started=started))
 
 
-def _read(model: Model, request: Request) -> Run | Response:
+def _read(model: Model, request: Request) -> Run | Retrieval | Response:
     try:
         fields = Fields(json.loads(request.body))
     except ValueError as error:
         raise ApiError(f"the body is not JSON: {error}") from None
+    if request.path in RETRIEVALS:
+        return RETRIEVALS[request.path](model, fields, deadline_for(request.timeout))
     result = ENDPOINTS[request.path](model, fields)
     return Run(result, request.timeout, Outcome()) if isinstance(result, Exchange) else Response.of(result)
 

@@ -9,7 +9,7 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from strata._serving.dispatch import ENDPOINTS, Request, Response
+from strata._serving.dispatch import MODEL_PATHS, Request, Response
 from strata._serving.run import Outcome
 from strata._serving.status import Status
 
@@ -46,7 +46,7 @@ class Monitor:
     def record(self, client: str, request: Request, outcome: Outcome | None, seconds: float) -> None:
         """`outcome` is None if the client left first. A stream that failed counts with its error's status."""
         status = CLIENT_LEFT if outcome is None else outcome.error.status if outcome.error else 200
-        is_known = request.path in ENDPOINTS or request.path in _LOOK_UPS
+        is_known = request.path in MODEL_PATHS or request.path in _LOOK_UPS
         self._requests.labels(request.path if is_known else "other", status).inc()
         line = f"{client} {request.method} {quote(request.path)[:_LONGEST_FIELD]} {status} {seconds:.2f} s"
         if outcome and outcome.replies:

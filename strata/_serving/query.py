@@ -56,4 +56,4 @@ class Query:
 
 def prompt_ids(model: Model, text: str, limit: int | None = None) -> list[int]:
     """The tokens that `Model.generate` reads for `text`, with a BOS if the model uses one."""
-    return model._runtime.tokenizer.encode_prompt(text, limit=limit)
+    return model._opened.tokenizer.encode_prompt(text, limit=limit)

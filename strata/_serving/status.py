@@ -13,5 +13,5 @@ class Status(NamedTuple):
 
     @classmethod
     def of(cls, model: Model) -> Self:
-        model.session().close()  # raises if the model is closed
+        model._opened.check_open()
         return cls(model.name, model.context, model.stats)

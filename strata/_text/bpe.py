@@ -20,22 +20,12 @@ _PIECE = 4000  # characters, of up to four bytes
 _OVERLAP = 256  # characters encoded twice to check a cut: far more than a word, and little of a piece
 
 
-class Bpe:
-    def __init__(self, model: dict[str, Any], patterns: Sequence[str] = (), nfc: bool = False) -> None:
+class PlainEncoder:
+    def __init__(self, **stages: dict[str, Any] | None) -> None:
+        """`stages` are the library's normalizer, pre_tokenizer and model."""
         import tokenizers
 
-        steps = [
-            {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-            for pattern in patterns
-        ]
-        to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-        spec: dict[str, Any] = {
-            "version": "1.0",
-            "added_tokens": [],
-            "normalizer": {"type": "NFC"} if nfc else None,
-            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*steps, to_bytes]} if steps else None,
-            "model": {"type": "BPE", **model},
-        }
+        spec: dict[str, Any] = {"version": "1.0", "added_tokens": [], **stages}
         try:
             parsed: Any = tokenizers.Tokenizer.from_str(json.dumps(spec))
             self._library = parsed.compile() if hasattr(parsed, "compile") else parsed
@@ -64,6 +54,20 @@ class Bpe:
     def _encode_piece(self, piece: str) -> list[int]:
         ids: list[int] = self._library.encode(piece, add_special_tokens=False).ids
         return ids
+
+
+class Bpe(PlainEncoder):
+    def __init__(self, model: dict[str, Any], patterns: Sequence[str] = (), nfc: bool = False) -> None:
+        steps = [
+            {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+            for pattern in patterns
+        ]
+        to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+        super().__init__(
+            normalizer={"type": "NFC"} if nfc else None,
+            pre_tokenizer={"type": "Sequence", "pretokenizers": [*steps, to_bytes]} if steps else None,
+            model={"type": "BPE", **model},
+        )
 
 
 def byte_level_bpe(vocabulary: Vocabulary, family: Family) -> Bpe:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from strata._text.pictures import is_picture, picture_part, read_picture
 from strata._text.tokenizer import check_text
 
 Message = dict[str, Any]
@@ -17,7 +18,7 @@ _REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 # No template reads these, so the model would answer something other than what was asked.
 _UNREAD_FIELDS = {
     "function_call": "give the call in tool_calls",
-    "audio": "strata reads only text",
+    "audio": "strata reads no sound",
     "prefix": "to have a reply continued, pass continue_final_message=True",
     "partial": "to have a reply continued, pass continue_final_message=True",
 }
@@ -27,7 +28,10 @@ _WIDEST_INTEGER = 127  # bits, as the template engine has them
 
 
 def normalize_messages(messages: Sequence[Any]) -> list[Message]:
-    """A copy that shares nothing with `messages`. Content is one string, and no field is None."""
+    """A copy that shares nothing with `messages`, in which no field is None.
+
+    Content is one string; or if it has pictures, a list of text parts and of image_url parts with data URLs.
+    """
     if isinstance(messages, str | bytes) or not isinstance(messages, Sequence):
         raise TypeError(f"messages should be a list of dicts, not {type(messages).__name__}")
     # The caller can correct what is new. A fault in the history would fail every later turn, so it is mended.
@@ -97,7 +101,7 @@ def _role(message: Any) -> Any:
 
 
 def _normalize(original: Any, where: str, mend: bool) -> Message:
-    fields = plain(original, where, mend=mend)
+    fields = plain(_with_pictures_read(original, where), where, mend=mend)
     if not isinstance(fields, dict):
         raise TypeError(f"{where} should be a dict, not {type(original).__name__}")
     message = {key: value for key, value in fields.items() if value is not None}
@@ -108,25 +112,44 @@ def _normalize(original: Any, where: str, mend: bool) -> Message:
     if message["role"] == "assistant" and (unread := [key for key in _UNREAD_FIELDS if message.get(key)]):
         raise ValueError(f"{where}.{unread[0]} is not supported: {_UNREAD_FIELDS[unread[0]]}")
     message["content"] = _join_parts(message.get("content", ""), f"{where}.content")
+    if isinstance(message["content"], list) and message["role"] not in ("user", "tool"):
+        raise ValueError(f"{where} has a picture, which only a user's message or a tool's result can hold")
     if message.get("tool_calls") == []:  # templates test for the key
         del message["tool_calls"]
     _check_calls(message.get("tool_calls", []), f"{where}.tool_calls")
     return message
 
 
-def _join_parts(content: Any, where: str) -> str:
+def _with_pictures_read(message: Any, where: str) -> Any:
+    content = message.get("content") if isinstance(message, Mapping) else None
+    if not isinstance(content, list | tuple) or not any(map(is_picture, content)):
+        return message
+    parts = [
+        picture_part(read_picture(part, f"{where}.content[{index}]")) if is_picture(part) else part
+        for index, part in enumerate(content)
+    ]
+    return {**message, "content": parts}
+
+
+def _join_parts(content: Any, where: str) -> str | list[dict[str, Any]]:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
-        raise TypeError(f"{where} should be a str or a list of text parts, not {type(content).__name__}")
+        raise TypeError(f"{where} should be a str or a list of parts, not {type(content).__name__}")
     for index, part in enumerate(content):
         match part:
             case {"type": "text", "text": str()}:
                 pass
+            case {"type": "image_url"}:  # checked again, since a pydantic object's part shows only now
+                content[index] = picture_part(read_picture(part, f"{where}[{index}]"))
             case {"type": kind} if kind != "text":
-                raise ValueError(f"{where}[{index}] has type {kind!r}, and strata reads only text")
+                raise ValueError(
+                    f"{where}[{index}] has type {kind!r}, and strata reads only text and pictures"
+                )
             case _:
                 raise TypeError(f"{where}[{index}] should be like {{'type': 'text', 'text': '...'}}")
+    if any(map(is_picture, content)):
+        return [part if is_picture(part) else {"type": "text", "text": part["text"]} for part in content]
     return "".join(part["text"] for part in content)
 
 

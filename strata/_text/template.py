@@ -10,11 +10,13 @@ from strata._errors import TemplateError
 from strata._text.efforts import EFFORTS, nearest_effort, taken_efforts
 from strata._text.guard import GUARD, Guard, MarkedText
 from strata._text.messages import Message, plain, template_messages
+from strata._text.pictures import as_parts, between_marks, mark, marks_in
 from strata._text.sandbox import Sandbox
 from strata._text.system_messages import place_system_messages
 from strata._text.tokenizer import Tokenizer
 
 _KEY = "tokenizer.chat_template"
+_SAMPLE = "A sample."
 _CHARACTERS_PER_TOKEN = 8  # twice what prose has, so that a prompt that fits is seldom encoded twice
 _CHARACTERS_PER_SECOND = 5e6  # roughly what rendering and encoding together get through
 
@@ -28,6 +30,7 @@ class ChatTemplate:
         self._tool_source = metadata.get(f"{_KEY}.tool_use", self._source)
         self._guards: dict[str, Guard] = {}
         self._probed: dict[tuple[str, str], str | None] = {}
+        self._shown: dict[tuple[str, str, str, bool], str] = {}
         self._sandbox = Sandbox()
 
     def close(self) -> None:
@@ -58,16 +61,20 @@ class ChatTemplate:
         effort: str | None = None,
         limit: int | None = None,
         deadline: float = math.inf,
+        picture: str = "",
     ) -> list[int]:
         """`options` are further variables of the template. Only a `MarkedText` can bring in a marker.
 
         `effort` is one of `EFFORTS`. `limit` and `deadline` are those of `Tokenizer.encode_prompt`.
+        `picture` is the markers that stand for a picture's mark, where the template writes none itself.
         """
         turns = template_messages(messages)
         tools = plain(tools, "tools")
         options = plain(options, "options")
         if not turns:
             raise ValueError("messages is empty")
+        if any(isinstance(turn["content"], list) for turn in turns):
+            raise ValueError("a template reads only text, with a mark for each picture")
         if not isinstance(tools, list | None) or not all(isinstance(tool, dict) for tool in tools or ()):
             raise TypeError("tools should be a list of dicts")
         if not isinstance(options, dict | None):
@@ -88,7 +95,7 @@ class ChatTemplate:
             options.setdefault("reasoning_effort", nearest_effort(effort, taken))
         self._refuse_early(turns, limit, deadline)
         turns = place_system_messages(turns, partial(self._probe, source))
-        text = self._run(source, turns, tools, add_generation_prompt, options)
+        text = self._run(source, turns, tools, add_generation_prompt, options, picture)
         return self._tokenizer.encode_prompt(text, GUARD, limit=limit, deadline=deadline)
 
     def _refuse_early(self, turns: list[Message], limit: int | None, deadline: float) -> None:
@@ -119,12 +126,50 @@ class ChatTemplate:
         tools: Sequence[Mapping[str, Any]] | None,
         add_generation_prompt: bool,
         options: Mapping[str, Any],
+        picture: str = "",
     ) -> str:
         if source not in self._guards:
             self._guards[source] = Guard(self._tokenizer.markers, source)
+        guarded = [self._guards[source](turn) | {"role": turn["role"]} for turn in turns]
+        needs_parts = self._needs_parts(source)
+        for turn in guarded:
+            text = turn["content"]
+            has_pictures = bool(picture and marks_in(text))
+            if needs_parts or (has_pictures and picture in self._shows(source, turn["role"], mark(0), True)):
+                turn["content"] = as_parts(text)
+            elif has_pictures:
+                turn["content"] = picture.join(between_marks(text))
+        return self._run_guarded(source, guarded, tools, add_generation_prompt, options)
+
+    def _needs_parts(self, source: str) -> bool:
+        """Some templates that know pictures drop a message whose content is a string."""
+        if "image" not in source or _SAMPLE in self._shows(source, "user", _SAMPLE, False):
+            return False
+        return _SAMPLE in self._shows(source, "user", _SAMPLE, True)
+
+    def _shows(self, source: str, role: str, text: str, in_parts: bool) -> str:
+        """What the template makes of a chat that ends with this message. Empty if it refuses."""
+        key = (source, role, text, in_parts)
+        if key not in self._shown:
+            before = [] if role == "user" else [{"role": "user", "content": "Hi"}]
+            last = {"role": role, "content": as_parts(text) if in_parts else text}
+            try:
+                self._shown[key] = self._run_guarded(source, [*before, last], None, True, {})
+            except TemplateError:
+                self._shown[key] = ""
+        return self._shown[key]
+
+    def _run_guarded(
+        self,
+        source: str,
+        turns: list[Message],
+        tools: Sequence[Mapping[str, Any]] | None,
+        add_generation_prompt: bool,
+        options: Mapping[str, Any],
+    ) -> str:
         guard = self._guards[source]
         variables = {
-            "messages": [guard(turn) | {"role": turn["role"]} for turn in turns],
+            "messages": turns,
             "tools": guard(tools),
             "add_generation_prompt": bool(add_generation_prompt),
         }

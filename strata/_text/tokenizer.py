@@ -14,9 +14,10 @@ from itertools import chain, dropwhile
 from typing import Any
 
 from strata._errors import ContextOverflowError, ModelFileError
-from strata._text.bpe import SPACE, byte_level_bpe, sentencepiece_bpe
+from strata._text.bpe import SPACE, PlainEncoder, byte_level_bpe, sentencepiece_bpe
 from strata._text.families import FAMILIES
 from strata._text.vocabulary import BYTE, CONTROL, UNKNOWN, UNUSED, USER_DEFINED, Vocabulary
+from strata._text.word_piece import WordPiece, role_token
 
 _END_MARKERS = (
     "<|endoftext|>",
@@ -58,6 +59,7 @@ class Tokenizer:
         self.size = len(self._tokens)
 
         model = vocabulary.value("model", str)
+        self._bpe: PlainEncoder
         if model == "gpt2":
             name = vocabulary.value("pre", str, "default")
             if name not in FAMILIES:
@@ -70,19 +72,30 @@ class Tokenizer:
         elif model == "gemma4":
             self._bpe = sentencepiece_bpe(vocabulary, vocabulary.strings("merges"))
             usually_adds_bos = True
+        elif model == "bert":
+            self._bpe = WordPiece(vocabulary)
+            usually_adds_bos = True
         else:
-            raise ModelFileError(f"unknown tokenizer model {model!r}: strata has gpt2, llama and gemma4")
+            raise ModelFileError(
+                f"unknown tokenizer model {model!r}: strata has gpt2, llama, gemma4 and bert"
+            )
         self._sentencepiece = model != "gpt2"
         self.add_space_prefix = self._sentencepiece and vocabulary.value(
             "add_space_prefix", bool, model == "llama"
         )
         self._prefix_scheme = vocabulary.value("metaspace.prepend_scheme", str, "")
 
-        self.bos_id = vocabulary.token_id("bos")
+        is_bert = model == "bert"
+        self.add_space_prefix |= is_bert
+        self.bos_id = role_token(vocabulary, "[CLS]", "bos", "cls") if is_bert else vocabulary.token_id("bos")
         self.add_bos = vocabulary.value("add_bos_token", bool, usually_adds_bos and self.bos_id is not None)
         if self.add_bos and self.bos_id is None:
             raise ModelFileError("the model file asks for a BOS token and has no tokenizer.ggml.bos_token_id")
-        self.eos_id = vocabulary.value("eos_token_id", int)
+        self.eos_id = (
+            role_token(vocabulary, "[SEP]", "seperator", "eos")
+            if is_bert
+            else vocabulary.value("eos_token_id", int)
+        )
         ends = {token for role in ("eos", "eot", "eom") if (token := vocabulary.token_id(role)) is not None}
         ends.update(vocabulary.token_ids("eos_token_ids"))  # of a model with more than those three
         for role in ("fim_pad", "fim_rep", "fim_sep"):
@@ -100,7 +113,10 @@ class Tokenizer:
         }
         self._word_pattern = _any_of(self._words)
         self._marker_pattern = _any_of(self.markers)
-        self._forbidden = frozenset(t for t in self.markers.values() if self._types[t] != UNKNOWN)
+        # WordPiece reaches no marker but [UNK], which files type as a control token.
+        self._forbidden = frozenset(
+            t for t in self.markers.values() if self._types[t] != UNKNOWN and not is_bert
+        )
         self.message_ends = frozenset(
             ends | {self.markers[text] for text in _END_MARKERS if text in self.markers}
         )
@@ -140,6 +156,15 @@ class Tokenizer:
                 raise TimeoutError("the request did not finish within its timeout")
         if self.add_bos and self.bos_id is not None and not follows:
             return [self.bos_id, *dropwhile(self.bos_id.__eq__, ids)]
+        return ids
+
+    def encode_start(self, text: str, limit: int) -> list[int]:
+        """Plain text, as far as it takes to pass `limit` tokens."""
+        ids: list[int] = []
+        for batch in self._encode_plain(text, first=True):
+            ids += batch
+            if len(ids) > limit:
+                break
         return ids
 
     def encode_continuation(self, text: str) -> list[int]:

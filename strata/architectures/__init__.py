@@ -1,6 +1,7 @@
 """One short module for each model family, named as GGUF names it. They are not part of the public API.
 
-A module has one function, `build(file, program)`, which appends the ops from tokens to logits.
+A module has one function, `build(file, program)`, which appends the ops from tokens to logits, or for a
+model that pools, to the rows that make an embedding or a score.
 """
 
 import importlib
@@ -19,12 +20,17 @@ def _names() -> list[str]:
     return [name.replace("_", "-") for name in modules if not name.startswith("_")]
 
 
-def _describe(pack: Pack, kv: KvFormat) -> tuple[ModelFile, Program]:
+def _describe(pack: Pack, kv: KvFormat, placeholder: int | None = None) -> tuple[ModelFile, Program]:
     if pack.is_sidecar:
         raise ModelFileError(
             f"{pack.paths[0]}: an MTP head, not a model: open the model, and name this with mtp= or --mtp"
         )
     name = pack.architecture
+    if name == "clip":
+        raise ModelFileError(
+            f"{pack.paths[0]}: a vision tower, not a model: "
+            "open the model, and name this with vision= or --vision"
+        )
     if name is None or name not in _names():
         raise ModelFileError(
             f"{pack.paths[0]}: unknown architecture {name!r}; strata runs {', '.join(_names())}"
@@ -33,8 +39,9 @@ def _describe(pack: Pack, kv: KvFormat) -> tuple[ModelFile, Program]:
         raise ModelFileError(
             f"{pack.paths[0]}: its weights are rotated (prism.hadamard), which strata does not undo"
         )
-    file = ModelFile(pack, name)
-    program = Program(epsilon=file.number("attention.layer_norm_rms_epsilon"), kv=kv)
+    file = ModelFile(pack, name, placeholder)
+    epsilon = "attention.layer_norm_epsilon" if name == "bert" else "attention.layer_norm_rms_epsilon"
+    program = Program(epsilon=file.number(epsilon), kv=kv)
     importlib.import_module(f"{__name__}.{name.replace('-', '_')}").build(file, program)
     file.check_all_used()
     return file, program

@@ -7,7 +7,7 @@ from strata._binding.program import Program, Value, Weight
 from strata.architectures._blocks import logits, swiglu
 from strata.architectures._file import ModelFile
 from strata.architectures._mtp import Trunk
-from strata.architectures._rope import read_rope
+from strata.architectures._rope import read_axes, read_rope
 
 
 def index_of(layer: str) -> int:
@@ -31,7 +31,7 @@ class Decoder(Trunk):
     @cached_property
     def angles(self) -> Value:
         rates, scale = read_rope(self.file, self.head_width)
-        return self.p.angles(rates, scale=scale)
+        return self.p.angles(rates, scale=scale, axes=read_axes(self.file, len(rates)))
 
     @cached_property
     def query_angles(self) -> Value:
@@ -105,18 +105,20 @@ class Decoder(Trunk):
         file = self.file
         p = self.p
         embedding = file.weight("token_embd", None, file.width)
-        residual = p.embed(embedding, scale=self.embedding_scale)
+        residual = self.embed_rows(embedding, scale=self.embedding_scale)
         for i in range(file.layers):
             layer = f"blk.{i}."
             self.mixer(i, self.norm(layer + "attn_norm", residual), residual)
             if i == file.layers - 1 and not file.head:  # no later attention reads this layer's other rows
                 residual = p.gather(residual)
             self.feed_forward(layer, self.norm(layer + self.feed_forward_norm, residual), residual)
-        hidden = self.norm("output_norm", residual)
-        if file.head:
+        self.finish(self.norm("output_norm", residual), embedding)
+
+    def finish(self, hidden: Value, embedding: Weight) -> None:
+        if self.file.head:
             self.finish_with_head(hidden, embedding)
         else:
-            logits(file, p, hidden, embedding, self.logit_scale)
+            logits(self.file, self.p, hidden, embedding, self.logit_scale)
 
     def logits(self, hidden: Value, embedding: Weight, *, of_head: bool = False) -> None:
         logits(self.file, self.p, self.p.gather(hidden), embedding, self.logit_scale)

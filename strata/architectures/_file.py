@@ -2,6 +2,7 @@
 
 import math
 import re
+from enum import IntEnum
 from typing import Any, NoReturn
 
 import numpy as np
@@ -18,26 +19,28 @@ LARGEST_SIZE = 1 << 24
 MOST_LAYERS = 1024
 
 
-class ModelFile:
-    """Keys are given without the architecture's prefix, and tensors without ".weight"."""
+class Pooling(IntEnum):
+    """How a model's rows become its result, as `pooling_type` names it."""
 
-    def __init__(self, pack: Pack, architecture: str) -> None:
+    NONE = 0  # it gives logits
+    MEAN = 1
+    FIRST = 2
+    LAST = 3
+    RANK = 4
+
+
+class WeightsFile:
+    """Keys are given without the prefix that they share, and tensors without ".weight"."""
+
+    def __init__(self, pack: Pack, prefix: str) -> None:
         self._pack = pack
-        self._architecture = architecture
+        self._architecture = prefix
         self._unused = set(pack.tensors)
-        self.head = "mtp." if pack.head else ""  # the prefix of the MTP head's tensors, if there is one
-        self._tensors = pack.tensors | {self.head + name: tensor for name, tensor in pack.head.items()}
-        self.context = self.size("context_length")
-        if self.value("rope.scaling.type", "") == "yarn":  # many files keep the length from before scaling
-            trained = self.size("rope.scaling.original_context_length", 0)
-            scaled = int(trained * self.number("rope.scaling.factor", 1.0))
-            self.context = max(self.context, min(scaled, LARGEST_SIZE))
+        self._tensors = dict(pack.tensors)
         self.width = self.size("embedding_length")
         self.layers = self.size("block_count") - self.size("nextn_predict_layers", 0)
         if not 0 < self.layers <= MOST_LAYERS:
             self.refuse(f"it has {self.layers} layers")
-        if (experts := self.size("expert_count", 0)) and self.size("expert_used_count") > experts:
-            self._refuse_value("expert_used_count", f"at most the {experts} experts that there are")
 
     def refuse(self, cause: str) -> NoReturn:
         raise ModelFileError(f"{self._pack.paths[0]}: {cause}")
@@ -157,3 +160,32 @@ class ModelFile:
                 self.refuse(
                     f"the tensor {name} is not part of the {self._architecture} architecture that strata runs"
                 )
+
+
+class ModelFile(WeightsFile):
+    """A model that reads text. With a `placeholder` token, its rows may carry a picture's embeddings."""
+
+    def __init__(self, pack: Pack, architecture: str, placeholder: int | None = None) -> None:
+        super().__init__(pack, architecture)
+        self.placeholder = placeholder
+        self.head = "mtp." if pack.head else ""  # the prefix of the MTP head's tensors, if there is one
+        self._tensors |= {self.head + name: tensor for name, tensor in pack.head.items()}
+        self.context = self.size("context_length")
+        if self.value("rope.scaling.type", "") == "yarn":  # many files keep the length from before scaling
+            trained = self.size("rope.scaling.original_context_length", 0)
+            scaled = int(trained * self.number("rope.scaling.factor", 1.0))
+            self.context = max(self.context, min(scaled, LARGEST_SIZE))
+        if (experts := self.size("expert_count", 0)) and self.size("expert_used_count") > experts:
+            self._refuse_value("expert_used_count", f"at most the {experts} experts that there are")
+        self.pooling = self._pooling()
+
+    def _pooling(self) -> Pooling:
+        if self._architecture not in ("bert", "qwen3"):
+            return Pooling.NONE
+        if "cls.output" in self:
+            return Pooling.RANK
+        if self.size("pooling_type", 0) > max(Pooling):
+            self._refuse_value("pooling_type", f"at most {max(Pooling)}")
+        # sentence-transformers, too, takes the mean where a BERT does not say.
+        usual = Pooling.MEAN if self._architecture == "bert" else Pooling.NONE
+        return Pooling(self.size("pooling_type", 0)) or usual

@@ -30,11 +30,17 @@ class Trunk(ABC):
     def head_layer(self, slots: Value) -> Value:
         """All of the head's layer. Returns its hidden state."""
 
+    def embed_rows(self, embedding: Weight, *, scale: float = 1.0, streams: int = 1) -> Value:
+        """Each row's token, or the picture's row that it carries."""
+        x = self.p.embed(embedding, scale=scale, streams=streams)
+        placeholder = self.file.placeholder
+        return x if placeholder is None else self.p.replace(x, placeholder=placeholder, streams=streams)
+
     def finish_with_head(self, hidden: Value, embedding: Weight) -> None:
         """Ends the trunk's program, and appends the program that drafts."""
         p = self.p
         # The trunk keeps the head's state up to date, so that the head only ever runs on drafts.
-        self.store_head_state(self._slots(p.embed(embedding), self._delay(hidden)))
+        self.store_head_state(self._slots(self.embed_rows(embedding), self._delay(hidden)))
         self.logits(hidden, embedding)
         p.begin_draft_head()
         # A new object, because the second program may use none of the values that this one has kept.

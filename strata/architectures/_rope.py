@@ -67,6 +67,14 @@ def read_rope(
     return Rope(rates.astype(np.float32), scale)
 
 
+def read_axes(file: ModelFile, pairs: int) -> list[int] | None:
+    """The axis that each pair turns by, if the model sees pictures. The axes take turns while they last."""
+    if file.placeholder is None or not file.value("rope.dimension_sections", []):
+        return None
+    sections = file.integers("rope.dimension_sections", least=3)
+    return [pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in range(pairs)]
+
+
 def _yarn_ramp(file: ModelFile, width: int, base: float, truncates: bool) -> NDArray[np.float32]:
     """How far each pair is slowed: 0 if it turned many times in the trained context, 1 if hardly once."""
     if file.value("rope.scaling.yarn_ext_factor", 1) != 1:

@@ -9,7 +9,7 @@ from strata.architectures._blocks import gated_mixture, logits
 from strata.architectures._delta_net import DeltaNet, recurrent_layers
 from strata.architectures._file import ModelFile
 from strata.architectures._mtp import Trunk
-from strata.architectures._rope import read_rope
+from strata.architectures._rope import read_axes, read_rope
 
 _LARGEST_BLOCK = 64  # tokens, since a block must lie within one page of the KV cache
 
@@ -20,7 +20,8 @@ class FlashNext(Trunk):
         self.streams = file.size("hyper_connection.count")
         self.wide = self.streams * file.width
         rates, scale = read_rope(file, file.size("attention.key_length"))
-        self.angles = cache(lambda delay=0: p.angles(rates, delay=delay, scale=scale))
+        axes = read_axes(file, len(rates))
+        self.angles = cache(lambda delay=0: p.angles(rates, delay=delay, scale=scale, axes=axes))
 
     def stream_norm(self, name: str, x: Value) -> Value:
         return self.p.norm(x, self.file.weight(name, self.wide), groups=self.streams)
@@ -146,14 +147,13 @@ class FlashNext(Trunk):
 
     def build(self) -> None:
         file = self.file
-        p = self.p
         recurrent = recurrent_layers(file)
         blocks = self.blocks()
         embedding = file.weight("token_embd", None, file.width)
         ngram_layers = [i for i in file.integers("ple.layers", []) if i < file.layers]
         # The host looks these up. Coming first, they leave a device one unbroken run.
         features = self.ngram_features() if ngram_layers else None
-        residual = p.embed(embedding, streams=self.streams)
+        residual = self.embed_rows(embedding, streams=self.streams)
         for i in range(file.layers):
             if not recurrent[i] and not blocks[i]:
                 file.refuse(f"attention.compress_ratios gives the attention of layer {i} no block size")

@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeAlias
 
@@ -55,6 +55,8 @@ class Op:
     window: int = 0
     limit: float = 0.0
     growth: float = 0.0
+    # Since version 1.2
+    tanh: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -69,6 +71,9 @@ class Span:
     pages: Sequence[Bytes]  # under a sliding window, those before it may be empty
     state_in: Floats
     state_out: Floats
+    # Since version 1.2 of the ops, and empty for an op that does not use them
+    values: Mapping[int, Floats] = field(default_factory=dict)  # the caller's, by the row of the step
+    places: NDArray[np.int32] = field(default_factory=lambda: np.empty((0, 3), np.int32))  # [64 + rows, 3]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -1,5 +1,6 @@
 """Every op in plain NumPy: the definition of its meaning and its state, and every kernel's oracle."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -22,6 +23,11 @@ def silu(x: Floats) -> Floats:
 
 def gelu(x: Floats) -> Floats:
     result: Floats = x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)))
+    return result
+
+
+def exact_gelu(x: Floats) -> Floats:
+    result: Floats = x / 2 * np.vectorize(math.erfc, [np.float32])(-x / 2**0.5)
     return result
 
 
@@ -64,7 +70,7 @@ def to_cells(x: Floats, format: str) -> Bytes:
 class NumpyBackend(Backend):
     """Runs every op in float32, slowly. Each method returns the result of the op that it is named after."""
 
-    ops_version = (1, 1)
+    ops_version = (1, 2)
 
     def __init__(self) -> None:
         self._widened: dict[tuple[Weight, int], Floats] = {}
@@ -99,6 +105,16 @@ class NumpyBackend(Backend):
         tokens = np.concatenate([span.tokens[span.position :] for span in step.spans])
         return np.tile(op.scale * dequantize(table.data[0, tokens], table.format), op.width // table.columns)
 
+    def _input(self, op: Op, step: Step) -> Floats:
+        return np.vstack([values for span in step.spans for values in span.values.values()])
+
+    def _replace(self, op: Op, step: Step) -> Floats:
+        out = step.out.copy()
+        for span in step.spans:
+            for row, values in span.values.items():
+                out[row] = np.tile(values, op.heads)
+        return out
+
     def _ngram_embed(self, op: Op, step: Step) -> Floats:
         table, first, second, _ = op.weights
         assert table and first and second  # noqa: PT018
@@ -116,7 +132,11 @@ class NumpyBackend(Backend):
 
     def _angles(self, op: Op, step: Step) -> Floats:
         times = np.array([t - op.step for span in step.spans for t in positions(span)], np.float32)
-        angles = times[:, None] * self._floats(op.weights[0]).ravel()
+        turns = times[:, None]
+        if op.weights[1]:
+            places = [span.places[PAGE_TOKENS - op.step :][: len(positions(span))] for span in step.spans]
+            turns = np.vstack(places)[:, self._floats(op.weights[1]).ravel().astype(int)].astype(np.float32)
+        angles = turns * self._floats(op.weights[0]).ravel()
         periods = (times[:, None] + op.step) // (op.window or np.inf)
         scales = op.scale * (1 + op.growth * np.log1p(periods))
         return np.hstack([scales * np.cos(angles), scales * np.sin(angles)], dtype=np.float32)
@@ -124,6 +144,11 @@ class NumpyBackend(Backend):
     def _norm(self, op: Op, step: Step) -> Floats:
         x = by_head(step.inputs[0], op.heads)
         return rms(x, op.epsilon) * self._floats(op.weights[0]).reshape(-1, x.shape[-1])
+
+    def _layer_norm(self, op: Op, step: Step) -> Floats:
+        x = step.inputs[0]
+        normed = rms(x - x.mean(-1, keepdims=True), op.epsilon)
+        return normed * self._floats(op.weights[0]).ravel() + self._floats(op.weights[1]).ravel()
 
     def _project(self, op: Op, step: Step) -> Floats:
         if op.grouped:
@@ -143,6 +168,9 @@ class NumpyBackend(Backend):
 
     def _silu(self, op: Op, step: Step) -> Floats:
         return (gelu if op.gelu else silu)(step.inputs[0])
+
+    def _gelu(self, op: Op, step: Step) -> Floats:
+        return (gelu if op.tanh else exact_gelu)(step.inputs[0] + self._floats(op.weights[0]).ravel())
 
     def _multiply(self, op: Op, step: Step) -> Floats:
         return step.inputs[0] * (self._floats(op.weights[0]).ravel() if op.weights[0] else step.inputs[1])
@@ -224,6 +252,13 @@ class NumpyBackend(Backend):
                 out[row] = softmax(scores)[..., : values.shape[1]] @ values
         heads = out.reshape(len(q), op.heads, value_width)
         return heads * sigmoid(by_head(gate, op.heads)[..., -value_width:]) if gate.size else heads
+
+    def _attend_all(self, op: Op, step: Step) -> Floats:
+        out = np.empty_like(by_head(step.inputs[0], op.heads))
+        for span in step.spans:
+            q, k, v = (by_head(x[span.rows], op.heads).swapaxes(0, 1) for x in step.inputs[:3])
+            out[span.rows] = (softmax(op.scale * q @ k.swapaxes(1, 2)) @ v).swapaxes(0, 1)
+        return out
 
     def _gated_delta(self, op: Op, step: Step) -> Floats:
         """The state is [heads, key, value], and then the first two inputs of each tentative row."""
@@ -308,4 +343,5 @@ class NumpyBackend(Backend):
         return sigmoid(np.sign(match) * np.sqrt(np.maximum(np.abs(match), op.epsilon))) * value[:, None]
 
     def _gather(self, op: Op, step: Step) -> Floats:
-        return step.inputs[0][step.output_rows]
+        joined = op.width // op.input_widths[0]
+        return np.take(step.inputs[0], step.output_rows[:, None] + np.arange(1 - joined, 1), 0)

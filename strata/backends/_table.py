@@ -66,7 +66,24 @@ def describe_op(op: Any) -> Op:
     )
 
 
-def describe_span(op: Any, span: Any) -> Span:
+def describe_values(op: Any, batch: Any, span: Any) -> dict[int, Floats]:
+    if op.kind not in (lib.STRATA_OP_INPUT, lib.STRATA_OP_REPLACE) or not batch.row_values:
+        return {}
+    width = op.out.width // (op.heads if op.kind == lib.STRATA_OP_REPLACE else 1)
+    rows = (row for row in range(span.row, span.row + span.rows) if batch.row_values[row])
+    return {row: array(batch.row_values[row], (width,), np.float32) for row in rows}
+
+
+def describe_places(op: Any, batch: Any, index: int) -> NDArray[np.int32]:
+    if op.kind != lib.STRATA_OP_ANGLES or not op.weights[1].count:
+        return np.empty((0, 3), np.int32)
+    span = batch.spans[index]
+    first = batch.places + span.row + index * lib.STRATA_PAGE_TOKENS
+    return array(first, (3 * (lib.STRATA_PAGE_TOKENS + span.rows),), np.int32).reshape(-1, 3)
+
+
+def describe_span(op: Any, batch: Any, index: int) -> Span:
+    span = batch.spans[index]
     end = span.position + span.rows
     paged = op.kind in (lib.STRATA_OP_ATTEND, lib.STRATA_OP_SELECT)
 
@@ -85,6 +102,8 @@ def describe_span(op: Any, span: Any) -> Span:
         pages=[part(page, np.uint8, page != ffi.NULL) for page in pages],
         state_in=part(span.state_in, np.float32, not paged),
         state_out=part(span.state_out, np.float32, not paged),
+        values=describe_values(op, batch, span),
+        places=describe_places(op, batch, index),
     )
 
 
@@ -124,7 +143,7 @@ class _Spans(Sequence[Span]):
         found = range(len(self))[index]
         if isinstance(found, range):
             return [self[i] for i in found]
-        return describe_span(self._op, self._launch.batch.spans[found])
+        return describe_span(self._op, self._launch.batch, found)
 
 
 def describe_step(op: Any, batch: Any, launch: _Launch | None = None, index: int = 0) -> Step:

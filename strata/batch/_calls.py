@@ -69,8 +69,11 @@ class Calls:
 
     def read(self, prefix: Tokens, pin: Pin) -> Cost:
         """The cost is to be added to one question's, which will count these tokens as cached."""
-        self._runtime.check_ids(prefix)
-        read, cost = self._run(Job(prompt=prefix, marks=self._runtime.marks(prefix)[:1], pin=pin))
+        self._runtime.check_ids(prefix, rendered=True)
+        sights = self._runtime.sights(prefix, [])
+        read, cost = self._run(
+            Job(prompt=prefix, sights=sights, marks=self._runtime.marks(prefix)[:1], pin=pin)
+        )
         return cost + Cost(Usage(0, -read, 0))
 
     def choose(self, messages: list[Message], choices: Sequence[str]) -> Outcome:

@@ -107,10 +107,10 @@ class Corpus:
                     total += sum(1 for _ in entry[1].read(entry[0]))
         return total
 
-    def read(self) -> Generator[Item, None, None]:
-        """Each item has a key of its own. An exact repeat is dropped."""
+    def read(self, tower: str | None = None) -> Generator[Item, None, None]:
+        """Each item has a key of its own. An exact repeat is dropped. `tower` is that of an `Identity`."""
         with scratch_table("seen (key TEXT, content BLOB, PRIMARY KEY (key, content))") as table:
-            for item in self._items():
+            for item in self._items(tower):
                 record = item.record
                 content = scratch_key(repr((record.text, record.error, record.values)))
                 if table.execute("INSERT OR IGNORE INTO seen VALUES (?, ?)", (item.key, content)).rowcount:
@@ -119,7 +119,9 @@ class Corpus:
                     ).fetchone()
                     yield item if copies == 1 else _namesake(item, copies)
 
-    def _entries(self) -> Generator[Document | Table | tuple[Path, Extractor], None, None]:
+    def _entries(
+        self, tower: str | None = None
+    ) -> Generator[Document | Table | tuple[Path, Extractor], None, None]:
         with ExitStack() as stack:
             settings = None
             extractor = None
@@ -130,7 +132,8 @@ class Corpus:
                 if extractor is None or source._settings != settings:
                     stack.close()
                     settings = source._settings
-                    extractor = stack.enter_context(closing(Extractor({**settings, "asked": self._asked})))
+                    for_job = {"asked": self._asked, "tower": tower}
+                    extractor = stack.enter_context(closing(Extractor(settings | for_job)))
                 for name in source._paths:
                     if os.path.isdir(name):
                         self.folders.add(os.path.realpath(name))
@@ -139,8 +142,8 @@ class Corpus:
                         if os.path.realpath(path) not in self._ignored:
                             yield path, extractor
 
-    def _items(self) -> Iterator[Item]:
-        with closing(self._entries()) as entries:
+    def _items(self, tower: str | None) -> Iterator[Item]:
+        with closing(self._entries(tower)) as entries:
             for entry in entries:
                 if isinstance(entry, Document):
                     yield Item(entry.id, key_of(None, entry.id), _vetted(Record(entry.text)))

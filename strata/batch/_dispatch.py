@@ -8,6 +8,7 @@ from strata.batch._ledger import Ledger, Ticket
 from strata.batch._progress import Tally
 from strata.batch._questions import Survey
 from strata.batch._rows import Outcome, Row
+from strata.batch._showing import Content
 from strata.batch._workers import Workers
 
 
@@ -41,7 +42,8 @@ class Dispatcher:
             self._finish(tickets, dict.fromkeys(tickets, Outcome(error=item.record.error)))
         else:
             questions = {name: ticket.label["question_text"] for name, ticket in tickets.items()}
-            self._running[self._workers.submit(item.record.text, questions)] = tickets
+            content = Content(item.record.text, item.record.pictures)
+            self._running[self._workers.submit(content, questions)] = tickets
 
     def _collect(self, leave: int) -> None:
         """Finish all that is done, and wait until at most `leave` documents are not."""

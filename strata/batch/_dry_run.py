@@ -8,9 +8,11 @@ from typing import Unpack
 from strata._model import Model
 from strata.batch._corpus import Corpus
 from strata.batch._documents import Sources
+from strata.batch._fingerprints import Identity
 from strata.batch._output import Output
 from strata.batch._prompts import Prompts, whole
 from strata.batch._questions import AnswerOptions, Overflow, Questions, Survey, filled
+from strata.batch._showing import Content, shown
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +52,7 @@ def dry_run(
     total = 0
     room = min(prompts.spare(name, question.text) for name, question in survey.questions.items())
     estimate = Estimate(0, 0, room, {}, {})
-    with closing(corpus.read()) as items:
+    with closing(corpus.read(Identity.of(model).tower)) as items:
         for item in items:
             count += 1
             if item.source and item.record.encoding:
@@ -61,7 +63,12 @@ def dry_run(
                 estimate.unreadable[item.id] = item.record.error
                 continue
             texts = {name: filled(each.text, item.record.values) for name, each in survey.questions.items()}
-            tokens = prompts.count(whole(item.record.text))
+            try:
+                with shown(model, Content(item.record.text, item.record.pictures)) as text:
+                    tokens = prompts.count(whole(text))
+            except ValueError as error:
+                estimate.unreadable[item.id] = str(error)
+                continue
             total += tokens + prompts.frame + sum(map(prompts.asking, texts, texts.values()))
             if tokens > min(map(prompts.spare, texts, texts.values())):
                 estimate.too_long[item.id] = tokens

@@ -19,7 +19,7 @@ _CONTEXT_BYTES = 20  # shown on each side of bytes that cannot be decoded: enoug
 _DEEPEST_CALLS = 10_000  # the readers recurse, and old web pages nest a thousand elements that never close
 # A parsed file is millions of objects. Python's frequent search for cycles would outgrow the parsing.
 _NEW_OBJECTS = 100_000
-_EXTRAS = {"pypdfium2": "pdf", "openpyxl": "office", "pptx": "office", "pyarrow": "tables"}
+_EXTRAS = {"pypdfium2": "pdf", "openpyxl": "office", "pptx": "office", "pyarrow": "tables", "PIL": "vision"}
 
 chardet.detect("déjà vu".encode("cp1252"))  # it loads its models now, before the limit on memory applies
 
@@ -36,7 +36,7 @@ def handle(request: bytearray) -> Iterator[bytes]:
 def _read(path: Path, settings: dict[str, Any]) -> Iterator[Record]:
     columns = Columns(settings["text_columns"], settings["id_column"], settings["asked"])
     try:
-        yield from read_file(path, columns, settings["encoding"])
+        yield from read_file(path, columns, settings["encoding"], settings["tower"])
     except MemoryError:
         raise
     except Exception as error:  # parsers raise all manner of things at damaged files

@@ -35,12 +35,13 @@ class Identity:
 
     digest: str
     context: int
+    tower: str | None = None  # its fingerprint, which bears only on documents with pictures
 
     @classmethod
     def of(cls, model: Model) -> Self:
         runtime = model._runtime
         found = digest(runtime.fingerprint, runtime.template.source, runtime.sampling, model._kv)
-        return cls(found, model.context)
+        return cls(found, model.context, runtime.vision.files.fingerprint if runtime.vision else None)
 
 
 class Fingerprints:

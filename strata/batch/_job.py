@@ -66,7 +66,8 @@ def run(
         tally = stack.enter_context(closing(Tally()))
         if progress:
             tally.show(corpus.count())
-        Dispatcher(survey, workers, ledger, tally, on_row).run(stack.enter_context(closing(corpus.read())))
+        items = stack.enter_context(closing(corpus.read(workers.identity.tower)))
+        Dispatcher(survey, workers, ledger, tally, on_row).run(items)
     return tally.summary()
 
 

@@ -22,6 +22,7 @@ from strata.batch._cluster import Cluster
 from strata.batch._fingerprints import Identity
 from strata.batch._questions import Survey
 from strata.batch._rows import Outcome
+from strata.batch._showing import Content, answer
 
 _ATTEMPTS = 3  # a document that keeps killing its worker must not stop the job
 _POLL_SECONDS = 0.2  # short enough that the job and its progress bar seem to respond at once
@@ -35,25 +36,25 @@ class Worker:
         self._arguments = arguments
         self._survey = survey
         self._lock = threading.Lock()
-        self._opened: tuple[Identity, Answerer] | None = None
+        self._opened: tuple[Identity, Model, Answerer] | None = None
 
-    def _open(self) -> tuple[Identity, Answerer]:
+    def _open(self) -> tuple[Identity, Model, Answerer]:
         with self._lock:
             if self._opened is None:
                 model = Model(self._source, **self._arguments)
-                self._opened = Identity.of(model), Answerer(model, self._survey)
+                self._opened = Identity.of(model), model, Answerer(model, self._survey)
             return self._opened
 
     def identify(self) -> Identity:
         return self._open()[0]
 
-    def answer(self, text: str, questions: Mapping[str, str]) -> dict[str, Outcome]:
-        return self._open()[1].answer(text, questions)
+    def answer(self, content: Content, questions: Mapping[str, str]) -> dict[str, Outcome]:
+        return answer(*self._open()[1:], content, questions)
 
 
 @dataclass(slots=True)
 class _Task:
-    text: str
+    content: Content
     questions: Mapping[str, str]
     result: Future[dict[str, Outcome]] = field(default_factory=Future)
     attempts: int = 0
@@ -89,8 +90,8 @@ class RayWorkers:
     def close(self) -> None:
         self._cleanup.close()
 
-    def submit(self, text: str, questions: Mapping[str, str]) -> Future[dict[str, Outcome]]:
-        task = _Task(text, questions)
+    def submit(self, content: Content, questions: Mapping[str, str]) -> Future[dict[str, Outcome]]:
+        task = _Task(content, questions)
         with self._lock:
             if self._failure:
                 raise self._failure
@@ -160,7 +161,7 @@ class RayWorkers:
                 self._confirm_alive(actor, task)
             try:
                 self._settle(
-                    task.result, self._wait(actor.answer.remote(task.text, task.questions), alive=True)
+                    task.result, self._wait(actor.answer.remote(task.content, task.questions), alive=True)
                 )
             except RayError as error:
                 if not isinstance(error, RayTaskError):

@@ -4,8 +4,11 @@ import bisect
 import re
 from collections.abc import Callable, Iterator
 
+from strata._text.pictures import MARK
+
+_UNIT = re.compile(rf"{MARK.pattern}|.", re.DOTALL)  # a picture is never cut
 # Paragraph ends first. Each of the others serves only where not one piece of the kind before fits.
-_ENDS = tuple(map(re.compile, (r"\n\s*\n", r"[\n\r]", r"[.!?]\s+|[。\uff01\uff1f]", r"\s+", r"(?s:.)")))
+_ENDS = (*map(re.compile, (r"\n\s*\n", r"[\n\r]", r"[.!?]\s+|[。\uff01\uff1f]", r"\s+")), _UNIT)
 
 
 def split(text: str, size: int, count: Callable[[str], int]) -> Iterator[tuple[int, int]]:
@@ -29,4 +32,4 @@ def _first_part(text: str, start: int, size: int, count: Callable[[str], int]) -
         ends = [found.end() for found in pattern.finditer(piece, skipped)]
         if fitting := bisect.bisect_right(ends, size, key=lambda end: count(piece[:end])):
             return ends[fitting - 1]
-    return 1
+    return next(_UNIT.finditer(piece)).end()

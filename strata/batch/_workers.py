@@ -9,13 +9,14 @@ from strata.batch._answering import Answerer
 from strata.batch._fingerprints import Identity
 from strata.batch._questions import Survey
 from strata.batch._rows import Outcome
+from strata.batch._showing import Content, answer
 
 
 class Workers(Protocol):
     identity: Identity
     capacity: int  # documents at once
 
-    def submit(self, text: str, questions: Mapping[str, str]) -> Future[dict[str, Outcome]]: ...
+    def submit(self, content: Content, questions: Mapping[str, str]) -> Future[dict[str, Outcome]]: ...
 
     def close(self) -> None:
         """Abandons whatever is unfinished."""
@@ -25,11 +26,12 @@ class LocalWorkers:
     def __init__(self, model: Model, survey: Survey, concurrency: int) -> None:
         self.identity = Identity.of(model)
         self.capacity = concurrency
+        self._model = model
         self._answerer = Answerer(model, survey)
         self._pool = ThreadPoolExecutor(concurrency, "strata-document")
 
-    def submit(self, text: str, questions: Mapping[str, str]) -> Future[dict[str, Outcome]]:
-        return self._pool.submit(self._answerer.answer, text, questions)
+    def submit(self, content: Content, questions: Mapping[str, str]) -> Future[dict[str, Outcome]]:
+        return self._pool.submit(answer, self._model, self._answerer, content, questions)
 
     def close(self) -> None:
         self._answerer.stop()

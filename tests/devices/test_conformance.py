@@ -50,11 +50,13 @@ def test_the_full_size_checks_pass_on_the_cpu(slow):
 def test_one_wrong_value_in_any_op_is_caught(kind):
     def fault(op, step, compute):
         compute(step)
-        if step.decode_rows > 1 and op.width:
+        has_no_decode_rows = kind in ("input", "attend_all")
+        if (len(step.out) if has_no_decode_rows else step.decode_rows) > 1 and op.width:
             step.out[1, -1] += 1 if kind == "select" else 1e-2 * np.linalg.norm(step.out[1])
 
     name = {"embed": "embed Q4_K", "project": "project Q4_K", "experts": "experts, floats"}.get(kind, kind)
     name = {"rotate": "rotate halves", "attend": "attend f16 (2, 2, 20, False)"}.get(kind, name)
+    name = {"gelu": "gelu, biased", "attend_all": "attend_all (3, 32)"}.get(kind, name)
     assert failed(Faulty(kind, fault), f"op/{name}") == [f"op/{name}"]
 
 

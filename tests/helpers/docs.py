@@ -2,13 +2,16 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
 from data.convert import tiny
+from data.pictures import scenes
 
 import strata
 from helpers import ROOT
+from helpers.hub import from_hub
 from strata._conversation.turn import Turn
 
 SUBSTITUTES = {
@@ -17,6 +20,7 @@ SUBSTITUTES = {
     r"unsloth/[\w.:-]+": "mtp-model.gguf",
     r"(ibm-granite|org|ISTA-DASLab)/[\w.:-]+": "model.gguf",
     r'workers=8, actor_options=\{"num_gpus": 1\}, context=32768': "workers=1, context=1024",
+    r"HuggingFaceTB/SmolVLM[\w-]+": "seeing",
     r"--port \d+": "--port 0",
 }
 
@@ -45,7 +49,9 @@ def prepare_folder(tmp_path, mini_path, monkeypatch):
     begin = Turn.__init__
 
     def open_small(self, source, **options):
-        opener(self, source, **options | {"context": 16384, "threads": 1})
+        opener(
+            self, source, **options | {"threads": 1} | ({} if "MiniLM" in str(source) else {"context": 16384})
+        )
 
     def begin_short(self, runtime, request, deadline):
         request.options.update(max_tokens=request.options.get("max_tokens") or 400, seed=0)
@@ -75,6 +81,11 @@ def run_python(page, *, cluster=False):
     names = {"__name__": "__main__", "strata": strata, "Literal": Literal, "weights": np.ones((2, 256), "f")}
     names |= {"search": search, "square": square, "Hotel": Answer, "Invoice": Answer}
     names["messages"] = [{"role": "user", "content": "Hi"}]
+    if page.name == "pictures.md":
+        scenes.save(Path("seeing"), "qwen35")
+        scenes.static(64, 64).save("receipt.png")
+    for name in re.findall(r'Model\("([\w/-]+MiniLM[\w-]+)"', page.read_text()):
+        from_hub(name)
     with strata.Model("model.gguf") as model:
         for example in blocks(page, "python"):
             if not is_for_a_gpu(example) and (cluster or "Cluster(" not in example):

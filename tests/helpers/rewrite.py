@@ -9,7 +9,15 @@ import numpy as np
 from strata._gguf import open_pack
 from strata.quant import dequantize
 
-NOT_WEIGHTS = ("ssm_a", ".bias", ".scale", ".input_scale", "experts.gate_up_proj", "experts.down_proj")
+NOT_WEIGHTS = (
+    "ssm_a",
+    ".bias",
+    ".scale",
+    ".input_scale",
+    "experts.gate_up_proj",
+    "experts.down_proj",
+    ".weight.1",
+)
 
 
 class Tensor(NamedTuple):

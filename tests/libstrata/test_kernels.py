@@ -8,20 +8,24 @@ from helpers import kl
 from numpy.testing import assert_array_equal
 
 from strata._binding.engine import Engine, machine
+from strata._devices.conformance import encoders
 from strata._devices.conformance.cases import TOKENS, cases
 from strata.backends._table import KINDS
 
 CASES = cases()
+ALL_CASES = CASES | encoders.cases()
 BUILDS = machine().cpu_builds
 
 
 def test_the_cases_reach_every_op():
-    assert {op.kind for case in CASES.values() for op in case.program().instructions} == set(KINDS.values())
+    assert {op.kind for case in ALL_CASES.values() for op in case.program().instructions} == set(
+        KINDS.values()
+    )
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ALL_CASES)
 def test_each_build_agrees_with_numpy_whatever_the_threads(name):
-    case = CASES[name]
+    case = ALL_CASES[name]
     expected = case.expected()
     for build in BUILDS:
         found = case.run(cpu=build, threads=1)

@@ -218,9 +218,10 @@ def test_a_bad_request_is_a_400_that_says_why_and_reads_nothing(script, stream):
 
     model, client = script(context=500)
     for body, reason in [
-        (said({"type": "image"}), r"messages\[1\].content\[0\].type is .*image"),
+        (said({"type": "video"}), r"messages\[1\].content\[0\].type is .*video"),
+        (said({"type": "image"}), r"messages\[1\].content\[0\].source.type is required"),
         (
-            said({"type": "tool_result", "tool_use_id": "1", "content": [{"type": "image"}]}),
+            said({"type": "tool_result", "tool_use_id": "1", "content": [{"type": "video"}]}),
             "reads only text",
         ),
         (said({"type": "tool_result", "tool_use_id": "1", "status": "running"}), "should be one of"),

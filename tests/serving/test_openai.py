@@ -395,7 +395,9 @@ def test_models_and_status(script):
     assert [each.id for each in client.models.list()] == [client.models.retrieve("scripted").id]
     status = client.get("/status", cast_to=object)
     assert status.items() >= {"status": "ok", "model": "scripted", "loaded": True, "max_context": 500}.items()
-    with pytest.raises(openai.NotFoundError, match="/v1/embeddings"):
+    with pytest.raises(openai.NotFoundError, match="/v1/moderations"):
+        client.moderations.create(model="any", input="Hi")
+    with pytest.raises(openai.BadRequestError, match="writes text"):
         client.embeddings.create(model="any", input="Hi")
     model.close()
     for call in (client.models.list, lambda: chat(client), lambda: chat(client, stream=True)):

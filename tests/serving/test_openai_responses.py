@@ -166,7 +166,7 @@ def test_a_failure_in_a_stream_is_raised():
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].type", "not supported"),
         ({"input": [{"type": "function_call_output", "output": ""}]}, "input[0].call_id", "is required"),
         (
-            {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
+            {"input": [{"role": "user", "content": [{"type": "input_audio"}]}]},
             "input[0].content[0].type",
             "text",
         ),

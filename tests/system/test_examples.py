@@ -4,7 +4,9 @@ import runpy
 import socket
 
 import pytest
+from data.retrieval import texts
 from helpers import ROOT
+from helpers.hub import from_hub
 
 import strata
 
@@ -43,6 +45,15 @@ def test_the_tool_runs_and_the_answer_uses_its_result(script, framework, granite
     assert ran
     assert "23" in answer
     assert not addresses
+
+
+def test_retrieval_finds_the_clause(capsys):
+    pytest.importorskip("langchain_core")
+    main = runpy.run_path(str(EXAMPLES / "langchain_retrieval.py"))["main"]
+    paths = from_hub(texts.EMBEDDERS[0]), from_hub(texts.RERANKER)
+    with strata.Model(paths[0], threads=1) as embedder, strata.Model(paths[1], threads=1) as reranker:
+        main(embedder, reranker)
+    assert "three months' notice" in capsys.readouterr().out
 
 
 @pytest.mark.usefixtures("granite_path")

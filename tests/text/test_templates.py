@@ -407,7 +407,7 @@ def test_nesting_is_bounded(render):
         ({"messages": [user(3)]}, TypeError, "content should be"),
         ({"messages": [user(object())]}, TypeError, "JSON data"),
         ({"messages": [user(["hi"])]}, TypeError, r"content\[0\]"),
-        ({"messages": [user([{"type": "image_url", "image_url": {}}])]}, ValueError, "image_url.*only text"),
+        ({"messages": [user([{"type": "image_url", "image_url": {}}])]}, ValueError, "image_url.*data URL"),
         ({"messages": [user(""), user("a\ud83d")]}, ValueError, r"messages\[1\].content.*position 1"),
         ({"effort": "keen"}, ValueError, "effort should be one of"),
         ({"messages": [calling(3)]}, TypeError, r"tool_calls\[0\]"),

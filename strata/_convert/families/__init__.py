@@ -4,13 +4,15 @@ from collections.abc import Mapping
 from types import MappingProxyType
 
 from strata._convert.families.base import Family
+from strata._convert.families.bert import Bert, BertReranker
 from strata._convert.families.gemma import Gemma3, Gemma4
 from strata._convert.families.glm import Deepseek2, Glm4Moe, GlmDsa
 from strata._convert.families.gpt_oss import GptOss
 from strata._convert.families.granitemoe import GraniteMoe
-from strata._convert.families.llama import Llama, Mistral3, Mixtral
+from strata._convert.families.llama import Idefics3, Llama, Mistral3, Mixtral
 from strata._convert.families.minimax import MinimaxM2
 from strata._convert.families.qwen import Qwen2, Qwen3, Qwen3Moe
+from strata._convert.families.qwen3_pooling import qwen3_family
 from strata._convert.families.qwen4exp import Qwen4Exp
 from strata._convert.families.qwen35 import Qwen3Next, Qwen35, Qwen35Moe
 from strata._convert.settings import Settings
@@ -20,10 +22,12 @@ _FAMILIES: Mapping[str, type[Family]] = MappingProxyType(
     {
         "LlamaForCausalLM": Llama,
         "MistralForCausalLM": Llama,
+        "Idefics3ForConditionalGeneration": Idefics3,
         "MixtralForCausalLM": Mixtral,
         "GraniteMoeForCausalLM": GraniteMoe,
         "Qwen2ForCausalLM": Qwen2,
         "Qwen3ForCausalLM": Qwen3,
+        "Qwen3Model": Qwen3,
         "Qwen3MoeForCausalLM": Qwen3Moe,
         "Qwen3NextForCausalLM": Qwen3Next,
         "Qwen3_5ForCausalLM": Qwen35,
@@ -44,11 +48,13 @@ _FAMILIES: Mapping[str, type[Family]] = MappingProxyType(
         "GlmMoeDsaForCausalLM": GlmDsa,
         "Qwen4ExpForCausalLM": Qwen4Exp,
         "Qwen4ExpForConditionalGeneration": Qwen4Exp,
+        "BertModel": Bert,
+        "BertForSequenceClassification": BertReranker,
     }
 )
 
 
-def find_family(config: Settings) -> type[Family]:
+def find_family(config: Settings, model_name: str) -> type[Family]:
     if config.get("quantization_config"):
         quantization = config.section("quantization_config")
         if quantization.get("quant_method") not in ("fp8", "mxfp4"):
@@ -58,6 +64,6 @@ def find_family(config: Settings) -> type[Family]:
         quantization.require(weight_block_size=[128, 128])
     match config.get("architectures"):
         case [str(name), *_] if name in _FAMILIES:
-            return _FAMILIES[name]
+            return qwen3_family(config, model_name) if _FAMILIES[name] is Qwen3 else _FAMILIES[name]
         case other:
             raise config.error(f"the architecture {other} cannot be converted; {', '.join(_FAMILIES)} can")

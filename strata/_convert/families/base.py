@@ -1,4 +1,4 @@
-"""What every family of decoder-only models shares."""
+"""What every family shares."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -8,7 +8,9 @@ import numpy as np
 
 from strata._convert.checkpoint import Checkpoint
 from strata._convert.settings import Settings
+from strata._convert.vocabulary import vocabulary_metadata
 from strata._convert.weight import Weight, stack
+from strata._gguf import Format
 
 Tensors = Iterator[tuple[str, Weight]]
 
@@ -95,6 +97,13 @@ class Family(ABC):
         """Keys that are plain copies of a setting."""
         return {key: self.config.count(setting) for key, setting in settings.items()}
 
+    def format_for(self, name: str, format: Format) -> Format:
+        """That of one tensor, in a file of this format."""
+        return format
+
+    def tokenizer_metadata(self) -> dict[str, Any]:
+        return vocabulary_metadata(self.config.path.parent, self.vocabulary)
+
     @abstractmethod
     def tensors(self) -> Tensors:
         """Every tensor, under its GGUF name."""
@@ -134,6 +143,12 @@ class Family(ABC):
         for role, part, shape in zip(("gate", "up", "down"), parts, shapes, strict=True):
             experts = [self.take(f"{source}.{expert}.{part}.weight", *shape) for expert in range(count)]
             yield f"ffn_{role}_exps.weight", stack(experts)
+
+
+def biased(checkpoint: Checkpoint, name: str, source: str, *shape: int) -> Tensors:
+    """A projection or a norm, and its bias."""
+    yield f"{name}.weight", checkpoint.take(f"{source}.weight", *shape)
+    yield f"{name}.bias", checkpoint.take(f"{source}.bias", shape[0])
 
 
 def prefixed(prefix: str, tensors: Tensors) -> Tensors:

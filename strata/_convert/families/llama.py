@@ -83,6 +83,16 @@ class Mixtral(Llama):
         yield from self.separate_experts(f"{moe}.experts", ("w1", "w3", "w2"), experts, inner)
 
 
+class Idefics3(Llama):
+    """SmolVLM's text model."""
+
+    def tensors(self) -> Tensors:
+        for part in ("model.vision_model.", "model.connector."):
+            self.checkpoint.discard(part)
+        self.checkpoint.rename_prefix("model.text_model.", "model.")
+        return super().tensors()
+
+
 class Mistral3(Llama):
     architecture = "mistral3"
     usually_tied = True

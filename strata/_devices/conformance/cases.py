@@ -84,14 +84,23 @@ class Maker:
 Script: TypeAlias = Sequence[Sequence[Rows]]
 
 
-def play(engine: Engine, steps: Iterable[Sequence[tuple[Rows, Tokens]]]) -> Floats:
-    """The results of all rows."""
+def _values(engine: Engine, tokens: Tokens) -> Floats | None:
+    """Random ones, for the rows that need them."""
+    if not engine.value_width:
+        return None
+    count = np.count_nonzero(tokens < 0) if engine.takes_embeddings else len(tokens)
+    return np.random.default_rng(np.abs(tokens)).standard_normal((count, engine.value_width), np.float32)
+
+
+def play(engine: Engine, steps: Iterable[Sequence[tuple[Rows, Tokens]]], joining: int = 1) -> Floats:
+    """The results of all rows, of which the program joins `joining` into one."""
     sequences, results = [engine.sequence() for _ in range(3)], []
     for step in steps:
         works = []
         for rows, tokens in step:
-            results.append(np.empty((rows.count, engine.vocabulary), np.float32))
+            results.append(np.empty((rows.count // joining, engine.vocabulary), np.float32))
             marks: dict[str, Any] = {"decode": rows.decode, "tentative": rows.keep is not None}
+            marks["values"] = _values(engine, tokens)
             works.append(Work(sequences[rows.sequence], tokens, logits=results[-1], **marks))
         engine.step(works)
         for (rows, _), work in zip(step, works, strict=True):
@@ -108,6 +117,7 @@ class Case:
     tolerance: float = 2e-5
     kv: KvFormat = "f16"
     script: Script = SCRIPT
+    joining: int = 1  # rows in each result
 
     def program(self) -> Program:
         maker = Maker(self.kv)
@@ -131,7 +141,7 @@ class Case:
 
     def run(self, **device: Any) -> Floats:
         with self.open(self.program(), **device) as engine:
-            return play(engine, self.steps())
+            return play(engine, self.steps(), self.joining)
 
     def expected(self) -> Floats:
         return self.run(devices=[Device(Table(NumpyBackend()))])
@@ -261,6 +271,15 @@ def _rotate(m: Maker, normed: bool) -> Value:
     )
 
 
+def _biased_gelu(m: Maker, tanh: bool) -> Value:
+    return m.p.biased_gelu(m.p.embed(m.floats(TOKENS, 43, spread=3)), m.floats(43), tanh=tanh)
+
+
+def _layer_norm(m: Maker, width: int) -> Value:
+    x = m.p.add(m.floats(width, mean=9), into=m.input(width))  # the mean is far larger than the spread
+    return m.p.layer_norm(x, m.floats(width), m.floats(width))
+
+
 def _ngrams(m: Maker) -> Value:
     table = m.matrix(FORMATS["IQ4_NL"], 100, 32)
     return m.p.ngram_embed(
@@ -333,6 +352,10 @@ def cases() -> dict[str, Case]:
         "experts, biased and clamped": Case(partial(_scaled_experts, name="F32", biased=True, limit=1.5)),
         "experts, gelu": Case(partial(_scaled_experts, name="F16", shared=True, gelu=True)),
         "gelu": Case(lambda m: m.p.gelu(m.p.embed(m.floats(TOKENS, 43, spread=4)))),
+        "gelu, biased": Case(partial(_biased_gelu, tanh=False)),
+        "gelu, biased, by tanh": Case(partial(_biased_gelu, tanh=True)),
+        "layer_norm": Case(partial(_layer_norm, width=37)),
+        "layer_norm, wide": Case(partial(_layer_norm, width=1152)),
         "multiply": Case(lambda m: m.p.multiply(m.p.multiply(m.input(13), m.floats(13)), m.input(13))),
         "softcap": Case(lambda m: m.p.softcap(m.p.embed(m.floats(TOKENS, 43, spread=40)), 30)),
         "angles that grow": Case(lambda m: m.p.angles(m.rng.uniform(0, 1, 7), growth=0.3, period=50), 1e-4),

@@ -8,7 +8,7 @@ import numpy as np
 
 from strata._binding.engine import Device, Engine
 from strata._binding.program import Program
-from strata._devices.conformance import flash_next, scenarios
+from strata._devices.conformance import encoders, flash_next, scenarios
 from strata._devices.conformance.cases import Case, play
 from strata._devices.conformance.cases import cases as op_cases
 from strata._devices.conformance.small_model import build_small_model
@@ -17,7 +17,7 @@ from strata.backends._table import Table
 
 # Rounding a product's two factors to 8 significant bits moves it by at most this share.
 ROUNDED_PRODUCT = 2 * 2**-8
-_PRODUCTS_IN_A_ROW = {"project": 1, "attend": 2, "gated_delta": 2, "experts": 2}
+_PRODUCTS_IN_A_ROW = {"project": 1, "attend": 2, "attend_all": 2, "gated_delta": 2, "experts": 2}
 _STATEFUL = (
     "convolve",
     "convolve, dilated",
@@ -64,7 +64,7 @@ def _against_numpy(
 
 
 def scripted(case: Case) -> Callable[[Engine], float]:
-    return _against_numpy(case, lambda engine: play(engine, case.steps()))
+    return _against_numpy(case, lambda engine: play(engine, case.steps(), case.joining))
 
 
 def _invariance(case: Case, engine: Engine) -> float:
@@ -94,6 +94,7 @@ def suite() -> dict[str, Check]:
     """Each check keeps NumPy's results, for the next backend."""
     cases = op_cases()
     found = {f"op/{name}": Check(case, scripted(case), timeable=True) for name, case in cases.items()}
+    found |= {f"op/{name}": Check(case, scripted(case)) for name, case in encoders.cases().items()}
     for operation, scenario in scenarios.STATE.items():
         for name, case in [*((name, cases[name]) for name in _STATEFUL), ("model", MODEL)]:
             found[f"state/{operation}/{name}"] = Check(

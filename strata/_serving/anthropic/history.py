@@ -4,11 +4,13 @@ import json
 
 from strata._serving.anthropic.signatures import hidden_thought
 from strata._serving.anthropic.tools import ToolReader
+from strata._serving.content import Piece, joined, picture
 from strata._serving.fields import Fields, Json
 from strata._text import EFFORTS
 
 # Claude Code's first system block. It is for Anthropic's accounts, and changes, which would defeat the cache.
 _BILLING = "x-anthropic-billing-header:"
+_PICTURE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 
 class History:
@@ -36,7 +38,7 @@ class History:
             message.refuse_rest(harmless=["cache_control"])
         for turn in self.messages:
             for key in turn.keys() & {"content", "reasoning_content"}:
-                turn[key] = ("" if turn["role"] == "assistant" else "\n\n").join(filter(None, turn[key]))
+                turn[key] = joined(turn[key], "" if turn["role"] == "assistant" else "\n\n")
         if self.messages[-1:] == [{"role": "assistant", "content": ""}]:  # an empty prefill
             self.messages.pop()
 
@@ -56,9 +58,9 @@ class History:
         blocks = _blocks(message, "content")
         results = [block for block in blocks if block.given.get("type") == "tool_result"]
         self.messages += map(_tool_result, results)
-        texts = [_text(block) for block in blocks if block.given.get("type") != "tool_result"]
-        if texts or not results:
-            self._turn("user")["content"] += texts
+        pieces = [_piece(block) for block in blocks if block.given.get("type") != "tool_result"]
+        if pieces or not results:
+            self._turn("user")["content"] += pieces
 
     def _read_assistant(self, message: Fields) -> None:
         turn = self._turn("assistant")
@@ -101,14 +103,24 @@ def _blocks(fields: Fields, name: str) -> list[Fields]:
     return fields.children(name)
 
 
-def _text(block: Fields) -> str:
+def _text(block: Fields, allowed: str = "text here") -> str:
     match block.optional("type", str):
         case "text":
             return block.required("text", str)
         case "tool_reference":  # the model has been shown every tool from the start
             return f"The tool {block.required('tool_name', str)} is available."
         case kind:
-            raise block.wrong("type", f"is {kind!r}, and strata reads only text here")
+            raise block.wrong("type", f"is {kind!r}, and strata reads only {allowed}")
+
+
+def _piece(block: Fields) -> Piece:
+    if block.given.get("type") != "image":
+        return _text(block, "text and pictures")
+    source = block.child("source")
+    if source.required("type", str) != "base64":
+        raise source.wrong("type", "should be base64: strata never fetches a picture")
+    kind = source.one_of("media_type", _PICTURE_TYPES) or _PICTURE_TYPES[0]
+    return picture(source, "data", f"data:{kind};base64,{source.required('data', str)}")
 
 
 def _without_billing(text: str) -> str:
@@ -123,9 +135,11 @@ def _thought(block: Fields) -> str:
 
 
 def _tool_result(block: Fields) -> Json:
-    content = "\n\n".join(map(_text, _blocks(block, "content")))
+    pieces = list(map(_piece, _blocks(block, "content")))
+    if not pieces or not isinstance(pieces[0], str):
+        pieces.insert(0, "")
     failed = block.one_of("status", ("completed", "failed")) == "failed"
     # Templates have no field for it.
-    if (block.optional("is_error", bool) or failed) and not content.startswith("Error"):
-        content = f"Error: {content}"
-    return {"role": "tool", "tool_call_id": block.required("tool_use_id", str), "content": [content]}
+    if (block.optional("is_error", bool) or failed) and not str(pieces[0]).startswith("Error"):
+        pieces[0] = f"Error: {pieces[0]}"
+    return {"role": "tool", "tool_call_id": block.required("tool_use_id", str), "content": pieces}

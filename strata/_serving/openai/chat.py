@@ -16,6 +16,7 @@ from strata._serving.openai.thinking import read_thinking
 from strata._serving.openai.tools import ToolReader
 from strata._serving.query import Query
 from strata._serving.toolbox import text_as_arguments
+from strata._text.pictures import refuse_files
 
 
 def read_chat(fields: Fields, query: Query) -> None:
@@ -23,6 +24,7 @@ def read_chat(fields: Fields, query: Query) -> None:
     messages = fields.required("messages", list)
     if not messages or not isinstance(messages[0], dict):
         raise fields.wrong("messages", "should hold one or more objects")
+    refuse_files(messages)
     query.prompts = [with_faults_restored(list(map(_with_calls_to_functions, messages)))]
     tools = ToolReader(query.tools)
     tools.read_nested(fields)

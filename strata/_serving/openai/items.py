@@ -1,5 +1,6 @@
 """The input items of /v1/responses, as chat messages."""
 
+from strata._serving.content import Piece, joined, picture
 from strata._serving.fields import Fields, Json
 from strata._serving.openai.tools import ToolReader, qualified
 from strata._serving.toolbox import text_as_arguments
@@ -12,10 +13,10 @@ def read_messages(instructions: str | None, items: list[Fields], tools: ToolRead
     for item in items:
         match item.optional("type", str) or "message":
             case "message":
-                _add_message(messages, item.required("role", str), _text(item, "content"))
+                _add_message(messages, item.required("role", str), _content(item, "content"))
             case "reasoning":
                 if thought := _text(item, "content") or _text(item, "summary"):
-                    _append(_assistant_turn(messages), "reasoning_content", thought)
+                    _append(_assistant_turn(messages), "reasoning_content", [thought])
             case "additional_tools":  # templates have one place for tools
                 tools.read_flat(item)
             case "function_call":
@@ -24,12 +25,14 @@ def read_messages(instructions: str | None, items: list[Fields], tools: ToolRead
                 _add_call(messages, item, text_as_arguments(item.required("input", str)))
             case "function_call_output" | "custom_tool_call_output":
                 call_id = item.required("call_id", str)
-                messages.append({"role": "tool", "tool_call_id": call_id, "content": [_text(item, "output")]})
+                messages.append(
+                    {"role": "tool", "tool_call_id": call_id, "content": _content(item, "output")}
+                )
             case kind:
                 raise item.wrong("type", f"is {kind!r}, which is not supported")
     for message in messages:
         for key in message.keys() & {"content", "reasoning_content"}:
-            message[key] = "\n\n".join(filter(None, message[key]))
+            message[key] = joined(message[key], "\n\n")
     return messages
 
 
@@ -47,15 +50,15 @@ def _add_call(messages: list[Json], item: Fields, arguments: object) -> None:
     _assistant_turn(messages).setdefault("tool_calls", []).append(call)
 
 
-def _add_message(messages: list[Json], role: str, text: str) -> None:
+def _add_message(messages: list[Json], role: str, pieces: list[Piece]) -> None:
     if role == "assistant":
-        _append(_assistant_turn(messages), "content", text)
+        _append(_assistant_turn(messages), "content", pieces)
     elif role not in ("system", "developer"):
-        messages.append({"role": role, "content": [text]})
+        messages.append({"role": role, "content": pieces})
     elif len(messages) == 1 and messages[0]["role"] == "system":
-        _append(messages[0], "content", text)
+        _append(messages[0], "content", pieces)
     else:  # many templates take one system message, and only at the start
-        messages.append({"role": "user" if messages else "system", "content": [text]})
+        messages.append({"role": "user" if messages else "system", "content": pieces})
 
 
 def _assistant_turn(messages: list[Json]) -> Json:
@@ -65,17 +68,30 @@ def _assistant_turn(messages: list[Json]) -> Json:
     return messages[-1]
 
 
-def _append(message: Json, key: str, text: str) -> None:
+def _append(message: Json, key: str, pieces: list[Piece]) -> None:
     """Texts are lists until all is read."""
-    message.setdefault(key, []).append(text)
+    message.setdefault(key, []).extend(pieces)
+
+
+def _content(item: Fields, name: str) -> list[Piece]:
+    if isinstance(item.given.get(name), str):
+        return [item.required(name, str)]
+    pieces: list[Piece] = [""]
+    for part in item.children(name):
+        if part.given.get("type") == "input_image":
+            pieces += [picture(part, "image_url", part.required("image_url", str)), ""]
+        else:
+            pieces[-1] = f"{pieces[-1]}{_text_of(part)}"
+    return pieces
+
+
+def _text_of(part: Fields) -> str:
+    if (kind := part.optional("type", str)) not in _TEXT_PARTS:
+        raise part.wrong("type", f"is {kind!r}, and strata reads only text and pictures")
+    return part.required("text", str)
 
 
 def _text(item: Fields, name: str) -> str:
     if isinstance(item.given.get(name), str):
         return item.required(name, str)
-    texts = []
-    for part in item.children(name):
-        if (kind := part.optional("type", str)) not in _TEXT_PARTS:
-            raise part.wrong("type", f"is {kind!r}, and strata reads only text")
-        texts.append(part.required("text", str))
-    return "".join(texts)
+    return "".join(map(_text_of, item.children(name)))

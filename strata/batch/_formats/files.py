@@ -31,8 +31,10 @@ def may_be_table(path: Path) -> bool:
     return path.suffix.lower() in (*_CSV, *_JSONL, *_WORKBOOKS, ".json", ".parquet", ".mbox")
 
 
-def read_file(path: Path, columns: Columns, encoding: str | None) -> Iterator[Record]:
-    """A file's first bytes count for more than its name."""
+def read_file(
+    path: Path, columns: Columns, encoding: str | None, tower: str | None = None
+) -> Iterator[Record]:
+    """A file's first bytes count for more than its name. `tower` names the model's, if it can see."""
     suffix = path.suffix.lower()
     with path.open("rb") as file:
         head = file.read(_HEAD_BYTES)
@@ -48,13 +50,19 @@ def read_file(path: Path, columns: Columns, encoding: str | None) -> Iterator[Re
         elif head.startswith(b"%PDF-") or suffix == ".pdf":
             from strata.batch._formats.pdf import read_pdf
 
-            yield read_pdf(file)
+            yield read_pdf(file, tower)
         elif head.startswith(b"PK\x03\x04") or suffix in (".docx", ".pptx", *_WORKBOOKS):
             yield from _read_archive(file, suffix, columns)
         elif suffix == ".parquet":
             yield from _numbered(tables.parquet_records(file, columns), Record())
+        elif suffix in _PICTURES and tower:
+            from strata.batch._formats.pictures import read_picture
+
+            yield read_picture(file, tower)
         elif suffix in _PICTURES:
-            raise FormatError("it is a picture, and a job reads only text: run OCR first")
+            raise FormatError(
+                "it is a picture, and the model reads only text: take one that sees, or run OCR first"
+            )
         elif suffix == ".mbox":
             from strata.batch._formats.mail import read_mailbox
 

@@ -15,6 +15,7 @@ class Record:
         values: the cells that questions name, as text.
         needs_no_text: the table has no text column, and those cells are all that the model gets.
         left_out: how many things of each kind the file holds that are not in `text`.
+        pictures: the data URL for each reference to a picture in `text`.
     """
 
     text: str = ""
@@ -26,3 +27,4 @@ class Record:
     needs_no_text: bool = False
     encoding: str | None = None
     left_out: dict[str, int] = field(default_factory=Counter)
+    pictures: dict[str, str] = field(default_factory=dict)

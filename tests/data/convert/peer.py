@@ -7,7 +7,7 @@ import sys
 from data.convert import tiny
 
 
-def llama_cpp_output(llama_cpp, folder):
+def llama_cpp_output(llama_cpp, folder, *options):
     sys.path[:0] = [str(llama_cpp), str(llama_cpp / "gguf-py")]
     import gguf
     from conversion.base import ModelBase, TextModel
@@ -31,6 +31,7 @@ def llama_cpp_output(llama_cpp, folder):
         "f32",
         "--outfile",
         str(out),
+        *options,
     ]
     runpy.run_path(sys.argv[0], run_name="__main__")
     reader = gguf.GGUFReader(out)
