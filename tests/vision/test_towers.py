@@ -86,7 +86,8 @@ def smolvlm_kl(model, shape):
 def test_smolvlm_in_halves_equals_transformers(slow, tmp_path):
     if not slow:
         pytest.skip("runs with --slow")
-    path = convert(from_hub(scenes.SMOLVLM), tmp_path / "model.gguf", format="F16")
+    from_hub(scenes.SMOLVLM)
+    path = convert(scenes.SMOLVLM, tmp_path / "model.gguf", format="F16")
     with strata.Model(path, device="cpu", kv="f16") as model:
         assert smolvlm_kl(model, "banner").mean() < 1e-5
 
