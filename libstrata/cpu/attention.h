@@ -1,10 +1,47 @@
 // ATTEND has two kernels: one takes a row at a time, and one takes tiles of queries that see the same keys.
+//
+// Both give the same bits. Keys go in blocks that begin at multiples of kBlockKeys, and each block has a
+// softmax of its own. A score is summed in the order of its dimensions, and a block's values in the order of
+// their keys. Blocks are then joined in order. A hidden key has a weight of exactly zero, so it changes
+// nothing.
 #pragma once
+
+#include <cfloat>
 
 #include "cpu/cells.h"
 #include "cpu/tile.h"
 
 namespace strata::cpu {
+
+constexpr int kBlockKeys = 128;
+
+// Below every score. It is finite, since a window may hide a whole block from some queries of a tile.
+constexpr float kNoScore = -FLT_MAX;
+
+// A softmax over some keys, whose weights are exp(score - top).
+template <class V>
+struct Softmax {
+  V top, total;
+
+  // What the sums of values so far, and those of the next block, are multiplied by when the two are joined.
+  struct Shares {
+    V ours, theirs;
+    STRATA_INLINE V join(V our_sum, V their_sum) const { return fma(our_sum, ours, their_sum * theirs); }
+  };
+
+  STRATA_INLINE Shares join(const Softmax& block) {
+    const V highest = maximum(top, block.top);
+    const Shares shares = {exp(top - highest), exp(block.top - highest)};
+    top = highest;
+    total = shares.join(total, block.total);
+    return shares;
+  }
+};
+
+// A block's weights are added in eight chains, by the key's number modulo 8. This joins those.
+STRATA_INLINE auto sum_chains(auto chain) {
+  return ((chain(0) + chain(4)) + (chain(2) + chain(6))) + ((chain(1) + chain(5)) + (chain(3) + chain(7)));
+}
 
 struct Attention {
   explicit Attention(const strata_op& op)
@@ -55,6 +92,19 @@ struct Attention {
     }
   }
 
+  // Calls visit(first, count) on each block of the keys from `begin` to `end`. The first block begins with up
+  // to seven earlier keys, so that its chains are those of any other. They lie in the same page.
+  static void for_blocks(int begin, int end, auto visit) {
+    for (int first = begin / 8 * 8; first < end; first = round_up(first + 1, kBlockKeys)) {
+      visit(first, std::min(end, round_up(first + 1, kBlockKeys)) - first);
+    }
+  }
+
+  // What a head's softmax holds before its first key.
+  Softmax<float> opening(int head) const {
+    return sinks.empty() ? Softmax<float>{kNoScore, 0} : Softmax<float>{sinks[head], 1};
+  }
+
   // Applies the output gate, if there is one, to a finished head.
   void gate(int row, int head) const {
     if (!op.in[4].width) return;
@@ -73,9 +123,13 @@ struct Attention {
   std::vector<float> sinks;  // empty, or each head's score for a key whose value is zero
 };
 
-void attend_by_rows(const Attention& attention,
-                    const Step& step);  // decode rows, and sparse rows with few heads
-void attend_by_tiles(const Attention& attention, const Step& step);      // the other prompt rows
-void attend_all_by_tiles(const Attention& attention, const Step& step);  // ATTEND_ALL, which has no cells
+// Decode rows, and sparse rows with few heads.
+void attend_by_rows(const Attention& attention, const Step& step);
+
+// The other prompt rows.
+void attend_by_tiles(const Attention& attention, const Step& step);
+
+// ATTEND_ALL, which has no cells.
+void attend_all_by_tiles(const Attention& attention, const Step& step);
 
 }  // namespace strata::cpu

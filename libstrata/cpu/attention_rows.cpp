@@ -1,38 +1,102 @@
-// Attention a row at a time, straight from the cells. A decode row's keys are split among the threads at
-// fixed places, so that its result depends on neither the batch nor the number of threads.
+// Attention a row at a time, straight from the cells. A decode row's blocks of keys are shared out among the
+// threads.
+#include <span>
+
 #include "cpu/attention.h"
 
 namespace strata::cpu {
 namespace {
 
-constexpr int kSplitKeys = 256, kHeadsTogether = 3, kTaskHeads = 18;
+constexpr int kHeadsTogether = 3, kTaskHeads = 18;
+constexpr int kKeysTogether = 32;  // whose scores are summed side by side, since each is one long chain
+static_assert(kKeysTogether <= kCellsAhead && kBlockKeys % kKeysTogether == 0);
 
-// One row's keys `first` to `first + count`, counting those that it can see.
-struct Split {
-  int row, first, count;
+// One row's keys from `begin` to `end`, counting those that it can see: all of them, or else one block.
+struct Task {
+  int row, begin, end;
+  int slot;  // where a block's results wait for the others, or -1
 };
 
-// A head's result over a split: values summed with the weights exp(score - top), and the weights' total.
-struct Summary {
-  float top, total;
-};
+// Calls visit(d, values) with dimension d of a group, in eight cells.
+template <class Cell>
+STRATA_INLINE void transpose_group(Cell, const uint8_t* const* cells, size_t offset, auto visit) {
+  STRATA_UNROLL for (int i = 0; i < 4; ++i) {
+    Ints square[8];
+    STRATA_UNROLL for (int j = 0; j < 8; ++j) square[j] = bits_as<Ints>(Cell::eight(cells[j] + offset, i));
+    transpose(square);
+    STRATA_UNROLL for (int d = 0; d < 8; ++d) visit(8 * i + d, bits_as<Floats>(square[d]));
+  }
+}
 
-Summary to_weights(float* scores, int count) {
+// Bytes are transposed four to a lane, and each is then read as that lane's top byte.
+STRATA_INLINE void transpose_group(ByteCell, const uint8_t* const* cells, size_t offset, auto visit) {
+  const auto halves = gather_shorts([&](int j) { return cells[j] + offset; });
+  const Floats scales = load_halves(&halves) * 0x1p-24f;
+  Ints quads[8];
+  STRATA_UNROLL for (int j = 0; j < 8; ++j) quads[j] = load<Ints>(cells[j] + offset + 2);
+  transpose(quads);
+  STRATA_UNROLL for (int d = 0; d < 32; ++d) {
+    visit(d, to_floats(quads[d / 4] << (24 - d % 4 * 8) & -0x1000000) * scales);
+  }
+}
+
+// scores[h][j] = queries[h] . cells[j]
+template <class Cell>
+void score_keys(const Attention& a, const float* queries, int heads, const uint8_t* const* cells, int count,
+                float (*scores)[kBlockKeys]) {
+  constexpr int kAcross = kKeysTogether / kLanes;
+  for (int first = 0; first < count; first += kKeysTogether) {
+    const bool is_last = first + kKeysTogether >= count;  // and then the first values come next
+    const uint8_t* const* next = is_last ? cells : cells + first + kKeysTogether;
+    const size_t next_offset = is_last ? a.to_values : 0;
+    for (int g = 0; g < a.groups; ++g) {
+      const size_t offset = g * Cell::kGroupBytes;
+      alignas(Vec) float keys[32][kKeysTogether];
+      for (int j = 0; j < kKeysTogether; j += 8) {
+        STRATA_UNROLL for (int i = 0; i < 8; ++i) __builtin_prefetch(next[j + i] + next_offset + offset);
+        transpose_group(Cell{}, cells + first + j, offset,
+                        [&](int d, Floats values) { store(&keys[d][j], values); });
+      }
+      for_tiles<kHeadsTogether>(heads, [&](int head, auto some) {
+        Vec sums[some][kAcross];
+        STRATA_UNROLL for (int i = 0; i < some.value * kAcross; ++i) {
+          sums[i / kAcross][i % kAcross] =
+              g ? load<Vec>(&scores[head + i / kAcross][first + i % kAcross * kLanes]) : Vec{};
+        }
+        for (int d = 0; d < std::min(32, a.width - 32 * g); ++d) {
+          STRATA_UNROLL for (int h = 0; h < some.value; ++h) {
+            const Vec query = splat<Vec>(queries[((head + h) * a.groups + g) * 32 + d]);
+            STRATA_UNROLL for (int v = 0; v < kAcross; ++v) {
+              sums[h][v] = fma(load<Vec>(&keys[d][v * kLanes]), query, sums[h][v]);
+            }
+          }
+        }
+        STRATA_UNROLL for (int i = 0; i < some.value * kAcross; ++i) {
+          store(&scores[head + i / kAcross][first + i % kAcross * kLanes], sums[i / kAcross][i % kAcross]);
+        }
+      });
+    }
+  }
+}
+
+// The first `hidden` keys get no weight.
+Softmax<float> to_weights(float* scores, int hidden, int count) {
+  std::fill_n(scores, hidden, -INFINITY);
   std::fill(scores + count, scores + round_up(count, 8), -INFINITY);
-  Floats tops = load<Floats>(scores), totals{};
-  for (int j = 8; j < count; j += 8) tops = maximum(tops, load<Floats>(scores + j));
+  Floats tops = splat<Floats>(kNoScore), chains{};
+  for (int j = 0; j < count; j += 8) tops = maximum(tops, load<Floats>(scores + j));
   const float top = largest(tops);
   for (int j = 0; j < count; j += 8) {
     const Floats weights = exp(load<Floats>(scores + j) - top);
     store(scores + j, weights);
-    totals = totals + weights;
+    chains = chains + weights;
   }
-  return {top, sum(totals)};
+  return {top, sum_chains([&](int i) { return chains[i]; })};
 }
 
-// sums[h] += weights[h * stride + j] * the value beside cells[j]
+// sums[h] += weights[h][j] * the value beside cells[j]
 template <class Cell, int kHeads>
-void blend_values(const Attention& a, const float* weights, size_t stride, const uint8_t* const* cells,
+void blend_values(const Attention& a, const float (*weights)[kBlockKeys], const uint8_t* const* cells,
                   int count, float* sums) {
   for (int first = 0; first < count; first += kCellsAhead) {
     for (int g = 0; g < a.value_groups; ++g) {
@@ -44,12 +108,11 @@ void blend_values(const Attention& a, const float* weights, size_t stride, const
       for (int j = first; j < std::min(count, first + kCellsAhead); ++j) {
         const uint8_t* group = cells[j] + offset;
         __builtin_prefetch(cells[j + kCellsAhead] + offset);
-        Floats scaled[kHeads];
-        STRATA_UNROLL for (int h = 0; h < kHeads; ++h) scaled[h] =
-            Cell::scale(group) * weights[h * stride + j];
         STRATA_UNROLL for (int i = 0; i < 4; ++i) {
-          const Floats value = Cell::eight(group, i);
-          STRATA_UNROLL for (int h = 0; h < kHeads; ++h) totals[h][i] = fma(scaled[h], value, totals[h][i]);
+          const Floats value = Cell::eight(group, i) * Cell::scale(group);
+          STRATA_UNROLL for (int h = 0; h < kHeads; ++h) {
+            totals[h][i] = fma(value, splat<Floats>(weights[h][j]), totals[h][i]);
+          }
         }
       }
       STRATA_UNROLL for (int i = 0; i < 4 * kHeads; ++i) {
@@ -59,80 +122,124 @@ void blend_values(const Attention& a, const float* weights, size_t stride, const
   }
 }
 
-// Joins one head's splits, which lie `stride` heads apart.
-void merge(const Attention& a, int head, const Summary* summaries, const float* sums, int splits,
-           size_t stride, float* out) {
-  float top = summaries[0].top, total = 0;
-  for (int s = 1; s < splits; ++s) top = std::max(top, summaries[s * stride].top);
-  if (!a.sinks.empty()) {
-    top = std::max(top, a.sinks[head]);
-    total = std::exp(a.sinks[head] - top);
+// Joins the blocks of one head of one row, in its output.
+class HeadOutput {
+ public:
+  HeadOutput() = default;
+  HeadOutput(const Attention& a, int row, int head)
+      : a_(&a),
+        row_(row),
+        head_(head),
+        out_(at(a.op.out, row) + head * a.value_width),
+        softmax_(spread(a.opening(head))) {
+    std::fill_n(out_, a.value_width, 0.0f);
   }
-  std::fill_n(out, a.value_width, 0.0f);
-  for (int s = 0; s < splits; ++s, summaries += stride, sums += stride * a.value_groups * 32) {
-    const float share = std::exp(summaries->top - top);
-    total += share * summaries->total;
-    for_lanes(a.value_width, [&](auto lanes) { lanes.set(out, lanes(out) + lanes(sums) * share); });
+
+  void add(Softmax<float> block, const float* sums) {
+    const auto shares = softmax_.join(spread(block));
+    for_lanes(a_->value_width, [&](auto lanes) { lanes.set(out_, shares.join(lanes(out_), lanes(sums))); });
   }
-  for_lanes(a.value_width, [&](auto lanes) { lanes.set(out, lanes(out) * (1 / total)); });
+
+  void finish() const {
+    const float factor = 1 / softmax_.total[0];
+    for_lanes(a_->value_width, [&](auto lanes) { lanes.set(out_, lanes(out_) * factor); });
+    a_->gate(row_, head_);
+  }
+
+ private:
+  static Softmax<Floats> spread(Softmax<float> one) {
+    return {splat<Floats>(one.top), splat<Floats>(one.total)};
+  }
+
+  const Attention* a_;
+  int row_, head_;
+  float* out_;
+  Softmax<Floats> softmax_;
+};
+
+// Some heads' results over one block of a row's keys. `sums` has whole groups for each head.
+void attend_to_block(const Attention& a, const Step& step, int row, int key_head, int first, int count,
+                     const float* queries, int heads, Softmax<float>* softmaxes, float* sums) {
+  const uint8_t* cells[kBlockKeys + kCellsAhead];
+  a.list_cells(step, row, key_head, first, count, cells);
+  std::fill_n(cells + count, kCellsAhead, cells[count - 1]);
+  const int hidden = std::max(0, a.first_key(step.position(row)) - first), padded = a.value_groups * 32;
+  std::fill_n(sums, heads * padded, 0.0f);
+  alignas(Vec) float scores[kTaskHeads][kBlockKeys];
+  a.with_cell([&]<class Cell>(Cell) {
+    score_keys<Cell>(a, queries, heads, cells, count, scores);
+    for (int h = 0; h < heads; ++h) softmaxes[h] = to_weights(scores[h], hidden, count);
+    for_tiles<kHeadsTogether>(heads, [&](int h, auto some) {
+      blend_values<Cell, some>(a, scores + h, cells, count, sums + h * padded);
+    });
+  });
+}
+
+std::span<const Task> list_tasks(const Attention& a, const Step& step) {
+  auto for_tasks = [&](auto visit) {
+    for (int row = 0, slot = 0; row < step.rows; ++row) {
+      const int position = step.position(row), begin = a.first_key(position), end = a.visible_keys(position);
+      if (row < step.decode_rows && begin / kBlockKeys < (end - 1) / kBlockKeys) {
+        a.for_blocks(begin, end,
+                     [&](int first, int count) { visit(Task{row, first, first + count, slot++}); });
+      } else if (row < step.decode_rows || (position >= a.dense_end() && !a.tiles_sparse_rows())) {
+        visit(Task{row, begin, end, -1});
+      }
+    }
+  };
+  size_t count = 0;
+  for_tasks([&](const Task&) { ++count; });
+  Task* tasks = step.allocate<Task>(count);
+  for_tasks([next = tasks](const Task& task) mutable { *next++ = task; });
+  return {tasks, count};
 }
 
 }  // namespace
 
 void attend_by_rows(const Attention& a, const Step& step) {
-  auto for_splits = [&](auto visit) {
-    for (int row = 0; row < step.rows; ++row) {
-      if (row >= step.decode_rows && (step.position(row) < a.dense_end() || a.tiles_sparse_rows())) continue;
-      const int keys = a.visible_keys(step.position(row)), each = row < step.decode_rows ? kSplitKeys : keys;
-      for (int first = a.first_key(step.position(row)); first < keys; first += each)
-        visit(Split{row, first, std::min(each, keys - first)});
-    }
-  };
-  int count = 0, longest = 0;
-  for_splits([&](const Split& split) {
-    ++count;
-    longest = std::max(longest, split.count);
-  });
-  if (count == 0) return;
-  Split* splits = step.allocate<Split>(count);
-  for_splits([next = splits](const Split& split) mutable { *next++ = split; });
-
-  const int heads = a.op.heads, padded = a.value_groups * 32, stride = round_up(longest, 8);
-  const int query_floats = a.groups * 32, pieces = divide_up(a.sharing, kTaskHeads);
-  Summary* summaries = step.allocate<Summary>(size_t(count) * heads);
-  float* sums = step.allocate<float>(size_t(count) * heads * padded);
-  const auto cells = step.allocate_per_thread<const uint8_t*>(longest + kCellsAhead);
-  const auto queries = step.allocate_per_thread<float>(kTaskHeads * query_floats);
-  const auto scores = step.allocate_per_thread<float>(kHeadsTogether * stride);
+  const std::span<const Task> tasks = list_tasks(a, step);
+  const int count = int(tasks.size()), heads = a.op.heads, pieces = divide_up(a.sharing, kTaskHeads);
+  const size_t slots = std::ranges::count_if(tasks, [](const Task& task) { return task.slot >= 0; });
+  const size_t padded = a.value_groups * 32;
+  auto* softmaxes = step.allocate<Softmax<float>>(slots * heads);
+  float* sums = step.allocate<float>(slots * heads * padded);
+  const auto queries = step.allocate_per_thread<float>(kTaskHeads * a.groups * 32);
+  const auto block_sums = step.allocate_per_thread<float>(kTaskHeads * padded);
   step.parallel(count * pieces * a.op.key_heads, [&](int index, int thread) {
     const int key_head = index / count / pieces, skipped = index / count % pieces * kTaskHeads;
     const int head = key_head * a.sharing + skipped, taken = std::min(kTaskHeads, a.sharing - skipped);
-    const Split& split = splits[index % count];
-    const size_t result = size_t(index % count) * heads + head;
-    a.list_cells(step, split.row, key_head, split.first, split.count, cells[thread]);
-    std::fill_n(cells[thread] + split.count, kCellsAhead, cells[thread][split.count - 1]);
-    pad_queries(at(a.op.in[0], split.row) + head * a.width, taken, a.width, a.op.scale, queries[thread]);
-    std::fill_n(sums + result * padded, taken * padded, 0.0f);
-    a.with_cell([&]<class Cell>(Cell) {
-      for_tiles<kHeadsTogether>(taken, [&](int h, auto some) {
-        score_cells<Cell, some>(queries[thread] + h * query_floats, cells[thread], split.count, a.groups,
-                                scores[thread], stride);
-        for (int i = 0; i < some; ++i)
-          summaries[result + h + i] = to_weights(scores[thread] + i * stride, split.count);
-        blend_values<Cell, some>(a, scores[thread], stride, cells[thread], split.count,
-                                 sums + (result + h) * padded);
-      });
+    const Task& task = tasks[index % count];
+    pad_queries(at(a.op.in[0], task.row) + head * a.width, taken, a.width, a.op.scale, queries[thread]);
+    if (task.slot >= 0) {
+      const size_t result = size_t(task.slot) * heads + head;
+      return attend_to_block(a, step, task.row, key_head, task.begin, task.end - task.begin, queries[thread],
+                             taken, softmaxes + result, sums + result * padded);
+    }
+    HeadOutput outputs[kTaskHeads];
+    for (int h = 0; h < taken; ++h) outputs[h] = HeadOutput(a, task.row, head + h);
+    a.for_blocks(task.begin, task.end, [&](int first, int keys) {
+      Softmax<float> block[kTaskHeads];
+      attend_to_block(a, step, task.row, key_head, first, keys, queries[thread], taken, block,
+                      block_sums[thread]);
+      for (int h = 0; h < taken; ++h) outputs[h].add(block[h], block_sums[thread] + h * padded);
     });
+    for (int h = 0; h < taken; ++h) outputs[h].finish();
   });
+  if (slots == 0) return;
 
-  step.for_rows(a.op.out.width, [&](int row) {
-    const auto [begin, end] = std::equal_range(splits, splits + count, Split{row, 0, 0},
-                                               [](const Split& x, const Split& y) { return x.row < y.row; });
-    for (int head = 0; begin < end && head < heads; ++head) {
-      const size_t result = (begin - splits) * heads + head;
-      merge(a, head, summaries + result, sums + result * padded, int(end - begin), heads,
-            at(a.op.out, row) + head * a.value_width);
-      a.gate(row, head);
+  // Enough heads to a task to pay for handing it out.
+  const int each = int(std::clamp<size_t>(8192 * step.decode_rows / (slots * padded), 1, heads));
+  const int parts = divide_up(heads, each);
+  step.parallel(step.decode_rows * parts, [&](int index, int) {
+    const int row = index / parts, first = index % parts * each;
+    const auto blocks = std::ranges::equal_range(tasks, row, {}, &Task::row);
+    for (int head = first; blocks[0].slot >= 0 && head < std::min(heads, first + each); ++head) {
+      HeadOutput output(a, row, head);
+      for (const Task& block : blocks) {
+        const size_t result = size_t(block.slot) * heads + head;
+        output.add(softmaxes[result], sums + result * padded);
+      }
+      output.finish();
     }
   });
 }

@@ -1,6 +1,5 @@
 // Flash attention for prompt rows. Queries are the lanes of panels, so the softmax never adds across lanes,
-// and each page of keys and values is widened once for all the panels of a task.
-#include <cfloat>
+// and each block of keys and values is widened once for all the panels of a task.
 #include <span>
 
 #include "cpu/attention.h"
@@ -8,7 +7,7 @@
 namespace strata::cpu {
 namespace {
 
-constexpr int kKeys = STRATA_PAGE_TOKENS, kTaskQueries = 128, kTaskPanels = kTaskQueries / kPanel;
+constexpr int kTaskQueries = 128, kTaskPanels = kTaskQueries / kPanel;
 
 // Queries of one span and key head, counted over the span's rows and then the heads that share the key head.
 // Sparse rows see different keys, so a task has only one of them, and its positions count the keys that it
@@ -19,49 +18,54 @@ struct Task {
 };
 
 struct Panel {
-  PanelRow position, top, total, fade;
-  PanelRow weights[kKeys];
+  PanelRow position;
+  Softmax<Vec> softmax[kVectors];
+  Softmax<Vec>::Shares shares[kVectors];
+  PanelRow weights[kBlockKeys];
   int first_position, last_position;
 };
 
+// An odd number of cache lines, so that a block's keys fall into different sets.
+size_t widened_floats(const Attention& a) { return a.groups * 32 + 16; }
+
 class Tiles {
  public:
-  Tiles(const Attention& a, const Step& step, const Task& task, Panel* panels, PanelRow* columns, float* page)
+  Tiles(const Attention& a, const Step& step, const Task& task, Panel* panels, PanelRow* columns,
+        float* block)
       : a_(a),
         step_(step),
         task_(task),
         count_(divide_up(task.count, kPanel)),
-        padded_(a.groups * 32),
+        padded_(widened_floats(a)),
         panels_(panels),
         queries_(columns),
         sums_(columns + count_ * a.width),
-        page_(page) {}
+        block_(block) {}
 
   template <class Cell>
   void run() {
     begin();
-    const int start = a_.first_key(panels_[0].first_position) / kKeys * kKeys;
-    for (int base = start; base <= panels_[count_ - 1].last_position; base += kKeys) {
-      const uint8_t* cells[kKeys];
-      const int keys = std::min(kKeys, panels_[count_ - 1].last_position + 1 - base);
+    const int end = panels_[count_ - 1].last_position + 1;
+    a_.for_blocks(a_.first_key(panels_[0].first_position), end, [&](int base, int keys) {
+      const uint8_t* cells[kBlockKeys];
       a_.list_cells(step_, task_.span->row + row_of(task_.count - 1), task_.key_head, base, keys, cells);
       widen<Cell>(cells, keys, 0);
-      for (int p = 0; p < count_; ++p) weigh(p, base);
+      for (int p = 0; p < count_; ++p) weigh(p, base, keys_for(p, base, keys));
       if (a_.to_values) widen<Cell>(cells, keys, a_.to_values);
-      for (int p = 0; p < count_; ++p) blend(p, base);
-    }
+      for (int p = 0; p < count_; ++p) blend(p, keys_for(p, base, keys));
+    });
     finish();
   }
 
   // For ATTEND_ALL, whose keys and values are the span's own rows.
   void run_both_ways() {
     begin();
-    for (int base = 0; base < int(task_.span->rows); base += kKeys) {
-      copy_rows(a_.op.in[1], base);
-      for (int p = 0; p < count_; ++p) weigh(p, base);
-      copy_rows(a_.op.in[2], base);
-      for (int p = 0; p < count_; ++p) blend(p, base);
-    }
+    a_.for_blocks(0, task_.span->rows, [&](int base, int keys) {
+      copy_rows(a_.op.in[1], base, keys);
+      for (int p = 0; p < count_; ++p) weigh(p, base, keys);
+      copy_rows(a_.op.in[2], base, keys);
+      for (int p = 0; p < count_; ++p) blend(p, keys);
+    });
     finish();
   }
 
@@ -73,9 +77,9 @@ class Tiles {
     if (a_.op.kind == STRATA_OP_ATTEND_ALL) return task_.span->rows - 1;
     return a_.visible_keys(task_.span->position + row_of(query)) - 1;
   }
-  int keys_for(int p, int base) const {
-    if (base + kKeys <= a_.first_key(panels_[p].first_position)) return 0;
-    return std::min(kKeys, panels_[p].last_position + 1 - base);
+  int keys_for(int p, int base, int keys) const {
+    if (base + keys <= a_.first_key(panels_[p].first_position)) return 0;
+    return std::min(keys, panels_[p].last_position + 1 - base);
   }
 
   void begin() {
@@ -86,9 +90,9 @@ class Tiles {
       if (i % kPanel == 0) panel.first_position = position;
       panel.last_position = position;
       lane(panel.position, i % kPanel) = float(position);
-      // It is finite, since a window may hide all the keys of a lane's first page.
-      lane(panel.top, i % kPanel) = a_.sinks.empty() ? -FLT_MAX : a_.sinks[head_of(query)];
-      lane(panel.total, i % kPanel) = !a_.sinks.empty();
+      const auto [top, total] = a_.opening(head_of(query));
+      panel.softmax[i % kPanel / kLanes].top[i % kLanes] = top;
+      panel.softmax[i % kPanel / kLanes].total[i % kLanes] = total;
       const float* from = at(a_.op.in[0], task_.span->row + row_of(query)) + head_of(query) * a_.width;
       PanelRow* to = queries_ + i / kPanel * a_.width;
       for (int d = 0; d < a_.width; ++d) lane(to[d], i % kPanel) = from[d] * a_.op.scale;
@@ -98,8 +102,8 @@ class Tiles {
 
   template <class Cell>
   void widen(const uint8_t* const* cells, int count, size_t offset) {
-    float* to = page_;
     for (int j = 0; j < count; ++j) {
+      float* to = block_ + j * padded_;
       const uint8_t* group = cells[j] + offset;
       for (int left = a_.groups; left > 0; --left, group += Cell::kGroupBytes) {
         const Floats scale = Cell::scale(group);
@@ -109,21 +113,20 @@ class Tiles {
   }
 
   // Side by side they stay in the first-level cache, where rows a whole buffer apart would share a few sets.
-  void copy_rows(const strata_view& view, int base) {
-    for (int j = 0; j < std::min<int>(kKeys, task_.span->rows - base); ++j) {
+  void copy_rows(const strata_view& view, int base, int keys) {
+    for (int j = 0; j < keys; ++j) {
       const float* from = at(view, task_.span->row + base + j) + task_.key_head * a_.width;
-      float* to = page_ + j * padded_;
+      float* to = block_ + j * padded_;
       for_lanes(a_.width, [=](auto lanes) { lanes.set(to, lanes(from)); });
     }
   }
 
-  [[gnu::noinline]] void weigh(int p, int base) {
+  [[gnu::noinline]] void weigh(int p, int base, int keys) {
     Panel& panel = panels_[p];
-    const int keys = keys_for(p, base);
     if (keys <= 0) return;
     for_tiles<kTileRows>(keys, [&](int first, auto some) {
       PanelRow scores[some] = {};
-      const float* key = page_ + first * padded_;
+      const float* key = block_ + first * padded_;
       multiply_tile(scores, queries_ + p * a_.width, a_.width,
                     [&](size_t i, size_t d) { return key[i * padded_ + d]; });
       STRATA_UNROLL for (int i = 0; i < some.value * kVectors; ++i) {
@@ -142,33 +145,34 @@ class Tiles {
         score = panel.position.v[v] < float(base + j + int(a_.op.window)) ? score : splat<Vec>(-INFINITY);
       }
     }
-    Vec top[kVectors], total[kVectors] = {};
-    STRATA_UNROLL for (int v = 0; v < kVectors; ++v) top[v] = panel.top.v[v];
+    Vec top[kVectors];
+    STRATA_UNROLL for (int v = 0; v < kVectors; ++v) top[v] = splat<Vec>(kNoScore);
     for (int j = 0; j < keys; ++j) {
       STRATA_UNROLL for (int v = 0; v < kVectors; ++v) top[v] = maximum(top[v], panel.weights[j].v[v]);
     }
+    PanelRow chains[8] = {};
     for (int j = 0; j < keys; ++j) {
-      STRATA_UNROLL for (int v = 0; v < kVectors; ++v) total[v] += panel.weights[j].v[v] =
-          exp(panel.weights[j].v[v] - top[v]);
+      STRATA_UNROLL for (int v = 0; v < kVectors; ++v) {
+        Vec& weight = panel.weights[j].v[v];
+        weight = exp(weight - top[v]);
+        chains[j % 8].v[v] += weight;
+      }
     }
     STRATA_UNROLL for (int v = 0; v < kVectors; ++v) {
-      panel.fade.v[v] = exp(panel.top.v[v] - top[v]);
-      panel.total.v[v] = fma(panel.total.v[v], panel.fade.v[v], total[v]);
-      panel.top.v[v] = top[v];
+      panel.shares[v] = panel.softmax[v].join({top[v], sum_chains([&](int i) { return chains[i].v[v]; })});
     }
   }
 
-  [[gnu::noinline]] void blend(int p, int base) {
+  [[gnu::noinline]] void blend(int p, int keys) {
     const Panel& panel = panels_[p];
-    const int keys = keys_for(p, base);
     if (keys <= 0) return;
     for_tiles<kTileRows>(a_.value_width, [&](int first, auto some) {
       PanelRow added[some] = {}, *sums = sums_ + p * a_.value_width + first;
-      const float* value = page_ + first;
+      const float* value = block_ + first;
       multiply_tile(added, panel.weights, keys, [&](size_t i, size_t j) { return value[j * padded_ + i]; });
       STRATA_UNROLL for (int i = 0; i < some.value * kVectors; ++i) {
         Vec& sum = sums[i / kVectors].v[i % kVectors];
-        sum = fma(sum, panel.fade.v[i % kVectors], added[i / kVectors].v[i % kVectors]);
+        sum = panel.shares[i % kVectors].join(sum, added[i / kVectors].v[i % kVectors]);
       }
     });
   }
@@ -176,7 +180,7 @@ class Tiles {
   void finish() {
     for (int query = 0; query < task_.count; ++query) {
       const int row = task_.span->row + row_of(query);
-      const float factor = 1 / lane(panels_[query / kPanel].total, query % kPanel);
+      const float factor = 1 / panels_[query / kPanel].softmax[query % kPanel / kLanes].total[query % kLanes];
       PanelRow* from = sums_ + query / kPanel * a_.value_width;
       float* out = at(a_.op.out, row) + head_of(query) * a_.value_width;
       for (int d = 0; d < a_.value_width; ++d) out[d] = lane(from[d], query % kPanel) * factor;
@@ -191,15 +195,15 @@ class Tiles {
   const size_t padded_;
   Panel* const panels_;
   PanelRow *const queries_, *const sums_;
-  float* const page_;
+  float* const block_;
 };
 
 void run_tasks(const Attention& a, const Step& step, std::span<const Task> tasks, auto run) {
   const auto panels = step.allocate_per_thread<Panel>(kTaskPanels);
   const auto columns = step.allocate_per_thread<PanelRow>(2 * kTaskPanels * a.width);
-  const auto page = step.allocate_per_thread<float>(kKeys * a.groups * 32);
+  const auto block = step.allocate_per_thread<float>(kBlockKeys * widened_floats(a));
   step.parallel(int(tasks.size()), [&](int index, int thread) {
-    Tiles tiles(a, step, tasks[index], panels[thread], columns[thread], page[thread]);
+    Tiles tiles(a, step, tasks[index], panels[thread], columns[thread], block[thread]);
     run(tiles);
   });
 }

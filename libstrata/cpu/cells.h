@@ -5,7 +5,7 @@
 
 namespace strata::cpu {
 
-// A group's values are scale(group) * eight(group, i), for i below 4.
+// A group's values are scale(group) * eight(group, i), for i below 4. That product is exact.
 struct ByteCell {
   static constexpr int kGroupBytes = 34;
   STRATA_INLINE static Floats scale(const uint8_t* group) { return splat_half(group); }

@@ -11,7 +11,7 @@ struct Visit {
   float gain;
 };
 
-// The visits to one expert, by rising row, which puts decode rows first.
+// The visits to one expert, by rising row.
 struct Visits {
   int expert;
   const Visit *begin, *end;
@@ -46,7 +46,7 @@ class Experts {
     const Work work{step,
                     groups,
                     step.rows * used_ / int(groups.size()),
-                    PackedRows(step, down_, step.rows * used_, step.decode_rows * used_),
+                    PackedRows(step, down_, step.rows * used_),
                     step.allocate_per_thread<Token>(most),
                     step.allocate_per_thread<uint8_t>(kProductScratch)};
     expand(work, most);
@@ -140,16 +140,17 @@ class Experts {
     step.parallel(tasks * ranges.count(), [&](int index, int thread) {
       const Visits visits = work.groups[index % tasks / gate.tasks()].within(ranges, index / tasks);
       const int task = index % gate.tasks(), columns = gate.rows_of(task);
-      auto multiply = [&](const Matrix& matrix, const PackedRows& inputs, int offset) {
+      auto multiply = [&](const Matrix& matrix, const PackedRows& inputs, int offset, const uint8_t* next) {
         for (size_t i = 0; i < visits.size(); ++i) {
           work.tokens[thread][i] = {inputs[visits.begin[i].row], results[thread] + i * 2 * kTaskRows, 1};
         }
-        matrix.multiply(visits.expert, task, {work.tokens[thread], visits.size()},
-                        int(visits.from(step.decode_rows) - visits.begin), offset, false,
+        matrix.multiply(visits.expert, task, next, {work.tokens[thread], visits.size()}, offset, false,
                         work.scratch[thread]);
       };
-      multiply(gate, gate_inputs, 0);
-      multiply(up, up_inputs, kTaskRows);
+      const int next = (index + 1) % tasks;
+      multiply(gate, gate_inputs, 0, up.weights_of(visits.expert, task));
+      multiply(up, up_inputs, kTaskRows,
+               gate.weights_of(work.groups[next / gate.tasks()].expert, next % gate.tasks()));
       for (size_t i = 0; i < visits.size(); ++i) {
         float* both = results[thread] + i * 2 * kTaskRows;
         if (!terms_.empty()) apply_terms(visits.expert, task * gate.task_rows, columns, both);
@@ -172,9 +173,11 @@ class Experts {
         std::transform(visits.begin, visits.end, work.tokens[thread], [&](const Visit& visit) {
           return Token{work.hidden[visit.hidden], at(op_.out, visit.row), visit.gain * factor};
         });
-        down.multiply(visits.expert, task, {work.tokens[thread], visits.size()},
-                      int(visits.from(work.step.decode_rows) - visits.begin), task * down.task_rows, true,
-                      work.scratch[thread]);
+        const uint8_t* next = &all == &work.groups.back()
+                                  ? down.weights_of(work.groups[0].expert, (task + 1) % down.tasks())
+                                  : down.weights_of((&all + 1)->expert, task);
+        down.multiply(visits.expert, task, next, {work.tokens[thread], visits.size()}, task * down.task_rows,
+                      true, work.scratch[thread]);
         if (has_biases()) add_down_bias(visits, task * down.task_rows, down.rows_of(task));
       }
     });

@@ -1,4 +1,4 @@
-// A weight matrix as ops use it: decode rows go to one kernel, and prompt rows to the other.
+// A weight matrix as ops use it, and the rows of activations that it multiplies.
 #pragma once
 
 #include "cpu/op.h"
@@ -12,8 +12,7 @@ struct Matrix {
   explicit Matrix(const strata_weight& weight)
       : weight(weight),
         row_bytes(quant::geometry(weight.format).bytes_of(weight.columns)),
-        decode(decode_kernel(weight.format)),
-        prompt(prompt_kernel(weight.format)) {}
+        kernel(kernel_for(weight.format)) {}
 
   int tasks() const { return divide_up(weight.rows, task_rows); }
   int rows_of(int task) const { return std::min<int>(task_rows, weight.rows - task * task_rows); }
@@ -26,26 +25,24 @@ struct Matrix {
     return cut;
   }
 
-  // Multiplies one task's rows of one expert. The first `decode_tokens` of `tokens` are decode rows.
-  void multiply(int expert, int task, std::span<const Token> tokens, int decode_tokens, int offset,
-                bool accumulate, uint8_t* scratch) const {
-    const uint8_t* rows = static_cast<const uint8_t*>(weight.data) + expert * weight.stride +
-                          size_t(task) * task_rows * row_bytes;
-    auto run = [&](const Kernel& kernel, std::span<const Token> some) {
-      if (!some.empty())
-        kernel.multiply({rows, rows_of(task), int(weight.columns), some, offset, accumulate, scratch});
-    };
-    run(decode, tokens.first(decode_tokens));
-    run(prompt, tokens.subspan(decode_tokens));
+  const uint8_t* weights_of(int expert, int task) const {
+    return static_cast<const uint8_t*>(weight.data) + expert * weight.stride +
+           size_t(task) * task_rows * row_bytes;
   }
 
-  bool takes_inputs_of(const Matrix& other) const {
-    return decode.layout == other.decode.layout && prompt.layout == other.prompt.layout;
+  // Multiplies one task's rows of one expert. `next` is Product::next_weights.
+  void multiply(int expert, int task, const uint8_t* next, std::span<const Token> tokens, int offset,
+                bool accumulate, uint8_t* scratch) const {
+    if (tokens.empty()) return;
+    kernel.multiply({weights_of(expert, task), next, rows_of(task), int(weight.columns), tokens, offset,
+                     accumulate, scratch});
   }
+
+  bool takes_inputs_of(const Matrix& other) const { return kernel.layout == other.kernel.layout; }
 
   const strata_weight& weight;
   size_t row_bytes;
-  Kernel decode, prompt;
+  Kernel kernel;
   int task_rows = kTaskRows;
 };
 
@@ -53,39 +50,31 @@ struct Matrix {
 class PackedRows {
  public:
   PackedRows() = default;
-  PackedRows(const Step& step, const Matrix& matrix, int rows, int decode_rows)
-      : matrix_(&matrix),
-        decode_rows_(decode_rows),
-        decode_bytes_(padded(matrix.decode.layout->row_bytes(matrix.weight.columns))),
-        prompt_bytes_(padded(matrix.prompt.layout->row_bytes(matrix.weight.columns))),
-        data_(step.allocate<uint8_t>(offset(rows))) {}
+  PackedRows(const Step& step, const Matrix& matrix, int rows)
+      : layout_(matrix.kernel.layout),
+        stride_(padded(layout_->row_bytes(matrix.weight.columns))),
+        data_(step.allocate<uint8_t>(rows * stride_)) {}
 
   // Packs every row of a view, or each of a row's parts as a row of its own.
   PackedRows(const Step& step, const Matrix& matrix, const strata_view& view, int parts = 1)
-      : PackedRows(step, matrix, step.rows * parts, step.decode_rows * parts) {
+      : PackedRows(step, matrix, step.rows * parts) {
     step.for_rows(view.width, [&, width = view.width / parts](int row) {
       for (int i = 0; i < parts; ++i) pack(row * parts + i, at(view, row) + i * width, 0, width);
     });
   }
 
-  uint8_t* operator[](int row) const { return data_ + offset(row); }
+  uint8_t* operator[](int row) const { return data_ + row * stride_; }
 
   void pack(int row, const float* values, int first, int count) const {
-    const Kernel& kernel = row < decode_rows_ ? matrix_->decode : matrix_->prompt;
-    kernel.layout->pack(values, first, count, matrix_->weight.columns, (*this)[row]);
+    layout_->pack(values, first, count, (*this)[row]);
   }
 
  private:
   // An odd number of cache lines, so that a tile's rows fall into different sets.
   static size_t padded(size_t bytes) { return ((bytes + 63) / 64 | 1) * 64; }
-  size_t offset(int row) const {
-    const int decoded = std::min(row, decode_rows_);
-    return decoded * decode_bytes_ + (row - decoded) * prompt_bytes_;
-  }
 
-  const Matrix* matrix_ = nullptr;
-  int decode_rows_ = 0;
-  size_t decode_bytes_ = 0, prompt_bytes_ = 0;
+  const Layout* layout_ = nullptr;
+  size_t stride_ = 0;
   uint8_t* data_ = nullptr;
 };
 

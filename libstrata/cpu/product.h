@@ -11,7 +11,7 @@ namespace strata::cpu {
 struct Layout {
   size_t (*row_bytes)(int columns);
   // Packs `count` values that begin at column `first`, a multiple of 32.
-  void (*pack)(const float* values, int first, int count, int columns, uint8_t* row);
+  void (*pack)(const float* values, int first, int count, uint8_t* row);
 };
 
 // One row of activations, and where its results go.
@@ -24,6 +24,7 @@ struct Token {
 // For each token and each i below `rows`: output[offset + i] (+)= gain * (row i of the weights . input).
 struct Product {
   const uint8_t* weights;
+  const uint8_t* next_weights;  // those that this thread will probably read next, to prefetch
   int rows, columns;
   std::span<const Token> tokens;
   int offset;
@@ -33,16 +34,23 @@ struct Product {
 
 constexpr size_t kProductScratch = 320 << 10;
 
+constexpr int kFewTokens = 4;
+
+using Multiply = void(const Product&);
+
+// Two ways to the same bits. A token's result depends neither on the other tokens nor on how the rows are
+// cut.
 struct Kernel {
   const Layout* layout;
-  void (*multiply)(const Product&);
+  Multiply* few;  // for up to kFewTokens, unless it is null
+  Multiply* many;
+
+  void multiply(const Product& product) const {
+    (few && product.tokens.size() <= kFewTokens ? few : many)(product);
+  }
 };
 
-// In both kernels a token's result does not depend on the other tokens, or on how the rows are cut.
-Kernel decode_kernel(uint32_t format);  // streams the weights past a few tokens
-Kernel prompt_kernel(uint32_t format);  // unpacks them into panels, which many tokens then share
-
-// Floats, with zeros up to a multiple of 32.
-extern const Layout kFloatLayout;
+Kernel kernel_for(uint32_t format);
+Multiply* few_tokens_product(uint32_t format);
 
 }  // namespace strata::cpu

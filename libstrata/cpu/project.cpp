@@ -20,14 +20,19 @@ void project(const strata_op& op, const std::vector<Matrix>& parts, const Step& 
     tasks += parts[i].tasks();
   }
 
+  auto locate = [&](int index) {
+    int task = index % tasks, part = 0;
+    while (task >= parts[part].tasks()) task -= parts[part++].tasks();
+    return std::pair(part, task);
+  };
   const RowRanges ranges(step, tasks, step.rows);
   const auto scratch = step.allocate_per_thread<uint8_t>(kProductScratch);
   step.parallel(tasks * ranges.count(), [&](int index, int thread) {
     const int begin = ranges.begin(index / tasks) * heads, end = ranges.begin(index / tasks + 1) * heads;
-    int task = index % tasks, part = 0;
-    while (task >= parts[part].tasks()) task -= parts[part++].tasks();
-    parts[part].multiply(0, task, {tokens + part * count + begin, size_t(end - begin)},
-                         std::clamp(step.decode_rows * heads, begin, end) - begin, task * kTaskRows,
+    const auto [part, task] = locate(index);
+    const auto [next_part, next_task] = locate(index + 1);
+    parts[part].multiply(0, task, parts[next_part].weights_of(0, next_task),
+                         {tokens + part * count + begin, size_t(end - begin)}, task * kTaskRows,
                          op.flags & STRATA_ACCUMULATE, scratch[thread]);
   });
 }
@@ -45,8 +50,10 @@ void project_grouped(const strata_op& op, const strata_weight& weight, const Ste
   const auto scratch = step.allocate_per_thread<uint8_t>(kProductScratch);
   step.parallel(heads * matrix.tasks(), [&](int index, int thread) {
     const int head = index / matrix.tasks(), task = index % matrix.tasks();
-    matrix.multiply(head, task, {tokens + head * step.rows, size_t(step.rows)}, step.decode_rows,
-                    task * kTaskRows, op.flags & STRATA_ACCUMULATE, scratch[thread]);
+    const uint8_t* next =
+        matrix.weights_of((index + 1) / matrix.tasks() % heads, (index + 1) % matrix.tasks());
+    matrix.multiply(head, task, next, {tokens + head * step.rows, size_t(step.rows)}, task * kTaskRows,
+                    op.flags & STRATA_ACCUMULATE, scratch[thread]);
   });
 }
 

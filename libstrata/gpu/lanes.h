@@ -103,10 +103,6 @@ STRATA_INLINE Floats load_halves(const void* from) {
   return Floats::of([&](int i) { return float(bits_as<Half>(uint16_t(halves.lane[i]))); });
 }
 
-STRATA_INLINE Floats gather_halves(auto address) {
-  return Floats::of([&](int i) { return load_half(address(i)); });
-}
-
 // These formats wait for their loads, so indices are read as words.
 STRATA_INLINE Ints gather(const uint32_t* table, const uint8_t* index) {
   const uint64_t all = load<uint64_t>(index);

@@ -4,7 +4,8 @@
 //   codes(block, g)             the 32 codes of group g, as bytes that wrap
 //   scale(block, g, half)       the scale of its first or second 16 weights (the same if kSpan is 32)
 //   minimum(block, g, half)     likewise, if kHasMinimum
-// For a scale, g is one group's number, or kAllGroups to get those of 256 weights as eight lanes.
+// For a scale, g is one group's number. To get eight scales as lanes, it is kAllGroups where a block has
+// eight groups, and else an EightRows.
 #pragma once
 
 #if defined(STRATA_GPU)
@@ -34,18 +35,24 @@ STRATA_INLINE Ints short_at(Block b, AllGroups) { return widen_u16(b); }
 STRATA_INLINE int word_at(Block b, int g) { return load<int32_t>(b + 4 * g); }
 STRATA_INLINE Ints word_at(Block b, AllGroups) { return load<Ints>(b); }
 
-// The half at the start of a small block, which with its neighbours makes up all groups.
-template <int kWeights, int kBytes>
-STRATA_INLINE float half_at(Block b, int) {
-  return load_half(b);
+STRATA_INLINE float half_at(Block b, int) { return load_half(b); }
+
+#if !defined(STRATA_GPU)
+// Group g of the blocks at eight offsets.
+struct EightRows {
+  const int64_t* offsets;
+  int g;
+};
+
+STRATA_INLINE Floats half_at(Block b, EightRows rows) {
+  const auto halves = gather_shorts([&](int i) { return b + rows.offsets[i]; });
+  return load_halves(&halves);
 }
-template <int kWeights, int kBytes>
-STRATA_INLINE Floats half_at(Block b, AllGroups) {
-#if defined(__AVX512VNNI__) && !defined(STRATA_GPU)
-  if constexpr (kBytes == 18) return spaced_halves<kBytes, kWeights / 32>(b);
+STRATA_INLINE Ints short_at(Block b, EightRows rows) {
+  const auto shorts = gather_shorts([&](int i) { return b + rows.offsets[i] + 2 * rows.g; });
+  return widen_u16(&shorts);
+}
 #endif
-  return gather_halves([&](int g) { return b + g * 32 / kWeights * kBytes; });
-}
 
 // The g-th field of `width` bits.
 STRATA_INLINE auto field_of(int32_t word, int width, auto g) {
@@ -82,7 +89,7 @@ struct Quantized {
   static constexpr int kWeights = weights, kBytes = bytes, kLowest = lowest, kHighest = highest;
   static constexpr int kZero = zero, kSpan = span;
   static constexpr bool kHasMinimum = false;
-  STRATA_INLINE static auto scale(Block b, auto g, int) { return half_at<weights, bytes>(b, g); }
+  STRATA_INLINE static auto scale(Block b, auto g, int) { return half_at(b, g); }
 };
 
 // ---- Blocks with one scale
@@ -134,11 +141,12 @@ struct MXFP4 : Quantized<39, 32, 17, -12, 12> {
   STRATA_INLINE static float scale(Block b, int, int) {
     return bits_as<float>(b[0] < 2 ? 0x200000 << b[0] : (b[0] - 1) << 23);
   }
-  STRATA_INLINE static Floats scale(Block b, AllGroups, int) {
-    auto at = [&](int g) { return scale(b + g * kBytes, 0, 0); };
-    const float scales[8] = {at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)};
-    return load<Floats>(scales);
+#if !defined(STRATA_GPU)
+  STRATA_INLINE static Floats scale(Block b, EightRows rows, int) {
+    const Ints byte = short_at(b, rows) & 255, is_subnormal = (byte - 2) >> 31;
+    return bits_as<Floats>(((byte + 1) << 21 & is_subnormal) | ((byte - 1) << 23 & (is_subnormal ^ -1)));
   }
+#endif
 };
 
 // The same codes, under a scale of eight bits (E4M3) for each 16. A tensor's own scale is no part of it.
@@ -147,20 +155,10 @@ struct NVFP4 : Quantized<40, 64, 36, -12, 12, 0, 16> {
     return swap_middle(lookup(MXFP4::kLow, MXFP4::kHigh, nibbles(b + 4 + 16 * g)));
   }
   STRATA_INLINE static auto scale(Block b, auto g, int half) {
-    const auto byte = scale_bytes(b, g) >> 8 * half & 255, exponent = byte >> 3 & 15;
+    const auto byte = short_at(b, g) >> 8 * half & 255, exponent = byte >> 3 & 15;
     const auto is_normal = (exponent + 15) >> 4, is_number = ((byte ^ 127) + 255) >> 8;  // a NaN counts as 0
     const auto mantissa = ((byte & 7) | is_normal << 3) * is_number;
     return to_floats(mantissa << (exponent + 1 - is_normal)) * 0x1p-11f;
-  }
-
- private:
-  STRATA_INLINE static int scale_bytes(Block b, int g) { return short_at(b, g); }
-  STRATA_INLINE static Ints scale_bytes(Block b, AllGroups) {
-    auto two = [&](int i) {
-      return load<uint32_t>(b + i * kBytes) | uint64_t(load<uint32_t>(b + (i + 1) * kBytes)) << 32;
-    };
-    const Bytes all = join(two(0), two(2), 0, 0);
-    return widen_u16(&all);
   }
 };
 

@@ -6,6 +6,8 @@
 #include <arm_neon.h>
 #endif
 
+#include <utility>
+
 #include "quant/half.h"
 
 namespace strata {
@@ -45,6 +47,9 @@ struct Pair {
 using Bytes = Pair<ByteVec>;
 using Ints = Pair<IntVec>;
 using Floats = Pair<Vec>;
+using WideBytes = Bytes;
+using WideInts = Ints;
+using WideFloats = Floats;
 
 template <class V>
 STRATA_INLINE V by_register(V value, auto function) {
@@ -95,13 +100,16 @@ STRATA_INLINE Bytes lookup(uint64_t low, uint64_t high, Bytes index) {
 }
 
 struct SignedDot {
-  static constexpr int kBias = 0, kParts = 1, kTokens = 6;
-  STRATA_INLINE static Ints part(Ints quads, int) { return quads; }
-  STRATA_INLINE static IntVec step(IntVec sum, IntVec weights, IntVec inputs) {
-    return vdotq_s32(sum, int8x16_t(weights), int8x16_t(inputs));
+  static constexpr bool kUnsigned = false;
+  static constexpr int kParts = 1, kRunQuads = 8, kTokens = 6;
+  STRATA_INLINE static Ints weight_part(Ints quads, int) { return quads; }
+  STRATA_INLINE static Ints input_part(Ints quads, int) { return quads; }
+  STRATA_INLINE static Ints step(Ints sum, Ints weights, Ints inputs) {
+    return {vdotq_s32(sum.low, int8x16_t(weights.low), int8x16_t(inputs.low)),
+            vdotq_s32(sum.high, int8x16_t(weights.high), int8x16_t(inputs.high))};
   }
-  STRATA_INLINE static Vec finish(IntVec sum) { return __builtin_convertvector(sum, Vec); }
-  STRATA_INLINE static IntVec quads(ByteVec w, ByteVec x) { return step(IntVec{}, IntVec(w), IntVec(x)); }
+  STRATA_INLINE static Ints widen(Ints sum) { return sum; }
+  STRATA_INLINE static Floats finish(Ints sum) { return to_floats(sum); }
 };
 
 #else
@@ -136,34 +144,23 @@ inline Bytes lookup(uint64_t low, uint64_t high, Bytes index) {
 
 // Sums a span in floats, which is exact, and the only multiply that every target does well.
 struct SignedDot {
-  static constexpr int kBias = 0, kParts = 4, kTokens = 4;
-  STRATA_INLINE static Ints part(Ints quads, int i) {
+  static constexpr bool kUnsigned = false;
+  static constexpr int kParts = 4, kRunQuads = 8, kTokens = 4;
+  STRATA_INLINE static Ints weight_part(Ints quads, int i) {
     return std::bit_cast<Ints>(to_floats(quads << (24 - 8 * i) >> 24));
   }
-  STRATA_INLINE static IntVec step(IntVec sum, IntVec weights, IntVec inputs) {
-    return IntVec(fma(Vec(weights), Vec(inputs), Vec(sum)));
+  STRATA_INLINE static Ints input_part(Ints quads, int i) { return weight_part(quads, i); }
+  STRATA_INLINE static Ints step(Ints sum, Ints weights, Ints inputs) {
+    return std::bit_cast<Ints>(finish(weights) * finish(inputs) + finish(sum));
   }
-  STRATA_INLINE static Vec finish(IntVec sum) { return Vec(sum); }
-  STRATA_INLINE static IntVec quads(ByteVec weights, ByteVec inputs) {
-    using Shorts [[gnu::vector_size(16)]] = int16_t;
-    const Shorts w = Shorts(weights), x = Shorts(inputs);
-    const IntVec pairs = IntVec((w << 8 >> 8) * (x << 8 >> 8) + (w >> 8) * (x >> 8));
-    return (pairs << 16 >> 16) + (pairs >> 16);
-  }
+  STRATA_INLINE static Ints widen(Ints sum) { return sum; }
+  STRATA_INLINE static Floats finish(Ints sum) { return std::bit_cast<Floats>(sum); }
 };
 
 #endif
 
 template <int kMagnitude, int kSpan>
-using TileDot = SignedDot;
-
-template <int kLowest, int kHighest>
-struct RowDot {
-  static constexpr int kBias = 0;
-  STRATA_INLINE static Ints dot(Bytes w, Bytes x) {
-    return {SignedDot::quads(w.low, x.low), SignedDot::quads(w.high, x.high)};
-  }
-};
+using DotFor = SignedDot;
 
 STRATA_INLINE Floats fma(Floats a, Floats b, Floats c) {
   return {fma(a.low, b.low, c.low), fma(a.high, b.high, c.high)};
@@ -192,20 +189,32 @@ inline Bytes narrow(const Ints* v) {
   return from_lanes<Bytes>([&](int i) { return uint8_t(lanes[i]); });
 }
 
-inline void transpose(Ints* v) {
-  int32_t lanes[8][8];
-  std::memcpy(lanes, v, sizeof lanes);
-  for (int i = 0; i < 8; ++i) v[i] = from_lanes<Ints>([&](int j) { return lanes[j][i]; });
+STRATA_INLINE void transpose(IntVec& a, IntVec& b, IntVec& c, IntVec& d) {
+  auto low = [](IntVec x, IntVec y) { return __builtin_shufflevector(x, y, 0, 4, 1, 5); };
+  auto high = [](IntVec x, IntVec y) { return __builtin_shufflevector(x, y, 2, 6, 3, 7); };
+  const IntVec halfway[4] = {low(a, c), low(b, d), high(a, c), high(b, d)};
+  a = low(halfway[0], halfway[1]);
+  b = high(halfway[0], halfway[1]);
+  c = low(halfway[2], halfway[3]);
+  d = high(halfway[2], halfway[3]);
+}
+
+STRATA_INLINE void transpose(Ints* v) {
+  STRATA_UNROLL for (int i = 0; i < 4; ++i) std::swap(v[i].high, v[i + 4].low);
+  STRATA_UNROLL for (int i = 0; i < 8; i += 4) {
+    transpose(v[i].low, v[i + 1].low, v[i + 2].low, v[i + 3].low);
+    transpose(v[i].high, v[i + 1].high, v[i + 2].high, v[i + 3].high);
+  }
 }
 
 STRATA_INLINE Ints gather(const uint32_t* table, const uint8_t* index) {
   return from_lanes<Ints>([&](int i) { return int32_t(table[index[i]]); });
 }
 
-STRATA_INLINE Floats gather_halves(auto address) {
-  uint16_t halves[8];
-  for (int i = 0; i < 8; ++i) halves[i] = load<uint16_t>(address(i));
-  return load_halves(halves);
+STRATA_INLINE auto gather_shorts(auto address) {
+  using Shorts [[gnu::vector_size(16)]] = uint16_t;
+  auto at = [&](int i) { return load<uint16_t>(address(i)); };
+  return Shorts{at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)};
 }
 
 STRATA_INLINE Bytes join(uint64_t a, uint64_t b, uint64_t c, uint64_t d) {

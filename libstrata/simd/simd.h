@@ -1,8 +1,8 @@
 // The thin layer that kernels are written over. The compiler's target picks its implementation.
 //
 //   Bytes, Ints, Floats   32 bytes on every target: one group of codes, or eight 32-bit lanes
-//   Vec, IntVec           the widest register, of kLanes lanes, for tiled products
-//   RowBytes, RowFloats   kRowGroups groups side by side, for products along a row
+//   Vec, IntVec           the widest register, of kLanes lanes
+//   WideBytes, ...        the wider of those two: kWideGroups groups of codes, or kWideLanes lanes
 //
 // All take C++ operators, with scalars too. Every build of the kernels is a library of its own, so the
 // linker never mixes inline functions compiled for different targets.
@@ -66,29 +66,11 @@ STRATA_INLINE float to_floats(int value) { return float(value); }
 
 namespace strata {
 
+constexpr int kWideLanes = sizeof(WideInts) / sizeof(int32_t), kWideGroups = kWideLanes / 8;
+
 #if !defined(__AVX512VNNI__)
-constexpr int kRowGroups = 1;
-using RowBytes = Bytes;
-using RowFloats = Floats;
-
-STRATA_INLINE RowBytes row_of_groups(auto group) { return group(0); }
-STRATA_INLINE Bytes group_of_row(RowBytes row, int) { return row; }
-STRATA_INLINE RowFloats pad_row(Floats lanes) { return lanes; }
-STRATA_INLINE Floats fold_row(RowFloats lanes) { return lanes; }
-
-// A factor for each of eight groups, or for each of their halves, to spread over the lanes of that group.
-template <int kHalves>
-struct GroupFactors {
-  STRATA_INLINE void set(int half, Floats factors) {
-    store(of[half], factors);
-    asm("" : "+m"(of[half]));  // a splat from memory is free; a shuffle is not
-  }
-  STRATA_INLINE RowFloats spread(int g) const {
-    return kHalves == 1 ? splat<Floats>(of[0][g]) : splat_two(of[0][g], of[kHalves - 1][g]);
-  }
-
-  float of[kHalves][8];
-};
+// group(i) is the i-th 32 bytes of the result.
+STRATA_INLINE auto side_by_side(auto group) { return group(0); }
 #endif
 
 // Moves `width` bits of each byte from bit `from` to bit `to`, and clears the rest.
@@ -108,6 +90,13 @@ STRATA_INLINE Bytes bits_at(const void* bytes, int from, int width, int to = 0) 
 STRATA_INLINE Bytes gather_by_nine(const uint32_t* table, const uint8_t* index, const uint8_t* ninths) {
   const Ints shift = (splat<Ints>(load<int32_t>(ninths - 1)) >> (widen_u8(0x0706050403020100) + 6)) & 4;
   return bits_as<Bytes>(gather(table, index) >> shift) & 15;
+}
+
+// Each 16 bytes in the order 0, 4, 8, 12, 1, 5 and so on.
+STRATA_INLINE Bytes every_fourth(Bytes bytes) {
+  uint8_t ordered[32];
+  STRATA_UNROLL for (int i = 0; i < 32; ++i) ordered[i] = bytes[i / 16 * 16 + i % 4 * 4 + i / 4 % 4];
+  return load<Bytes>(ordered);
 }
 
 STRATA_INLINE Bytes negate(Bytes bytes, Bytes masks) { return (bytes ^ masks) - masks; }

@@ -1,4 +1,4 @@
-// AVX2, and AVX-512 with VNNI.
+// AVX2, with or without VNNI, and AVX-512 with VNNI.
 #pragma once
 
 #include <immintrin.h>
@@ -18,6 +18,9 @@ constexpr int kLanes = 8;
 #endif
 using Vec [[gnu::vector_size(4 * kLanes)]] = float;
 using IntVec [[gnu::vector_size(4 * kLanes)]] = int32_t;
+using WideBytes [[gnu::vector_size(4 * kLanes)]] = uint8_t;
+using WideInts = IntVec;
+using WideFloats = Vec;
 
 // Applies a function of one register to a value of any width.
 template <class V>
@@ -42,10 +45,10 @@ STRATA_INLINE Floats splat_half(const void* from) {
 }
 STRATA_INLINE void store_halves(void* to, Floats values) { store(to, _mm256_cvtps_ph(values, 0)); }
 
-// Lane i is the half at address(i).
-STRATA_INLINE Floats gather_halves(auto address) {
+// Eight 16-bit values, the i-th from address(i).
+STRATA_INLINE __m128i gather_shorts(auto address) {
   auto at = [&](int i) { return load<short>(address(i)); };
-  return _mm256_cvtph_ps(_mm_setr_epi16(at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7)));
+  return _mm_setr_epi16(at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7));
 }
 
 // Four lanes of `low`, then four of `high`.
@@ -144,135 +147,144 @@ STRATA_INLINE Bytes bit_masks(const void* from) {
 #endif
 }
 
-// ---- Dot products of signed bytes. cpu/matvec.cpp and cpu/matmul.cpp say what these policies provide.
+// Sets the top bit of each byte, which must be clear, so that its parity is even.
+STRATA_INLINE Bytes with_parity(Bytes sevens) {
+  const Bytes folded = (sevens ^ Bytes(Ints(sevens) >> 4)) & 15;
+  return sevens | lookup(0x8000008000808000, 0x0080800080000080, folded);
+}
+
+// The same from words that each hold four fields of seven bits.
+STRATA_INLINE Bytes with_even_parity(Ints words) {
+  return with_parity(
+      Bytes((words & 0x7f) | (words << 1 & 0x7f00) | (words << 2 & 0x7f0000) | (words << 3 & 0x7f000000)));
+}
 
 #if defined(__AVX512VNNI__)
 
-constexpr int kRowGroups = 2;
-using RowBytes [[gnu::vector_size(64)]] = uint8_t;
-using RowFloats = Vec;
+// ---- 64 bytes. The masks keep GCC 12 from warning about lanes that its own headers leave undefined.
 
-// The masks keep GCC 12 from warning about lanes that its own headers leave undefined.
-STRATA_INLINE RowBytes row_of_groups(auto group) {
-  return RowBytes(
-      _mm512_maskz_inserti64x4(0xff, _mm512_castsi256_si512(__m256i(group(0))), __m256i(group(1)), 1));
-}
-STRATA_INLINE Bytes group_of_row(RowBytes row, int i) {
-  const IntVec v = IntVec(row);
-  return Bytes(i ? __builtin_shufflevector(v, v, 8, 9, 10, 11, 12, 13, 14, 15)
-                 : __builtin_shufflevector(v, v, 0, 1, 2, 3, 4, 5, 6, 7));
-}
-// Eight halves, each kRepeats times, that lie kStride bytes apart. It reads as far as the register of the
-// last.
-template <int kStride, int kRepeats>
-STRATA_INLINE Floats spaced_halves(const uint8_t* from) {
-  using Words [[gnu::vector_size(64)]] = uint16_t;
-  const auto at = __m512i(Words{0, 1, 2, 3, 4, 5, 6, 7} / uint16_t(kRepeats) * uint16_t(kStride / 2));
-  const auto halves =
-      Words(7 / kRepeats * kStride < 64
-                ? _mm512_permutexvar_epi16(at, load<__m512i>(from))
-                : _mm512_permutex2var_epi16(load<__m512i>(from), at, load<__m512i>(from + 64)));
-  return _mm256_cvtph_ps(__m128i(__builtin_shufflevector(halves, halves, 0, 1, 2, 3, 4, 5, 6, 7)));
-}
-STRATA_INLINE RowFloats pad_row(Floats lanes) {
-  return _mm512_maskz_mov_ps(0xff, _mm512_castps256_ps512(lanes));
-}
-STRATA_INLINE Floats fold_row(RowFloats v) {
-  return __builtin_shufflevector(v, v, 0, 1, 2, 3, 4, 5, 6, 7) +
-         __builtin_shufflevector(v, v, 8, 9, 10, 11, 12, 13, 14, 15);
-}
 STRATA_INLINE Vec to_floats(IntVec values) { return __builtin_convertvector(values, Vec); }
 
-template <int kHalves>
-struct GroupFactors {
-  STRATA_INLINE void set(int half, Floats factors) {
-    all = half ? _mm512_maskz_insertf32x8(0xffff, all, factors, 1) : _mm512_castps256_ps512(factors);
+STRATA_INLINE auto side_by_side(auto group) {
+  using Wide = std::conditional_t<std::is_same_v<decltype(group(0)), Floats>, WideFloats, WideBytes>;
+  return Wide(
+      _mm512_maskz_inserti64x4(0xff, _mm512_castsi256_si512(__m256i(group(0))), __m256i(group(1)), 1));
+}
+
+STRATA_INLINE void transpose(IntVec* v) {
+  __m512i a[16], b[16];
+  STRATA_UNROLL for (int i = 0; i < 16; i += 2) {
+    a[i] = _mm512_maskz_unpacklo_epi32(0xffff, __m512i(v[i]), __m512i(v[i + 1]));
+    a[i + 1] = _mm512_maskz_unpackhi_epi32(0xffff, __m512i(v[i]), __m512i(v[i + 1]));
   }
-  STRATA_INLINE RowFloats spread(int g) const {
-    constexpr int k = 8 * (kHalves - 1);
-    const IntVec lanes = {0, 0, 0, 0, k, k, k, k, 1, 1, 1, 1, k + 1, k + 1, k + 1, k + 1};
-    return _mm512_maskz_permutexvar_ps(0xffff, __m512i(lanes + g), all);
+  STRATA_UNROLL for (int i = 0; i < 8; ++i) {
+    const int from = i / 2 * 4 + i % 2;
+    b[2 * i] = _mm512_maskz_unpacklo_epi64(0xff, a[from], a[from + 2]);
+    b[2 * i + 1] = _mm512_maskz_unpackhi_epi64(0xff, a[from], a[from + 2]);
+  }
+  STRATA_UNROLL for (int i = 0; i < 8; ++i) {
+    const int from = i / 4 * 8 + i % 4;
+    a[from] = _mm512_maskz_shuffle_i32x4(0xffff, b[from], b[from + 4], 0x88);
+    a[from + 4] = _mm512_maskz_shuffle_i32x4(0xffff, b[from], b[from + 4], 0xdd);
+  }
+  STRATA_UNROLL for (int i = 0; i < 8; ++i) {
+    v[i] = IntVec(_mm512_maskz_shuffle_i32x4(0xffff, a[i], a[i + 8], 0x88));
+    v[i + 8] = IntVec(_mm512_maskz_shuffle_i32x4(0xffff, a[i], a[i + 8], 0xdd));
+  }
+}
+
+#endif
+
+// ---- Dot products of bytes. cpu/arithmetic.h says what these policies provide.
+
+// Keeps a sum in its register: left alone, GCC reorders integer sums and spills the products.
+STRATA_INLINE Ints pinned(__m256i sum) {
+  asm("" : "+x"(sum));
+  return Ints(sum);
+}
+
+// The multipliers take unsigned weights and signed inputs.
+struct UnsignedDot {
+  static constexpr bool kUnsigned = true;
+  static constexpr int kParts = 1, kRunQuads = 8;
+  STRATA_INLINE static WideInts weight_part(WideInts quads, int) { return quads; }
+  STRATA_INLINE static Ints input_part(Ints quads, int) { return quads; }
+  STRATA_INLINE static WideInts widen(WideInts sum) { return sum; }
+  STRATA_INLINE static WideFloats finish(WideInts sum) { return to_floats(sum); }
+  STRATA_INLINE static Ints seeds(Bytes inputs, int bias, int quads) {
+    const Ints each = Ints(_mm256_madd_epi16(negated_pairs(inputs, bias), _mm256_set1_epi16(1)));
+    return sum_runs(each, quads, [](Ints a, Ints b) { return a + b; });
   }
 
-  Vec all;
+ protected:
+  STRATA_INLINE static __m256i negated_pairs(Bytes inputs, int bias) {
+    return _mm256_maddubs_epi16(_mm256_set1_epi8(char(bias)), __m256i(-inputs));
+  }
+
+  // Each lane becomes the sum of the run of 2, 4 or 8 lanes that it is in.
+  STRATA_INLINE static Ints sum_runs(Ints v, int lanes, auto add) {
+    v = add(v, Ints(_mm256_shuffle_epi32(__m256i(v), 0xb1)));
+    if (lanes > 2) v = add(v, Ints(_mm256_shuffle_epi32(__m256i(v), 0x4e)));
+    if (lanes > 4) v = add(v, Ints(_mm256_permute4x64_epi64(__m256i(v), 0x4e)));
+    return v;
+  }
 };
 
-template <int kLowest, int kHighest>
-struct RowDot {
-  static constexpr int kBias = -kLowest;
-  STRATA_INLINE static IntVec dot(RowBytes weights, RowBytes inputs) {
-    return IntVec(_mm512_dpbusd_epi32(_mm512_setzero_si512(), __m512i(weights), __m512i(inputs)));
-  }
-};
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 
-struct VnniDot {
-  static constexpr int kBias = 128, kParts = 1, kTokens = 6;
-  STRATA_INLINE static Ints part(Ints quads, int) { return quads; }
-  STRATA_INLINE static Ints seeds(Bytes inputs) {
-    return -Ints(_mm256_dpbusd_epi32(_mm256_setzero_si256(), __m256i(Bytes{} + kBias), __m256i(inputs)));
+struct VnniDot : UnsignedDot {
+  static constexpr int kTokens = 6;
+  STRATA_INLINE static WideInts step(WideInts sum, WideInts weights, WideInts inputs) {
+#if defined(__AVX512VNNI__)
+    return WideInts(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(inputs)));
+#else
+    return pinned(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(weights), __m256i(inputs)));
+#endif
   }
-  STRATA_INLINE static Ints add(Ints a, Ints b) { return a + b; }
-  STRATA_INLINE static IntVec step(IntVec sum, IntVec weights, IntVec inputs) {
-    return IntVec(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(inputs)));
-  }
-  STRATA_INLINE static Vec finish(IntVec sum) { return __builtin_convertvector(sum, Vec); }
 };
 
 template <int kMagnitude, int kSpan>
-using TileDot = VnniDot;
+using DotFor = VnniDot;
 
 #else
 
-template <int kLowest, int kHighest>
-struct RowDot {
-  // The multiplier takes one unsigned operand and saturates pairs at 16 bits, so 8-bit weights lend their
-  // signs to the inputs instead of taking a bias.
-  static constexpr bool kSigned = kHighest - kLowest > 128;
-  static constexpr int kBias = kSigned ? 0 : -kLowest;
-  STRATA_INLINE static Ints dot(Bytes weights, Bytes inputs) {
-    const __m256i w = __m256i(weights), x = __m256i(inputs);
-    const __m256i pairs = kSigned ? _mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w))
-                                  : _mm256_maddubs_epi16(w, x);
-    return Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+// Sums a run in 16 bits, at up to twice the rate of WordDot. The sums may wrap on the way: the seed takes the
+// bias out again, and what remains fits.
+template <int kQuads>
+struct ByteDot : UnsignedDot {
+  static constexpr int kRunQuads = kQuads, kTokens = kQuads == 2 ? 3 : 5;
+  STRATA_INLINE static Ints seeds(Bytes inputs, int bias, int quads) {
+    return sum_runs(Ints(negated_pairs(inputs, bias)), quads,
+                    [](Ints a, Ints b) { return Ints(_mm256_add_epi16(__m256i(a), __m256i(b))); });
   }
-};
-
-// Keeps a sum in its register: left alone, GCC reorders integer sums and spills the products.
-STRATA_INLINE IntVec pinned(__m256i sum) {
-  asm("" : "+x"(sum));
-  return IntVec(sum);
-}
-
-// Sums a whole span in 16 bits, at twice the rate of WordDot. The sums may wrap on the way: the seed takes
-// the bias out again, and what remains fits.
-struct ByteDot {
-  static constexpr int kBias = 32, kParts = 1, kTokens = 5;
-  STRATA_INLINE static Ints part(Ints quads, int) { return quads; }
-  STRATA_INLINE static Ints seeds(Bytes inputs) {
-    return Ints(_mm256_maddubs_epi16(_mm256_set1_epi8(kBias), __m256i(-inputs)));
-  }
-  STRATA_INLINE static Ints add(Ints a, Ints b) { return Ints(_mm256_add_epi16(__m256i(a), __m256i(b))); }
-  STRATA_INLINE static IntVec step(IntVec sum, IntVec weights, IntVec inputs) {
+  STRATA_INLINE static Ints step(Ints sum, Ints weights, Ints inputs) {
     return pinned(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(weights), __m256i(inputs))));
   }
-  STRATA_INLINE static Vec finish(IntVec sum) {
-    return _mm256_cvtepi32_ps(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)));
+  STRATA_INLINE static Ints widen(Ints sum) {
+    return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)));
   }
 };
 
-struct WordDot {
-  static constexpr int kBias = 0, kParts = 2, kTokens = 5;
-  STRATA_INLINE static Ints part(Ints quads, int i) {
+// For weights of eight bits, two of whose products would saturate the multiplier of bytes.
+struct WordDot : UnsignedDot {
+  static constexpr int kParts = 2, kTokens = 5;
+  STRATA_INLINE static Ints weight_part(Ints quads, int i) {
+    return i ? Ints(_mm256_srli_epi16(__m256i(quads), 8)) : quads & 0x00ff00ff;
+  }
+  STRATA_INLINE static Ints input_part(Ints quads, int i) {
     return Ints(_mm256_srai_epi16(i ? __m256i(quads) : _mm256_slli_epi16(__m256i(quads), 8), 8));
   }
-  STRATA_INLINE static IntVec step(IntVec sum, IntVec weights, IntVec inputs) {
+  STRATA_INLINE static Ints step(Ints sum, Ints weights, Ints inputs) {
     return pinned(_mm256_add_epi32(__m256i(sum), _mm256_madd_epi16(__m256i(weights), __m256i(inputs))));
   }
-  STRATA_INLINE static Vec finish(IntVec sum) { return to_floats(sum); }
 };
 
+// Each quad adds two products to each 16-bit sum.
+constexpr bool fits_16_bits(int quads, int magnitude) { return 2 * quads * magnitude * 127 <= INT16_MAX; }
+
 template <int kMagnitude, int kSpan>
-using TileDot = std::conditional_t<kSpan / 2 * kMagnitude * 127 <= 32767, ByteDot, WordDot>;
+using DotFor = std::conditional_t<fits_16_bits(kSpan / 4, kMagnitude), ByteDot<8>,
+                                  std::conditional_t<fits_16_bits(2, kMagnitude), ByteDot<2>, WordDot> >;
 
 #endif
 

@@ -41,6 +41,7 @@ def check_decode_rows_ignore_their_company(engine, tokens):
 
     sequence = start.fork()
     alone = np.vstack([kl.feed(engine, sequence, token, decode=True) for token in window[:, None]])
+    assert_array_equal(kl.feed(engine, engine.sequence(), tokens)[-8:], alone, "as rows of a prompt")
     for count in range(2, 9):
         found = kl.feed(engine, start.fork(), window[:count], decode=True, tentative=count % 2 == 0)
         assert_array_equal(found, alone[:count], f"in a window of {count}")

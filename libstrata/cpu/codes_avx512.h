@@ -1,35 +1,14 @@
-// The codes of 256 weights, a register's worth at a time.
+// Faster codes for AVX-512.
 //
-// Fetching codebook entries one by one takes longer than all the rest of a product. So with
-// AVX-512 they are looked up by permutes, 32 at once, in tables that hold an entry in 16 bits.
+// Fetching codebook entries one by one takes longer than all the rest of a product. So they are looked up by
+// permutes, 32 at once, in tables that hold an entry in 16 bits.
 #pragma once
 
-#if defined(__AVX512VNNI__)
 #include <cpuid.h>
-#endif
 
-#include "quant/formats.h"
+#include "cpu/codes.h"
 
 namespace strata::cpu {
-
-// at(g) is code - kZero + kBias for the kRowGroups groups from g on.
-template <class F, int kBias>
-struct StripCodes {
-  STRATA_INLINE explicit StripCodes(quant::Block strip) : strip(strip) {}
-
-  // Groups from `end` on are not read.
-  STRATA_INLINE RowBytes at(int g, int end = 8) const {
-    constexpr unsigned kGroups = F::kWeights / 32;
-    auto codes = [&](int i) __attribute__((always_inline)) {
-      return i && g + i >= end ? Bytes{} : F::codes(strip + (g + i) / kGroups * F::kBytes, (g + i) % kGroups);
-    };
-    return row_of_groups(codes) + uint8_t(kBias - F::kZero);
-  }
-
-  quant::Block strip;
-};
-
-#if defined(__AVX512VNNI__)
 
 // table[index] in each of 32 lanes. bit(n) is the mask of bit n of the indices, for those above the eighth.
 template <int kEntries>
@@ -45,26 +24,14 @@ STRATA_INLINE __m512i look_up(const uint16_t* table, __m512i low, auto bit) {
   }
 }
 
-// Sets the top bit of each byte, which must be clear, so that its parity is even.
-STRATA_INLINE Bytes with_parity(Bytes sevens) {
-  return sevens | lookup(0x8000008000808000, 0x0080800080000080, (sevens & 15) ^ bits(sevens, 4, 3));
-}
-
-// The signs of a strip from eight words, each with four fields of seven bits.
-STRATA_INLINE Bytes even_signs(Ints words) {
-  const Ints spread =
-      (words & 0x7f) | (words << 1 & 0x7f00) | (words << 2 & 0x7f0000) | (words << 3 & 0x7f000000);
-  return with_parity(std::bit_cast<Bytes>(spread));
-}
-
-// A strip as entries of kLength fields, each the number of one of `kLevels`, and a sign for each weight.
+// A block as entries of kLength fields, each the number of one of `kLevels`, and a sign for each weight.
 // An entry's even fields lie in its low byte, and its odd ones in its high byte.
 template <int kLength, uint64_t kLevels, int kBias>
 struct Entries {
   __m512i words[8 / kLength];
   uint64_t signs[4];
 
-  STRATA_INLINE RowBytes at(int g, int = 8) const {
+  STRATA_INLINE WideBytes at(int g, int) const {
     using Words [[gnu::vector_size(64)]] = uint16_t;
     constexpr Words kLane = {0,  1,  2,  3,  4,  5,  6,  7,  8,  9,  10, 11, 12, 13, 14, 15,
                              16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 30, 31};
@@ -73,10 +40,10 @@ struct Entries {
     const Words source = kLane / kLanesEach + first;
     const Words repeated = Words(_mm512_permutexvar_epi16(__m512i(source), words[g / kLength]));
     const __m512i fields =
-        __m512i(RowBytes(repeated >> kLane % kLanesEach * kBits) & uint8_t((1 << kBits) - 1));
-    const RowBytes levels = RowBytes(_mm512_set1_epi64(kLevels));
+        __m512i(WideBytes(repeated >> kLane % kLanesEach * kBits) & uint8_t((1 << kBits) - 1));
+    const WideBytes levels = WideBytes(_mm512_set1_epi64(kLevels));
     const __m512i positive = _mm512_shuffle_epi8(__m512i(uint8_t(kBias) + levels), fields);
-    return RowBytes(
+    return WideBytes(
         _mm512_mask_shuffle_epi8(positive, signs[g / 2], __m512i(uint8_t(kBias) - levels), fields));
   }
 
@@ -90,41 +57,41 @@ struct Entries {
 // Formats whose codes are a table's entries, picked by the nibbles of 16 bytes. The bias goes into the table.
 template <class F, int kBias>
   requires requires { F::indices(nullptr, 0); }
-struct StripCodes<F, kBias> {
-  STRATA_INLINE explicit StripCodes(quant::Block strip) : strip(strip) {}
+struct RowCodes<F, kBias> {
+  STRATA_INLINE explicit RowCodes(quant::Block blocks) : blocks(blocks) {}
 
-  STRATA_INLINE RowBytes at(int g, int end = 8) const {
+  STRATA_INLINE WideBytes at(int g, int end) const {
     constexpr unsigned kGroups = F::kWeights / 32;
     auto bytes = [&](int i) {
-      return load<__m128i>(F::indices(strip + i / kGroups * F::kBytes, i % kGroups));
+      return load<__m128i>(F::indices(blocks + i / kGroups * F::kBytes, i % kGroups));
     };
     __m512i both = _mm512_maskz_broadcast_i32x4(0xffff, bytes(g));
     if (g + 1 < end) both = _mm512_mask_broadcast_i32x4(both, 0xff00, bytes(g + 1));
     using Longs [[gnu::vector_size(64)]] = uint64_t;
-    const RowBytes indices = RowBytes(Longs(both) >> Longs{0, 0, 4, 4, 0, 0, 4, 4}) & 15;
+    const WideBytes indices = WideBytes(Longs(both) >> Longs{0, 0, 4, 4, 0, 0, 4, 4}) & 15;
     const Longs table = {F::kLow, F::kHigh, F::kLow, F::kHigh, F::kLow, F::kHigh, F::kLow, F::kHigh};
-    return RowBytes(_mm512_shuffle_epi8(__m512i(RowBytes(table) + uint8_t(kBias)), __m512i(indices)));
+    return WideBytes(_mm512_shuffle_epi8(__m512i(WideBytes(table) + uint8_t(kBias)), __m512i(indices)));
   }
 
-  quant::Block strip;
+  quant::Block blocks;
 };
 
 inline constexpr auto kNoHighBits = [](int) { return 0u; };
 
 template <int kBias>
-struct StripCodes<quant::IQ2_XXS, kBias> : Entries<8, quant::kLevelsIQ2_XXS, kBias> {
-  STRATA_INLINE explicit StripCodes(quant::Block b) {
+struct RowCodes<quant::IQ2_XXS, kBias> : Entries<8, quant::kLevelsIQ2_XXS, kBias> {
+  STRATA_INLINE explicit RowCodes(quant::Block b) {
     using Dwords [[gnu::vector_size(64)]] = int32_t;
     const Dwords both = load<Dwords>(b + 2);
     const Ints indices = __builtin_shufflevector(both, both, 0, 2, 4, 6, 8, 10, 12, 14);
     this->words[0] = look_up<256>(quant::kWordsIQ2_XXS, this->widen(&indices), kNoHighBits);
-    this->set_signs(even_signs(__builtin_shufflevector(both, both, 1, 3, 5, 7, 9, 11, 13, 15)));
+    this->set_signs(with_even_parity(__builtin_shufflevector(both, both, 1, 3, 5, 7, 9, 11, 13, 15)));
   }
 };
 
 template <int kBias>
-struct StripCodes<quant::IQ2_XS, kBias> : Entries<8, quant::kLevelsIQ2_XS, kBias> {
-  STRATA_INLINE explicit StripCodes(quant::Block b) {
+struct RowCodes<quant::IQ2_XS, kBias> : Entries<8, quant::kLevelsIQ2_XS, kBias> {
+  STRATA_INLINE explicit RowCodes(quant::Block b) {
     const __m512i both = load<__m512i>(b + 2);
     this->words[0] = look_up<512>(quant::kWordsIQ2_XS, both,
                                   [&](int) { return _mm512_test_epi16_mask(both, _mm512_set1_epi16(256)); });
@@ -133,8 +100,8 @@ struct StripCodes<quant::IQ2_XS, kBias> : Entries<8, quant::kLevelsIQ2_XS, kBias
 };
 
 template <int kBias>
-struct StripCodes<quant::IQ2_S, kBias> : Entries<8, quant::kLevelsIQ2_S, kBias> {
-  STRATA_INLINE explicit StripCodes(quant::Block b) {
+struct RowCodes<quant::IQ2_S, kBias> : Entries<8, quant::kLevelsIQ2_S, kBias> {
+  STRATA_INLINE explicit RowCodes(quant::Block b) {
     this->words[0] = look_up<1024>(quant::kWordsIQ2_S, this->widen(b + 2), [&](int bit) {
       return _pext_u64(load<uint64_t>(b + 66), 0x5555555555555555ull << (bit - 8));
     });
@@ -152,16 +119,16 @@ inline bool gathers_are_fast() {
 }
 
 template <int kBias>
-struct StripCodes<GatheredIQ2_S, kBias> {
-  STRATA_INLINE explicit StripCodes(quant::Block b) : b(b) {}
+struct RowCodes<GatheredIQ2_S, kBias> {
+  STRATA_INLINE explicit RowCodes(quant::Block b) : b(b) {}
 
-  STRATA_INLINE RowBytes at(int g, int = 8) const {
+  STRATA_INLINE WideBytes at(int g, int) const {
     const Ints high = splat<Ints>(load<int32_t>(b + 66 + g)) << 8 >> Ints{0, 2, 4, 6, 8, 10, 12, 14} & 0x300;
     const __m512i bias = _mm512_set1_epi8(kBias),
                   magnitudes = _mm512_mask_i32gather_epi64(
                       _mm512_setzero_si512(), 0xff, __m256i(widen_u8(load<uint64_t>(b + 2 + 4 * g)) | high),
                       quant::kGridIQ2_S, 8);
-    return RowBytes(_mm512_mask_sub_epi8(_mm512_add_epi8(bias, magnitudes), load<uint64_t>(b + 34 + 4 * g),
+    return WideBytes(_mm512_mask_sub_epi8(_mm512_add_epi8(bias, magnitudes), load<uint64_t>(b + 34 + 4 * g),
                                          bias, magnitudes));
   }
 
@@ -169,18 +136,18 @@ struct StripCodes<GatheredIQ2_S, kBias> {
 };
 
 template <int kBias>
-struct StripCodes<quant::IQ3_XXS, kBias> : Entries<4, quant::kLevelsIQ3_XXS, kBias> {
-  STRATA_INLINE explicit StripCodes(quant::Block b) {
+struct RowCodes<quant::IQ3_XXS, kBias> : Entries<4, quant::kLevelsIQ3_XXS, kBias> {
+  STRATA_INLINE explicit RowCodes(quant::Block b) {
     STRATA_UNROLL for (int i = 0; i < 2; ++i) {
       this->words[i] = look_up<256>(quant::kWordsIQ3_XXS, this->widen(b + 2 + 32 * i), kNoHighBits);
     }
-    this->set_signs(even_signs(load<Ints>(b + 66)));
+    this->set_signs(with_even_parity(load<Ints>(b + 66)));
   }
 };
 
 template <int kBias>
-struct StripCodes<quant::IQ3_S, kBias> : Entries<4, quant::kLevelsIQ3_S, kBias> {
-  STRATA_INLINE explicit StripCodes(quant::Block b) {
+struct RowCodes<quant::IQ3_S, kBias> : Entries<4, quant::kLevelsIQ3_S, kBias> {
+  STRATA_INLINE explicit RowCodes(quant::Block b) {
     STRATA_UNROLL for (int i = 0; i < 2; ++i) {
       this->words[i] = look_up<512>(quant::kWordsIQ3_S, this->widen(b + 2 + 32 * i),
                                     [&](int) { return load<uint32_t>(b + 66 + 4 * i); });
@@ -188,7 +155,5 @@ struct StripCodes<quant::IQ3_S, kBias> : Entries<4, quant::kLevelsIQ3_S, kBias> 
     STRATA_UNROLL for (int i = 0; i < 4; ++i) this->signs[i] = load<uint64_t>(b + 74 + 8 * i);
   }
 };
-
-#endif
 
 }  // namespace strata::cpu
