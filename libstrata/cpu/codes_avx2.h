@@ -26,37 +26,44 @@ STRATA_INLINE void load_columns(Block from, const Band& band, Ints* words) {
 
 // ---- K-quants, each of whose codes is made of the bytes at one place in several slots of 32
 
-template <class F, int kBias, int kFirst, int kSlots>
+// The slots begin at byte kFirst. Each is transposed just before its first use, which is by group kUses[i].
+template <class F, int kBias, int kFirst, int... kUses>
 class SlotCodes {
  public:
-  STRATA_INLINE SlotCodes(Block block, const Band& band) {
-    STRATA_UNROLL for (int half = 0; half < 2 * kSlots; ++half) {
-      Ints words[4];
-      load_columns(block + kFirst + 16 * half, band, words);
-      STRATA_UNROLL for (int i = 0; i < 4; ++i)
-          store(quads_[half % 2 * 4 + i] + kFirst + half / 2 * 32, words[i]);
-    }
-  }
+  STRATA_INLINE SlotCodes(Block block, const Band& band) : block_(block), band_(band) {}
 
-  STRATA_INLINE void get(int g, int, Ints* quads) const {
-    STRATA_UNROLL for (int q = 0; q < 8; ++q) quads[q] = Ints(quant::biased_codes<F, kBias>(quads_[q], g));
+  STRATA_INLINE void get(int g, int, Ints* quads) {
+    constexpr int kUse[] = {kUses...};
+    STRATA_UNROLL for (int slot = 0; slot < kSlots; ++slot) {
+      if (g != kUse[slot]) continue;
+      Ints words[8];
+      load_columns(block_ + kFirst + 32 * slot, band_, words);
+      load_columns(block_ + kFirst + 32 * slot + 16, band_, words + 4);
+      STRATA_UNROLL for (int q = 0; q < 8; ++q) store(quads_[q] + 32 + 32 * slot, words[q]);
+    }
+    STRATA_UNROLL for (int q = 0; q < 8; ++q) quads[q] =
+        Ints(quant::biased_codes<F, kBias>(quads_[q] + 32 - kFirst, g));
   }
 
  private:
-  // Blocks of the format, whose slots hold one quad of every row.
-  uint8_t quads_[8][kFirst + 32 * kSlots];
+  static constexpr int kSlots = sizeof...(kUses);
+
+  Block block_;
+  const Band& band_;
+  // Blocks of the format, whose slots are aligned, and hold one quad of every row.
+  alignas(32) uint8_t quads_[8][32 + 32 * kSlots];
 };
 
-#define STRATA_SLOTS(F, first, slots)                                            \
-  template <int kBias>                                                           \
-  struct BandCodes<quant::F, kBias> : SlotCodes<quant::F, kBias, first, slots> { \
-    using BandCodes::SlotCodes::SlotCodes;                                       \
+#define STRATA_SLOTS(F, ...)                                                    \
+  template <int kBias>                                                          \
+  struct BandCodes<quant::F, kBias> : SlotCodes<quant::F, kBias, __VA_ARGS__> { \
+    using BandCodes::SlotCodes::SlotCodes;                                      \
   }
-STRATA_SLOTS(Q2_K, 16, 2);
-STRATA_SLOTS(Q3_K, 0, 3);
-STRATA_SLOTS(Q4_K, 16, 4);
-STRATA_SLOTS(Q5_K, 16, 5);
-STRATA_SLOTS(Q6_K, 0, 6);
+STRATA_SLOTS(Q2_K, 16, 0, 4);
+STRATA_SLOTS(Q3_K, 0, 0, 0, 4);
+STRATA_SLOTS(Q4_K, 16, 0, 2, 4, 6);
+STRATA_SLOTS(Q5_K, 16, 0, 0, 2, 4, 6);
+STRATA_SLOTS(Q6_K, 0, 0, 1, 4, 5, 0, 4);
 #undef STRATA_SLOTS
 
 template <>

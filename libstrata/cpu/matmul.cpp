@@ -42,9 +42,10 @@ int unpack(Block first, const Band& shared_band, int columns, Prefetcher& shared
   const Band band = shared_band;  // which stores to the panel cannot change
   Prefetcher ahead = shared_ahead;
   const int length = Unpacker<F>::length(columns);
-  Unpacker<F>::each(first, band, columns, ahead,
-                    [&](int chain, int i, auto fill)
-                        __attribute__((always_inline)) { fill(panel[(chain * length + i) * kBands]); });
+  Unpacker<F>::template each<false>(first, band, columns, ahead,
+                                    [&](int chain, int i, auto fill) __attribute__((always_inline)) {
+                                      fill(panel[(chain * length + i) * kBands]);
+                                    });
   shared_ahead = ahead;
   return length;
 }

@@ -4,37 +4,47 @@
 namespace strata::cpu {
 namespace {
 
-template <class F, int kCount>
+// Large blocks take much code to unpack, so one copy of it serves any number of tokens above one.
+template <class F>
+constexpr bool kAsksCount = F::kWeights == 256;
+
+template <class F, int kMost>
 [[gnu::noinline]] void multiply(const Product& p) {
   using Arithmetic = typename Unpacker<F>::Arithmetic;
   using Inputs = typename Arithmetic::Inputs;
   constexpr int kChains = Arithmetic::kChains;
+  const int count = kMost > 1 && kAsksCount<F> ? int(p.tokens.size()) : kMost;
   const int width = slice_width(p.columns, F::kWeights);
   const size_t row_bytes = p.columns / F::kWeights * F::kBytes;
   const int stretch = Prefetcher::stretch_rows(row_bytes);
   Prefetcher ahead;
+  Band band(row_bytes, kWideLanes);
   for (int top = 0; top < p.rows; top += kWideLanes) {
-    const Band band(row_bytes, p.rows - top);
+    if (p.rows - top < kWideLanes) band = Band(row_bytes, p.rows - top);
     const Block rows = p.weights + top * row_bytes;
-    if (top % stretch == 0) ahead = Prefetcher(p, row_bytes, top, stretch);
+    if ((top & (stretch - 1)) == 0) ahead = Prefetcher(p, row_bytes, top, stretch);
     for (int left = 0; left < p.columns; left += width) {
-      const Inputs* inputs[kCount];
-      STRATA_UNROLL for (int t = 0; t < kCount; ++t) {
-        inputs[t] = reinterpret_cast<const Inputs*>(p.tokens[t].input) + left / Arithmetic::kColumns;
+      const Inputs* inputs[kMost];
+      STRATA_UNROLL for (int t = 0; t < kMost; ++t) {
+        inputs[t] = reinterpret_cast<const Inputs*>(p.tokens[std::min(t, count - 1)].input) +
+                    left / Arithmetic::kColumns;
       }
-      WideFloats totals[kChains][kCount][1] = {};
+      WideFloats totals[kChains][kMost][1] = {};
       auto add = [&](int chain, size_t i, auto fill) __attribute__((always_inline)) {
         typename Arithmetic::Weights weights;
         fill(weights);
-        auto input = [&](int t) -> auto& { return inputs[t][i * kChains + chain]; };
-        Arithmetic::template add<kCount>(totals[chain], &weights, input);
+        STRATA_UNROLL for (int t = 0; t < kMost; ++t) {
+          auto input = [&](int) -> auto& { return inputs[t][i * kChains + chain]; };
+          if (t < 2 || t < count) Arithmetic::template add<1>(totals[chain] + t, &weights, input);
+        }
       };
       const size_t skipped = left / F::kWeights * F::kBytes;
-      Unpacker<F>::each(rows + skipped, band, std::min(width, p.columns - left), ahead, add);
-      STRATA_UNROLL for (int t = 0; t < kCount; ++t) {
+      Unpacker<F>::template each<kMost == 1>(rows + skipped, band, std::min(width, p.columns - left), ahead,
+                                             add);
+      STRATA_UNROLL for (int t = 0; t < kMost; ++t) {
         WideFloats total = totals[0][t][0];
         STRATA_UNROLL for (int chain = 1; chain < kChains; ++chain) total = total + totals[chain][t][0];
-        emit(total, p.tokens[t], p.offset + top, p.rows - top, p.accumulate || left > 0);
+        if (t < count) emit(total, p.tokens[t], p.offset + top, p.rows - top, p.accumulate || left > 0);
       }
     }
   }
@@ -47,7 +57,9 @@ Multiply* few_tokens_product(uint32_t format) {
   with_unpacked_format(format, [&]<class F>(F) {
     if constexpr (!kIsCodebook<F>) {
       product = [](const Product& p) {
-        with_constant<kFewTokens>(int(p.tokens.size()), [&](auto count) { multiply<F, count>(p); });
+        with_constant<kFewTokens>(int(p.tokens.size()), [&](auto count) {
+          multiply<F, (count > 1 && kAsksCount<F> ? kFewTokens : count)>(p);
+        });
       };
     }
   });

@@ -11,31 +11,33 @@ namespace strata::cpu {
 
 class Prefetcher {
  public:
-  // Whole bands, with enough bytes for each part to have a page of its own.
+  // A power of two: whole bands, with enough bytes for each part to have pages of its own.
   static int stretch_rows(size_t row_bytes) {
-    return std::bit_ceil(std::max<size_t>(kWideLanes, kParts * 4096 / row_bytes));
+    return std::bit_ceil(std::max<size_t>(kWideLanes, kStretchBytes / row_bytes));
   }
 
   Prefetcher() = default;
   // For while the `rows` rows from `top` on are read.
   Prefetcher(const Product& p, size_t row_bytes, int top, int rows)
       : next_(top + rows < p.rows ? p.weights + (top + rows) * row_bytes : p.next_weights),
-        part_(std::min(rows, p.rows - top) * row_bytes / kParts) {}
+        part_(std::min(rows, p.rows - top) * row_bytes / kParts),
+        end_(next_ + kParts * part_) {}
 
   template <int kBytes>
   STRATA_INLINE void advance() {
-    const uint8_t* from = next_ + turn_ % kParts * part_ + turn_ / kParts * kBytes;
     STRATA_UNROLL for (int line = 0; line < kBytes; line += 64)
-        __builtin_prefetch(from + line, 0, kSecondLevel);
-    ++turn_;
+        __builtin_prefetch(next_ + line, 0, kSecondLevel);
+    next_ += part_;
+    if (next_ >= end_) next_ += kBytes - kParts * part_;
   }
 
  private:
-  static constexpr size_t kParts = 8;
+  static constexpr size_t kParts = 4, kStretchBytes = 32 << 10;
   static constexpr int kSecondLevel = 2;  // two stretches would not fit in the first-level cache
 
   const uint8_t* next_ = nullptr;
-  size_t part_ = 0, turn_ = 0;
+  size_t part_ = 0;
+  const uint8_t* end_ = nullptr;
 };
 
 }  // namespace strata::cpu

@@ -30,6 +30,7 @@ struct Unpacker {
   using Arithmetic = FloatArithmetic;
   static constexpr const Layout& kLayout = Arithmetic::kLayout;
 
+  template <bool kShortVisit>
   STRATA_INLINE static void each(Block first, const Band& band, int columns, Prefetcher& ahead, auto visit) {
     int column = 0;
     for (; column + kStep <= columns; column += kStep, first += kStep * F::kBytes) {
@@ -78,11 +79,12 @@ struct Unpacker<F> {
   using Arithmetic = IntegerArithmetic<Dot, F::kSpan, F::kHasMinimum, kBias != 0>;
   static constexpr const Layout& kLayout = Arithmetic::template kLayout<kBias, kStridedQuads<F>>;
 
+  template <bool kShortVisit>
   STRATA_INLINE static void each(Block first, const Band& band, int columns, Prefetcher& ahead, auto visit) {
     const size_t groups = columns / 32;
     for (size_t start = 0; start < groups; start += kStep, first += kStepBytes) {
       const int end = kStep == kGroups ? kStep : std::min<int>(kStep, groups - start);
-      const BandCodes<F, kBias - kCentre> codes{first, band};
+      BandCodes<F, kBias - kCentre> codes{first, band};
       const BandScales<F> scales{first, band};
       auto unpack = [&](unsigned g) __attribute__((always_inline)) {
         ahead.advance<kWideLanes * kStepBytes * kWideGroups / kStep>();
@@ -95,8 +97,8 @@ struct Unpacker<F> {
           });
         }
       };
-      // Neighbouring groups often share their bytes.
-      constexpr int kTogether = kIsCodebook<F> ? kWideGroups : std::min(kStep, 2);
+      // Unrolling makes shifts constant, which pays unless the loop grows too long.
+      constexpr int kTogether = kIsCodebook<F> ? kWideGroups : kShortVisit ? kStep : std::min(kStep, 2);
       _Pragma("GCC unroll 1") for (unsigned g = 0; g < kStep; g += kTogether) {
         STRATA_UNROLL for (int i = 0; i < kTogether; i += kWideGroups) unpack(g + i);
       }

@@ -99,18 +99,10 @@ STRATA_INLINE Bytes lookup(uint64_t low, uint64_t high, Bytes index) {
   return by_register(index, [&](ByteVec i) { return ByteVec(vqtbl1q_u8(load<uint8x16_t>(table), i)); });
 }
 
-struct SignedDot {
-  static constexpr bool kUnsigned = false;
-  static constexpr int kParts = 1, kRunQuads = 8, kTokens = 6;
-  STRATA_INLINE static Ints weight_part(Ints quads, int) { return quads; }
-  STRATA_INLINE static Ints input_part(Ints quads, int) { return quads; }
-  STRATA_INLINE static Ints step(Ints sum, Ints weights, Ints inputs) {
-    return {vdotq_s32(sum.low, int8x16_t(weights.low), int8x16_t(inputs.low)),
-            vdotq_s32(sum.high, int8x16_t(weights.high), int8x16_t(inputs.high))};
-  }
-  STRATA_INLINE static Ints widen(Ints sum) { return sum; }
-  STRATA_INLINE static Floats finish(Ints sum) { return to_floats(sum); }
-};
+// Adds the four products of each lane's bytes to it.
+STRATA_INLINE IntVec add_products(IntVec sum, IntVec weights, IntVec inputs) {
+  return vdotq_s32(sum, int8x16_t(weights), int8x16_t(inputs));
+}
 
 #else
 
@@ -142,22 +134,27 @@ inline Bytes lookup(uint64_t low, uint64_t high, Bytes index) {
   return load<Bytes>(bytes);
 }
 
-// Sums a span in floats, which is exact, and the only multiply that every target does well.
-struct SignedDot {
-  static constexpr bool kUnsigned = false;
-  static constexpr int kParts = 4, kRunQuads = 8, kTokens = 4;
-  STRATA_INLINE static Ints weight_part(Ints quads, int i) {
-    return std::bit_cast<Ints>(to_floats(quads << (24 - 8 * i) >> 24));
-  }
-  STRATA_INLINE static Ints input_part(Ints quads, int i) { return weight_part(quads, i); }
-  STRATA_INLINE static Ints step(Ints sum, Ints weights, Ints inputs) {
-    return std::bit_cast<Ints>(finish(weights) * finish(inputs) + finish(sum));
-  }
-  STRATA_INLINE static Ints widen(Ints sum) { return sum; }
-  STRATA_INLINE static Floats finish(Ints sum) { return std::bit_cast<Floats>(sum); }
-};
+STRATA_INLINE IntVec add_products(IntVec sum, IntVec weights, IntVec inputs) {
+  using Shorts [[gnu::vector_size(16)]] = int16_t;
+  const Shorts w = Shorts(weights), x = Shorts(inputs);
+  const IntVec pairs = IntVec((w << 8 >> 8) * (x << 8 >> 8) + (w >> 8) * (x >> 8));
+  return sum + (pairs << 16 >> 16) + (pairs >> 16);
+}
 
 #endif
+
+struct SignedDot {
+  static constexpr bool kUnsigned = false;
+  static constexpr int kParts = 1, kRunQuads = 8, kTokens = 6;
+  STRATA_INLINE static Ints weight_part(Ints quads, int) { return quads; }
+  STRATA_INLINE static Ints input_part(Ints quads, int) { return quads; }
+  STRATA_INLINE static Ints step(Ints sum, Ints weights, Ints inputs) {
+    return {add_products(sum.low, weights.low, inputs.low),
+            add_products(sum.high, weights.high, inputs.high)};
+  }
+  STRATA_INLINE static Ints widen(Ints sum) { return sum; }
+  STRATA_INLINE static Floats finish(Ints sum) { return to_floats(sum); }
+};
 
 template <int kMagnitude, int kSpan>
 using DotFor = SignedDot;
