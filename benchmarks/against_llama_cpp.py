@@ -9,7 +9,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,9 @@ from strata._gguf import open_pack
 
 SHORT, LONG, DECODE = 512, 4096, 64
 Q8_0 = 7  # as general.file_type
+# A warm-up would read a long prompt a second time.
+NO_WARMUP = {"llama.cpp": ["--no-warmup"], "ik_llama.cpp": ["--warmup", "0"]}
+Target = tuple[float | None, float | None]  # must and aim
 
 
 def run(*command: object) -> tuple[str, int]:
@@ -45,6 +49,16 @@ def bytes_per_token(path: Path) -> float:
     return float(sum(tensor.nbytes * (used / experts if "_exps." in tensor.name else 1) for tensor in read))
 
 
+def targets(path: Path) -> dict[str, Target]:
+    """Against the faster peer."""
+    metadata = open_pack(path).metadata
+    if metadata["general.architecture"] == "qwen4exp":
+        return {"prefill": (2.0, 3.0), "decode": (1.6, 2.2)}
+    if metadata.get("general.file_type") == Q8_0:
+        return {"prefill": (1.6, 2.2), "decode": (None, None)}
+    return {"prefill": (1.85, 2.5), "decode": (1.3, None)}
+
+
 @dataclass(frozen=True)
 class Result:
     prefill: float
@@ -55,20 +69,21 @@ class Result:
 @dataclass(frozen=True)
 class Contest:
     model: Path
-    peer: Path
+    peers: dict[str, list[object]]  # each one's command
+    device: str
     threads: int
 
     def ours(self, prompt: int, *decode: int) -> Result:
         output, peak = run(
-            *(sys.executable, "-m", "strata", "bench", self.model, "--device", "cpu", "--json"),
+            *(sys.executable, "-m", "strata", "bench", self.model, "--device", self.device, "--json"),
             *("--threads", self.threads, "--repeats", 1, "--prompt", prompt, "--decode", *decode),
         )
         rates = json.loads(output)
         return Result(rates[f"prefill {prompt}"], rates.get(f"decode {DECODE}", 0), peak)
 
-    def theirs(self, prompt: int, decode: int, *flags: str) -> Result:
+    def theirs(self, peer: str, prompt: int, decode: int, *flags: str) -> Result:
         output, peak = run(
-            *(self.peer, "-m", self.model, "-o", "json"),
+            *(*self.peers[peer], "-m", self.model, "-o", "json"),
             *("-t", self.threads, "-r", 1, "-p", prompt, "-n", decode, *flags),
         )
         rates = {test["n_prompt"]: test["avg_ts"] for test in json.loads(output)}
@@ -79,23 +94,22 @@ class Contest:
             probe = compile_c("bandwidth.c", Path(folder), "-fopenmp")
             results: list[list[Any]] = alternate(
                 rounds,
-                lambda: self.theirs(SHORT, DECODE),
+                *(partial(self.theirs, peer, SHORT, DECODE) for peer in self.peers),
                 lambda: self.ours(SHORT, DECODE),
                 lambda: float(run(probe, self.threads)[0]),
             )
-        theirs, ours, bandwidths = results
-        yield self._compare(f"prefill {SHORT}", "prefill", ours, theirs, 1.4, 2.5)
-        is_q8 = open_pack(self.model).metadata.get("general.file_type") == Q8_0
-        yield self._compare("decode", "decode", ours, theirs, *((1.05, None) if is_q8 else (1.25, 1.8)))
+        *theirs, ours, bandwidths = results
+        for figure, stage in ((f"prefill {SHORT}", "prefill"), ("decode", "decode")):
+            yield self._compare(figure, stage, ours, theirs, targets(self.model)[stage])
         size = bytes_per_token(self.model)
         shares = [100 * our.decode * size / limit for our, limit in zip(ours, bandwidths, strict=True)]
         note = f"{size / 1e6:.0f} MB a token, {statistics.median(bandwidths) / 1e9:.1f} GB/s"
-        yield Row(self._name("decode, of bandwidth"), shares, "%", aim=90 if is_q8 else None, note=note)
+        yield Row(self._name("decode, of bandwidth"), shares, "%", aim=90, note=note)
 
     def long(self, rounds: int) -> Iterator[Row]:
-        # llama-bench's warm-up would read the whole prompt a second time.
-        ours, theirs = alternate(rounds, lambda: self.ours(LONG), lambda: self.theirs(LONG, 0, "--no-warmup"))
-        yield self._compare(f"prefill {LONG}", "prefill", ours, theirs, 1.4, 2.5)
+        peers = (partial(self.theirs, peer, LONG, 0, *NO_WARMUP[peer]) for peer in self.peers)
+        *theirs, ours = alternate(rounds, *peers, lambda: self.ours(LONG))
+        yield self._compare(f"prefill {LONG}", "prefill", ours, theirs, (1.4, 2.5))
         with strata.Model(self.model, device="cpu") as model:
             state = model._runtime.engine.bytes_for(LONG)
         size = self.model.stat().st_size
@@ -119,16 +133,13 @@ class Contest:
         return f"{self.model.stem}: {figure}"
 
     def _compare(
-        self,
-        figure: str,
-        stage: str,
-        ours: list[Result],
-        theirs: list[Result],
-        must: float,
-        aim: float | None,
+        self, figure: str, stage: str, ours: list[Result], theirs: list[list[Result]], target: Target
     ) -> Row:
-        rates, bases = ([getattr(result, stage) for result in side] for side in (ours, theirs))
-        return compare(self._name(figure), rates, bases, must, aim)
+        rates, *others = ([getattr(result, stage) for result in side] for side in (ours, *theirs))
+        medians = dict(zip(self.peers, map(statistics.median, others), strict=True))
+        row = compare(self._name(figure), rates, max(others, key=statistics.median), *target)
+        note = ", ".join(f"{peer} {rate:.1f}" for peer, rate in medians.items())
+        return replace(row, note=f"{statistics.median(rates):.1f} tokens/s; {note}")
 
 
 def main() -> None:
@@ -136,16 +147,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama_bench", type=Path)
     parser.add_argument("models", type=Path, nargs="+", help="GGUF files")
+    parser.add_argument("--ik", type=Path, help="ik_llama.cpp's llama-bench, as a second peer")
+    parser.add_argument("--device", default="cpu", help='one build of the kernels, such as "cpu:avx2"')
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--long-rounds", type=int, default=3, help=f"for {LONG} tokens")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     arguments = parser.parse_args()
+    peers: dict[str, list[object]] = {"llama.cpp": [arguments.llama_bench]}
+    if arguments.ik:
+        peers["ik_llama.cpp"] = [arguments.ik, "-rtr", 1]  # it repacks the weights while loading
     print_table(
         row
         for model in arguments.models
         for part in arguments.only
-        for row in getattr(Contest(model, arguments.llama_bench, arguments.threads), part)(
+        for row in getattr(Contest(model, peers, arguments.device, arguments.threads), part)(
             arguments.long_rounds if part == "long" else arguments.rounds
         )
     )

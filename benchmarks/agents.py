@@ -214,19 +214,6 @@ def scores(open_model: Opener, rounds: int) -> Iterator[Row]:
         yield Row("peak of Python's memory while scoring", [peak / 1e6], " MB", note=note)
 
 
-def repeatable(open_model: Opener, rounds: int) -> Iterator[Row]:
-    def chat(model: strata.Model) -> float:
-        model.clear_cache()
-        session = model.session(**endless(model, 100))
-        return timed(lambda: [session.chat(source_text(model, 50, 50 * turn)) for turn in range(4)])
-
-    with open_model() as plain, open_model(repeatable=True) as exact:
-        slow, fast = alternate(rounds, partial(chat, exact), partial(chat, plain))
-    yield Row(
-        "four turns with repeatable=True, over without", [a / b for a, b in zip(slow, fast, strict=True)], "x"
-    )
-
-
 def busy_thread(open_model: Opener, rounds: int) -> Iterator[Row]:
     def rate() -> float:
         return 200 / timed(partial(model.generate, random_prompt(model, 1), **endless(model, 200)))
@@ -262,7 +249,6 @@ def main() -> None:
         tool_arguments,
         choices,
         scores,
-        repeatable,
         busy_thread,
     )
     parts = {part.__name__: part for part in everything}

@@ -132,6 +132,7 @@ std::vector<std::string> cpu_builds() {
         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
       builds.push_back("avx512");
     }
+    if (__get_cpuid_count(7, 1, &a, &b, &features, &d) && (a & bit_AVXVNNI)) builds.push_back("avxvnni");
     builds.push_back("avx2");
   }
 #elif defined(__aarch64__)

@@ -129,7 +129,7 @@ struct RowCodes<GatheredIQ2_S, kBias> {
                       _mm512_setzero_si512(), 0xff, __m256i(widen_u8(load<uint64_t>(b + 2 + 4 * g)) | high),
                       quant::kGridIQ2_S, 8);
     return WideBytes(_mm512_mask_sub_epi8(_mm512_add_epi8(bias, magnitudes), load<uint64_t>(b + 34 + 4 * g),
-                                         bias, magnitudes));
+                                          bias, magnitudes));
   }
 
   quant::Block b;

@@ -97,8 +97,10 @@ struct Unpacker<F> {
           });
         }
       };
-      // Unrolling makes shifts constant, which pays unless the loop grows too long.
-      constexpr int kTogether = kIsCodebook<F> ? kWideGroups : kShortVisit ? kStep : std::min(kStep, 2);
+      // Unrolling makes shifts constant. Doing so for a whole block pays only on AVX2, and with a short
+      // visit.
+      constexpr int kMost = kIsCodebook<F> ? kWideGroups : kShortVisit && kLanes == 8 ? 8 : 2 * kWideGroups;
+      constexpr int kTogether = std::min(kStep, kMost);
       _Pragma("GCC unroll 1") for (unsigned g = 0; g < kStep; g += kTogether) {
         STRATA_UNROLL for (int i = 0; i < kTogether; i += kWideGroups) unpack(g + i);
       }

@@ -163,7 +163,6 @@ STRATA_INLINE Floats fma(Floats a, Floats b, Floats c) {
   return {fma(a.low, b.low, c.low), fma(a.high, b.high, c.high)};
 }
 STRATA_INLINE Floats splat_half(const void* from) { return splat<Floats>(load_half(from)); }
-STRATA_INLINE Floats splat_two(float low, float high) { return {splat<Vec>(low), splat<Vec>(high)}; }
 
 STRATA_INLINE Ints round_to_ints(Floats values) {
   constexpr float kShifter = 0x1.8p23f;  // adding it leaves the rounded value in the low bits

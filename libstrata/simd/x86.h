@@ -51,11 +51,6 @@ STRATA_INLINE __m128i gather_shorts(auto address) {
   return _mm_setr_epi16(at(0), at(1), at(2), at(3), at(4), at(5), at(6), at(7));
 }
 
-// Four lanes of `low`, then four of `high`.
-STRATA_INLINE Floats splat_two(float low, float high) {
-  return _mm256_blend_ps(splat<Floats>(low), splat<Floats>(high), 0xf0);
-}
-
 // Folds the lanes into one with `combine`.
 template <class V>
 STRATA_INLINE auto reduce(V v, auto combine) {

@@ -62,6 +62,13 @@ def test_an_ops_decode_rows_ignore_their_company(name):
             check_decode_rows_ignore_their_company(engine, tokens)
 
 
+@pytest.mark.parametrize("name", [name for name in CASES if name.startswith("attend") and "576" not in name])
+def test_attention_keeps_its_bits_over_several_blocks_of_keys(name):
+    tokens = np.random.default_rng(3).integers(TOKENS, size=261, dtype=np.int32)
+    with closing(Engine(CASES[name].program(), context=320, max_rows=320, max_outputs=320)) as engine:
+        check_decode_rows_ignore_their_company(engine, tokens)
+
+
 @pytest.mark.parametrize("kv", ["f16", "int8"])
 @pytest.mark.parametrize("build", BUILDS)
 def test_a_models_decode_rows_ignore_their_company(mini_path, build, kv):

@@ -1,6 +1,7 @@
-"""With `repeatable=True` a request gives the same bits, whatever came before it or runs beside it."""
+"""A request gives the same bits whatever came before it or runs beside it. A GPU needs `repeatable=True`."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 from helpers.fake_device import holding
@@ -23,7 +24,7 @@ def open_model(request):
         )
     elif request.param == "gpu":
         device = holding(request.getfixturevalue("gpu").device, 0.35)
-    return lambda threads=1: strata.Model(path, device=device, context=512, threads=threads, repeatable=True)
+    return partial(strata.Model, path, device=device, context=512, threads=1, repeatable=device != "cpu")
 
 
 def test_a_second_turn_equals_the_same_messages_read_cold(open_model):
@@ -37,9 +38,22 @@ def test_a_second_turn_equals_the_same_messages_read_cold(open_model):
     assert warm.logprobs == cold.logprobs
 
 
+@pytest.mark.parametrize("kv", ["f16", "int8"])
+def test_the_cpu_reuses_a_generated_reply_and_still_equals_a_cold_read(mini_path, kv):
+    with strata.Model(mini_path, device="cpu", kv=kv) as model:
+        options = {"seed": 1, "logprobs": 3, "logit_bias": dict.fromkeys(model.end_tokens, -100)}
+        start = model.tokenize(prose(model, 100))
+        prompt = [*start, *model.generate(start, max_tokens=200, **options).tokens, 7]
+        warm = model.generate(prompt, max_tokens=8, **options)
+        model.clear_cache()
+        cold = model.generate(prompt, max_tokens=8, **options)
+    assert (warm.usage.cached_tokens, cold.usage.cached_tokens) == (pytest.approx(len(prompt), abs=2), 0)
+    assert warm.logprobs == cold.logprobs
+
+
 def test_a_prompt_that_goes_on_from_a_reply_does_not_reuse_its_decoding(open_model):
     options = {"max_tokens": 6, "seed": 1, "logprobs": 3}
-    with open_model() as model, ThreadPoolExecutor(2) as pool:
+    with open_model(repeatable=True) as model, ThreadPoolExecutor(2) as pool:
         start = model.tokenize(prose(model, 30))
         prompt = [*start, *model.generate(start, **options).tokens, 7]
         neighbour = pool.submit(model.generate, start[::-1], **options)
