@@ -3,13 +3,14 @@
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from statistics import fmean
 
 from strata.batch import _prompts
-from strata.batch._calls import Calls
+from strata.batch._calls import Calls, chosen
 from strata.batch._evidence import Span, find_quote
 from strata.batch._prompts import Prompts
 from strata.batch._questions import Survey
-from strata.batch._rows import Outcome
+from strata.batch._rows import Outcome, total_cost
 from strata.batch._shapes import Shape
 
 _SURE = 0.9  # a choice that is this likely is not worth the time of a draft
@@ -54,19 +55,27 @@ class Asker:
         return replace(outcome, quote=next(filter(None, quotes), None), cost=outcome.cost + asked.cost)
 
     def _choose(self, material: str, text: str, choices: Sequence[str], shape: Shape) -> Outcome:
-        """A model that is in doubt between the choices first answers in words, and then chooses again."""
+        """A model that is in doubt first answers in words, and then says which choice that answer is.
+
+        It says so once with the document and once without. A small model errs in each of the three
+        choices, but seldom in the same way, so their probabilities are averaged.
+        """
         first = self._calls.choose(self._prompts.messages(material, text), choices)
         limit = self._prompts.draft_tokens(shape)
         if not limit or not first.probabilities or first.probabilities[first.answer] >= _SURE:
             return first
         draft = self._calls.chat(self._prompts.messages(material, text), max_tokens=limit)
-        second = first
-        cost = first.cost + draft.cost
-        if draft.words:
-            wording = _prompts.for_choice(text, draft.words)
-            second = self._calls.choose(self._prompts.messages(material, wording), choices)
-            cost += second.cost
-        return replace(second, cost=cost)
+        if not draft.words:
+            return replace(first, cost=first.cost + draft.cost)
+        wording = _prompts.for_choice(text, draft.words)
+        asked = [first]
+        for messages in (self._prompts.messages(material, wording), self._prompts.alone(wording)):
+            asked.append(self._calls.choose(messages, choices))
+        cost = draft.cost + total_cost(asked)
+        if failed := next((each for each in asked if each.error), None):
+            return replace(failed, cost=cost)
+        odds = [each.probabilities for each in asked if each.probabilities]
+        return chosen({choice: fmean(each[choice] for each in odds) for choice in choices}, cost)
 
     def _in_json(self, material: str, text: str, shape: Shape) -> Outcome:
         """A model that must begin with JSON garbles dates and invents amounts, so words come first."""

@@ -26,6 +26,11 @@ from strata.batch._rows import Cost, Outcome
 ROW_ERRORS = (BusyError, ContextOverflowError, OutOfMemoryError, SchemaError, TemplateError, TimeoutError)
 
 
+def chosen(odds: dict[str, float], cost: Cost) -> Outcome:
+    """A tie goes by the alphabet, and so not by the order of the choices."""
+    return Outcome(max(sorted(odds), key=odds.__getitem__), probabilities=odds, cost=cost)
+
+
 class Calls:
     def __init__(self, model: Model, options: ChatOptions) -> None:
         self._model = model
@@ -85,8 +90,7 @@ class Calls:
                 cost += seconds + Cost(Usage(len(job.prompt), len(job.prompt) - read, 0))
         except ROW_ERRORS as error:
             return Outcome(error=str(error), cost=cost)
-        odds = choice.probabilities()
-        return Outcome(max(sorted(odds), key=odds.__getitem__), probabilities=odds, cost=cost)
+        return chosen(choice.probabilities(), cost)
 
     def chat(self, messages: list[Message], **overrides: Unpack[ChatOptions]) -> Outcome:
         """The answer is the reply's text."""

@@ -104,6 +104,9 @@ class Prompts:
         content = f"{material}\n\nQuestion: {question}" if material else question
         return [*system, {"role": "user", "content": content}]
 
+    def alone(self, question: str) -> list[Message]:
+        return self.messages("", f"Question: {question}")
+
     def _render(self, material: str, question: str) -> Tokens:
         ids = self._runtime.render(self.messages(material, question), (), self._survey.options)
         return np.array(ids, np.int32)
