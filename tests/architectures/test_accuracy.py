@@ -25,8 +25,9 @@ def measure(path, name, rows, kv, device, longest=None):
     return mean
 
 
-@pytest.mark.parametrize(("rows", "longest"), [("prompt", None), ("decode", 420)])  # its steps are slow
-def test_the_numpy_backend(mini_path, rows, longest):
+@pytest.mark.parametrize("rows", ["prompt", "decode"])
+def test_the_numpy_backend(mini_path, rows, slow):
+    longest = None if rows == "prompt" else 420 if slow else BRIEF  # its steps are slow
     assert measure(mini_path, "mini", rows, "f16", "numpy", longest) < kl.NUMPY_LIMIT
 
 
@@ -34,12 +35,12 @@ def test_the_numpy_backend(mini_path, rows, longest):
 @pytest.mark.parametrize(("kv", "allowance"), [("f16", 1), ("int8", 2)])
 @pytest.mark.parametrize("name", kl.CPU_LIMITS)
 def test_the_cpu_backend(request, name, kv, allowance, rows, slow):
-    if name == "granite" and (kv, rows) in {("f16", "decode"), ("int8", "prompt")} and not slow:
-        pytest.skip("the largest model tries every pairing of KV and rows only with --slow")
+    # Decode rows have the bits of prompt rows, which test_kernels.py checks, and take far longer.
+    is_long = (name != "mini" and rows == "decode") or (name, kv) == ("granite", "f16")
+    if is_long and not slow:
+        pytest.skip("runs with --slow")
     path = request.getfixturevalue(f"{name}_path")
-    # Each decode step reads all of a model's weights, so published ones decode whole texts only with --slow.
-    longest = BRIEF if rows == "decode" and name != "mini" and not slow else None
-    assert measure(path, name, rows, kv, "cpu", longest) < allowance * kl.CPU_LIMITS[name]
+    assert measure(path, name, rows, kv, "cpu") < allowance * kl.CPU_LIMITS[name]
 
 
 def test_the_measure_counts_the_bucket_for_the_rest():

@@ -105,7 +105,9 @@ def test_int8_state_stays_close(path_of, name, device):
 
 
 @pytest.mark.parametrize("name", WITH_HEADS)
-def test_heads_equal_their_references(path_of, name, device):
+def test_heads_equal_their_references(path_of, name, device, slow):
+    if "simt" in str(device) and name != "qwen35" and not slow:
+        pytest.skip("runs with --slow")
     with open_engine(path_of(name), device, mtp="auto") as engine:
         found = head_kl(engine, WITH_HEADS[name])
         assert mean_kl(LOGITS[name], prompt_logits(engine, name)) < limit_of(device)

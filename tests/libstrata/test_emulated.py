@@ -86,8 +86,8 @@ def aarch64(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=CASES)
 def script(request, tmp_path_factory, slow):
-    if "576" in request.param and not slow:
-        pytest.skip("the widest heads take long to emulate, so they run only with --slow")
+    if (request.param_index % 3 or "576" in request.param) and not slow:
+        pytest.skip("every third case runs without --slow, and none with the widest heads")
     case, folder = CASES[request.param], tmp_path_factory.mktemp("case")
     return case, folder, case.expected()[: serialise(case, folder)]
 

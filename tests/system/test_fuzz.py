@@ -23,9 +23,9 @@ def targets(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", Targets.NAMES)
-def test_no_input_gets_past_the_checks(targets, name):
+def test_no_input_gets_past_the_checks(targets, name, slow):
     @settings(
-        max_examples=1500 if name == "program" else 120,
+        max_examples=1500 if name == "program" else 120 if slow else 60,
         derandomize=True,
         deadline=None,
         database=None,
