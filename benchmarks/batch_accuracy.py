@@ -21,7 +21,7 @@ from common import Row, print_table
 import strata
 from strata.batch import Document, Question
 
-HELD_OUT = 3000
+HELD_OUT = 5000
 MAX_TOKENS = 64
 WHOLE_CONTEXT = 2048
 SPLIT_CONTEXT = 512
@@ -90,7 +90,8 @@ class Scores:
             self._parts.append(len(parts))
 
     def table(self) -> list[Row]:
-        rows = [self._gain(form, f"{form} against free text", -3) for form in ("schemas", "choices")]
+        forms = [form for form in ("schemas", "choices") if form in self._pairs]
+        rows = [self._gain(form, f"{form} against free text", -3) for form in forms]
         for change, changed in self._changed.items():
             name = f"answers that change when the choices are {change}"
             note = f"{sum(changed)} of {len(changed)}"
@@ -115,6 +116,8 @@ def measure(arguments: argparse.Namespace, folder: Path) -> Scores:
     ):
         for label in arguments.kinds:
             kind = KINDS[label]
+            if arguments.choices:
+                kind = replace(kind, questions={name: q for name, q in kind.questions.items() if q.choices})
             numbers = range(arguments.first, arguments.first + arguments.documents)
             samples = {f"{label} {number}": kind.sample(number) for number in numbers}
             whole = ask(roomy, samples, with_plain(kind.questions), folder / f"{label}-whole.jsonl")
@@ -131,6 +134,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default=GRANITE)
     parser.add_argument("--kinds", nargs="+", choices=list(KINDS), default=list(KINDS))
+    parser.add_argument("--choices", action="store_true", help="ask only the questions with choices")
     parser.add_argument("--documents", type=int, default=8, help="of each kind")
     parser.add_argument("--few", type=int, default=4, help="how many of those are also split, and respelled")
     parser.add_argument("--first", type=int, default=HELD_OUT, help="the first document's number")

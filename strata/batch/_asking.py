@@ -7,7 +7,7 @@ from statistics import fmean
 
 from strata.batch import _prompts
 from strata.batch._calls import Calls, chosen
-from strata.batch._evidence import Span, find_quote
+from strata.batch._evidence import Span, choices_named, find_quote
 from strata.batch._prompts import Prompts
 from strata.batch._questions import Survey
 from strata.batch._rows import Outcome, total_cost
@@ -57,8 +57,8 @@ class Asker:
     def _choose(self, material: str, text: str, choices: Sequence[str], shape: Shape) -> Outcome:
         """A model that is in doubt first answers in words, and then says which choice that answer is.
 
-        It says so once with the document and once without. A small model errs in each of the three
-        choices, but seldom in the same way, so their probabilities are averaged.
+        It says so once with the document and once without, and the answer's own words have a vote too. A
+        small model errs in each of these, but seldom in the same way, so they are averaged.
         """
         first = self._calls.choose(self._prompts.messages(material, text), choices)
         limit = self._prompts.draft_tokens(shape)
@@ -75,6 +75,8 @@ class Asker:
         if failed := next((each for each in asked if each.error), None):
             return replace(failed, cost=cost)
         odds = [each.probabilities for each in asked if each.probabilities]
+        if named := choices_named(choices, draft.words, text):
+            odds.append(named)
         return chosen({choice: fmean(each[choice] for each in odds) for choice in choices}, cost)
 
     def _in_json(self, material: str, text: str, shape: Shape) -> Outcome:

@@ -1,11 +1,11 @@
-"""Finding the places in a document that an answer rests on."""
+"""Matching an answer by its words: to the places in a document that it rests on, or to a choice."""
 
 import bisect
 import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from strata.batch._rows import Quote
 
@@ -34,6 +34,15 @@ def _sentences(text: str) -> Iterator[Span]:
 def _words(text: str) -> set[str]:
     words = _WORD.findall(unicodedata.normalize("NFKC", text).casefold())
     return {re.sub("[.,]", "", word) if word[0].isdigit() else word[:_STEM] for word in words}
+
+
+def choices_named(choices: Sequence[str], answer: str, question: str) -> dict[str, float] | None:
+    """Each choice's share of the answer's words that only one choice has. Short words count for less."""
+    owners = Counter(word for choice in choices for word in _words(choice))
+    telling = {word for word in _words(answer) - _words(question) if owners[word] == 1}
+    letters = {choice: sum(map(len, _words(choice) & telling)) for choice in choices}
+    total = sum(letters.values())
+    return {choice: count / total for choice, count in letters.items()} if total else None
 
 
 class Passages:

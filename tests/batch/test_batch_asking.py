@@ -114,5 +114,12 @@ def test_a_small_real_model_keeps_its_right_answers(slow, request, out):
         assert model.session().choose(f"{facts[1]} Which law governs it?", ["Texas", law])[law] > 0.5
         run(model, Document("no deposit", some[0].text), {"deposit": deposit}, out=out)
         run(model, Document("dated", "It starts on 19 November 2026."), {"start": start}, out=out)
-    assert answers(out) == [4200, law, "yes"] * 2 + [None, "2026-11-19"]
+        laws = Question("Which law governs it?", choices=["Scotland", law, "the law of Ontario in Canada"])
+        run(
+            model,
+            Document("scottish", f"{FILLER}It is governed by the law of Scotland."),
+            {"laws": laws},
+            out=out,
+        )
+    assert answers(out) == [4200, law, "yes"] * 2 + [None, "2026-11-19", "Scotland"]
     assert read_rows(out)[2]["quote"]["text"] in facts[2]
