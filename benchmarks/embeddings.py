@@ -32,7 +32,7 @@ def sentences() -> list[str]:
     from pydoc_data.topics import topics
 
     text = " ".join(" ".join(topics.values()).split())
-    found = re.findall(r"(?<=\. )[A-Z][a-zA-Z ,'\"()-]{30,300}\.", text)
+    found = re.findall(r"(?<=\. )[A-Z][^.]{30,300}\.", text)
     return list(dict.fromkeys(found))[:SENTENCES]
 
 
@@ -60,23 +60,8 @@ def onnx_embedder(file: str, threads: int) -> Callable[[list[str]], np.ndarray]:
 
 
 def llama_seconds(program: Path, model: Path, texts: Path, threads: int) -> float:
-    command = [
-        program,
-        "-m",
-        model,
-        "-f",
-        texts,
-        "-t",
-        threads,
-        "-c",
-        512,
-        "-b",
-        512,
-        "-ub",
-        512,
-        "--perf",
-        "-v",
-    ]
+    options = "-c 512 -b 512 -ub 512 --perf -v --embd-output-format none".split()
+    command = [program, "-m", model, "-f", texts, "-t", threads, *options]
     log = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True).stderr
     return float(re.findall(r"prompt eval time = +([\d.]+) ms", log)[-1]) / 1000
 

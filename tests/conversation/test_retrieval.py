@@ -51,7 +51,9 @@ def odds(scores):
 
 
 @pytest.mark.parametrize("name", texts.EMBEDDERS)
-def test_embeddings_equal_those_of_sentence_transformers(opened, name):
+def test_embeddings_equal_those_of_sentence_transformers(opened, name, slow):
+    if name != MINILM and not slow:
+        pytest.skip("runs with --slow")
     found = opened(name).embed([*DOCUMENTS, LONG], truncate=True)
     assert found.dtype == np.float32
     assert_allclose(np.linalg.norm(found, axis=1), 1, atol=1e-5)

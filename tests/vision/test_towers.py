@@ -58,7 +58,7 @@ def seeded_kl(model, family):
 @pytest.mark.parametrize("device", ["numpy", "cpu", "shim", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_logits_equal_those_of_transformers(path_of, family, device, request, slow):
     limit = kl.NUMPY_LIMIT if device == "numpy" else LIMIT
-    if device == "shim" and not slow:
+    if (device == "shim" or (device, family) == ("numpy", "qwen4exp")) and not slow:
         pytest.skip("runs with --slow")
     if device == "shim":
         device = strata.backends.NativeBackend(request.getfixturevalue("build_shim")("RDNA3"))
@@ -81,6 +81,17 @@ def smolvlm_kl(model, shape):
     found = reply.kl(logits_after(model, chat, reply.ids[:-1], len(reply.ids)))
     print(f"{shape}: mean KL {found.mean():.1e}")
     return found
+
+
+def test_smolvlm_in_eight_bits_is_near_transformers(slow):
+    """The mean is over all the replies, since rounding alone moves that of a single one by a factor of two."""
+    if not slow:
+        pytest.skip("runs with --slow")
+    from_hub(scenes.SMOLVLM)
+    with strata.Model(scenes.SMOLVLM, device="cpu") as model:
+        found = np.concatenate([smolvlm_kl(model, shape) for shape in scenes.SHAPES]).mean()
+    print(f"all: mean KL {found:.1e}")
+    assert found < 1e-2
 
 
 def test_smolvlm_in_halves_equals_transformers(slow, tmp_path):
