@@ -11,6 +11,15 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 
+# Each system has a folder in base/.
+if(WIN32)
+  set(system windows)
+else()
+  set(system linux)
+endif()
+include(base/${system}/system.cmake)
+file(GLOB os_sources CONFIGURE_DEPENDS base/os.cpp base/machine.cpp base/${system}/*.cpp)
+
 find_package(Threads REQUIRED)
 find_package(Python REQUIRED COMPONENTS Interpreter)
 
@@ -34,22 +43,27 @@ set(kernel_flags -Wall -Wextra $<$<BOOL:${STRATA_WERROR}>:-Werror> -ffp-contract
 function(strata_library name)
   add_library(${name} SHARED ${ARGN} quant/decode.cpp)
   add_dependencies(${name} generate)
+  set_target_properties(${name} PROPERTIES PREFIX lib)
   target_include_directories(${name} PRIVATE . include ${generated})
   target_compile_options(${name} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${kernel_flags}>")
-  target_link_options(${name} PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/exports.map)
+  target_link_options(${name} PRIVATE ${system_link_flags})
   target_link_libraries(${name} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 endfunction()
 
+function(strata_install name)
+  install(TARGETS ${name} ${shared_library} DESTINATION ${package} ${ARGN})
+endfunction()
+
 file(GLOB engine_sources CONFIGURE_DEPENDS engine/*.cpp offload/*.cpp program/*.cpp base/*.cpp)
-strata_library(strata ${engine_sources} quant/encode.cpp)
-install(TARGETS strata LIBRARY DESTINATION ${package})
+strata_library(strata ${engine_sources} ${os_sources} quant/encode.cpp)
+install(TARGETS strata DESTINATION ${package}) # on Windows, with the import library for C programs
 
 # One library for each instruction set, so that no code of a build is even loaded on a CPU that lacks it.
 file(GLOB cpu_sources CONFIGURE_DEPENDS cpu/*.cpp)
 function(strata_cpu_build name)
   strata_library(strata-cpu-${name} ${cpu_sources})
   target_compile_options(strata-cpu-${name} PRIVATE ${ARGN})
-  install(TARGETS strata-cpu-${name} LIBRARY DESTINATION ${package})
+  strata_install(strata-cpu-${name})
 endfunction()
 
 strata_cpu_build(portable)

@@ -7,6 +7,7 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 import threading
 from functools import partial
 from http.server import ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 from data.convert import tiny
@@ -14,6 +15,7 @@ from helpers import DATA, shim
 from helpers.docs import prepare_folder
 from helpers.hub import from_hub
 from helpers.mock_hub import Hub
+from helpers.systems import WINDOWS
 from huggingface_hub import constants
 
 from strata._binding.engine import machine
@@ -23,6 +25,7 @@ from strata.quant import convert
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="run the long variants of tests, as .ci/slow does")
+    parser.addoption("--shims", type=Path, help="a folder of SIMT shims that were built elsewhere")
 
 
 def pytest_configure(config):
@@ -40,6 +43,13 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="there is no GPU"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def commands_get_the_code_page():
+    """On Windows the tests need PYTHONUTF8=1 to read their own files. strata must not need it."""
+    if WINDOWS:
+        os.environ.pop("PYTHONUTF8", None)
+
+
 @pytest.fixture(scope="session")
 def gpu():
     return next(gpus())
@@ -51,9 +61,13 @@ def slow(request):
 
 
 @pytest.fixture(scope="session")
-def build_shim(tmp_path_factory):
+def build_shim(request, tmp_path_factory):
     if "avx2" not in machine().cpu_builds:
         pytest.skip("the shim is written for x86-64 with AVX2")
+    if folder := request.config.getoption("--shims"):
+        return partial(shim.library_in, folder)
+    if WINDOWS:
+        pytest.skip("needs --shims: for Windows, .ci/windows builds them on Linux")
     base = tmp_path_factory.getbasetemp()
     return partial(shim.build, (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "shim")
 

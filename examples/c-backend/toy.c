@@ -7,7 +7,7 @@
 
 #include "strata_backend.h"
 
-enum { WIDEST = 16384, HEADER = 64 };
+enum { WIDEST = 16384, ALIGNMENT = 64 };
 
 typedef struct {
   const strata_host* host;
@@ -112,22 +112,29 @@ static strata_status prepare(void* self, const strata_op* ops, uint32_t count, v
 
 static void discard(void* self, void* run) { free(run); }
 
-/* Memory. Each block remembers how much of the device it takes. */
+/* Memory. It is aligned by hand, since Windows has no aligned_alloc. */
+
+typedef struct {
+  void* block;
+  uint64_t taken; /* of the device's memory */
+} Header;
 
 static uint64_t available(void* self) { return ((Toy*)self)->free_bytes; }
 
 static void* allocate(void* self, uint32_t kind, uint64_t bytes) {
   const uint64_t taken = kind == STRATA_DEVICE_MEMORY ? bytes : 0;
-  char* block = taken <= available(self) ? aligned_alloc(64, HEADER + (bytes + 63) / 64 * 64) : NULL;
+  char* block = taken <= available(self) ? malloc(bytes + 2 * ALIGNMENT) : NULL;
   if (!block) return NULL;
-  ((Toy*)self)->free_bytes -= *(uint64_t*)block = taken;
-  return block + HEADER;
+  char* memory = block + 2 * ALIGNMENT - (uintptr_t)block % ALIGNMENT;
+  ((Header*)memory)[-1] = (Header){block, taken};
+  ((Toy*)self)->free_bytes -= taken;
+  return memory;
 }
 
 static void release(void* self, uint32_t kind, void* memory) {
-  uint64_t* block = (uint64_t*)((char*)memory - HEADER);
-  ((Toy*)self)->free_bytes += *block;
-  free(block);
+  const Header header = ((Header*)memory)[-1];
+  ((Toy*)self)->free_bytes += header.taken;
+  free(header.block);
 }
 
 /* Queues. This device does everything at once, so every event has been reached. */

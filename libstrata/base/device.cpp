@@ -65,8 +65,8 @@ Device::~Device() {
 
 strata_device_info Device::describe() const {
   strata_device_info info{
-      sizeof info,       table_.flags,        has_memory() ? available() : 0, {}, table_.total_bytes,
-      table_.used_bytes, table_.display_bytes};
+      sizeof info,        table_.flags,      has_memory() ? available() : 0, {},
+      table_.total_bytes, table_.used_bytes, table_.display_bytes,           table_.pinnable_bytes};
   std::string(table_.name ? table_.name : "").copy(info.name, sizeof info.name - 1);
   return info;
 }

@@ -1,121 +1,28 @@
+// The part of os.h that is the same on every system.
 #include "base/os.h"
 
-#include <dlfcn.h>
-#include <fcntl.h>
-#include <signal.h>
-#include <sys/auxv.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
 #endif
-
-#include <algorithm>
-#include <cstring>
-#include <system_error>
 
 #include "base/failure.h"
 
 namespace strata::os {
 
-MappedFile map_file(const std::string& path) {
-  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  struct stat status{};
-  void* data = MAP_FAILED;
-  if (descriptor >= 0 && fstat(descriptor, &status) == 0) {
-    data = mmap(nullptr, status.st_size, PROT_READ, MAP_SHARED, descriptor, 0);
-  }
-  const int cause = errno;
-  if (data == MAP_FAILED) {
-    if (descriptor >= 0) close(descriptor);
-    fail(cause == ENOMEM ? STRATA_OUT_OF_MEMORY : STRATA_BAD_MODEL, "cannot map ", path, ": ",
-         std::generic_category().message(cause));
-  }
-  const uint64_t size = status.st_size;
-  auto unmap = [=](const uint8_t* start) {
-    munmap(const_cast<uint8_t*>(start), size);
-    close(descriptor);
-  };
-  return {{static_cast<const uint8_t*>(data), unmap}, size, descriptor, path};
-}
-
-int MappedFile::read(uint64_t offset, uint64_t bytes, void* to) const {
-  for (uint64_t done = 0; done < bytes;) {
-    const ssize_t count = pread(descriptor, static_cast<uint8_t*>(to) + done, bytes - done, offset + done);
-    if (count == 0 || (count < 0 && errno != EINTR)) return count ? errno : ENODATA;
-    done += std::max<ssize_t>(count, 0);
-  }
-  return 0;
-}
-
-void MappedFile::expect(uint64_t offset, uint64_t bytes) const {
-  posix_fadvise(descriptor, offset, bytes, POSIX_FADV_WILLNEED);
-}
-
 std::pair<const uint8_t*, const uint8_t*> whole_pages(const void* begin, const void* end) {
-  static const uintptr_t page = sysconf(_SC_PAGESIZE);
+  static const uintptr_t page = page_bytes();
   auto down = [](uintptr_t address) { return reinterpret_cast<const uint8_t*>(address / page * page); };
   return {down(reinterpret_cast<uintptr_t>(begin)), down(reinterpret_cast<uintptr_t>(end) + page - 1)};
 }
 
-static int advise(const void* begin, uint64_t bytes, int advice) {
-  const auto [first, end] = whole_pages(begin, static_cast<const uint8_t*>(begin) + bytes);
-  return madvise(const_cast<uint8_t*>(first), end - first, advice) ? errno : 0;
-}
-
-void expect_pages(const void* begin, uint64_t bytes) { advise(begin, bytes, MADV_WILLNEED); }
-void drop_pages(const void* begin, uint64_t bytes) { advise(begin, bytes, MADV_DONTNEED); }
-
-bool load_pages(const void* begin, uint64_t bytes) {
-  constexpr int kPopulateRead = 22;  // Linux before 5.14 refuses it, and so gives no warning
-  const int cause = advise(begin, bytes, kPopulateRead);
-  return cause != EFAULT && cause != EHWPOISON;
-}
-
-#if defined(__SANITIZE_ADDRESS__)  // which guards the heap, and not mappings
-
-void* allocate(uint64_t bytes) {
-  void* memory = nullptr;
-  return posix_memalign(&memory, 4096, bytes) ? nullptr : std::memset(memory, 0, bytes);
-}
-
-void release(void* memory, uint64_t) { std::free(memory); }
-
-#else
-
-void* allocate(uint64_t bytes) {
-  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  return memory == MAP_FAILED ? nullptr : memory;
-}
-
-void release(void* memory, uint64_t bytes) { munmap(memory, bytes); }
-
-#endif
-
-std::string own_folder() {
-  Dl_info self{};
-  dladdr(reinterpret_cast<void*>(&own_folder), &self);
-  const std::string path = self.dli_fname ? self.dli_fname : "";
-  return path.substr(0, path.rfind('/') + 1);
-}
-
-void* loaded_library(const std::string& name) { return dlopen(name.c_str(), RTLD_NOW | RTLD_NOLOAD); }
-
-void* load_library(const std::string& name, std::string& problem) {
-  if (void* library = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL)) return library;
-  const std::string cause = dlerror();
-  if (!cause.starts_with(name + ": cannot open")) problem = cause;
-  return nullptr;
-}
-
-void* find_symbol(void* library, const char* symbol) { return dlsym(library, symbol); }
-
 void* load_symbol(const std::string& library, const char* symbol) {
   const std::string path =
-      library.find('/') != library.npos ? library : own_folder() + "libstrata-" + library + ".so";
-  void* handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (!handle) fail(STRATA_BACKEND_FAILED, "cannot load a backend: ", dlerror());
+      is_path(library) ? library : own_folder() + "libstrata-" + library + kLibrarySuffix;
+  std::string problem = path + ": no such file";
+  void* handle = load_library(path, problem);
+  if (!handle) fail(STRATA_BACKEND_FAILED, "cannot load a backend: ", problem);
   void* found = find_symbol(handle, symbol);
   if (!found) fail(STRATA_BACKEND_FAILED, path, " does not export ", symbol);
   return found;
@@ -148,13 +55,6 @@ void relax() {
 #elif defined(__aarch64__)
   asm volatile("yield");
 #endif
-}
-
-void block_signals() {
-  sigset_t blocked;
-  sigfillset(&blocked);
-  for (int synchronous : {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGPROF}) sigdelset(&blocked, synchronous);
-  pthread_sigmask(SIG_BLOCK, &blocked, nullptr);
 }
 
 }  // namespace strata::os

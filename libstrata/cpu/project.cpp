@@ -5,7 +5,7 @@ namespace strata::cpu {
 namespace {
 
 void project(const strata_op& op, const std::vector<Matrix>& parts, const Step& step) {
-  PackedRows inputs[std::size(op.weights)];
+  PackedRows inputs[std::extent_v<decltype(op.weights)>];
   const int heads = op.heads, count = step.rows * heads;
   Token* tokens = step.allocate<Token>(parts.size() * count);
   int tasks = 0;

@@ -72,7 +72,8 @@ strata_status strata_quantize(uint32_t format, const float* values, uint64_t cou
 
 strata_status strata_machine_describe(strata_machine* machine, strata_error* error) {
   return guard(error, [&] {
-    strata_machine found{0, os::usable_cores(), os::usable_memory(), os::free_memory(), {}};
+    strata_machine found{0, os::usable_cores(), os::usable_memory(), os::free_memory(), {}, 0};
+    if (const auto bytes = os::free_commit()) found.free_commit = std::max<uint64_t>(*bytes, 1);
     std::string names;
     for (const std::string& build : os::cpu_builds()) names += (names.empty() ? "" : " ") + build;
     names.copy(found.cpu_builds, sizeof found.cpu_builds - 1);

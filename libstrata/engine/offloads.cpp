@@ -40,6 +40,7 @@ Offloads::Offloads(const Backends& backends, Placement& placement, const strata_
         .counters = counters,
         .max_rows = slice_rows,
         .repeatable = (config.flags & STRATA_REPEATABLE) != 0,
+        .may_pin = !(config.flags & STRATA_NO_PINNING),
         .ram = config.expert_ram ? uint64_t(double(config.expert_ram) * share) : UINT64_MAX,
         .limit = accelerator.expert_limit ? accelerator.expert_limit : UINT64_MAX,
         .spare = state.recurrent + kSparePages * (state.page + state.window_page),

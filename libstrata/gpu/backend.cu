@@ -193,6 +193,7 @@ void open(const strata_host& host, strata_backend& table) {
   table.total_bytes = queue->video.total();
   table.used_bytes = queue->video.total() - queue->video.free();
   table.display_bytes = queue->video.for_display();
+  if (const auto bytes = queue->video.pinnable()) table.pinnable_bytes = std::max<uint64_t>(*bytes, 1);
   table.available = available;
   table.allocate = allocate;
   table.release = release;

@@ -2,11 +2,11 @@
 // never end. A fork therefore waits until none of our threads is inside the runtime.
 #pragma once
 
-#include <pthread.h>
-
 #include <atomic>
 #include <chrono>
 #include <thread>
+
+#include "base/os.h"
 
 namespace strata::gpu {
 
@@ -31,8 +31,8 @@ class ForkGate {
   static constexpr std::chrono::seconds kPatience{10};
 
   ForkGate() {
-    pthread_atfork([] { instance().close(); }, [] { --instance().forks_; },
-                   [] { instance().forks_ = instance().inside_ = 0; });
+    os::around_fork([] { instance().close(); }, [] { --instance().forks_; },
+                    [] { instance().forks_ = instance().inside_ = 0; });
   }
 
   void close() {

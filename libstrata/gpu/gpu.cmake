@@ -2,6 +2,7 @@
 set(STRATA_CUDA AUTO CACHE STRING "The CUDA backend: AUTO, ON, ALL, OFF, or targets such as 86,90")
 set(STRATA_HIP AUTO CACHE STRING "The HIP backend: AUTO, ON, ALL, OFF, or targets such as gfx1100,gfx942")
 set(STRATA_ROCM "" CACHE PATH "The ROCm to build the HIP backend against")
+set(STRATA_CUDA_RUNTIME "" CACHE FILEPATH "For Windows: NVIDIA's cudart64_*.dll, of the same version as nvcc")
 set(STRATA_SIMT "" CACHE STRING "AMD families (9, 10, 11, 12) to build for the tests' SIMT shim")
 
 foreach(option STRATA_CUDA STRATA_HIP)
@@ -19,20 +20,19 @@ foreach(vendor cuda hip)
 endforeach()
 
 file(GLOB gpu_sources CONFIGURE_DEPENDS gpu/*.cu)
-set(os_sources base/os.cpp base/machine.cpp)
 
 # No probe shows that a toolchain can build all the kernels. So a backend that nobody asked for is built while
 # installing, where a failure can be left out and explained.
 function(strata_install_backend vendor choice)
   string(TOUPPER "${choice}" choice)
   if(NOT choice STREQUAL AUTO)
-    install(TARGETS strata-${vendor} LIBRARY DESTINATION ${package})
+    strata_install(strata-${vendor})
     return()
   endif()
   set_target_properties(strata-${vendor} PROPERTIES EXCLUDE_FROM_ALL ON)
   install(CODE "execute_process(COMMAND [[${Python_EXECUTABLE}]] -B [[${PROJECT_SOURCE_DIR}/tools/try_building.py]]
                   [[${CMAKE_COMMAND}]] [[${PROJECT_BINARY_DIR}]] ${vendor} COMMAND_ERROR_IS_FATAL ANY)")
-  install(TARGETS strata-${vendor} OPTIONAL LIBRARY DESTINATION ${package})
+  strata_install(strata-${vendor} OPTIONAL)
 endfunction()
 
 # Each build compiles the sources through names of its own, since a source's language holds for all targets.
@@ -46,7 +46,10 @@ function(strata_gpu_build name extension)
   strata_library(strata-${name} ${sources} ${os_sources} ${ARGN})
 endfunction()
 
-if(cuda_targets)
+set(nvcc_flags --expt-relaxed-constexpr --fmad=false -Xcompiler=-fno-strict-aliasing)
+if(cuda_targets AND WIN32)
+  include(gpu/cuda_for_windows.cmake)
+elseif(cuda_targets)
   set(CMAKE_CUDA_COMPILER ${cuda_compiler})
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
     set(CMAKE_CUDA_ARCHITECTURES ${cuda_architectures})
@@ -56,13 +59,13 @@ if(cuda_targets)
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static) # it finds the driver by name, so the library links to neither
   enable_language(CUDA)
   strata_gpu_build(cuda cu)
-  set(flags --expt-relaxed-constexpr --fmad=false -Xcompiler=-fno-strict-aliasing)
-  target_compile_options(strata-cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${flags}>")
+  target_compile_options(strata-cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_flags}>")
   strata_install_backend(cuda "${STRATA_CUDA}")
 endif()
 
 # clang is called directly: CMake's own HIP support needs files that the core of AMD's wheels lacks.
 # Its code objects are of version 5, since HIP before 6.4 cannot load the later one that it would choose.
+# In device code it ignores the attribute that exports from a DLL.
 # It declines to unroll some loops in part, which is harmless; .ci/inspect_hip.py catches those that matter.
 if(hip_targets)
   list(JOIN hip_targets "," targets)
@@ -81,8 +84,8 @@ if(hip_targets)
     endif()
     add_custom_command(
       OUTPUT ${object}
-      COMMAND ${hip_compiler} ${hip_flags} --offload-arch=${architectures} -std=c++20 -O3 -fPIC -fvisibility=hidden
-              ${kernel_flags} -Wno-pass-failed -mcode-object-version=5 ${own_flags}
+      COMMAND ${hip_compiler} ${hip_flags} --offload-arch=${architectures} -std=c++20 -O3 ${system_clang_flags}
+              ${kernel_flags} -Wno-pass-failed -Wno-ignored-attributes -mcode-object-version=5 ${own_flags}
               -DNDEBUG -DSTRATA_GPU -DSTRATA_TARGETS="${targets}" -I${PROJECT_SOURCE_DIR}
               -I${PROJECT_SOURCE_DIR}/include -I${generated} -MD -MF ${object}.d -c ${source} -o ${object}
       DEPENDS ${source} generate
@@ -92,7 +95,7 @@ if(hip_targets)
   strata_library(strata-hip ${hip_objects} gpu/vendor/hip_loader.cpp ${os_sources})
   target_compile_definitions(strata-hip PRIVATE __HIP_PLATFORM_AMD__)
   target_include_directories(strata-hip SYSTEM PRIVATE ${hip_headers})
-  target_link_options(strata-hip PRIVATE LINKER:--no-undefined) # hip_loader.cpp must forward every call
+  target_link_options(strata-hip PRIVATE ${no_undefined}) # hip_loader.cpp must forward every call
   set_target_properties(strata-hip PROPERTIES INSTALL_RPATH "${hip_runtime_folder}") # one more place to look
   strata_install_backend(hip "${STRATA_HIP}")
 endif()

@@ -17,30 +17,38 @@ constexpr size_t kSlack = 64;  // kernels read in aligned pieces, which may pass
 
 constexpr size_t rounded(size_t bytes, size_t to) { return (bytes + to - 1) / to * to; }
 
+// A driver that meets the commit limit may end the process, so it is not asked for the last of that.
+uint64_t spare_commit() {
+  const std::optional<uint64_t> commit = os::free_commit();
+  return commit ? *commit - std::min<uint64_t>(*commit, kLeftFree) : UINT64_MAX;
+}
+
 }  // namespace
 
-VideoMemory::VideoMemory(int index, const Gpu& gpu) {
+VideoMemory::VideoMemory(const Gpu& gpu) {
   size_t free = 0;
   check(GPU(MemGetInfo)(&free, &total_), "describing itself");
   if (gpu.integrated) return;
-  char address[32] = {};
-  if (GPU(DeviceGetPCIBusId)(address, sizeof address, index) != GPU(Success)) (void)GPU(GetLastError)();
-  pci_address_ = address;
-  if (gpu.has_watchdog || os::drives_a_display(pci_address_))
-    for_display_ = std::min(kForDisplay, total_ / kDisplayShare);
+  adapter_.emplace(gpu.identity);
+  if (adapter_->drives_a_display()) for_display_ = std::min(kForDisplay, total_ / kDisplayShare);
 }
 
-// HIP counts only what compute programs hold. Its kernel driver counts the desktop too.
+// HIP counts only what compute programs hold, where the system counts the desktop too. Past the budget that
+// it grants, Windows refuses nothing, and pages video memory out instead.
 size_t VideoMemory::free() const {
   size_t free = 0, total = 0;
   (void)GPU(MemGetInfo)(&free, &total);
-  return std::min<size_t>(free, os::free_video_memory(pci_address_).value_or(free));
+  return adapter_ ? std::min<size_t>(free, adapter_->free_memory().value_or(free)) : free;
+}
+
+std::optional<uint64_t> VideoMemory::pinnable() const {
+  return adapter_ ? adapter_->pinnable_memory() : std::nullopt;
 }
 
 // The driver is slow to answer, and the expert cache asks between the steps of a reply.
 size_t Heap::room(std::chrono::seconds oldest) {
   if (const auto now = std::chrono::steady_clock::now(); !ceiling_ || now - asked_at_ >= oldest) {
-    const size_t free = video_.free();
+    const size_t free = std::min<size_t>(video_.free(), spare_commit());
     ceiling_ = std::min(taken_ + free - std::min(free, kLeftFree + video_.for_display()), limit_);
     asked_at_ = now;
   }
@@ -73,7 +81,7 @@ bool Heap::add_group(size_t bytes, size_t count) {
 
 // Frees the groups of which no block is in use, and returns whether there were any.
 bool Heap::trim() {
-  std::unordered_map<void*, long> unused;
+  std::unordered_map<void*, int64_t> unused;
   for (const auto& [bytes, memory] : spare_) {
     const auto& group = blocks_.at(memory).group;
     --unused.try_emplace(group.get(), group.use_count()).first->second;
@@ -118,6 +126,7 @@ size_t Heap::available() {
 
 void* Mapped::allocate(size_t bytes) {
   const std::lock_guard lock(mutex_);
+  if (bytes > std::min(video_.pinnable().value_or(UINT64_MAX), spare_commit())) return nullptr;
   std::unique_ptr<void, GPU(Error_t) (*)(void*)> memory(allocate_mapped(bytes), free_mapped);
   if (memory) sizes_[reinterpret_cast<uintptr_t>(memory.get())] = bytes;
   return memory.release();

@@ -13,14 +13,15 @@ namespace strata::gpu {
 // A GPU's memory, which other programs and a desktop use too. The GPU must be the current one.
 class VideoMemory {
  public:
-  VideoMemory(int index, const Gpu& gpu);
+  explicit VideoMemory(const Gpu& gpu);
 
   size_t total() const { return total_; }
   size_t free() const;
+  std::optional<uint64_t> pinnable() const;            // of the host's memory, where the system caps that
   size_t for_display() const { return for_display_; }  // to leave free, for the windows that are yet to open
 
  private:
-  std::string pci_address_;  // empty if the GPU's memory is the host's
+  std::optional<os::Adapter> adapter_;  // empty if the GPU's memory is the host's
   size_t total_ = 0, for_display_ = 0;
 };
 
@@ -70,11 +71,14 @@ inline void* allocate_mapped(size_t bytes) {
 // The mapped memory that the engine holds.
 class Mapped {
  public:
+  explicit Mapped(const VideoMemory& video) : video_(video) {}
+
   void* allocate(size_t bytes);
   void release(void* memory);
   bool holds(const void* memory);
 
  private:
+  const VideoMemory& video_;
   std::mutex mutex_;
   std::map<uintptr_t, size_t, std::greater<>> sizes_;
 };

@@ -14,6 +14,14 @@ namespace {
        "=ON` in strata's source");
 }
 
+os::GpuIdentity identify(int index, const char (&luid)[8], bool has_watchdog) {
+  char address[32] = {};
+  if (GPU(DeviceGetPCIBusId)(address, sizeof address, index) != GPU(Success)) (void)GPU(GetLastError)();
+  os::GpuIdentity identity{address, {}, has_watchdog};
+  std::ranges::copy(luid, identity.luid);
+  return identity;
+}
+
 #if defined(STRATA_CUDA)
 
 __global__ void probe() {}
@@ -44,7 +52,7 @@ Gpu look_at(int index) {
           .integrated = gpu.integrated != 0,
           .pins_files = has(cudaDevAttrHostRegisterReadOnlySupported, index),
           .batches_copies = CUDART_VERSION >= 13000 && has_one_address,
-          .has_watchdog = has(cudaDevAttrKernelExecTimeout, index)};
+          .identity = identify(index, gpu.luid, has(cudaDevAttrKernelExecTimeout, index))};
 }
 
 #else
@@ -76,7 +84,7 @@ Gpu look_at(int index) {
       .integrated = gpu.integrated || is_a_processor_s_own(target),
       // HIP would register a file, but lock nothing: each page that the system took would stop all queues.
       .pins_files = false,
-      .has_watchdog = gpu.kernelExecTimeoutEnabled != 0};
+      .identity = identify(index, gpu.luid, gpu.kernelExecTimeoutEnabled)};
 #if defined(STRATA_SIMT)  // whose second GPU stands in for NVIDIA's
   found.pins_files = gpu.hostRegisterReadOnlySupported;
   found.batches_copies = gpu.canUseHostPointerForRegisteredMem;

@@ -8,6 +8,7 @@
  *   Zero it, then set `size` to its sizeof, which is also the stride of an array of them. The engine refuses
  *   one that sets a field that it does not know. In one that it fills, it lowers `size` to what it wrote.
  * - Other structs, and strata_op, keep their size. Fields named `reserved` are zero until they get a name.
+ * - On Windows, paths are UTF-8.
  * - Arguments are borrowed for the length of the call unless their comment says otherwise.
  * - Calls on one engine may come from any thread and take turns, except those marked "never waits". */
 #ifndef STRATA_H
@@ -15,7 +16,11 @@
 
 #include <stdint.h>
 
+#if defined(_WIN32)
+#define STRATA_API __declspec(dllexport)
+#else
 #define STRATA_API __attribute__((visibility("default")))
+#endif
 
 #ifdef __cplusplus
 extern "C" {
@@ -187,7 +192,7 @@ typedef struct strata_device_info {
   uint32_t size, flags; /* as in strata_backend */
   uint64_t available;   /* bytes of its own memory that are free, within the limit */
   char name[128];
-  uint64_t total_bytes, used_bytes, display_bytes; /* since 1.1, and as in strata_backend */
+  uint64_t total_bytes, used_bytes, display_bytes, pinnable_bytes; /* since 1.1, and as in strata_backend */
 } strata_device_info;
 
 /* Opens a device, describes it and closes it. */
@@ -196,7 +201,7 @@ STRATA_API strata_status strata_device_describe(const strata_device* device, str
 
 /* How the host holds the routed experts that a device lacks. */
 enum {
-  STRATA_NOT_PINNED = 0,      /* the device lacks none, or RAM cannot hold them all */
+  STRATA_NOT_PINNED = 0,      /* the device lacks none, RAM cannot hold them all, or STRATA_NO_PINNING */
   STRATA_PINNED_IN_PLACE = 1, /* the device reads them from their file's pages */
   STRATA_PINNED_AS_COPY = 2,  /* it cannot, so they were copied into mapped memory */
   STRATA_PIN_REFUSED = 3      /* nor is there that much of it, so they cross through a small buffer */
@@ -216,7 +221,9 @@ enum {
    */
   STRATA_REPEATABLE = 1,
   /* Since 1.2. The program's result is not logits. It takes no sampler, and its rows are fetched whole. */
-  STRATA_NO_LOGITS = 2
+  STRATA_NO_LOGITS = 2,
+  /* Since 1.2. No experts are pinned, since the memory that the system lets be pinned is needed otherwise. */
+  STRATA_NO_PINNING = 4
 };
 
 typedef struct strata_config {
@@ -270,9 +277,11 @@ typedef struct strata_engine_info {
 typedef struct strata_machine {
   uint32_t size;
   uint32_t threads;     /* the default of strata_config.threads */
-  uint64_t memory;      /* bytes of RAM, within cgroup limits */
+  uint64_t memory;      /* bytes of RAM, within the limits of a cgroup or a job */
   uint64_t free_memory; /* the part of that which other processes leave now */
   char cpu_builds[64];  /* those that this CPU can run, fastest first, separated by spaces */
+  /* Since 1.1. What Windows will still let the process allocate, of private and video memory; 0: no limit */
+  uint64_t free_commit;
 } strata_machine;
 
 /* Describes the machine as this process may use it. */

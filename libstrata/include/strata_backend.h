@@ -192,6 +192,8 @@ typedef struct strata_backend {
   /* Since 1.1, and only for reports. The device's memory, the part that was in use when it was opened, and
    * the part that is left free because it drives a display. */
   uint64_t total_bytes, used_bytes, display_bytes;
+  /* Since 1.1. The most mapped memory that the system grants, for the plan; 0: no limit is known. */
+  uint64_t pinnable_bytes;
 } strata_backend;
 
 /* What the engine lends to a backend that it loads. It outlives the backend. */

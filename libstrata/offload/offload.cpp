@@ -19,7 +19,7 @@ uint64_t room_for_experts(const Device& device, const Offload::Options& o) {
 
 Offload::Offload(Device& device, std::span<strata_op* const> ops, const Options& o)
     : host_(o.host),
-      store_(ops, o.program, o.ram, device, room_for_experts(device, o), o.host),
+      store_(ops, o.program, o.ram, o.may_pin, device, room_for_experts(device, o), o.host),
       misses_(o.cpu, device, store_, o.max_rows, o.counters),
       uploader_(device, o.host, store_.bytes()),
       cache_(device, store_, uploader_, o.scores, o.counters),

@@ -13,7 +13,7 @@ class Offload {
     const strata_host& host;
     Counters& counters;
     uint32_t max_rows;
-    bool repeatable;
+    bool repeatable, may_pin;
     uint64_t ram;     // for this device's experts
     uint64_t limit;   // of the device's memory, for them
     uint64_t spare;   // of the device's memory, for what comes and goes with each request

@@ -42,7 +42,7 @@ void Standby::run() {
       asleep_ = false;
     }
     const uint32_t seen = beats_;
-    std::this_thread::sleep_for(kNap);
+    os::nap(kNap);
     if (beats_ != seen || !serve_()) continue;
     while (watching_ && beats_ == seen) {
       if (!serve_()) std::this_thread::yield();

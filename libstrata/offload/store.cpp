@@ -17,7 +17,7 @@ constexpr uint64_t kPinHeadroom = 256 << 20;
 
 }  // namespace
 
-ExpertStore::ExpertStore(std::span<strata_op* const> ops, const Program& program, uint64_t ram,
+ExpertStore::ExpertStore(std::span<strata_op* const> ops, const Program& program, uint64_t ram, bool may_pin,
                          const Device& device, uint64_t device_room, const strata_host& host)
     : program_(program), ram_(ram) {
   for (const strata_op* op : ops) {
@@ -30,7 +30,7 @@ ExpertStore::ExpertStore(std::span<strata_op* const> ops, const Program& program
   }
   states_.resize(count());
   listed_.resize(count());
-  if (device.can_pin() && bytes_ > device_room && bytes_ <= ram_) pin(device, host);
+  if (may_pin && device.can_pin() && bytes_ > device_room && bytes_ <= ram_) pin(device, host);
 }
 
 Uploader::Source ExpertStore::source(uint32_t expert, int matrix) const {

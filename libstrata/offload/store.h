@@ -30,8 +30,8 @@ class ExpertStore {
 
   // At most `ram` bytes of them are kept in the process's memory. If they fit there but not in `device_room`,
   // they are all pinned, or none.
-  ExpertStore(std::span<strata_op* const> ops, const Program& program, uint64_t ram, const Device& device,
-              uint64_t device_room, const strata_host& host);
+  ExpertStore(std::span<strata_op* const> ops, const Program& program, uint64_t ram, bool may_pin,
+              const Device& device, uint64_t device_room, const strata_host& host);
 
   std::span<const Layer> layers() const { return layers_; }
   const Layer& layer_of(uint32_t expert) const { return layers_[layer_numbers_[expert]]; }

@@ -16,7 +16,11 @@ from pathlib import Path
 from typing import Any
 
 SOURCE = Path(__file__).resolve().parents[1]
-GPUS = runpy.run_path(str(SOURCE.parent / "strata" / "_support" / "gpus.py"))
+GPUS = runpy.run_path(str(SOURCE.parent / "strata" / "_support" / "linux" / "gpus.py"))
+AMD_TARGETS = (
+    *("gfx1030", "gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1151"),
+    *("gfx1200", "gfx1201", "gfx942", "gfx950"),
+)
 CUDA_TARGETS = ["75", "80", "90", "100", "120"]  # a target's code also serves its later minor versions
 OLDEST_DRIVERS = {"12": "525", "13": "580"}  # for each major version of CUDA
 PROBE = ["-std=c++20", f"-I{SOURCE}", f"-I{SOURCE / 'include'}", "-c", str(SOURCE / "gpu/vendor/runtime.h")]
@@ -70,7 +74,18 @@ def settle(named: list[str], wanted: list[str], is_known: Callable[[str], bool],
     return [target for target in targets if target not in unknown]
 
 
+def cuda_root(nvcc: Path) -> Path | str:
+    """The folder that holds its headers. nvcc may be a script that lies elsewhere."""
+    settings = subprocess.run(
+        [nvcc, "--dryrun", "-E", "-x", "cu", os.devnull], capture_output=True, text=True
+    )
+    found = re.search(r'INCLUDES="-I([^"]*)"', settings.stderr)
+    return Path(found[1]).resolve().parent if found else ""
+
+
 def find_cuda(choice: str, given: str, folder: Path) -> Settings:
+    if sys.platform == "win32":
+        raise UnbuildableError("for Windows, it is built only on Linux")
     roots = [*folders_in("CUDA_HOME", "CUDA_PATH"), Path("/usr/local/cuda"), Path("/opt/cuda")]
     usual = [shutil.which("nvcc"), *(root / "bin/nvcc" for root in roots)]
     given = given or os.environ.get("CUDACXX", "")
@@ -89,6 +104,7 @@ def find_cuda(choice: str, given: str, folder: Path) -> Settings:
     release = re.search(r"release (\d+)", run(nvcc, "--version"))
     return {
         "compiler": nvcc,
+        "root": cuda_root(nvcc),
         "targets": [f"sm_{target}" for target in targets],
         "architectures": architectures,
         "driver": OLDEST_DRIVERS.get(release[1], "") if release else "",
@@ -96,7 +112,7 @@ def find_cuda(choice: str, given: str, folder: Path) -> Settings:
 
 
 def rocm_roots() -> Iterator[Path]:
-    yield from folders_in("ROCM_PATH")
+    yield from folders_in("ROCM_PATH", "HIP_PATH")
     # An isolated build cannot import from the environment that it is for, but it can look there.
     yield Path(sysconfig.get_path("platlib"), "_rocm_sdk_core")
     prefixes = [Path(tool).resolve().parents[1] for tool in [shutil.which("hipconfig")] if tool]
@@ -122,7 +138,8 @@ def find_hip(choice: str, given: str, folder: Path) -> Settings:
     roots = [Path(given)] if given else rocm_roots()
     if not (root := next(filter(has_hip_headers, roots), None)):
         raise UnbuildableError(f"no ROCm 6 or 7 with HIP's headers was found{f' in {given}' * bool(given)}")
-    own = (root / place / "bin/clang++" for place in ("lib/llvm", "llvm", "lib64/rocm/llvm"))
+    own = [root / place / "bin/clang++" for place in ("lib/llvm", "llvm", "lib64/rocm/llvm")]
+    own += [root / place / "bin/clang++.exe" for place in ("lib/llvm", ".")]
     others = (shutil.which(f"clang++{suffix}") for suffix in (*(f"-{n}" for n in range(30, 16, -1)), ""))
     if not (clang := first_file([*own, *others])):
         raise UnbuildableError(f"the ROCm in {root} has no clang++, and none is on the PATH")
@@ -140,8 +157,8 @@ def find_hip(choice: str, given: str, folder: Path) -> Settings:
     def is_known(target: str) -> bool:
         return output_of(clang, "-###", *flags, f"--offload-arch={target}", *PROBE) is not None
 
-    named = named_targets(choice, GPUS["AMD_TARGETS"])
-    targets = settle(named, gpus or GPUS["AMD_TARGETS"], is_known, clang)
+    named = named_targets(choice, AMD_TARGETS)
+    targets = settle(named, gpus or AMD_TARGETS, is_known, clang)
     run(clang, *flags, f"--offload-arch={targets[0]}", *PROBE, "-o", folder / "probe.o")
     runtime = hip_runtime(root)
     return {

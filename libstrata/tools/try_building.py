@@ -12,7 +12,8 @@ def main(cmake: str, folder: str, vendor: str) -> None:
         run(cmake, "--build", folder, "--target", f"strata-{vendor}", seconds=None)
     except UnbuildableError as error:
         print(f"The {vendor} backend is left out: {error}", file=sys.stderr)
-        Path(folder, f"libstrata-{vendor}.so").unlink(missing_ok=True)  # that of an earlier build
+        for earlier in Path(folder).glob(f"libstrata-{vendor}.*"):
+            earlier.unlink()
         record = Path(folder, "generated", "gpus.json")
         record.write_text(json.dumps(json.loads(record.read_text()) | {vendor: {"problem": str(error)}}))
 

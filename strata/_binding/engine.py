@@ -27,14 +27,14 @@ class Machine(NamedTuple):
     memory: int
     free_memory: int
     cpu_builds: list[str]
+    free_commit: int | None
 
 
 def machine() -> Machine:
     found = new("strata_machine")
     call(lib.strata_machine_describe, found)
-    return Machine(
-        found.threads, found.memory, found.free_memory, ffi.string(found.cpu_builds).decode().split()
-    )
+    builds = ffi.string(found.cpu_builds).decode().split()
+    return Machine(found.threads, found.memory, found.free_memory, builds, found.free_commit or None)
 
 
 class BackendTable(Protocol):
@@ -74,9 +74,8 @@ class Device:
         call(lib.strata_device_describe, ffi.new("strata_device*", fields), info)
         name = ffi.string(info.name).decode(errors="replace") or os.path.basename(self.source)
         integrated = bool(info.flags & lib.STRATA_INTEGRATED)
-        return DeviceInfo(
-            name, info.available, integrated, info.total_bytes, info.used_bytes, info.display_bytes
-        )
+        sizes = info.total_bytes, info.used_bytes, info.display_bytes, info.pinnable_bytes
+        return DeviceInfo(name, info.available, integrated, *sizes)
 
     def measure_link(self) -> tuple[float, float]:
         """Bytes a second to a native library's device, and from it."""
@@ -89,9 +88,10 @@ class DeviceInfo(NamedTuple):
     name: str
     available: int  # 0 if it computes in the host's memory
     integrated: bool
-    total: int = 0  # these three are 0 unless the backend tells them
+    total: int = 0  # these are 0 unless the backend tells them
     used: int = 0
     for_display: int = 0
+    pinnable: int = 0  # of the host's memory, where the system caps that
 
 
 class Pinning(IntEnum):
@@ -213,6 +213,7 @@ class Engine:
         slice_rows: int = 0,
         repeatable: bool = False,
         expert_ram: int = 0,
+        may_pin: bool = True,
         expert_scores: SequenceOf[float] = (),
         step_room: StepRoom | None = None,
         gives_logits: bool = True,
@@ -245,7 +246,9 @@ class Engine:
             max_outputs=max_outputs,
             state_limit=state_limit,
             device_count=len(devices),
-            flags=repeatable * lib.STRATA_REPEATABLE + (not gives_logits) * lib.STRATA_NO_LOGITS,
+            flags=repeatable * lib.STRATA_REPEATABLE
+            | (not gives_logits) * lib.STRATA_NO_LOGITS
+            | (not may_pin) * lib.STRATA_NO_PINNING,
             slice_rows=slice_rows,
             expert_ram=expert_ram,
             expert_score_count=len(expert_scores),

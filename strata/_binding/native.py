@@ -9,10 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from strata._errors import BackendError, ModelFileError, OutOfMemoryError
+from strata._support.host import files
 
 DIRECTORY = Path(_strata_native.__file__).parent
+ENGINE_LIBRARY = DIRECTORY / f"libstrata{files.LIBRARY_SUFFIX}"
 ffi: Any = _strata_native.ffi
-lib: Any = ffi.dlopen(str(DIRECTORY / "libstrata.so"))
+lib: Any = ffi.dlopen(str(ENGINE_LIBRARY))
 
 
 def get_include() -> str:
@@ -20,10 +22,15 @@ def get_include() -> str:
     return str(DIRECTORY / "include")
 
 
+def library_name(backend: str) -> str:
+    """Of the file in DIRECTORY, for a backend such as "hip" or "cpu-avx2"."""
+    return f"libstrata-{backend}{files.LIBRARY_SUFFIX}"
+
+
 def gpu_build(vendor: str) -> dict[str, Any]:
     """What the build noted of a GPU backend: its "targets" and oldest "driver", or else the "problem"."""
     try:
-        return dict(json.loads((DIRECTORY / "gpus.json").read_text())[vendor])
+        return dict(json.loads((DIRECTORY / "gpus.json").read_bytes())[vendor])
     except (OSError, ValueError, KeyError):
         return {}
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from strata import StrataError
 from strata._cli.machine_report import version
+from strata._support.host import terminal
 from strata._support.system import discard_stdout
 
 COMMANDS = ("run", "chat", "batch", "serve", "pull", "list", "rm", "plan", "convert", "bench", "doctor")
@@ -17,6 +18,7 @@ _PIPE_CLOSED = 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    terminal.prepare_output()
     parser = argparse.ArgumentParser(
         prog="strata", description="Run large mixture-of-experts language models."
     )
@@ -33,9 +35,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(arguments.main(arguments) or 0)
     except KeyboardInterrupt:
         return _INTERRUPTED
-    except BrokenPipeError:  # as with `| head`
-        discard_stdout()
-        return _PIPE_CLOSED
     except (StrataError, ValueError, OSError) as error:
+        if isinstance(error, OSError) and terminal.is_closed_pipe(error):
+            discard_stdout()
+            return _PIPE_CLOSED
         print(f"strata: {error}", file=sys.stderr)
         return 1

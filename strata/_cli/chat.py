@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from strata import ContextOverflowError, Model, Reply, Session
 from strata._cli import common
+from strata._support.host import terminal
 
 _HELP = """\
 /clear       forget the conversation, and keep the system message
@@ -34,6 +35,7 @@ def main(arguments: Namespace) -> None:
 
     with common.open_model(arguments) as model, suppress(EOFError):
         session = open_session(model, arguments)
+        terminal.prepare_input()
         while True:
             text = read_message()
             if command := _COMMAND.fullmatch(text):

@@ -14,6 +14,7 @@ from strata._cli.head_report import head_report
 from strata._cli.machine_report import describe_host, describe_strata, version
 from strata._devices.discovery import VENDORS, DeviceChoice, Found, survey
 from strata._devices.prerequisites import missing_steps
+from strata._support import host
 from strata._support.sizes import show_bytes
 from strata._support.system import run_python
 from strata.backends._registry import BUILT_IN, installed
@@ -47,6 +48,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def describe_machine() -> Iterator[str]:
     yield f"{describe_strata()}, in {DIRECTORY}"
     yield from describe_host()
+    yield from host.machine.advice()
     yield ", ".join(map(version, PACKAGES))
 
 
@@ -73,6 +75,8 @@ def describe_video_memory(info: DeviceInfo) -> str:
     return (
         f"{show_bytes(info.total)}, of which the desktop, other programs and the driver hold "
         f"{show_bytes(info.used)}; {display if info.for_display else 'it drives no display'}"
+        + f"; {show_bytes(info.pinnable)} of RAM may be pinned"
+        * bool(info.pinnable)
     )
 
 

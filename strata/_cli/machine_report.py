@@ -6,8 +6,8 @@ from importlib import metadata
 
 from strata._binding.engine import machine
 from strata._binding.native import lib
+from strata._support import host
 from strata._support.sizes import show_bytes
-from strata._support.system import processor_name
 
 
 def version(package: str) -> str:
@@ -25,4 +25,7 @@ def describe_strata() -> str:
 def describe_host() -> Iterator[str]:
     found = machine()
     yield f"Python {platform.python_version()} on {platform.platform()}"
-    yield f"{processor_name()}: {found.threads} threads and {show_bytes(found.memory)} of memory may be used"
+    processor = host.machine.processor_name()
+    yield f"{processor}: {found.threads} threads and {show_bytes(found.memory)} of memory may be used"
+    if found.free_commit:
+        yield f"{show_bytes(found.free_commit)} is left below the commit limit"

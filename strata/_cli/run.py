@@ -5,6 +5,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 from strata._cli import common
+from strata._support.host import terminal
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -17,6 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def read_prompt(arguments: Namespace) -> str:
     prompt: str = arguments.prompt
     if prompt == "-":
+        terminal.prepare_input()
         return sys.stdin.read()
     piped = read_pipe()
     if arguments.raw:
@@ -28,6 +30,7 @@ def read_pipe() -> str:
     if sys.stdin is None or not sys.stdin.readable() or sys.stdin.isatty():
         return ""
     try:
+        terminal.prepare_input()
         return sys.stdin.read()
     except OSError as error:
         if error.errno == errno.EBADF:  # nohup leaves it open for writing only

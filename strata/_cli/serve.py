@@ -73,7 +73,7 @@ def read_key(arguments: Namespace) -> str | None:
     if arguments.api_key_file:
         if key is not None:
             raise ValueError("give only one of --api-key and --api-key-file")
-        key = arguments.api_key_file.read_text().strip()
+        key = arguments.api_key_file.read_text("utf-8-sig").strip()
     return key
 
 

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, Self
 
 import numpy as np
@@ -168,9 +168,14 @@ def indexed_files(index: Path, prefix: str = "") -> list[str]:
     """The names of the shards in which an index lists a tensor that begins with `prefix`."""
     settings = Settings.read(index)
     names = settings.get("weight_map")
-    if not isinstance(names, dict) or not all(isinstance(n, str) and "/" not in n for n in names.values()):
+    if not isinstance(names, dict) or not all(map(_is_bare_name, names.values())):
         raise settings.error("weight_map should map tensors to files in the same folder")
     return sorted({file for tensor, file in names.items() if tensor.startswith(prefix)})
+
+
+def _is_bare_name(name: object) -> bool:
+    """On either system, so a backslash or a drive counts too."""
+    return isinstance(name, str) and PureWindowsPath(name).name == name
 
 
 def holds_safetensors_header(opening: bytes) -> bool:

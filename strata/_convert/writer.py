@@ -19,6 +19,7 @@ from strata._events import Progress
 from strata._gguf import Format
 from strata._gguf.header import DEFAULT_ALIGNMENT, round_up
 from strata._support.folders import lack_of_room
+from strata._support.host import files
 
 _SLAB_WEIGHTS = 1 << 20  # encoded at a time, so that memory does not grow with a tensor's size
 _MAX_THREADS = 8  # each has slabs in hand, so this bounds the memory too
@@ -65,7 +66,7 @@ def write_gguf(
     _write_header(path, metadata, outputs)
     if progress is None:
         sizes = (path.stat().st_size, *(output.nbytes for output in outputs))
-        return os.truncate(path, sum(round_up(size, DEFAULT_ALIGNMENT) for size in sizes))
+        return files.extend_with_hole(path, sum(round_up(size, DEFAULT_ALIGNMENT) for size in sizes))
     done = 0
     total = sum(output.nbytes for output in outputs)
     if problem := lack_of_room(path.parent, total):

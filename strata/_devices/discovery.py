@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 from strata._binding.engine import Device, DeviceInfo
-from strata._binding.native import DIRECTORY, gpu_build, lib
+from strata._binding.native import DIRECTORY, gpu_build, lib, library_name
 from strata._devices.prerequisites import NO_HIP_RUNTIME, listed_gpus, missing_steps
 from strata._errors import BackendError
 from strata._support.sizes import parse_bytes
@@ -32,7 +32,10 @@ class Found(NamedTuple):
     def within(self, vram: int | str | None) -> "Found":
         if vram is None or not self.info.available:
             return self
-        limit = max(1, parse_bytes("vram", vram, self.info.available))
+        return self.limited_to(parse_bytes("vram", vram, self.info.available))
+
+    def limited_to(self, size: int) -> "Found":
+        limit = max(1, size)
         device = replace(self.device, memory_limit=limit)
         info = device.describe()
         return Found(self.label, device, info._replace(available=max(1, min(info.available, limit))))
@@ -44,7 +47,7 @@ def distinct_labels(devices: Sequence[Found]) -> list[str]:
 
 
 def is_built(vendor: str) -> bool:
-    return (DIRECTORY / f"libstrata-{vendor}.so").exists()
+    return (DIRECTORY / library_name(vendor)).exists()
 
 
 def _why_unbuilt(vendor: str) -> str:

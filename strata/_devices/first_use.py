@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from strata._binding.native import DIRECTORY
+from strata._binding.native import DIRECTORY, library_name
 from strata._devices.discovery import VENDORS, Found
 from strata._errors import SessionFileError
 from strata._support.checked_file import read_file, write_file
@@ -20,7 +20,7 @@ PROVEN = re.compile(r"NVIDIA H[12]00\b")
 
 def _path_for(gpu: Found) -> Path:
     """An AMD GPU's name holds its runtime's version, so a new runtime is tested again, as is a new build."""
-    library = (DIRECTORY / f"libstrata-{gpu.device.source}.so").stat()
+    library = (DIRECTORY / library_name(str(gpu.device.source))).stat()
     key = hashlib.sha256(f"{gpu.info.name} {library.st_size} {library.st_mtime_ns}".encode())
     return cache_home() / "cards" / key.hexdigest()[:24]
 

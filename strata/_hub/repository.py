@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from http import HTTPStatus
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, Self
 
 from strata._errors import ModelFileError
@@ -182,7 +182,9 @@ class Repository:
 
 
 def _stays_inside(name: str) -> bool:
-    return not name.startswith("/") and ".." not in name.split("/")
+    """On either system, so a backslash or a drive counts too."""
+    path = PureWindowsPath(name)
+    return not path.anchor and ".." not in path.parts
 
 
 def _status(error: Exception) -> int:

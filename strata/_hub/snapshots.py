@@ -18,7 +18,9 @@ def find_snapshot(name: str, revision: str) -> Path | None:
     """What strata or another program, such as `hf download`, has fetched."""
     root = repository_folder(name)
     reference = root / "refs" / revision
-    snapshot = root / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision)
+    snapshot = (
+        root / "snapshots" / (reference.read_text("utf-8").strip() if reference.is_file() else revision)
+    )
     return snapshot if snapshot.is_dir() else None
 
 
@@ -34,7 +36,7 @@ def add_reference(snapshot: Path, revision: str) -> None:
         return
     with suppress(OSError):  # a cache that is shared may be read-only
         reference.parent.mkdir(parents=True, exist_ok=True)
-        reference.write_text(snapshot.name)
+        reference.write_text(snapshot.name, "utf-8")
 
 
 def protect(snapshot: Path) -> None:

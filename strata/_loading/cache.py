@@ -11,13 +11,14 @@ from strata._errors import ModelFileError
 from strata._events import Progress
 from strata._hub import snapshots
 from strata._hub.repository import Repository
+from strata._support import host
 from strata._support.atomic import claim, remove_abandoned_drafts
 from strata._support.folders import cache_home
 
 _VERSION = 1  # raise it when `convert` starts to write something else for the same checkpoint
 _DIGEST_LENGTH = 16  # hex digits, which are 64 bits: ample for the files of one cache
 _LONGEST_NAME = 64  # characters, so that a folder's name stays within what file systems allow
-_CANNOT_WRITE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR)
+_CANNOT_WRITE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR, errno.EEXIST)
 
 Callback = Callable[[Progress], object]
 
@@ -61,7 +62,7 @@ def converted(name: str, origin: object, sources: Iterable[Path], write: Callabl
     def replace(path: Path) -> None:
         write(path)
         for stale in folder.glob("*.gguf"):
-            stale.unlink(missing_ok=True)
+            host.files.remove(stale)
 
     return made_once(folder / f"{digest(states)}.gguf", replace)
 

@@ -3,6 +3,8 @@
 They take no room, and whatever reads only headers works on them as on the real files.
 """
 
+import os
+import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +13,7 @@ from pathlib import Path
 from strata._errors import ModelFileError
 from strata._gguf.header import holds_header
 from strata._hub.repository import Repository
+from strata._support.host import files
 
 _FIRST_BYTES = 64 << 10  # enough for any header without a vocabulary
 _GROWTH = 16  # so that a vocabulary takes two more requests
@@ -23,7 +26,11 @@ def hollow_folder() -> Iterator[Path]:
         try:
             yield Path(folder)
         except ModelFileError as error:
-            raise ModelFileError(str(error).replace(f"{folder}/", "")) from error.__cause__
+            raise ModelFileError(_as_on_the_hub(str(error), folder)) from error.__cause__
+
+
+def _as_on_the_hub(message: str, folder: str) -> str:
+    return re.sub(rf"{re.escape(folder + os.sep)}(\S*)", lambda path: path[1].replace(os.sep, "/"), message)
 
 
 def hollow_ggufs(repository: Repository, names: Sequence[str], folder: Path) -> Path:
@@ -52,7 +59,6 @@ def _hollow(repository: Repository, name: str, folder: Path, is_enough: Callable
         opening += repository.read(name, len(opening), end - len(opening))
     path = folder / repository.name / name
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("wb") as file:
-        file.write(opening)
-        file.truncate(size)
+    path.write_bytes(opening)
+    files.extend_with_hole(path, size)
     return path

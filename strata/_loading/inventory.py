@@ -12,6 +12,7 @@ from strata._hub import snapshots
 from strata._hub.names import HubName, parse_source
 from strata._loading import cache
 from strata._loading.lookup import DEFAULT_FORMAT
+from strata._support import host
 
 _LOCAL_CONVERSION = re.compile(r"[0-9a-f]{16}\.gguf")
 _RECORDS = {
@@ -95,6 +96,6 @@ def remove(doomed: Sequence[Entry]) -> None:
             snapshots.delete(snapshot, set(entry.files) - kept)
             if snapshot not in map(snapshots.snapshot_of, kept):
                 snapshots.release(snapshot)
-        entry.path.unlink(missing_ok=True)
+        host.files.remove(entry.path)
         with suppress(OSError):  # it is not empty
             entry.path.parent.rmdir()

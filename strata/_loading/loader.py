@@ -86,6 +86,7 @@ class Loader:
             host.threads if threads is None else check_number("threads", threads, int, 1, 1024),
             memory,
             host.free_memory if ram is None else memory,
+            host.free_commit,
         )
         self._kv, self._repeatable = kv, repeatable
         self._gpu_is_optional = device == "auto" and vram is None

@@ -9,6 +9,7 @@ from strata._binding.engine import PAGE_TOKENS, StepRoom
 from strata._devices.discovery import Found, distinct_labels
 from strata._devices.footprint import Footprint, MemoryEstimator
 from strata._errors import OutOfMemoryError
+from strata._loading import commit
 from strata._support.sizes import show_bytes
 
 PARTS = {
@@ -81,6 +82,7 @@ class Limits:
     threads: int
     ram: int
     free_ram: int  # what other processes leave of it
+    free_commit: int | None  # see commit.py
 
 
 def _parts(**sizes: int) -> dict[str, int]:
@@ -107,9 +109,12 @@ def plan_host(estimator: MemoryEstimator, limits: Limits) -> tuple[Plan, dict[st
     need = estimator.measure()
     # Weights are mapped, so the system can page them; state gets a quarter even if they do not all fit.
     state_limit = max(int(USABLE_RAM * limits.ram) - need.dense - need.experts, limits.ram // 4, 1)
-    context = _longest(limits, need, state_limit, "`ram`")
-    state = need.state(context)
     buffers = HOST_ROWS * need.host_row + OUTPUTS * need.output
+    allowed = commit.private_memory(limits.free_commit, [], state_limit + buffers) - buffers
+    option = "`ram`" if allowed == state_limit else commit.REMEDY
+    state_limit = max(allowed, 1)
+    context = _longest(limits, need, state_limit, option)
+    state = need.state(context)
     dense = min(need.dense, max(0, limits.ram - state - buffers))
     experts = min(need.experts, max(0, limits.ram - state - buffers - dense))
     memory = {
@@ -242,11 +247,13 @@ def plan_gpus(
     estimator: MemoryEstimator, limits: Limits, devices: Sequence[Found]
 ) -> tuple[Plan, dict[str, Any]]:
     """The plan, and the arguments of `Engine` that carry it out."""
+    devices, commit_notes = commit.share_with_gpus(limits.free_commit, devices)
     need, gpus = estimator.measure(), _share_out(estimator, devices, limits.context)
     shared_with_gpus = sum(gpu.budget for gpu in gpus if gpu.found.info.integrated)
     ram = max(0, min(int(USABLE_RAM * limits.ram), limits.free_ram) - shared_with_gpus)
+    private = commit.private_memory(limits.free_commit, devices, ram)
     most_rows = min(limits.context, *(gpu.most_rows(limits.context, len(gpus) == 1) for gpu in gpus))
-    most_rows = _rows_in(min(most_rows * need.host_row, ram // 4), need.host_row, MOST_ROWS)
+    most_rows = _rows_in(min(most_rows * need.host_row, private // 4), need.host_row, MOST_ROWS)
     rows = min(most_rows, *(gpu.kept_rows(limits.context) for gpu in gpus))
     if len(gpus) > 1:  # the engine cuts a step into slices of one size
         most_rows = rows = min(rows, max(gpu.slice_rows(limits.context) for gpu in gpus))
@@ -255,8 +262,8 @@ def plan_gpus(
     )  # prompts and decoding each have logits
     page_rooms = [max(gpu.page_room(rows), gpu.need.page) for gpu in gpus]
     pages_on_gpus = min(room // max(gpu.need.page, 1) for gpu, room in zip(gpus, page_rooms, strict=True))
-    state_room = need.state(pages_on_gpus * PAGE_TOKENS) + max(0, ram - host_buffers) // 2
-    context = _longest(limits, need, state_room, "`vram` or `ram`")
+    state_room = need.state(pages_on_gpus * PAGE_TOKENS) + max(0, private - host_buffers) // 2
+    context = _longest(limits, need, state_room, "`vram` or `ram`" if private == ram else commit.REMEDY)
 
     memory, spilled = {}, 0
     for gpu, page_room in zip(gpus, page_rooms, strict=True):
@@ -272,10 +279,11 @@ def plan_gpus(
     # With room for all, the host keeps a copy of those on the GPUs too, so that evicting one is free.
     in_ram = need.experts if missing and need.experts <= expert_ram else min(missing, expert_ram)
     on_disk = max(0, missing - in_ram)
+    may_pin = private == ram or need.experts <= private - host_buffers - spilled
     memory["RAM"] = _parts(experts=in_ram, state=spilled, buffers=host_buffers)
     memory["disk"] = _parts(experts=on_disk, ngrams=need.table)
 
-    notes = [f"{gpu.label} is {gpu.found.info.name}." for gpu in gpus]
+    notes = [f"{gpu.label} is {gpu.found.info.name}." for gpu in gpus] + commit_notes
     for gpu in gpus:
         if size := gpu.found.info.for_display:
             notes.append(f"{gpu.label} drives a display, for which {show_bytes(size)} more is left free.")
@@ -283,6 +291,11 @@ def plan_gpus(
         notes.append(
             f"With the context full, {1 - missing / need.experts:.0%} of the experts are resident. "
             "The others take the room of unused KV, and of the buffers between prompts."
+        )
+    if missing and need.experts <= expert_ram and not may_pin:
+        notes.append(
+            f"The system lets only {show_bytes(private)} be pinned, which cannot hold the experts. "
+            "They reach the GPU more slowly."
         )
     if on_disk:
         notes.append("Some experts are read from disk as they are needed, which is slow: more RAM helps.")
@@ -301,6 +314,7 @@ def plan_gpus(
         "max_rows": step_rows,
         "slice_rows": slice_rows,
         "expert_ram": expert_ram,
+        "may_pin": may_pin,
         "devices": [
             replace(
                 gpu.found.device,

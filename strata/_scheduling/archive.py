@@ -11,6 +11,7 @@ import numpy as np
 from strata._binding.engine import Engine, Sequence, Tokens
 from strata._errors import BackendError, OutOfMemoryError, SessionFileError
 from strata._scheduling.entries import shared_length
+from strata._support import host
 from strata._support.atomic import remove_abandoned_drafts
 from strata._support.checked_file import read_file, write_file
 
@@ -85,12 +86,12 @@ class DiskArchive:
         """Other processes' files for this model go too. A file that cannot be deleted is an error."""
         self._index.clear()
         for path in self._folder.glob("*.prefix"):
-            path.unlink(missing_ok=True)
+            host.files.remove(path)
 
     def _remove(self, path: Path) -> None:
         self._index.pop(path, None)
         with suppress(OSError):
-            path.unlink()
+            host.files.remove(path)
 
     def _trim(self) -> None:
         """The limit covers every model's files, and the least recently used go first."""

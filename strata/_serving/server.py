@@ -141,7 +141,7 @@ class _EventSender:
 
     async def _break_silences(self) -> None:
         while True:
-            await anyio.sleep(self._last_sent + _LONGEST_SILENCE - time.monotonic())
+            await anyio.sleep(max(0, self._last_sent + _LONGEST_SILENCE - time.monotonic()))
             if time.monotonic() >= self._last_sent + _LONGEST_SILENCE:
                 await self._write(self._events.keep_alive())
 

@@ -6,9 +6,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from strata._support.atomic import claim
-from strata._support.locks import is_named, lock
-from strata._support.permissions import private_opener
+from strata._support.atomic import claim, draft_path, is_named
+from strata._support.host import files
 
 
 class AppendOnlyFile:
@@ -22,11 +21,11 @@ class AppendOnlyFile:
         self._file.close()
 
     def lines(self) -> Iterator[bytes]:
-        with self._path.open("rb") as file:
+        with files.open_shared(self._path) as file:
             yield from file
 
     def read(self, start: int, size: int) -> bytes:
-        return os.pread(self._file.fileno(), size, start)
+        return files.read_at(self._file, start, size)
 
     def truncate(self, size: int) -> None:
         self._file.truncate(size)
@@ -56,10 +55,11 @@ class AppendOnlyFile:
 
 
 def _open_locked(path: Path) -> BinaryIO:
+    files.recover(draft_path(path), path)
     while True:
         with ExitStack() as stack:
-            file = stack.enter_context(open(path, "a+b", buffering=0, opener=private_opener))
-            if not lock(file, wait=False):
+            file = stack.enter_context(files.open_shared(path, "a+b", private=True, buffering=0))
+            if not files.lock(file, wait=False):
                 raise BlockingIOError(f"{path} is locked")
             if is_named(file, path):  # or its last holder has just replaced it
                 stack.pop_all()

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from strata._support.locks import is_named, lock
-from strata._support.permissions import copy_permissions, private_opener
+from strata._support.host import files
 
 _SUFFIX = ".partial"
 
@@ -25,8 +24,8 @@ class Draft:
 
     def publish(self) -> None:
         os.fsync(self.file.fileno())
-        copy_permissions(self.target, self.path)
-        self.path.replace(self.target)
+        files.copy_permissions(self.target, self.path)
+        files.replace(self.path, self.target)
 
 
 def draft_path(target: Path) -> Path:
@@ -39,26 +38,26 @@ def claim(target: Path, *, private: bool) -> Iterator[Draft]:
     """Waits for any other writer of `target`, and removes the draft unless it is published.
 
     A symbolic link is written through, and a file that exists keeps its permissions. A new one is its owner's
-    alone if it is `private`, and otherwise follows the umask.
+    alone if it is `private`, and otherwise is as any new file there.
     """
     replaces = _is_file_to_replace(target)
     path = draft_path(target)
     while True:
         try:
             # Never an old draft, which others may own or have open.
-            file = open(path, "xb", opener=private_opener if private or replaces else None)  # noqa: SIM115
+            file = files.open_shared(path, "xb", private=private or replaces)
         except FileExistsError:
             _remove_once_unlocked(path, wait=True)
             continue
         with file:
-            lock(file, wait=True)
+            files.lock(file, wait=True)
             if not is_named(file, path):
                 continue  # before we had locked it, another writer took it for abandoned
             try:
                 yield Draft(path, path.with_suffix(""), file)
             finally:
                 if is_named(file, path):
-                    path.unlink()
+                    files.remove(path)
             return
 
 
@@ -67,6 +66,14 @@ def remove_abandoned_drafts(folder: Path) -> None:
     for path in folder.glob(f"*/*{_SUFFIX}"):
         with suppress(OSError):
             _remove_once_unlocked(path, wait=False)
+
+
+def is_named(file: BinaryIO, path: Path) -> bool:
+    """Ask once the lock is taken: its last holder may have renamed, replaced or removed the file."""
+    try:
+        return os.path.samestat(path.stat(), os.fstat(file.fileno()))
+    except FileNotFoundError:
+        return False
 
 
 def _is_file_to_replace(target: Path) -> bool:
@@ -84,6 +91,6 @@ def _remove_once_unlocked(path: Path, *, wait: bool) -> None:
     with suppress(FileNotFoundError):
         if not stat.S_ISREG(path.lstat().st_mode):
             raise FileExistsError(errno.EEXIST, "Something that is not a draft is in the way", str(path))
-        with path.open("r+b") as file:
-            if lock(file, wait=wait) and is_named(file, path):
-                path.unlink()
+        with files.open_shared(path, files.LOCKING_MODE) as file:
+            if files.lock(file, wait=wait) and is_named(file, path):
+                files.remove(path)

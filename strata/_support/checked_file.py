@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from strata._errors import SessionFileError
 from strata._support.atomic import claim
-from strata._support.mapping import map_and_read
+from strata._support.host import files
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
@@ -42,7 +42,7 @@ def read_file(path: Path, magic: bytes, *, with_state: bool = True) -> tuple[Any
     try:
         if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for its writer
             refuse("not a regular file")
-        with path.open("rb") as file:
+        with files.open_shared(path) as file:
             header = file.read(_HEADER.size)
             if len(header) < _HEADER.size or not header.startswith(magic):
                 refuse("not a strata session file")
@@ -58,7 +58,7 @@ def read_file(path: Path, magic: bytes, *, with_state: bool = True) -> tuple[Any
             text = file.read(text_size)
             state = np.empty(0, np.uint8)
             if with_state:
-                state = np.frombuffer(map_and_read(file, size), np.uint8)[size - state_size :]
+                state = np.frombuffer(files.read_whole(file, size), np.uint8)[size - state_size :]
     except OSError as error:
         raise SessionFileError(f"{path}: cannot be read: {error.strerror}") from error
     if zlib.crc32(text) != text_sum or (with_state and zlib.crc32(state.data) != state_sum):

@@ -1,5 +1,6 @@
 """Where strata keeps its files, and whether they fit there."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -9,6 +10,9 @@ from strata._support.sizes import show_bytes
 
 
 def cache_home() -> Path:
+    """XDG_CACHE_HOME moves it on Windows too, as it does the hub's."""
+    if os.path.isabs(moved := os.environ.get("XDG_CACHE_HOME", "")):
+        return Path(moved, "strata")
     return user_cache_path("strata", appauthor=False)
 
 

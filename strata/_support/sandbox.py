@@ -6,24 +6,26 @@ user's rights: this contains crashes, hangs and bloat, and is no defence against
 
 import json
 import os
-import signal
 import socket
 import subprocess
 import sys
+import time
 import weakref
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
 from strata._support import sandbox_child
+from strata._support.host import children
 from strata._support.sandbox_child import MEMORY_STATUS, Limits, receive, send
 
 __all__ = ["ChildEndedError", "Limits", "MemoryLimitError", "SandboxedScript", "StartError", "TimeLimitError"]
 
 _START_SECONDS = 120  # enough to import strata from a cold network disk
-# The child keeps its own time. We give up on one that is stopped, or has under a twentieth of a processor.
+# Besides its limit on time, we give up on a child that is stopped, or has under a twentieth of a processor.
 _SLOWDOWN = 20
 _LEAST_PATIENCE = 10  # seconds, since a busy machine may not even run the child within a very short limit
+_WATCH_SECONDS = 0.02  # between two looks at a child that works, and at Ctrl-C
 
 
 class StartError(OSError):
@@ -98,20 +100,22 @@ class _Child:
         else:
             flags = ["-P"]
             start = {"script": script, "path": list(map(str, sys.path)), "preload": []}
+        self._warden = children.Warden()
         try:
             self._process, self._channel = _spawn(flags)
             # Not at exit, when a daemon thread may be using it. The child ends once our socket is gone.
-            weakref.finalize(self, _stop, self._process, self._channel).atexit = False
+            weakref.finalize(self, _stop, self._process, self._channel, self._warden).atexit = False
             self._channel.settimeout(_START_SECONDS)
-            self._exchange(json.dumps(start).encode())
+            self._warden.adopt(*json.loads(self._exchange(json.dumps(start).encode())))
         except (OSError, ChildEndedError) as error:
             raise StartError(f"no child process could be started: {error}") from error
 
     def stop(self) -> None:
-        _stop(self._process, self._channel)
+        _stop(self._process, self._channel, self._warden)
 
     def ask(self, request: bytes, limits: Limits) -> bytearray:
         self._channel.settimeout(max(_SLOWDOWN * limits.seconds, _LEAST_PATIENCE))
+        self._warden.limit(limits)
         return self._exchange(json.dumps(limits).encode(), request)
 
     def receive(self) -> bytearray:
@@ -121,6 +125,7 @@ class _Child:
         try:
             if messages:
                 send(self._channel, *messages)
+            self._await_reply()
             return receive(self._channel)
         except ConnectionError:
             status = self._process.wait()
@@ -132,6 +137,21 @@ class _Child:
         except BaseException:
             self.stop()
             raise
+
+    def _await_reply(self) -> None:
+        patience = self._channel.gettimeout() or 0
+        deadline = time.monotonic() + patience
+        self._warden.start_clock()
+        self._channel.settimeout(_WATCH_SECONDS)
+        while True:
+            try:
+                self._channel.recv(1, socket.MSG_PEEK)
+                break
+            except TimeoutError:
+                if time.monotonic() > deadline:
+                    raise
+                self._warden.check()
+        self._channel.settimeout(patience)
 
 
 def _folder_of(package: str) -> str:
@@ -148,20 +168,16 @@ def _spawn(flags: list[str]) -> tuple["subprocess.Popen[bytes]", socket.socket]:
     ours, theirs = socket.socketpair()
     with theirs:
         try:
-            process = subprocess.Popen(
-                [sys.executable, *flags, sandbox_child.__file__],
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,  # a terminal's Ctrl-C is for the parent
-            )
+            command = [sys.executable, *flags, sandbox_child.__file__, children.CONFINEMENT]
+            process = children.start(command, theirs)
         except BaseException:
             ours.close()
             raise
     return process, ours
 
 
-def _stop(process: "subprocess.Popen[bytes]", channel: socket.socket) -> None:
+def _stop(process: "subprocess.Popen[bytes]", channel: socket.socket, warden: children.Warden) -> None:
+    warden.close()
     channel.close()
     if process.poll() is None:  # after os.fork it is not our child, and so counts as ended
         process.kill()
@@ -169,7 +185,7 @@ def _stop(process: "subprocess.Popen[bytes]", channel: socket.socket) -> None:
 
 
 def _explain(status: int) -> ChildEndedError:
-    if status in (-signal.SIGALRM, -signal.SIGPROF):
+    if status in children.OUT_OF_TIME:
         return TimeLimitError("ran out of time")
     if status == MEMORY_STATUS:
         return MemoryLimitError("ran out of memory")

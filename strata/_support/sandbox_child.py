@@ -1,12 +1,12 @@
 """The sandbox's child process, and the messages that it exchanges with its parent.
 
-`sandbox.py` runs this file as a script. It imports nothing of strata, so that it can start quickly.
+`sandbox.py` runs this file as a script, and names the system's `confinement.py`.
+It imports nothing of strata, so that it can start quickly.
 """
 
+import _thread
 import json
 import os
-import resource
-import signal
 import socket
 import sys
 from collections.abc import Callable, Iterator
@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 MEMORY_STATUS = 86  # an exit status that neither Python nor a shell uses
 _LENGTH_BYTES = 8
+_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # Windows has no such signal
 
 
 class Limits(NamedTuple):
@@ -33,7 +34,7 @@ class Limits(NamedTuple):
 
 def send(channel: socket.socket, *messages: bytes) -> None:
     parts = (part for message in messages for part in (len(message).to_bytes(_LENGTH_BYTES), message))
-    channel.sendall(b"".join(parts), socket.MSG_NOSIGNAL)
+    channel.sendall(b"".join(parts), _NO_SIGPIPE)
 
 
 def receive(channel: socket.socket) -> bytearray:
@@ -52,45 +53,38 @@ def _receive_exactly(channel: socket.socket, size: int) -> bytearray:
     return data
 
 
-def _mapped_bytes() -> int:
-    with open("/proc/self/statm") as sizes:
-        return int(sizes.read().split()[0]) * resource.getpagesize()
+def _load(path: str) -> ModuleType:
+    module = ModuleType("script")
+    SourceFileLoader(module.__name__, path).exec_module(module)
+    return module
 
 
-def _reply(channel: socket.socket, replies: Iterator[bytes], limits: Limits) -> None:
+def _reply(channel: socket.socket, replies: Iterator[bytes], limits: Limits, confinement: ModuleType) -> None:
     """An empty message follows the last reply. The timer rests while the parent is slow to take one."""
-    timer = signal.ITIMER_PROF if limits.cpu_time else signal.ITIMER_REAL
     while True:
-        # The signal's default action ends the process even inside C code, and even if the parent is gone.
-        signal.setitimer(timer, limits.seconds)
-        reply = next(replies, b"")
-        signal.setitimer(timer, 0)
+        with confinement.time_limit(limits.seconds, limits.cpu_time):
+            reply = next(replies, b"")
         send(channel, reply)
         if not reply:
             return
 
 
-def _serve(channel: socket.socket, handle: Callable[[bytearray], Iterator[bytes]]) -> None:
+def _serve(
+    channel: socket.socket, handle: Callable[[bytearray], Iterator[bytes]], confinement: ModuleType
+) -> None:
     """Ends when the parent does, or when a request passes a limit."""
-    base = _mapped_bytes()
-    soft, hard = resource.getrlimit(resource.RLIMIT_AS)
-    send(channel, b"")
+    base = confinement.memory_in_use()
+    send(channel, json.dumps([os.getpid(), _thread.get_native_id()]).encode())
     while True:
         limits = Limits(*json.loads(receive(channel)))
         request = receive(channel)
-        memory = min(base + limits.memory, sys.maxsize if soft == resource.RLIM_INFINITY else soft)
-        resource.setrlimit(resource.RLIMIT_AS, (memory, hard))
-        _reply(channel, handle(request), limits)
-        resource.setrlimit(resource.RLIMIT_AS, (soft, hard))  # the next request may be larger
+        with confinement.memory_limit(base + limits.memory):
+            _reply(channel, handle(request), limits, confinement)
 
 
 def main() -> None:
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a dump would hold the user's text
-    # The parent may have ignored or blocked these, and a child inherits that.
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    channel = socket.socket(fileno=sys.stdin.fileno())
+    confinement = _load(sys.argv[1])
+    channel = confinement.enter()
     start = json.loads(receive(channel))
     if sys.flags.isolated:
         sys.path += start["path"]
@@ -98,10 +92,9 @@ def main() -> None:
         sys.path[:0] = start["path"]
     for name in start["preload"]:
         __import__(name)
-    script = ModuleType("script")
-    SourceFileLoader(script.__name__, start["script"]).exec_module(script)
+    script = _load(start["script"])
     try:
-        _serve(channel, script.handle)
+        _serve(channel, script.handle, confinement)
     except MemoryError:
         os._exit(MEMORY_STATUS)
 

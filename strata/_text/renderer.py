@@ -56,7 +56,10 @@ def _answer(request: Mapping[str, Any]) -> dict[str, str]:
         lstrip_blocks=True,
         filters={"restyle_json": lambda *given, **style: _restyle_json(guard, *given, **style)},
         tests={"iterable": _has_length, "sequence": _has_length},
-        globals={"raise_exception": _raise_exception, "strftime_now": lambda pattern: now.strftime(pattern)},
+        globals={
+            "raise_exception": _raise_exception,
+            "strftime_now": lambda pattern: _strftime(now, pattern),
+        },
     )
     try:
         return {"text": environment.render_str(preamble + "{% include 'template' %}")}
@@ -83,6 +86,15 @@ def _literal(value: Any) -> str:
     if isinstance(value, list):
         return "[" + ",".join(map(_literal, value)) + "]"
     return "none" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def _strftime(now: datetime, pattern: str) -> str:
+    """Windows lacks the flag that drops padding, as in %-d."""
+
+    def unpadded(field: re.Match[str]) -> str:
+        return now.strftime(f"%{field[1]}").lstrip("0 ") or "0" if field[1] else field[0]
+
+    return now.strftime(re.sub(r"%%|%-([a-zA-Z])", unpadded, pattern))
 
 
 def _has_length(value: Any) -> bool:

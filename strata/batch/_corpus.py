@@ -160,7 +160,7 @@ def _file_items(path: Path, extractor: Extractor) -> Iterator[Item]:
         record.text = record.text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a").strip()
         place = "" if record.number is None else f":{record.number}"
         key = key_of(source, f"={record.id}" if record.id else place)
-        yield Item(record.id or f"{path}{place}", key, _vetted(record), str(path), source, file)
+        yield Item(record.id or f"{path.as_posix()}{place}", key, _vetted(record), str(path), source, file)
 
 
 def _table_items(table: Table, asked: Sequence[str]) -> Iterator[Item]:

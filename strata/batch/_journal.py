@@ -12,6 +12,7 @@ from pathlib import Path
 
 from strata._errors import BusyError
 from strata._support.append_only import AppendOnlyFile
+from strata._support.host import files
 from strata.batch import _row_file
 from strata.batch._row_index import Entry, RowIndex, open_index
 from strata.batch._rows import Row
@@ -26,7 +27,7 @@ def open_journal(path: Path) -> Iterator["Journal"]:
 
 def stored_rows(path: Path) -> Iterator[Row]:
     """The rows that count, without taking the file from a job that is writing to it."""
-    with path.open("rb") as file, open_index() as index:
+    with files.open_shared(path) as file, open_index() as index:
         start = 0
         for number, line in enumerate(file, 1):
             if row := _row_file.check(line, number, path):

@@ -93,7 +93,9 @@ class Output:
             raise ValueError(f"{table} cannot hold a job's rows, since it is not a regular file")
         seal = _seal_path(table)
         found = file_digest(str(table))
-        if not table.stat().st_size or (seal.exists() and found in seal.read_text().split()):
+        if not table.stat().st_size or (
+            seal.exists() and found in seal.read_text("ascii", "replace").split()
+        ):
             return
         if not self._is_in_journal(table):
             raise ValueError(
@@ -119,7 +121,7 @@ class Output:
 
     def _seal(self, table: Path, *digests: str | None) -> None:
         with claim(_seal_path(table), private=True) as draft:
-            draft.path.write_text(" ".join(filter(None, digests)))
+            draft.path.write_text(" ".join(filter(None, digests)), "ascii")
             draft.publish()
 
     def _finish(self, journal: Journal) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, kl
 from helpers.native import build_backend, run, tool
+from helpers.systems import WINDOWS
 
 import strata
 from strata._cli import main
@@ -123,9 +124,12 @@ def test_a_library_without_the_function_is_refused(mini_path, tmp_path):
         strata.Model(mini_path, device=NativeBackend(build_backend(source, tmp_path, tmp_path / "other.so")))
 
 
+NO_CORE_DUMP = "import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))"
+
+
 def test_doctor_says_why_each_plug_in_fails(install, monkeypatch, capsys):
     install("absent", BROKEN["absent"][0])
-    install("crashes", "import os, resource\nresource.setrlimit(resource.RLIMIT_CORE, (0, 0))\nos.abort()")
+    install("crashes", f"import os\n{'' if WINDOWS else NO_CORE_DUMP}\nos.abort()")
     install("cuda", SOUND)
     install(
         "wrong",
@@ -139,7 +143,9 @@ def test_doctor_says_why_each_plug_in_fails(install, monkeypatch, capsys):
     assert "plug_absent 1.0 installs the backend absent" in out
     assert "absent: FAILED: the backend 'absent' failed to load: ModuleNotFoundError" in out
     assert 'plug_absent.py", line 1' in out
-    assert "crashes: FAILED: it ended the process: Aborted" in out
+    assert (
+        "crashes: FAILED: it ended the process: " + ("exception 0xC0000409" if WINDOWS else "Aborted") in out
+    )
     assert "cuda: FAILED: a plug-in cannot have the name" in out
     assert "\n    op/silu: FAILED, error" in out
 
@@ -162,6 +168,8 @@ def test_doctor_checks_each_gpu_and_says_why_a_vendor_has_none(monkeypatch, caps
 @pytest.fixture
 def with_example(tmp_path):
     """Installs one into a new environment, which borrows only what this one has, and runs Python there."""
+    if WINDOWS:
+        pytest.skip("the examples' packages are built for Linux")
     venv.create(root := tmp_path / "venv")
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": root}))
     ours = {str(Path(package.__file__).parents[1]) for package in (strata, sys.modules["_strata_native"])}

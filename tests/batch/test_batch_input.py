@@ -3,11 +3,11 @@
 import csv
 import io
 import json
-import os
 from pathlib import Path
 
 import pytest
 from helpers.batch_kit import read_rows, replying, text_in, write_docx
+from helpers.systems import WINE, make_pipe, symlink
 
 from strata.batch import Files, Table, dry_run, run
 
@@ -136,14 +136,25 @@ def test_a_bad_row_is_named_and_the_others_are_read(read):
 
 
 def test_folders_and_globs(read):
-    names = ["in/a.md", "in/[b].txt", "in/sub/c.txt", os.fsdecode(b"in/sub/caf\xe9")]
+    names = [
+        "in/a.md",
+        "in/[b].txt",
+        "in/sub/c.txt",
+        "in/sub/caf\udce9" if not WINE else "in/sub/café",
+    ]  # not UTF-8
     files = dict.fromkeys([*names, "in/.git/x", "in/~$lock.docx", "in/Thumbs.db"], "tea")
     assert set(read("./in/", files)) == set(names)
-    Path("in/sub/loop").symlink_to("..")
-    assert set(read("in")) == set(names)
-    Path("in/sub/loop").unlink()
     assert list(read("in/**/*.txt")) == ["in/[b].txt", "in/sub/c.txt"]
     assert list(read(["in/[b].txt", Path("in/a.md"), "in/*.md"])) == ["in/[b].txt", "in/a.md"]
+
+
+def test_links_may_loop_or_lead_nowhere(read):
+    Path("in/sub").mkdir(parents=True)
+    symlink(Path("in/sub/loop"), "..")
+    symlink(Path("in/link.txt"), "nowhere")
+    found = read("in", {"in/sub/c.txt": "tea"})
+    assert found.keys() == {"in/link.txt", "in/sub/c.txt"}
+    assert "No such file" in found["in/link.txt"]
 
 
 def test_html_is_read_as_it_is_shown(read):
@@ -159,7 +170,6 @@ def test_html_is_read_as_it_is_shown(read):
 
 
 def test_what_is_not_a_document_is_an_error_row(read):
-    Path("link.txt").symlink_to("nowhere")
     files = {
         "a.bin": bytes(range(256)),
         "a.png": b"x",
@@ -173,14 +183,13 @@ def test_what_is_not_a_document_is_an_error_row(read):
         "old or encrypted Office",
         "not a DOCX",
         "is empty",
-        "No such file",
     ]
     found = read(".", files).values()
-    assert [reason in text for reason, text in zip(reasons, found, strict=True)] == [True] * 6
+    assert [reason in text for reason, text in zip(reasons, found, strict=True)] == [True] * 5
 
 
 def test_extraction_has_limits_and_the_job_outlives_them(read):
-    os.mkfifo("a.txt")  # opening it never returns
+    make_pipe("a.txt")  # opening it never returns
     write_docx("b.docx", "<w:p/>" * 3_000_000)
     assert read(Files(".", timeout=2, memory="16MB"), {"c.txt": "tea"}) == {
         "a.txt": "!extraction took more than its limit of 2 seconds",

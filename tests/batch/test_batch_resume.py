@@ -1,7 +1,6 @@
 """A batch job that is run again: after a change, a kill or a full disk, or while it is still running."""
 
 import json
-import resource
 import shutil
 import signal
 import subprocess
@@ -11,6 +10,7 @@ import time
 import pytest
 from helpers import TESTS
 from helpers.batch_kit import QUESTIONS, documents, pairs, read_rows, replying, text_in
+from helpers.systems import WINDOWS, disk_full_after, symlink
 
 import strata
 from strata.batch import Document, Question, run
@@ -119,22 +119,16 @@ def test_kill_9_again_and_again(model, out, monkeypatch):
             job.stdout.readline()
             time.sleep(delay)
             job.kill()
-        assert job.returncode == -signal.SIGKILL
+        assert job.returncode == (1 if WINDOWS else -signal.SIGKILL)
     finished = out.read_bytes().count(b"\n")
     assert run(model, documents(40, lines=1), ["A", "B"], out=out).kept == finished >= 6
     assert pairs(read_rows(out)) == [(f"d{n}", name) for n in range(40) for name in "AB"]
 
 
 def test_a_write_that_fails_halfway_loses_no_row(model, out):
-    """A limit on the size of files cuts a write short just as a full disk does."""
     seen = []
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (2500, limits[1]))
-    try:
-        with pytest.raises(OSError, match=r"rows\.jsonl"):
-            run(model, documents(6), ["A", "B"], out=out, on_row=seen.append)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with disk_full_after(2500), pytest.raises(OSError, match=r"rows\.jsonl"):
+        run(model, documents(6), ["A", "B"], out=out, on_row=seen.append)
     assert sorted(pairs(read_rows(out))) == sorted(pairs(seen)) != []
     assert run(model, documents(6), ["A", "B"], out=out).kept == len(seen)
     assert len(set(pairs(read_rows(out)))) == len(read_rows(out)) == 12
@@ -149,7 +143,7 @@ def test_two_jobs_on_one_file_are_refused(model, tmp_path, out):
                 run(model, documents(1), "Other", out=name)
             refused.append(name)
 
-    (link := tmp_path / "link.jsonl").symlink_to(out)
+    symlink(link := tmp_path / "link.jsonl", out)
     out.touch(0o600)
     run(model, documents(1), "Q", out=link, on_row=intrude)
     assert (len(refused), pairs(read_rows(out))) == (3, [("d0", "Q")])

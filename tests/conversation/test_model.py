@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from helpers.kl import mean_kl
 from helpers.scripted import PATIENCE, Probe, ScriptedModel, prose, settle, wait_until
+from helpers.systems import WINDOWS, linux_only
 
 import strata
 
@@ -161,6 +162,7 @@ def overwrite(path):
 
 
 @pytest.mark.parametrize("padding", [0, 64 << 20], ids=["small", "large"])
+@linux_only("Windows lets nobody write to a model that is open")
 def test_weights_that_change_at_the_same_size_are_an_error(mini_path, tmp_path, padding):
     path = shutil.copyfile(mini_path, tmp_path / "model.gguf")
     os.truncate(path, path.stat().st_size + padding)
@@ -210,7 +212,10 @@ def test_ctrl_c_stops_a_long_prompt(mini_path):
 
     def interrupt():
         probe.held.wait(PATIENCE)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        if WINDOWS:  # where Ctrl-C comes on a thread of its own
+            signal.raise_signal(signal.SIGINT)
+        else:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     with strata.Model(mini_path, device=probe, threads=1) as model, ThreadPoolExecutor(1) as pool:

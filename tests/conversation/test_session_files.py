@@ -11,6 +11,7 @@ from helpers import DATA
 from helpers.scripted import prose
 
 import strata
+from strata._support.host import files
 
 BRIEF = {"temperature": 0, "max_tokens": 6, "decoder": None}  # counts of drafts vary from run to run
 
@@ -158,7 +159,7 @@ def test_another_models_file_is_refused(smollm_path, saved):
 def test_a_file_belongs_to_the_open_model_whatever_has_its_name(mini_path, tmp_path, saved, replaced):
     path = shutil.copyfile(mini_path, tmp_path / "model.gguf")
     with strata.Model(path, threads=1, mtp=None) as model:
-        path.unlink()
+        files.remove(path)
         if replaced:
             path.write_bytes(bytes(mini_path.stat().st_size))
         model.session(system="Hi").save(tmp_path / "a")
@@ -169,7 +170,7 @@ def test_a_file_belongs_to_the_open_model_whatever_has_its_name(mini_path, tmp_p
 def test_saving_replaces_a_file_whole(model, tmp_path):
     path = tmp_path / "a"
     path.write_bytes(b"old")
-    with path.open("rb") as reader:
+    with files.open_shared(path) as reader:
         model.session(system="New").save(path)
         assert reader.read() == b"old"
     assert list(tmp_path.iterdir()) == [path]

@@ -2,11 +2,12 @@
 
 import pytest
 from helpers.machines import write_files
+from helpers.systems import linux_only
 
 from strata._cli.doctor import examine_gpus
 from strata._devices import discovery, prerequisites
 from strata._errors import BackendError
-from strata._support import gpus as system
+from strata._support.host import gpus as system
 
 BUILD = {"cuda": {"targets": ["sm_80"], "driver": "580"}, "hip": {"targets": ["gfx1100", "gfx1201"]}}
 PROBLEMS = {
@@ -46,6 +47,7 @@ GEFORCE = on_the_bus("0x10de", "0x2684")
         (radeon(100306) | {"kfd": ""}, ["only for gfx1100, gfx1201"]),
     ],
 )
+@linux_only("it describes a machine in /sys")
 def test_doctor_names_each_missing_step(files, expected, tmp_path, monkeypatch):
     def refuse(vendor, index):
         raise BackendError(PROBLEMS[vendor])

@@ -16,7 +16,7 @@ import cffi
 
 import strata
 from strata._binding.engine import machine
-from strata._binding.native import DIRECTORY
+from strata._binding.native import DIRECTORY, ENGINE_LIBRARY, library_name
 
 HERE = Path(__file__).parent
 
@@ -28,8 +28,8 @@ def abi(headers):
     ffi = cffi.FFI()
     ffi.cdef(re.sub(r"^#.*|STRATA_API", "", text, flags=re.MULTILINE))
     engine, backend = (
-        ffi.dlopen(str(DIRECTORY / name))
-        for name in ("libstrata.so", f"libstrata-cpu-{machine().cpu_builds[0]}.so")
+        ffi.dlopen(str(path))
+        for path in (ENGINE_LIBRARY, DIRECTORY / library_name(f"cpu-{machine().cpu_builds[0]}"))
     )
     for name in sorted(dir(engine)):
         value = getattr(backend if name == "strata_backend_open" else engine, name)

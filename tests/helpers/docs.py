@@ -12,6 +12,7 @@ from data.pictures import scenes
 import strata
 from helpers import ROOT
 from helpers.hub import from_hub
+from helpers.systems import link_or_copy
 from strata._conversation.turn import Turn
 
 SUBSTITUTES = {
@@ -38,8 +39,8 @@ def is_for_a_gpu(example):
 
 def prepare_folder(tmp_path, mini_path, monkeypatch):
     """The files that examples name. Replies are seeded and cut short, since this model may not end them."""
-    (tmp_path / "model.gguf").symlink_to(mini_path)
-    (tmp_path / "mtp-model.gguf").symlink_to(mini_path.with_name(f"mtp-{mini_path.name}"))
+    link_or_copy(tmp_path / "model.gguf", mini_path)
+    link_or_copy(tmp_path / "mtp-model.gguf", mini_path.with_name(f"mtp-{mini_path.name}"))
     tiny.save(tmp_path / "checkpoint", *tiny.load("llama"))
     (tmp_path / "contracts").mkdir()
     (tmp_path / "contracts/a.txt").write_text("Anna rents a flat from Ben for 900 EUR, until May.")

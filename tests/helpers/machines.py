@@ -4,11 +4,16 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from helpers import TESTS
 from helpers.native import run, tool
+from helpers.systems import WINDOWS
 
 
 def build_preload(name, folder):
+    if WINDOWS:
+        pytest.skip("it preloads a library, to stand in for Linux")
     library = folder / f"{name}.so"
     run(tool("cc"), "-shared", "-fPIC", TESTS / "native" / f"{name}.c", "-o", library, "-ldl")
     return library

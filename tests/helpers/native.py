@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from helpers import TESTS
+from helpers.systems import WINDOWS
 
 
 def tool(name):
@@ -30,4 +31,7 @@ def build(name, package, folder, compiler="cc", headers=None):
     strict = "-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"
     library = f"-I{headers or package / 'include'}", f"-L{package}", f"-Wl,-rpath,{package}", "-lstrata"
     run(tool(compiler), *strict, TESTS / "native" / f"{name}.c", *library, "-o", folder / name)
+    if WINDOWS:  # which looks for libraries beside the program
+        for library in package.glob("*.dll"):
+            shutil.copy(library, folder)
     return folder / name

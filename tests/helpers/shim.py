@@ -1,11 +1,13 @@
 """The GPU backend's own source, built for the CPU with one AMD family's lane layouts."""
 
 import ctypes
-import fcntl
 import sys
+
+from filelock import FileLock
 
 from helpers import ROOT
 from helpers.native import run, tool
+from strata._binding.native import library_name
 
 SOURCE = ROOT / "libstrata"
 FAMILIES = {"RDNA3": 11, "RDNA4": 12, "RDNA2": 10, "CDNA": 9}
@@ -37,11 +39,14 @@ class Runtime:
         self.cap_pins(0)
 
 
+def library_in(folder, family):
+    return folder / library_name(f"simt{FAMILIES[family]}")
+
+
 def build(folder, family):
     """Several workers may share the folder."""
     folder.mkdir(exist_ok=True)
-    with (folder / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with FileLock(folder / "lock"):
         if not (folder / "build.ninja").exists():
             options = {"STRATA_CUDA": "OFF", "STRATA_HIP": "OFF", "STRATA_SIMT": "9;10;11;12"}
             options |= {"Python_EXECUTABLE": sys.executable, "CMAKE_MAKE_PROGRAM": tool("ninja")}
@@ -55,4 +60,4 @@ def build(folder, family):
                 *(f"-D{k}={v}" for k, v in options.items()),
             )
         run(tool("ninja"), "-C", folder, f"strata-simt{FAMILIES[family]}")
-    return folder / f"libstrata-simt{FAMILIES[family]}.so"
+    return library_in(folder, family)

@@ -10,6 +10,7 @@ import pytest
 from helpers import ROOT
 from helpers.native import build, run, tool
 from helpers.programs import in_file
+from helpers.systems import linux_only
 
 from strata._binding.engine import CompiledProgram
 from strata._binding.native import DIRECTORY, ffi, lib
@@ -25,6 +26,8 @@ PROCESSORS = {
     "neoverse-n1": ("aarch64", "neon"),
     "cortex-a53": ("aarch64", "portable"),
 }
+
+pytestmark = linux_only("qemu runs only programs for Linux")
 
 
 def words(*values):

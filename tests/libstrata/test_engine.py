@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from helpers import TESTS, kl
 from helpers.kl import feed, rows_of
+from helpers.systems import linux_only
 from numpy.testing import assert_array_equal
 
 import strata
@@ -326,6 +327,7 @@ def test_weights_that_are_not_numbers_give_an_error(mini_path, tmp_path, tensor,
         assert (len(sequence), sampler.last, damaged.state_bytes) == (0, -1, 0)
 
 
+@linux_only("it reads /proc")
 def test_the_default_threads_follow_affinity(mini_path):
     script = f"""
 import os
@@ -346,6 +348,7 @@ def eventually(condition):
     return condition()
 
 
+@linux_only("it reads /proc")
 def test_the_pool_keeps_the_affinity_sleeps_when_idle_and_ends_with_the_engine(mini_path):
     tasks = Path("/proc/self/task")
     before = set(tasks.iterdir())

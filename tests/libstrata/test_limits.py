@@ -4,6 +4,10 @@ import os
 
 import pytest
 from helpers.machines import build_preload, numbers_printed, write_files
+from helpers.systems import WINDOWS
+
+if WINDOWS:
+    pytest.skip("these machines are Linux's, and test_windows_limits.py has others", allow_module_level=True)
 
 CPUS = sorted(os.sched_getaffinity(0))
 MEMORY = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE")

@@ -9,6 +9,7 @@ from helpers import kl, shim
 from helpers.fake_device import EXPERT_BYTES, holding
 from helpers.machines import build_preload, numbers_printed, write_files
 from helpers.shim import AS_AMD, AS_HOPPER
+from helpers.systems import linux_only
 
 import strata
 from strata._binding.engine import Device, Pinning
@@ -63,7 +64,7 @@ def test_a_gpu_that_holds_every_expert_uses_one_hardware_queue(runtime, open_eng
     ("faults", "pinning", "batches"),
     [
         (0, Pinning.IN_PLACE, True),
-        (shim.ONE_ADDRESS, Pinning.IN_PLACE, False),
+        pytest.param(shim.ONE_ADDRESS, Pinning.IN_PLACE, False, marks=linux_only("the stand-in uses mremap")),
         (shim.READ_ONLY_PINS, Pinning.AS_COPY, True),
     ],
     ids=["Linux", "another address, as under WSL2", "no read-only pins"],

@@ -8,13 +8,14 @@ import pytest
 from helpers import kl, shim
 from helpers.fake_device import holding
 from helpers.shim import AS_AMD, AS_HOPPER
+from helpers.systems import link_or_copy, linux_only
 
 import strata
 from strata._binding.engine import Device
+from strata._binding.native import library_name
 from strata._cli import main
 from strata._devices import discovery, first_use, self_test, tuning
 from strata._devices.conformance.cases import cases
-from strata._support import gpus as sysfs
 from strata.testing import check_backend
 
 
@@ -69,7 +70,7 @@ def test_launch_shapes_change_no_bit(build_shim, name):
 def new_gpu(build_shim, cache, tmp_path, monkeypatch):
     """The shim as this machine's one AMD GPU. Calling the result breaks some part of it."""
     library = build_shim("RDNA3")
-    (tmp_path / "libstrata-hip.so").symlink_to(library)
+    link_or_copy(tmp_path / library_name("hip"), library)
     fields = Device.fields
     monkeypatch.setattr(
         Device,
@@ -150,11 +151,12 @@ def test_a_gpu_that_is_wrong_throughout_is_not_used(new_gpu, mini_path, caplog):
     assert "even with plain kernels" in caplog.text
 
 
+@linux_only("it describes a machine in /sys")
 def test_a_gpu_without_a_backend_is_a_warning(mini_path, tmp_path, monkeypatch, caplog):
     for node, version in enumerate([0, 110000]):
         (folder := tmp_path / f"class/kfd/kfd/topology/nodes/{node}").mkdir(parents=True)
         (folder / "properties").write_text(f"simd_count 192\ngfx_target_version {version}\n")
-    monkeypatch.setattr(sysfs, "SYSTEM", tmp_path)
+    monkeypatch.setattr("strata._support.linux.gpus.SYSTEM", tmp_path)
     monkeypatch.setattr(discovery, "DIRECTORY", tmp_path)
     with caplog.at_level(logging.WARNING):
         assert list(strata.plan(mini_path).budgets) == ["RAM"]

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from helpers import kl
 from helpers.rewrite import Rewrite, Tensor
+from helpers.systems import linux_only
 from numpy.testing import assert_allclose, assert_array_equal
 
 import strata
@@ -189,6 +190,7 @@ def anonymous_bytes():
     return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith("Anonymous:"))
 
 
+@linux_only("it reads /proc")
 def test_weights_are_mapped_and_not_copied(mini):
     """With 512 experts, so that their bytes dwarf all that a Model allocates."""
     mini.keys["qwen4exp.expert_count"] = 512

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from helpers import kl
 from helpers.fake_device import EXPERT_BYTES, DeviceError, FakeDevice, holding
+from helpers.systems import linux_only
 from numpy.testing import assert_array_equal
 
 import strata
@@ -98,6 +99,7 @@ def test_too_little_ram_leaves_experts_in_the_file(device, open_model, limit_exp
         assert mean_kl(model) < LIMIT
 
 
+@linux_only("it reads /proc")
 def test_opening_reads_the_experts_that_the_plan_puts_in_ram(mini_path, tmp_path, limit_expert_ram):
     copy = tmp_path / mini_path.name
     copy.write_bytes(mini_path.read_bytes())

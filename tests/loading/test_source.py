@@ -2,7 +2,6 @@
 
 import logging
 import os
-import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ import pytest
 from data.convert import tiny
 from helpers.mock_hub import COMMIT, Hub
 from helpers.rewrite import Rewrite
+from helpers.systems import WINDOWS
 from huggingface_hub import constants
 
 from strata._errors import ModelFileError
@@ -111,7 +111,7 @@ def test_rivals_convert_once(checkpoint, cache):
 
 def test_a_killed_conversion_is_cleared_away(checkpoint, cache, tmp_path):
     killed = python(f"resolve({str(checkpoint)!r}, lambda event: event.done and os.kill(os.getpid(), 9))")
-    assert killed.returncode == -signal.SIGKILL
+    assert killed.returncode == (9 if WINDOWS else -9)
     assert [path.suffix for path in files_under(cache)] == [".partial"]
     other = resolve(checkpoint.rename(tmp_path / "other"))
     assert files_under(cache) == [other]

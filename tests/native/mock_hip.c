@@ -1,11 +1,12 @@
 /* Stands in for libamdhip64, and computes nothing. It checks that the HIP backend loads its kernels as the
  * real one demands. GPU 0 is a Ryzen's own, and GPU 1 an RX 7900 XTX. .ci/load_hip.py adds the other
  * functions. */
-#define _GNU_SOURCE
 #include <hip/hip_runtime_api.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+#include "contains.h"
 
 static const char* const targets[] = {"gfx1036", "gfx1100"};
 static const char bundle_magic[] = "__CLANG_OFFLOAD_BUNDLE__";
@@ -29,7 +30,7 @@ hipError_t hipMemGetInfo(size_t* left, size_t* all) { return *left = *all = 1ull
 hipError_t hipMalloc(void** memory, size_t bytes) { return *memory = calloc(bytes, 1), hipSuccess; }
 hipError_t hipHostMalloc(void** memory, size_t bytes, unsigned flags) { return hipMalloc(memory, bytes); }
 
-hipError_t hipGetDeviceProperties(hipDeviceProp_t* gpu, int index) {
+hipError_t hipGetDevicePropertiesR0600(hipDeviceProp_t* gpu, int index) {
   *gpu = (hipDeviceProp_t){
       .name = "mock", .sharedMemPerBlock = 65536, .multiProcessorCount = 48, .warpSize = 32};
   strcpy(gpu->gcnArchName, targets[index]);
@@ -45,7 +46,7 @@ hipError_t hipModuleLoadData(hipModule_t* module, const void* image) {
   for (next += sizeof count; count--; next += entry[2]) {
     memcpy(entry, next, sizeof entry);
     next += sizeof entry;
-    if (!memmem(next, entry[2], targets[current], strlen(targets[current]))) continue;
+    if (!contains(next, entry[2], targets[current], strlen(targets[current]))) continue;
     *module = malloc(sizeof **module);
     **module = (struct ihipModule_t){(const char*)image + entry[0], entry[1], current};
     return (*module)->code[ELF_ABI_VERSION] == CODE_OBJECT_5 ? hipSuccess : hipErrorInvalidImage;
@@ -57,8 +58,8 @@ hipError_t hipModuleGetFunction(hipFunction_t* function, hipModule_t module, con
   char descriptor[4096];
   snprintf(descriptor, sizeof descriptor, "%s.kd", name);
   *function = (hipFunction_t)module;
-  return memmem(module->code, module->bytes, descriptor, strlen(descriptor) + 1) ? hipSuccess
-                                                                                 : hipErrorNotFound;
+  return contains(module->code, module->bytes, descriptor, strlen(descriptor) + 1) ? hipSuccess
+                                                                                   : hipErrorNotFound;
 }
 
 static hipError_t on_current_gpu(const void* function) {

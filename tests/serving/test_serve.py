@@ -16,6 +16,7 @@ from functools import partial
 
 import pytest
 from helpers.serving import CHAT, serving
+from helpers.systems import WINDOWS, link_or_copy
 
 import strata
 from strata._cli import main
@@ -117,8 +118,9 @@ def test_a_dropped_connection_cancels_its_request(stream, caplog):
         ("/v1/responses", {"input": "Hi"}, b"event: response.in_progress\n"),
     ],
 )
-def test_a_stream_that_waits_is_not_silent(path, body, sign, monkeypatch):
-    monkeypatch.setattr("strata._serving.server._LONGEST_SILENCE", 0.01)
+@pytest.mark.parametrize("silence", [0.01, 0], ids=["in time", "overdue"])
+def test_a_stream_that_waits_is_not_silent(path, body, sign, silence, monkeypatch):
+    monkeypatch.setattr("strata._serving.server._LONGEST_SILENCE", silence)
     release = threading.Event()
 
     def stalling():
@@ -183,7 +185,7 @@ def test_an_idle_model_is_unloaded_and_comes_back(mini_path, tmp_path):
         return json.loads(ask(port, "GET", "/v1/status")[1])["loaded"]
 
     path = tmp_path / "model.gguf"
-    path.symlink_to(mini_path)
+    link_or_copy(path, mini_path)
     body = json.dumps(HI | {"max_tokens": 2})
     options = ["--port", "0", "--threads", "1", "--context", "1k", "--idle-unload", "0.1s", "--no-access-log"]
     with subprocess.Popen(
@@ -197,7 +199,7 @@ def test_an_idle_model_is_unloaded_and_comes_back(mini_path, tmp_path):
             assert not is_loaded()
             path.unlink()
             assert ask(port, "POST", CHAT, body)[0] == 503
-            path.symlink_to(mini_path)
+            link_or_copy(path, mini_path)
             with ThreadPoolExecutor() as pool:
                 assert list(pool.map(lambda _: ask(port, "POST", CHAT, body)[0], range(3))) == [200] * 3
             assert eventually(lambda: not is_loaded())
@@ -280,13 +282,24 @@ def test_a_mounted_app_works_behind_its_owners_name(prefix):
             assert status(Origin=PAGE)[0] == 403
 
 
+# A shell's background job ignores SIGINT, and so would its children. On Windows, Ctrl-C comes only from a
+# console, on a thread of its own: here that raises it when standard input ends.
+INTERRUPTIBLE = """
+import runpy, signal, sys, threading
+signal.signal(signal.SIGINT, signal.default_int_handler)
+import strata._cli, uvicorn
+if sys.platform == "win32":
+    threading.Thread(target=lambda: (sys.stdin.read(), signal.raise_signal(signal.SIGINT))).start()
+runpy.run_module("strata", run_name="__main__")
+"""
+
+
 @pytest.mark.filterwarnings("ignore:deprecated")  # the client's view of /v1/completions
 def test_the_command_serves_on_loopback_and_ends_live_requests_when_interrupted(mini_path, tmp_path):
     (tmp_path / "key").write_text("sesame\n")
     options = ["--port", "0", "--threads", "1", "--context", "65536", "--api-key-file", tmp_path / "key"]
-    # A shell's background job ignores SIGINT, and so would its children.
-    command = ["env", "--default-signal=INT", sys.executable, "-m", "strata", "serve", mini_path, *options]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    command = [sys.executable, "-c", INTERRUPTIBLE, "serve", mini_path, *options]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
             url = next(line for line in process.stderr if "serving" in line).split()[-1]
             assert url.startswith("http://127.0.0.1:")
@@ -297,7 +310,7 @@ def test_the_command_serves_on_loopback_and_ends_live_requests_when_interrupted(
                     model="any", prompt="x", logit_bias={"90": 100}, stream=True
                 )
                 assert next(stream).choices[0].text
-                process.send_signal(signal.SIGINT)
+                process.stdin.close() if WINDOWS else process.send_signal(signal.SIGINT)
                 with pytest.raises(openai.APIError, match="closed during the request"):
                     list(stream)
             assert process.wait(30) == 130
@@ -311,7 +324,7 @@ def test_the_command_serves_on_loopback_and_ends_live_requests_when_interrupted(
 def test_the_command_fails_before_loading_the_model(capsys, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert main(["serve", "absent.gguf", "--port", str(taken.getsockname()[1])]) == 1
-    assert "already in use" in capsys.readouterr().err
+    assert ("10048" if WINDOWS else "already in use") in capsys.readouterr().err
     assert main(["serve", "absent.gguf", "--port", "0", "--allow-origin", "page.example"]) == 1
     assert "http://localhost:3000" in capsys.readouterr().err
     monkeypatch.setitem(sys.modules, "uvicorn", None)

@@ -5,9 +5,12 @@ import stat
 from pathlib import Path
 
 import pytest
+from helpers.systems import linux_only
 
 import strata
 from strata.batch import Document, run
+
+pytestmark = linux_only("these are POSIX's modes, and test_windows_files.py has access control lists")
 
 
 @pytest.fixture(scope="module")

@@ -1,12 +1,12 @@
 """The child process that templates and documents are read in."""
 
 import os
-import signal
 import subprocess
 import sys
 from contextlib import closing
 
 import pytest
+from helpers.systems import KILL, is_running, not_under_wine
 
 from strata._support.sandbox import (
     ChildEndedError,
@@ -44,14 +44,16 @@ def test_one_child_serves_many_requests_and_ends_on_close(script):
     assert list(script.run(b"1;print('noise');2", AMPLE)) == [b"1", b"None", b"2"]
     assert process_id(script) == child
     script.close()
-    with pytest.raises(ProcessLookupError):
-        os.kill(child, 0)
+    assert not is_running(child)
 
 
 @pytest.mark.parametrize(
     ("expression", "limits", "error"),
     [
-        (b"bytes(1 << 27)", AMPLE, MemoryLimitError),
+        pytest.param(
+            b"bytes(1 << 27)", AMPLE, MemoryLimitError, marks=not_under_wine("it limits no job's memory")
+        ),
+        (b"(b'x' * (1 << 27), time.sleep(60))", AMPLE, MemoryLimitError),
         (b"time.sleep(60)", AMPLE._replace(seconds=0.05), TimeLimitError),
         (b"sum(range(1 << 60))", AMPLE._replace(seconds=0.05, cpu_time=True), TimeLimitError),
         (b"os.abort()", AMPLE, ChildEndedError),
@@ -72,7 +74,7 @@ def test_replies_that_were_not_taken_do_not_reach_the_next_request(script):
 
 def test_a_child_that_was_killed_while_idle_is_replaced(script):
     child = process_id(script)
-    os.kill(child, signal.SIGKILL)
+    os.kill(child, KILL)
     assert process_id(script) != child
 
 

@@ -2,7 +2,6 @@
 
 import errno
 import os
-import resource
 import shutil
 import sys
 import threading
@@ -17,6 +16,7 @@ from data.convert import tiny
 from helpers import TESTS
 from helpers.native import run, tool
 from helpers.scripted import PATIENCE, Probe, prose, settle, wait_until
+from helpers.systems import disk_full_after, linux_only, make_pipe
 
 import strata
 from strata._gguf import open_pack
@@ -68,6 +68,7 @@ def fail_each_allocation(shim, path, folder):
         print(stage, failures)
 
 
+@linux_only("it preloads an allocator")
 def test_each_allocation_of_the_engine_may_fail(mini_path, tmp_path, slow):
     if not slow:
         pytest.skip("runs with --slow")
@@ -192,6 +193,7 @@ def test_closing_does_not_wait_for_a_stalled_worker(mini_path, monkeypatch, capl
     wait_until(lambda: threading.active_count() <= threads)
 
 
+@linux_only("Windows lets nobody write to a model that is open")
 def test_a_model_file_that_is_overwritten_in_use_is_an_error(mini_path, tmp_path):
     path = Path(shutil.copy(mini_path, tmp_path / "model.gguf"))
     with strata.Model(path, threads=1) as model:
@@ -207,24 +209,15 @@ def test_a_model_file_that_is_overwritten_in_use_is_an_error(mini_path, tmp_path
 @contextmanager
 def unreadable(suffix):
     def failing(path, mode="r", *arguments, **options):
-        if path.suffix == suffix and mode.startswith("r"):
+        if str(path).endswith(suffix) and mode.startswith("r"):
             raise OSError(errno.EIO, os.strerror(errno.EIO))
         return original(path, mode, *arguments, **options)
 
     with pytest.MonkeyPatch.context() as patch:
-        original = Path.open
-        patch.setattr(Path, "open", failing)
+        original = open
+        patch.setattr("io.open", failing)
+        patch.setattr("builtins.open", failing)
         yield
-
-
-@contextmanager
-def disk_full_after(size):
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def test_read_errors(mini_path, tmp_path):
@@ -240,12 +233,18 @@ def test_read_errors(mini_path, tmp_path):
     with strata.Model(mini_path, threads=1, cache_dir=tmp_path) as model:
         with unreadable(".strata"), pytest.raises(strata.SessionFileError, match="Input/output error"):
             model.load_session(tmp_path / "a.strata")
-        os.mkfifo(tmp_path / "pipe")
-        with pytest.raises(strata.SessionFileError, match="not a regular file"):
-            model.load_session(tmp_path / "pipe")
         with unreadable(".prefix"):
             reply = ask(model, text)
         assert (reply.tokens, reply.usage.cached_tokens) == (expected, 0)
+
+
+def test_a_pipe_is_not_waited_for(mini_path, tmp_path):
+    make_pipe(tmp_path / "pipe")
+    with (
+        strata.Model(mini_path, threads=1) as model,
+        pytest.raises(strata.SessionFileError, match="not a regular file"),
+    ):
+        model.load_session(tmp_path / "pipe")
 
 
 @pytest.mark.parametrize("size", [20, 5000])

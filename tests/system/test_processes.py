@@ -6,6 +6,7 @@ import textwrap
 
 import pytest
 from helpers.scripted import PATIENCE
+from helpers.systems import linux_only
 
 PREAMBLE = """
 import os, signal, sys, threading, time, warnings
@@ -40,6 +41,7 @@ def program(mini_path, tmp_path):
     return run
 
 
+@linux_only("Windows has no fork")
 def test_after_fork_every_use_raises_and_the_parent_goes_on(program):
     source = """
         warnings.simplefilter("ignore", DeprecationWarning)  # Python's own, about threads and fork

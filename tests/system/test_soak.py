@@ -13,9 +13,11 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
+import pytest
 from helpers.kl import reported_kl
 from helpers.scripted import PATIENCE, log_softmax, prose, settle
 from helpers.serving import CHAT, serving
+from helpers.systems import WINDOWS
 
 import strata
 
@@ -124,7 +126,7 @@ def soak(mini_path, rounds, seconds):
             with ThreadPoolExecutor(CLIENTS) as pool:
                 list(pool.map(Client.run, clients, itertools.repeat(seconds)))
             settle(model)
-            footprints.append(footprint(model))
+            footprints += [] if WINDOWS else [footprint(model)]
     counts = sum((c.counts for c in clients), Counter())
     worst = max(c.worst for c in clients)
     print(f"{dict(counts)}; worst KL {worst:.1e}; MB, threads and descriptors: {footprints}")
@@ -134,6 +136,8 @@ def soak(mini_path, rounds, seconds):
 
 def test_answers_stay_right_and_the_footprint_level(mini_path, slow):
     footprints = soak(mini_path, *(ROUNDS, 60) if slow else (2, 2))
+    if WINDOWS:
+        pytest.skip("the answers were right, and the footprint is read from /proc")
     early = footprints[: len(footprints) // 2]
     late = footprints[len(footprints) // 2 :]
     # The event loop keeps a thread for each client that waited at once, for ten seconds.

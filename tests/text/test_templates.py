@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import jinja2.sandbox
 import pytest
 from helpers import DATA
+from helpers.systems import linux_only
 
 from strata._errors import ContextOverflowError, TemplateError
 from strata._gguf import read_header
@@ -230,6 +231,7 @@ def children():
     }
 
 
+@linux_only("it reads /proc")
 def test_the_child_that_renders_is_replaced_if_it_dies_and_ends_on_close(tokenizer):
     source = "{% if messages[1] %}{{ '{:9999999999}'.format('a') }}{% endif %}a"
     template, others = ChatTemplate({"tokenizer.chat_template": source}, tokenizer), children()

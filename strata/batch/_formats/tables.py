@@ -3,7 +3,6 @@
 import csv
 import itertools
 import json
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, TextIO
 
@@ -11,6 +10,7 @@ from strata.batch._formats.columns import Columns, fold, missing, record_of
 from strata.batch._formats.record import Record
 from strata.batch._formats.text import FormatError
 
+_LONGEST_FIELD = 2**31 - 1  # characters; the most that Windows takes
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _HEADER_WITHIN = 50  # lines
@@ -116,7 +116,7 @@ def _find_header(lines: list[str], columns: Columns) -> tuple[int, str, list[str
 
 
 def csv_records(file: TextIO, columns: Columns) -> Iterator[Record]:
-    csv.field_size_limit(sys.maxsize)  # this is for the whole process, which is ours
+    csv.field_size_limit(_LONGEST_FIELD)  # this is for the whole process, which is ours
     lines = list(itertools.islice(file, _HEADER_WITHIN))
     if not lines:
         return

@@ -1,14 +1,19 @@
 // The stand-in runtime's memory.
+#if defined(__linux__)
 #include <sys/mman.h>
+#endif
 
 #include <map>
 
+#include "base/os.h"
 #include "simt.h"
+#include "strata.h"
 
 namespace simt {
 namespace {
 
 constexpr size_t kVideoBytes = size_t(8) << 30;
+constexpr std::align_val_t kAlignment{256};
 
 struct Block {
   Place place;
@@ -33,13 +38,21 @@ hipError_t add(void* memory, Block block) {
 
 hipError_t allocate(void** memory, size_t bytes, Place place) {
   const auto inside = enter_driver();
-  void* fresh = nullptr;
-  if (posix_memalign(&fresh, 256, bytes) || add(fresh, {place, bytes, fresh})) {
-    std::free(fresh);
+  void* fresh = operator new(bytes, kAlignment, std::nothrow);
+  if (!fresh || add(fresh, {place, bytes, fresh})) {
+    operator delete(fresh, kAlignment);
     return hipErrorOutOfMemory;
   }
   *memory = std::memset(fresh, 0xff, std::min<size_t>(bytes, 4 << 20));
   return hipSuccess;
+}
+
+// Of the same pages. Null if there can be none.
+void* second_view([[maybe_unused]] void* memory, [[maybe_unused]] size_t bytes) {
+#if defined(__linux__)
+  if (void* view = mremap(memory, 0, bytes, MREMAP_MAYMOVE); view != MAP_FAILED) return view;
+#endif
+  return nullptr;
 }
 
 }  // namespace
@@ -57,13 +70,13 @@ Place place_of(const void* memory) {
 using simt::Place;
 
 // As on Windows and WSL2. 0 lifts it.
-extern "C" [[gnu::visibility("default")]] void strata_simt_cap_pins(int bytes) {
+extern "C" STRATA_API void strata_simt_cap_pins(int bytes) {
   const std::lock_guard lock(simt::mutex);
   simt::most_pinned = bytes ? simt::pinned_bytes + bytes : SIZE_MAX;
 }
 
 // What another library in the process may do at any time.
-extern "C" [[gnu::visibility("default")]] void strata_simt_allocate_and_free() {
+extern "C" STRATA_API void strata_simt_allocate_and_free() {
   void* memory = nullptr;
   if (hipMalloc(&memory, 1) == hipSuccess) hipFree(memory);
 }
@@ -80,8 +93,8 @@ hipError_t hipFree(void* memory) {
   const simt::Block block = simt::blocks.at(memory);
   simt::blocks.erase(memory);
   simt::total_of(block.place) -= block.bytes;
-  if (block.place != Place::kRegistered) std::free(memory);
-  if (block.on_gpu != memory) munmap(block.on_gpu, block.bytes);
+  if (block.place != Place::kRegistered) operator delete(memory, simt::kAlignment);
+  if (block.on_gpu != memory) strata::os::release(block.on_gpu, block.bytes);
   return hipSuccess;
 }
 
@@ -92,13 +105,13 @@ hipError_t hipHostRegister(void* memory, size_t bytes, unsigned) {
   if (simt::faults & simt::kReadOnlyPins) return hipErrorNotSupported;
   void* on_gpu = memory;
   if (simt::faults & simt::kPinnedReads) {
-    on_gpu = mmap(nullptr, bytes, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    on_gpu = strata::os::allocate(bytes);
   } else if (simt::faults & simt::kOneAddress) {
-    on_gpu = mremap(memory, 0, bytes, MREMAP_MAYMOVE);  // a second view of the same pages
+    on_gpu = simt::second_view(memory, bytes);
   }
-  if (on_gpu == MAP_FAILED) simt::fail("only a shared mapping can have a second address here");
+  if (!on_gpu) simt::fail("only a shared mapping can have a second address here");
   const hipError_t result = simt::add(memory, {Place::kRegistered, bytes, on_gpu});
-  if (result != hipSuccess && on_gpu != memory) munmap(on_gpu, bytes);
+  if (result != hipSuccess && on_gpu != memory) strata::os::release(on_gpu, bytes);
   return result;
 }
 

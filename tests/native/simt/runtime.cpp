@@ -159,7 +159,8 @@ hipError_t hipGetDeviceProperties(hipDeviceProp_t* gpu, int index) {
           .integrated = 0,
           .kernelExecTimeoutEnabled = 0,
           .hostRegisterReadOnlySupported = index == 1 && !(simt::faults & simt::kReadOnlyPins),
-          .canUseHostPointerForRegisteredMem = index == 1 && !(simt::faults & simt::kOneAddress)};
+          .canUseHostPointerForRegisteredMem = index == 1 && !(simt::faults & simt::kOneAddress),
+          .luid = {char(1 + index)}};
   return hipSuccess;
 }
 

@@ -73,6 +73,7 @@ struct hipDeviceProp_t {
   size_t sharedMemPerBlock;
   int multiProcessorCount, warpSize, integrated;
   int kernelExecTimeoutEnabled, hostRegisterReadOnlySupported, canUseHostPointerForRegisteredMem;
+  char luid[8];
 };
 
 inline const char* hipGetErrorString(hipError_t) { return "an emulated error"; }

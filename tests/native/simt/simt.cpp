@@ -5,14 +5,15 @@
 #include <cstdlib>
 #include <mutex>
 
+#include "strata.h"
+
 dim3 threadIdx, blockIdx, blockDim, gridDim;
 
-extern "C" [[gnu::visibility("default")]] void strata_simt_break(int faults) { simt::faults = faults; }
-extern "C" [[gnu::visibility("default")]] int64_t strata_simt_observed(int what) {
-  return simt::observed[what].exchange(0);
-}
+extern "C" STRATA_API void strata_simt_break(int faults) { simt::faults = faults; }
+extern "C" STRATA_API int64_t strata_simt_observed(int what) { return simt::observed[what].exchange(0); }
 
-extern "C" void simt_swap(void** save, void* resume);
+// On Windows, its callers save the further registers that the convention there keeps.
+extern "C" [[gnu::sysv_abi]] void simt_swap(void** save, void* resume);
 asm(".pushsection .text\nsimt_swap:\n"
     ".irp r,rbx,rbp,r12,r13,r14,r15\npush %\\r\n.endr\nmov %rsp,(%rdi)\nmov %rsi,%rsp\n"
     ".irp r,r15,r14,r13,r12,rbp,rbx\npop %\\r\n.endr\npop %rax\njmp *%rax\n.popsection");
@@ -67,7 +68,7 @@ bool run_wave(Lane* wave) {
 void run_block(size_t shared_bytes) {
   std::memset(shared, 0xff, shared_bytes + kGuard);
   for (Lane* lane = lanes; lane < lanes + blockDim.x; ++lane) {
-    void** top = reinterpret_cast<void**>(lane->stack + sizeof lane->stack);
+    void** top = reinterpret_cast<void**>(lane->stack + sizeof lane->stack) - 4;  // Windows' shadow space
     top[-1] = nullptr;
     top[-2] = reinterpret_cast<void*>(entry);
     lane->stack_pointer = top - 8;

@@ -148,7 +148,9 @@ float __builtin_amdgcn_fdot2(auto a, auto b, float sum, bool) {
   return sum + float(a[0]) * float(b[0]) + float(a[1]) * float(b[1]);
 }
 
-auto __builtin_elementwise_fma(auto a, auto b, auto c) {
+// clang's own would call a routine of MinGW's, which passes halves in other registers than clang does.
+#define __builtin_elementwise_fma fma_of_halves
+auto fma_of_halves(auto a, auto b, auto c) {
   for (int i = 0; i < 2; ++i) c[i] = _Float16(float(a[i]) * float(b[i]) + float(c[i]));
   return c;
 }
