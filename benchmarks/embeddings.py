@@ -60,7 +60,7 @@ def onnx_embedder(file: str, threads: int) -> Callable[[list[str]], np.ndarray]:
 
 
 def llama_seconds(program: Path, model: Path, texts: Path, threads: int) -> float:
-    options = "-c 512 -b 512 -ub 512 --perf -v --embd-output-format none".split()
+    options = ["-c", "512", "-b", "512", "-ub", "512", "--perf", "-v", "--embd-output-format", "none"]
     command = [program, "-m", model, "-f", texts, "-t", threads, *options]
     log = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True).stderr
     return float(re.findall(r"prompt eval time = +([\d.]+) ms", log)[-1]) / 1000

@@ -10,7 +10,7 @@ import numpy as np
 
 
 def packed_codebook(name: str, grid: np.ndarray) -> list[str]:
-    """For cpu/codes_avx512.h: the distinct values as eight bytes, and each entry as their numbers in 16 bits."""
+    """For cpu/codes_avx512.h: the distinct values as eight bytes, and entries as their numbers in 16 bits."""
     levels, numbers = np.unique(grid, return_inverse=True)
     places = np.arange(grid.shape[1])
     words = (numbers.reshape(grid.shape) << places % 2 * 8 + places // 2 * (16 // len(places))).sum(1)

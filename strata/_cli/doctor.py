@@ -72,11 +72,10 @@ def _failed(label: str, cause: str, *details: str) -> Finding:
 
 def describe_video_memory(info: DeviceInfo) -> str:
     display = f"{show_bytes(info.for_display)} more is left free for its display"
+    pinning = f"; {show_bytes(info.pinnable)} of RAM may be pinned" if info.pinnable else ""
     return (
         f"{show_bytes(info.total)}, of which the desktop, other programs and the driver hold "
-        f"{show_bytes(info.used)}; {display if info.for_display else 'it drives no display'}"
-        + f"; {show_bytes(info.pinnable)} of RAM may be pinned"
-        * bool(info.pinnable)
+        f"{show_bytes(info.used)}; {display if info.for_display else 'it drives no display'}{pinning}"
     )
 
 

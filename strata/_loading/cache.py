@@ -18,7 +18,15 @@ from strata._support.folders import cache_home
 _VERSION = 1  # raise it when `convert` starts to write something else for the same checkpoint
 _DIGEST_LENGTH = 16  # hex digits, which are 64 bits: ample for the files of one cache
 _LONGEST_NAME = 64  # characters, so that a folder's name stays within what file systems allow
-_CANNOT_WRITE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.ENOTDIR, errno.EEXIST)
+_CANNOT_WRITE = (
+    errno.EACCES,
+    errno.EPERM,
+    errno.EROFS,
+    errno.ENOSPC,
+    errno.EDQUOT,
+    errno.ENOTDIR,
+    errno.EEXIST,
+)
 
 Callback = Callable[[Progress], object]
 

@@ -84,7 +84,7 @@ def smolvlm_kl(model, shape):
 
 
 def test_smolvlm_in_eight_bits_is_near_transformers(slow):
-    """The mean is over all the replies, since rounding alone moves that of a single one by a factor of two."""
+    """Over all the replies, since rounding alone moves the mean of a single one by a factor of two."""
     if not slow:
         pytest.skip("runs with --slow")
     from_hub(scenes.SMOLVLM)
