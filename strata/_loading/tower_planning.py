@@ -63,7 +63,10 @@ def _plan(
     ram = max(limits.ram - sizes["RAM"], limits.ram // 2)
     if gpu:
         devices = [_without(gpu, sizes[gpu.label]), *devices[1:]]
-    plan, options = place(replace(limits, ram=ram, free_ram=max(0, limits.free_ram - sizes["RAM"])), devices)
+    left = replace(limits, ram=ram, free_ram=max(0, limits.free_ram - sizes["RAM"]))
+    if limits.free_commit is not None:
+        left = replace(left, free_commit=max(0, limits.free_commit - sum(sizes.values())))
+    plan, options = place(left, devices)
     plan = replace(
         plan,
         memory={where: {**parts, "vision": sizes.get(where, 0)} for where, parts in plan.memory.items()},

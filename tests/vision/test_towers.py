@@ -13,6 +13,7 @@ from helpers.hub import from_hub
 from helpers.rewrite import Rewrite
 
 import strata
+from strata._binding.engine import machine
 from strata._cli import main
 from strata._gguf import open_pack
 from strata._scheduling import Job
@@ -166,6 +167,15 @@ def test_the_tower_is_found_and_is_in_the_plan(path_of, tmp_path, cache):
     assert "vision" not in strata.plan(tmp_path / path.name, device="cpu").memory["RAM"]
     with strata.Model(path.with_name("checkpoint"), threads=1) as converted:
         assert seeded_kl(converted, "qwen35") < 0.1  # in Q8_0
+
+
+def test_the_tower_counts_against_the_commit_limit_of_windows(path_of, monkeypatch):
+    path = path_of("qwen35")
+    size = strata.plan(path, device="cpu").memory["RAM"]["vision"]
+    monkeypatch.setattr("strata._loading.loader.machine", lambda: machine()._replace(free_commit=size))
+    assert strata.plan(path, device="cpu", vision=None).context
+    with pytest.raises(strata.OutOfMemoryError, match="larger page file"):
+        strata.plan(path, device="cpu")
 
 
 def test_a_tower_comes_from_the_hub(path_of, hub, cache, capsys):
