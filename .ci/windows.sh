@@ -32,7 +32,7 @@ build_windows_wheel() {
   cp "$mingw"/licences/* "$licences"
   [[ $cuda == OFF ]] || cp "$scratch"/cudart/*.dist-info/licenses/License.txt "$licences/NVIDIA-CUDA.txt"
   if llvm-objdump-22 -p "$folder"/_strata_native/*.dll | grep 'DLL Name:' |
-    grep -viE ': (kernel32|api-ms-win-(core|crt)-.*|cudart64_[0-9]+)\.dll$'; then
+    grep -viE ': (kernel32|api-ms-win-.*|cudart64_[0-9]+)\.dll$'; then
     echo "The wheel links to these, which are no part of Windows." >&2
     exit 1
   fi

@@ -56,6 +56,9 @@ endfunction()
 
 file(GLOB engine_sources CONFIGURE_DEPENDS engine/*.cpp offload/*.cpp program/*.cpp base/*.cpp)
 strata_library(strata ${engine_sources} ${os_sources} quant/encode.cpp)
+# Compiling these together takes a third of the time. The system's headers keep their macros to themselves.
+set_target_properties(strata PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 20)
+set_source_files_properties(${os_sources} quant/decode.cpp quant/encode.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 install(TARGETS strata DESTINATION ${package}) # on Windows, with the import library for C programs
 
 # One library for each instruction set, so that no code of a build is even loaded on a CPU that lacks it.
