@@ -52,9 +52,19 @@ def problems(target: str, objects: list[Path]) -> Iterator[str]:
     yield from (f"{name}: not found" for name in unseen)
 
 
+def as_elf(library: str, folder: str) -> str:
+    """objdump takes kernels only out of ELF files, and puts them beside those."""
+    if not library.endswith(".dll"):
+        return shutil.copy(library, folder)
+    kernels = f"{folder}/kernels"
+    llvm("objcopy", f"--dump-section=.hip_fat={kernels}", library, f"{folder}/copy.dll")
+    llvm("objcopy", "-I", "binary", "-O", "elf64-x86-64", "--rename-section=.data=.hip_fatbin", kernels)
+    return kernels
+
+
 def main(library: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        llvm("objdump", "--offloading", shutil.copy(library, folder))
+        llvm("objdump", "--offloading", as_elf(library, folder))
         targets: dict[str, list[Path]] = {}
         for path in sorted(Path(folder).glob("*-gfx*")):
             targets.setdefault(path.name.rpartition("-")[2], []).append(path)
