@@ -24,7 +24,7 @@ LAUNCHED = r"\n[1-9]\d* [1-9]\d*$"
 def build_mock(name: str, called: Iterable[str], library: Path, *flags: str) -> None:
     """Each function that the mock's source lacks does nothing, and succeeds."""
     source, rest = ROOT / "tests/native" / name, library.with_name("rest.c")
-    defined = re.findall(r"^\S.* (\w+)\(", source.read_text(), re.MULTILINE)
+    defined = re.findall(r"^\S.*? (\w+)\(", source.read_text(), re.MULTILINE)
     rest.write_text("".join(f"int {each}(void) {{ return 0; }}\n" for each in set(called) - set(defined)))
     subprocess.run(["cc", "-shared", "-fPIC", "-O1", *flags, source, rest, "-o", library], check=True)
 

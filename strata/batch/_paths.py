@@ -3,7 +3,7 @@
 import glob
 import os
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath, PureWindowsPath
 
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx")
 
@@ -31,6 +31,17 @@ def absolute(path: str | os.PathLike[str]) -> str:
     """One spelling for a file. A link to a file keeps its own name, since it is a document of its own."""
     folder, name = os.path.split(path)
     return os.path.join(os.path.realpath(folder), name)
+
+
+def folders_above(source: str) -> list[str]:
+    """Nearest first, for what `absolute` gave on Linux or on Windows."""
+    path = PurePosixPath(source) if source.startswith("/") else PureWindowsPath(source)
+    return list(map(str, path.parents))
+
+
+def is_there(source: str) -> bool:
+    """The other system's paths name no file here."""
+    return Path(source).is_absolute() and os.path.lexists(source)
 
 
 def _is_wanted(path: str) -> bool:

@@ -1,17 +1,16 @@
 """Which rows of earlier runs no longer hold. An answer is marked as stale, and never just thrown away."""
 
 import json
-import os
 import sqlite3
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
-from pathlib import Path
 from typing import Any, cast
 
 from strata.batch._corpus import Item
 from strata.batch._fingerprints import file_digest
 from strata.batch._journal import Journal
+from strata.batch._paths import folders_above, is_there
 from strata.batch._row_index import Entry, document_key
 from strata.batch._rows import Digests, Label, Row
 from strata.batch._scratch import scratch_table
@@ -93,8 +92,8 @@ class Census:
 
     def note_origin(self, row: Row) -> None:
         """If a file has come from a folder, those that are gone from there have been moved or removed."""
-        if row["source"] and not os.path.lexists(row["source"]):
-            self._folders.add(os.path.dirname(row["source"]))
+        if row["source"] and not is_there(row["source"]):
+            self._folders.update(folders_above(row["source"])[:1])
 
     def sweep(self, journal: Journal, *, finished: bool) -> None:
         """Deals with the rows that the run has neither kept nor redone."""
@@ -121,9 +120,9 @@ class Census:
         if finished and self._was_read_whole(digests["group"]):
             return True
         source = row["source"]
-        if source is None or not any(str(folder) in self._folders for folder in Path(source).parents):
+        if source is None or self._folders.isdisjoint(folders_above(source)):
             return False
-        return not os.path.lexists(source) or self._file_digest(source) not in (digests["file"], None)
+        return not is_there(source) or self._file_digest(source) not in (digests["file"], None)
 
     def _follow(self, journal: Journal, changes: _Changes, entry: Entry, row: Row, digests: Digests) -> None:
         """If its text has turned up under another name, the row goes there, unless that has its own."""

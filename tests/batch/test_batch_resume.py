@@ -169,3 +169,18 @@ def test_a_file_that_is_not_a_jobs_is_left_alone(model, tmp_path, name, content)
     with pytest.raises(ValueError, match=r"left as it is|newer strata"):
         run(model, documents(1), "Q", out=path)
     assert path.read_bytes() == content
+
+
+@pytest.mark.parametrize("elsewhere", ["/home/nobody/in/", "Q:\\work\\in\\"])
+def test_rows_follow_their_files_from_either_system(model, out, tmp_path, elsewhere):
+    (tmp_path / "old").mkdir()
+    for name in ("kept", "gone"):
+        (tmp_path / "old" / name).write_text(name)
+    run(model, tmp_path / "old", {"q": "Who?"}, out=out)
+    rows = [row | {"source": elsewhere + row["source"][-4:]} for row in read_rows(out)]
+    out.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    folder = (tmp_path / "old").rename(tmp_path / "new")
+    (folder / "gone").unlink()
+    assert run(model, folder, {"q": "Who?"}, out=out).answered == 0
+    found = [(row["source"], row["stale"]) for row in read_rows(out)]
+    assert sorted(found) == sorted([(str(folder / "kept"), False), (elsewhere + "gone", True)])
