@@ -37,7 +37,7 @@ def main(arguments: Namespace) -> None:
         session = open_session(model, arguments)
         terminal.prepare_input()
         while True:
-            text = read_message()
+            text = common.read_input(read_message)
             if command := _COMMAND.fullmatch(text):
                 obey(session, command["name"], command["argument"])
             elif text:

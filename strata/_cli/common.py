@@ -136,3 +136,13 @@ def print_stream(stream: strata.Stream) -> None:
                 print(event.text, end="", flush=True)
             thinking = isinstance(event, strata.Reasoning)
     print(flush=True)
+
+
+def read_input(read: Callable[[], str]) -> str:
+    try:
+        return read()
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"standard input is not in {error.encoding}: name its encoding in the environment variable "
+            "PYTHONIOENCODING, such as cp1252 or utf-16"
+        ) from None

@@ -18,8 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def read_prompt(arguments: Namespace) -> str:
     prompt: str = arguments.prompt
     if prompt == "-":
-        terminal.prepare_input()
-        return sys.stdin.read()
+        return common.read_input(sys.stdin.read)
     piped = read_pipe()
     if arguments.raw:
         return piped + prompt
@@ -30,8 +29,7 @@ def read_pipe() -> str:
     if sys.stdin is None or not sys.stdin.readable() or sys.stdin.isatty():
         return ""
     try:
-        terminal.prepare_input()
-        return sys.stdin.read()
+        return common.read_input(sys.stdin.read)
     except OSError as error:
         if error.errno == errno.EBADF:  # nohup leaves it open for writing only
             return ""
@@ -41,6 +39,7 @@ def read_pipe() -> str:
 def main(arguments: Namespace) -> None:
     if arguments.raw and (arguments.system is not None or arguments.think is not None):
         raise ValueError("--system and --think need the chat template, which --raw leaves out")
+    terminal.prepare_input()
     prompt = read_prompt(arguments)
     with common.open_model(arguments) as model:
         target = model if arguments.raw else model.session(system=arguments.system)

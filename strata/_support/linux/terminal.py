@@ -1,5 +1,8 @@
 """The command line's standard streams."""
 
+import io
+import sys
+
 PIPE_ENCODING = None  # of what the command line writes to a pipe; here, the locale's
 
 
@@ -8,7 +11,9 @@ def prepare_output() -> None:
 
 
 def prepare_input() -> None:
-    """Comes before anything is read. It may wait for the first bytes."""
+    """Comes before anything is read, so that bytes in another encoding are an error."""
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="strict")
 
 
 def is_closed_pipe(error: OSError) -> bool:

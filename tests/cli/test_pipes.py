@@ -1,12 +1,11 @@
 """The command line in pipes, whose code page on Windows is not UTF-8."""
 
+import os
 import subprocess
 import sys
 
 import pytest
 from helpers.systems import windows_only
-
-pytestmark = windows_only
 
 # The command, on a model that repeats what it is asked.
 ECHO = """
@@ -20,21 +19,25 @@ sys.exit(main(sys.argv[1:]))
 WORLDLY = "Größe 契約 😀"
 
 
-@pytest.mark.parametrize(
-    ("command", "encoding", "text"),
-    [
-        ("run", "utf-8", WORLDLY),
-        ("run", "utf-16", WORLDLY),
-        ("run", "mbcs", "Größe é"),
-        ("chat", "utf-8-sig", WORLDLY),
-    ],
-)
-def test_any_text_is_read_and_utf_8_is_written(command, encoding, text):
+def piped(command, data, **environment):
     arguments = [sys.executable, "-c", ECHO, command, "model", *["-"] * (command == "run")]
-    done = subprocess.run(arguments, input=text.encode(encoding), capture_output=True, check=True)
-    assert done.stdout.decode().strip() == text
+    return subprocess.run(arguments, input=data, capture_output=True, env=os.environ | environment)
 
 
+@windows_only
+@pytest.mark.parametrize(("command", "encoding"), [("run", "utf-8"), ("chat", "utf-8-sig")])
+def test_utf_8_is_read_and_written(command, encoding):
+    assert piped(command, WORLDLY.encode(encoding)).stdout.decode().strip() == WORLDLY
+
+
+@pytest.mark.parametrize(("command", "encoding"), [("run", "cp850"), ("chat", "utf-16")])
+def test_another_encoding_must_be_named(command, encoding):
+    data = "Größe".encode(encoding)
+    assert b"PYTHONIOENCODING" in piped(command, data).stderr
+    assert piped(command, data, PYTHONIOENCODING=encoding).stdout.decode(encoding).strip() == "Größe"
+
+
+@windows_only
 def test_a_reader_that_has_gone_ends_the_command_quietly():
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with subprocess.Popen([sys.executable, "-c", ECHO, "run", "model", "-"], **pipes) as process:
