@@ -336,8 +336,8 @@ def test_state_serves_only_the_head_that_it_was_made_with(headless, sidecar, tmp
 
 
 def test_an_op_that_the_engine_refuses_is_reported_with_the_models_path(mini_path, monkeypatch):
-    def faulty(pack, kv):
-        file, program = _describe(pack, kv)
+    def faulty(*arguments):
+        file, program = _describe(*arguments)
         program.instructions[0] = replace(program.instructions[0], parameters={"scale": np.inf})
         return file, program
 
