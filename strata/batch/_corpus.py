@@ -156,11 +156,12 @@ class Corpus:
 def _file_items(path: Path, extractor: Extractor) -> Iterator[Item]:
     source = absolute(path)
     file = file_digest(source)
+    name = path.as_posix()
     for record in extractor.read(path):
         record.text = record.text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a").strip()
         place = "" if record.number is None else f":{record.number}"
         key = key_of(source, f"={record.id}" if record.id else place)
-        yield Item(record.id or f"{path.as_posix()}{place}", key, _vetted(record), str(path), source, file)
+        yield Item(record.id or f"{name}{place}", key, _vetted(record), name, source, file)
 
 
 def _table_items(table: Table, asked: Sequence[str]) -> Iterator[Item]:

@@ -1,6 +1,7 @@
 """Finding plug-ins by name, living with broken ones, and the two example packages."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -40,7 +41,7 @@ def named():
 def install(tmp_path, monkeypatch):
     """Puts a package with one backend on the path, of this process and of its children."""
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", ":".join(sys.path))
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))
 
     def install(name, code, module=None):
         module = module or f"plug_{name}"
@@ -61,7 +62,7 @@ BROKEN = {
     "exits": ("raise SystemExit('no licence')", "no licence"),
     "empty": ("", "has no attribute 'make'"),
     "number": ("make = lambda: 7", "is of the type int"),
-    "lost": ("import strata\nmake = strata.backends.NativeBackend('/no/such.so')", "/no/such.so"),
+    "lost": ("import strata\nmake = strata.backends.NativeBackend('/no/such.so')", "such.so: no such file"),
 }
 
 

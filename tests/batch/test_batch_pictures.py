@@ -65,4 +65,4 @@ def test_scanned_pages_are_shown_and_a_long_scan_is_split_between_them(model, pa
     assert not row["error"]
     assert len(row["parts"]) > 1
     with strata.Model(path, vision=None, threads=1) as blind:
-        assert "run OCR first" in batch.dry_run(blind, scan, "What?").unreadable[str(scan)]
+        assert "run OCR first" in batch.dry_run(blind, scan, "What?").unreadable[scan.as_posix()]

@@ -9,6 +9,7 @@ import sys
 
 import pytest
 from data.convert import tiny
+from helpers.systems import WINDOWS
 
 import strata
 from strata._cli import main
@@ -78,7 +79,7 @@ def test_chat_saves_clears_and_resumes(command, mini_path, tmp_path):
     )
     status, _, err = command("chat", mini_path, *options, "--system", "Be brief.", stdin=lines)
     assert (status, err.count("/save FILE"), err.count("tokens/s]")) == (0, 2, 2)
-    assert "No such file" in err
+    assert ("[WinError 3]" if WINDOWS else "No such file") in err
     assert command("chat", mini_path, *options, "--resume", file, stdin=f"Two\n/save {file}\n")[0] == 0
     with strata.Model(mini_path, threads=1) as model:
         said = [each["content"] for each in model.load_session(file).messages if each["role"] != "assistant"]
@@ -160,7 +161,7 @@ def test_mtp_names_a_head(command, mini_path, tmp_path):
         (["run", "{model}", "Hi", "--top-p", "2"], "top_p"),
         (["run", "{model}", "Hi", "--raw", "--system", "x"], "--raw"),
         (["run", "{model}", "Hi", "--context", "4"], "context holds 4"),
-        (["run", "{model}", "Hi", "--cache-dir", "{model}"], "Not a directory"),
+        (["run", "{model}", "Hi", "--cache-dir", "{model}"], "exists" if WINDOWS else "Not a directory"),
         (["chat", "{model}", "--ram", "lots"], "ram"),
         (["chat", "{model}", "--ram", "8"], '"8GiB"'),
         (["run", "{model}", "Hi", "--top-k", "-1"], "at least 0, not -1: 0 turns it off"),

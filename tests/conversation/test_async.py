@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from data.convert import tiny
 from helpers.scripted import PATIENCE, Probe, ScriptedModel, call, prose, settle
+from helpers.systems import TRIO
 
 import strata
 
@@ -18,7 +19,7 @@ BRIEF = {"temperature": 0, "max_tokens": 8, "think": False}
 ENDLESS = {"max_tokens": None, "logit_bias": {4080: -np.inf, 4082: -np.inf}}
 
 
-@pytest.fixture(params=["asyncio", "trio"])
+@pytest.fixture(params=["asyncio", TRIO])
 def anyio_backend(request):
     pytest.importorskip(request.param)
     return request.param

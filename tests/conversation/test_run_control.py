@@ -8,6 +8,7 @@ from contextlib import closing
 import anyio
 import pytest
 from helpers.scripted import PATIENCE
+from helpers.systems import TRIO
 
 import strata
 from strata.testing import ScriptedReply, scripted_model
@@ -62,7 +63,7 @@ class Reader:
         return [message["content"] for message in self.session.messages if message["role"] == "tool"]
 
 
-@pytest.fixture(params=[None, "asyncio", "trio"])
+@pytest.fixture(params=[None, "asyncio", TRIO])
 def reader(request, scripted):
     return Reader(*scripted, request.param)
 

@@ -143,7 +143,7 @@ def test_a_planted_fault_is_caught(kind, fault, check, precision):
     [
         ("if (mails) mailed[k] = -1;", ""),
         ("] += mailbox->output[", "] = mailbox->output["),
-        ("if (!missed) continue;", "continue;"),
+        ("if (!missed) continue;", "if (missed >= 0) continue;"),
     ],
     ids=["mails its own experts too", "overwrites its own share", "never posts"],
 )

@@ -24,6 +24,9 @@ def not_under_wine(reason):
     return pytest.mark.skipif(WINE, reason=f"under Wine, {reason}")
 
 
+TRIO = pytest.param("trio", marks=not_under_wine("trio cannot start, for want of a socket option"))
+
+
 def is_running(process_id):
     if not WINDOWS:
         return os.path.exists(f"/proc/{process_id}")

@@ -144,7 +144,7 @@ def test_the_cache_serves_while_the_hub_is_out_of_order(hub, pack, cache, status
 @pytest.mark.parametrize(
     ("keys", "format", "cause"),
     [
-        ({"general.architecture": "bert"}, "F32", "unknown architecture 'bert'"),
+        ({"general.architecture": "gpt9"}, "F32", "unknown architecture 'gpt9'"),
         ({"tokenizer.ggml.pre": "novel"}, "F32", "unknown pre-tokenizer 'novel'"),
         ({"prism.hadamard.version": 1}, "F32", "its weights are rotated"),
         ({}, "I32", r"tensor 'output_norm.weight' has type 26 \(I32\)"),

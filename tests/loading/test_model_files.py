@@ -100,7 +100,7 @@ def refusal(path):
         (
             "general.architecture",
             "gpt9",
-            "unknown architecture 'gpt9'; strata runs deepseek2, gemma3, gemma4",
+            "unknown architecture 'gpt9'; strata runs bert, deepseek2, gemma3, gemma4",
         ),
         ("general.architecture", "_file", "unknown architecture '_file'"),
         ("qwen4exp.embedding_length", None, "the key qwen4exp.embedding_length is missing"),

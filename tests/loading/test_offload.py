@@ -274,6 +274,7 @@ def test_a_failed_copy_of_an_expert_fails_one_request(open_model, after):
         assert mean_kl(model) < LIMIT
 
 
+@linux_only("Windows lets nobody write to a model that is open")
 @pytest.mark.parametrize("what", ["blk.2.ffn_up_exps.weight", "per_layer_token_embd.weight"])
 def test_a_file_that_can_no_longer_be_read_is_an_error(mini_path, tmp_path, what):
     copy = tmp_path / mini_path.name

@@ -11,6 +11,7 @@ from functools import partial
 import anyio
 import numpy as np
 import pytest
+from helpers.systems import TRIO
 
 import strata
 from strata.testing import ScriptedReply, scripted_model
@@ -452,7 +453,7 @@ def test_the_clients_timeout_stops_the_compute(script):
     assert becomes_idle(model)
 
 
-@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+@pytest.mark.parametrize("backend", ["asyncio", TRIO])
 def test_the_async_client_replies_streams_and_cancels(script, backend):
     pytest.importorskip(backend)
     model, _ = script("One", "Two", ENDLESS, ENDLESS)

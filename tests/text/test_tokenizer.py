@@ -242,7 +242,7 @@ def test_bad_text_is_refused(mini):
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
-        ({"model": "bert"}, "'bert'"),
+        ({"model": "rwkv"}, "'rwkv'"),
         ({"model": None}, "no tokenizer.ggml.model"),
         ({"model": "llama"}, "no tokenizer.ggml.scores"),
         ({"pre": "novel"}, "'novel'"),
