@@ -42,6 +42,7 @@ def onnx_embedder(file: str, threads: int) -> Callable[[list[str]], np.ndarray]:
     session = onnxruntime.InferenceSession(hf_hub_download(ONNX, f"onnx/{file}"), options)
     tokenizer = tokenizers.Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
     tokenizer.no_padding()
+    tokenizer.no_truncation()
 
     def embed(texts: list[str]) -> np.ndarray:
         encoded = [each.ids for each in tokenizer.encode_batch(texts)]

@@ -67,11 +67,9 @@ template <class Arithmetic>
   // Some tokens' inputs fit in the first-level cache beside one panel. More take turns, and each serves a
   // block.
   const int height = p.tokens.size() <= kSomeTokens ? kPanel : kBlockRows;
-  const int stretch = std::max(height, Prefetcher::stretch_rows(row_bytes));
-  Prefetcher ahead;
   for (int top = 0; top < p.rows; top += height) {
     const int rows = std::min(height, p.rows - top);
-    if (top % stretch == 0) ahead = Prefetcher(p, row_bytes, top, stretch);
+    Prefetcher ahead(p, row_bytes, top, height);
     for (int left = 0; left < p.columns; left += width) {
       const int columns = std::min(width, p.columns - left);
       const size_t skipped = left / block_weights * block_bytes;

@@ -16,13 +16,11 @@ template <class F, int kMost>
   const int count = kMost > 1 && kAsksCount<F> ? int(p.tokens.size()) : kMost;
   const int width = slice_width(p.columns, F::kWeights);
   const size_t row_bytes = p.columns / F::kWeights * F::kBytes;
-  const int stretch = Prefetcher::stretch_rows(row_bytes);
-  Prefetcher ahead;
   Band band(row_bytes, kWideLanes);
   for (int top = 0; top < p.rows; top += kWideLanes) {
     if (p.rows - top < kWideLanes) band = Band(row_bytes, p.rows - top);
     const Block rows = p.weights + top * row_bytes;
-    if ((top & (stretch - 1)) == 0) ahead = Prefetcher(p, row_bytes, top, stretch);
+    Prefetcher ahead(p, row_bytes, top, kWideLanes);
     for (int left = 0; left < p.columns; left += width) {
       const Inputs* inputs[kMost];
       STRATA_UNROLL for (int t = 0; t < kMost; ++t) {

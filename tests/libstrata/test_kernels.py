@@ -79,7 +79,7 @@ def test_a_models_decode_rows_ignore_their_company(mini_path, build, kv):
 
 @pytest.mark.parametrize("build", BUILDS)
 def test_a_models_logits_are_right_and_the_same_whatever_the_threads(mini_path, build):
-    text = kl.texts("mini")["medium"].first(300)
+    text = kl.texts("mini")["medium"].first(500)
 
     def run(threads):
         with kl.open_engine(mini_path, cpu=build, threads=threads) as engine:
