@@ -81,7 +81,12 @@ struct Attention {
     const strata_span& span = step.span(row);
     const int position = step.position(row), size = op.step, chosen = op.in[3].width;
     if (position < dense_end()) {
-      for (int j = 0; j < count; ++j) cells[j] = key(span, key_head, first + j);
+      // A page at a time, or GCC would use a gather, which is slow on AMD and wrong in qemu 7.
+      for (int j = 0; j < count;) {
+        const int end = std::min(count, round_up(first + j + 1, STRATA_PAGE_TOKENS) - first);
+        for (const uint8_t* cell = key(span, key_head, first + j); j < end; cell += cell_bytes)
+          cells[j++] = cell;
+      }
       return;
     }
     const int complete = (position + 1) / size;
