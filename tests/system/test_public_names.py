@@ -22,6 +22,6 @@ def test_importing_is_silent_and_loads_nothing_heavy():
     code = "import sys, threading, strata; assert threading.active_count() == 1; print(*sys.modules)"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     heavy = "anyio gguf huggingface_hub jinja2 llguidance mcp openai pydantic starlette torch tqdm"
-    heavy += " transformers PIL"
+    heavy += " filelock transformers PIL"
     assert set(result.stdout.split()) & set(heavy.split()) == set()
     assert (result.stdout.count("\n"), result.stderr) == (1, "")

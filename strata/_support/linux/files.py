@@ -10,8 +10,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, cast
 
-from filelock import lock_descriptor
-
 assert sys.platform != "win32"
 
 LIBRARY_SUFFIX = ".so"
@@ -36,6 +34,8 @@ def read_at(file: BinaryIO, start: int, size: int) -> bytes:
 
 def lock(file: BinaryIO, *, wait: bool) -> bool:
     """False if another holds the lock and we were not to wait. It lasts until the file is closed."""
+    from filelock import lock_descriptor  # here, since it takes 25 ms to import
+
     return lock_descriptor(file.fileno(), blocking=wait)
 
 
