@@ -2,9 +2,10 @@
 
 import importlib as _importlib
 import logging as _logging
+import typing as _typing
 from types import ModuleType as _ModuleType
 
-from strata import backends, quant, speculative
+from strata import backends, speculative
 from strata._binding.native import get_include
 from strata._chat import Tool
 from strata._conversation.session import AsyncSession, Session
@@ -40,6 +41,9 @@ from strata._loading.planning import Plan
 from strata._model import Model
 from strata._scheduling import Stats
 from strata.speculative import Drafter, DraftStats, SpeculativeDecoder
+
+if _typing.TYPE_CHECKING:
+    from strata import quant
 
 __all__ = [
     "AsyncSession",
@@ -86,6 +90,6 @@ _logging.getLogger("strata").addHandler(_logging.NullHandler())
 
 def __getattr__(name: str) -> _ModuleType:
     """These have dependencies of their own, and are imported on first use."""
-    if name in ("anthropic", "batch", "mcp", "openai", "testing"):
+    if name in ("anthropic", "batch", "mcp", "openai", "quant", "testing"):
         return _importlib.import_module(f"strata.{name}")
     raise AttributeError(f"module 'strata' has no attribute {name!r}")

@@ -4,8 +4,6 @@ import os
 import shutil
 from pathlib import Path
 
-from platformdirs import user_cache_path
-
 from strata._support.sizes import show_bytes
 
 
@@ -13,6 +11,8 @@ def cache_home() -> Path:
     """XDG_CACHE_HOME moves it on Windows too, as it does the hub's."""
     if os.path.isabs(moved := os.environ.get("XDG_CACHE_HOME", "")):
         return Path(moved, "strata")
+    from platformdirs import user_cache_path  # here, so that importing strata stays quick
+
     return user_cache_path("strata", appauthor=False)
 
 
