@@ -24,6 +24,8 @@ os::GpuIdentity identify(int index, const char (&luid)[8], bool has_watchdog) {
 
 #if defined(STRATA_CUDA)
 
+constexpr size_t kAdaSharedBytes = 99 << 10;
+
 __global__ void probe() {}
 
 bool has(cudaDeviceAttr attribute, int index) {
@@ -44,8 +46,10 @@ Gpu look_at(int index) {
   check(result, "loading a kernel");
   // Under WSL2 pinned memory has another address on the GPU, and a batch of copies takes the host's for it.
   const bool has_one_address = has(cudaDevAttrCanUseHostPointerForRegisteredMem, index);
+  // Ada's code takes Ada's launch shapes wherever it runs, so that another GPU can test and time them.
+  const size_t most_shared = code.ptxVersion == 89 ? kAdaSharedBytes : kMostSharedBytes;
   return {.name = gpu.name,
-          .shared_bytes = gpu.sharedMemPerBlockOptin,
+          .shared_bytes = std::min(gpu.sharedMemPerBlockOptin, most_shared),
           .overlaps = code.ptxVersion >= 90,  // code for older GPUs does not wait for its inputs
           .processors = gpu.multiProcessorCount,
           .wave_lanes = 32,
