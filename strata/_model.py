@@ -50,6 +50,7 @@ class Model:
         source: a GGUF (any shard), a folder, "org/repo" or "org/repo:Q4_K_M". Safetensors are converted once.
         device: "auto" (a GPU if there is one), "cuda:0", "hip:0", a list of two GPUs, "cpu", one build of it
             such as "cpu:avx2", "numpy", or a plug-in: its name, a `Backend` or a `NativeBackend`.
+            A list may end with the CPU's build that helps its GPUs: ["cuda:0", "cpu:avx2"].
         context: the most tokens in one sequence. None: the model's own, as far as memory allows.
         kv: how attention's keys and values are stored.
         vram: the most to take of each GPU, such as "16GiB", or "-2GiB" to leave that much. None: all.

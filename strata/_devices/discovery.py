@@ -128,6 +128,8 @@ def find_devices(device: object) -> tuple[list[Found], str | None]:
         return [], device.partition(":")[2] or None
     if not isinstance(device, list | tuple):
         return [_find(device)], None
+    if len(device) > 1 and isinstance(device[-1], str) and device[-1].startswith("cpu:"):
+        return find_devices(device[:-1])[0], find_devices(device[-1])[1]
     if not 1 <= len(device) <= lib.STRATA_MOST_DEVICES:
         raise ValueError(f"device must list one or two GPUs, not {len(device)}")
     if len(device) == 1:

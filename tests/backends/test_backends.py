@@ -120,7 +120,12 @@ def test_an_exception_in_a_kernel_fails_one_request(mini_path, calls_before):
 
 
 @pytest.mark.parametrize(
-    ("device", "cause"), [("abacus:0", "no backend for the device 'abacus:0'"), ("cpu:z80", "it can run: ")]
+    ("device", "cause"),
+    [
+        ("abacus:0", "no backend for the device 'abacus:0'"),
+        ("cpu:z80", "it can run: "),
+        (["numpy", "cpu:z80"], "it can run: "),
+    ],
 )
 def test_an_unknown_device_is_named(mini_path, device, cause):
     with pytest.raises(strata.BackendError, match=cause):
