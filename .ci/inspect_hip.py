@@ -15,6 +15,8 @@ HOT = {
     "matvec_tiles": None,
     "matmul": None,
     "matmul_few": None,
+    "matmul_halves": None,
+    "mix_streams": None,
     "attend": None,
     "score_chunks": None,
     "advance": None,

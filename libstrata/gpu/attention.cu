@@ -2,7 +2,7 @@
 // and gathers that row's keys 64 at a time. A decode row's keys are split among blocks, by their number
 // alone. A head that is too wide for shared memory, as a latent is, goes through it in slabs of kWidestHead
 // columns.
-#include "gpu/cells.h"
+#include "gpu/attention.h"
 #include "gpu/vendor/tile.h"
 
 namespace strata::gpu {
@@ -10,49 +10,11 @@ namespace {
 
 constexpr int kWaves = 4, kThreads = kWaves * kWaveLanes, kWarps = kThreads / 32, kKeys = 16 * kWaves,
               kSplits = 40;
+constexpr int kWarpKeys = kKeys / kWarps;
 
-struct Attention {
-  View q, k, v, selection, gate, out;
-  int heads, key_heads, width, value_width, block;
-  uint32_t format;
-  float scale;
-  size_t state_offset;
-  int window;
-  const float* sinks;  // null, or each head's score for a key whose value is zero
-
-  STRATA_INLINE int to_values() const { return v.width ? STRATA_PAGE_TOKENS * cell_bytes(format, width) : 0; }
-  STRATA_INLINE uint8_t* key(const Row& row, int key_head, unsigned position) const {
-    return row.pages[(window ? row.window_pages : 0) + position / STRATA_PAGE_TOKENS] + state_offset +
-           (key_head * (v.width ? 2 : 1) * STRATA_PAGE_TOKENS + position % STRATA_PAGE_TOKENS) *
-               cell_bytes(format, width);
-  }
-  STRATA_INLINE bool is_sparse(const Row& row) const {
-    return selection.width && (row.position + 1) / block > selection.width;
-  }
-  STRATA_INLINE int visible(const Row& row) const {
-    if (window) return smaller(window, row.position + 1);
-    return is_sparse(row) ? selection.width * block + (row.position + 1) % block : row.position + 1;
-  }
-  // The key at this position, or at this place in a selection or a window.
-  STRATA_INLINE const uint8_t* visible_key(const Row& row, int index, int key_head, int position) const {
-    if (is_sparse(row)) {
-      const int slot = position / block, complete = (row.position + 1) / block;
-      const float listed = slot < selection.width ? selection[index][slot] : -1;
-      const int chosen = slot == selection.width                   ? complete
-                         : listed >= 0 && listed < float(complete) ? int(listed)
-                                                                   : 0;
-      position = chosen * block + position % block;
-    }
-    return key(row, key_head, window ? position + row.position + 1 - visible(row) : position);
-  }
-  STRATA_INLINE int split_keys(const Row& row, int splits) const {
-    return round_up(divide_up(visible(row), splits), kKeys);
-  }
-  STRATA_INLINE void finish(int row, int head, int i, float value) const {
-    if (gate.width) value *= sigmoid(gate[row][(head + 1) * (gate.width / heads) - value_width + i]);
-    out[row][head * value_width + i] = value;
-  }
-};
+STRATA_INLINE int split_keys(const Attention& a, const Row& row, int splits) {
+  return round_up(divide_up(a.visible(row), splits), kKeys);
+}
 
 // Block (row, key head): a warp stores each slab of the key, and then of the value.
 __global__ void store(Attention a, const Row* rows) {
@@ -65,32 +27,38 @@ __global__ void store(Attention a, const Row* rows) {
              smaller(kWidestHead, a.width - first));
 }
 
-// Widens a tile's cells to halves, a lane taking eight values. Cells past `count` become zeros.
-template <uint32_t kFormat>
-STRATA_INLINE void widen_cells(const uint8_t* const* cells, int offset, int count, int padded, Half* tile,
-                               int pitch) {
-  const int thread = pinned(threadIdx.x), lane = thread % 32, warp = thread / 32;
-  if (8 * lane >= padded) return;
-  constexpr int kAtOnce = kKeys / kWarps < kLoadsInFlight ? kKeys / kWarps : kLoadsInFlight;
-  STRATA_UNROLL_BY(1) for (int first = 0; first < kKeys; first += kAtOnce * kWarps) {
-    Quad fetched[kAtOnce];  // all these loads are in flight before any is used
-    STRATA_UNROLL for (int n = 0; n < kAtOnce; ++n) {
-      const uint8_t* cell = cells[first + n * kWarps + warp] + offset;
-      if (kFormat == STRATA_F16) {
-        const Quad& own = reinterpret_cast<const Quad*>(cell)[lane];
-        fetched[n] = {own.word[0], own.word[1], own.word[2], own.word[3]};
-      } else {
-        const uint64_t codes = load<uint64_t>(cell + lane / 4 * 34 + 2 + lane % 4 * 8);
-        fetched[n] = {uint32_t(codes), uint32_t(codes >> 32), load<uint16_t>(cell + lane / 4 * 34), 0};
-      }
+// Starts the copy of a slab of cells into the rows of a tile, as they are stored. A warp takes its own rows.
+STRATA_INLINE void fetch_cells(const uint8_t* const* cells, int offset, int bytes, Half* tile, int pitch) {
+  const int lane = threadIdx.x % 32, first = threadIdx.x / 32 * kWarpKeys;
+  STRATA_UNROLL_BY(1) for (int j = first + lane / 4; j < first + kWarpKeys; j += 8) {
+    const int skew = reinterpret_cast<uintptr_t>(cells[j] + offset) % 16;
+    const uint8_t* const from = cells[j] + offset - skew;
+    uint8_t* const to = reinterpret_cast<uint8_t*>(tile + j * pitch);
+    STRATA_UNROLL_BY(1) for (int at = lane % 4 * 16; at < skew + bytes; at += 5 * 64) {
+      copy_some_to_shared<5, 64>(to + at, from + at, skew + bytes - at);
     }
-    STRATA_UNROLL for (int n = 0; n < kAtOnce; ++n) {
-      const int j = first + n * kWarps + warp;
-      Quad f = fetched[n];
-      if (kFormat != STRATA_F16)
-        f = widen_codes(f.word[0], f.word[1], float(bits_as<Half>(uint16_t(f.word[2]))), 0);
-      STRATA_UNROLL for (uint32_t& word : f.word) word = j < count ? word : 0;
-      reinterpret_cast<Quad*>(tile + j * pitch)[lane] = f;
+  }
+}
+
+// Awaits those copies, and widens int8 cells where they lie. Four lanes share a row, two groups to each.
+STRATA_INLINE void widen_cells(uint32_t format, const uint8_t* const* cells, int offset, int groups,
+                               Half* tile, int pitch) {
+  await_copies();
+  if (format == STRATA_F16) return;
+  const int lane = threadIdx.x % 32, first = threadIdx.x / 32 * kWarpKeys;
+  warp_sync();
+  STRATA_UNROLL_BY(1) for (int j = first + lane % 8; j < first + kWarpKeys; j += 8) {
+    uint8_t* const row = reinterpret_cast<uint8_t*>(tile + j * pitch);
+    const int skew = reinterpret_cast<uintptr_t>(cells[j] + offset) % 16;
+    Group own[2];
+    STRATA_UNROLL for (int n = 0; n < 2; ++n) own[n] =
+        unpack<quant::Q8_0>(row + skew, smaller(lane / 8 * 2 + n, groups - 1));
+    warp_sync();
+    STRATA_UNROLL for (int n = 0; n < 2; ++n) {
+      const int group = lane / 8 * 2 + n;
+      if (group >= groups) break;
+      STRATA_UNROLL for (int i = 0; i < 4; ++i) reinterpret_cast<Quad*>(row)[4 * group + i] =
+          widen_codes(own[n].codes.word[2 * i], own[n].codes.word[2 * i + 1], own[n].scale[0], 0);
     }
   }
 }
@@ -111,22 +79,33 @@ __global__ void __launch_bounds__(kThreads, kWide ? 2 : 4)
   const int first_head = key_head * sharing + blockIdx.y / a.key_heads * 16,
             heads = smaller(16, (key_head + 1) * sharing - first_head);
   const Row row = batch.rows[index];
-  const int begin = blockIdx.z * a.split_keys(row, gridDim.z),
-            end = smaller(a.visible(row), begin + a.split_keys(row, gridDim.z));
+  const int begin = blockIdx.z * split_keys(a, row, gridDim.z),
+            end = smaller(a.visible(row), begin + split_keys(a, row, gridDim.z));
   await_inputs();
   if (begin >= end || batch.signals->halted) return;
 
   // For the softmax, eight lanes share a head. Where a block has more, the others do the same again.
   const int own = threadIdx.x / 8 % 16, part = threadIdx.x % 8;
-  for (int i = 8 * part; i < padded; i += 64) {
-    const Floats q = read_eight(a.q[index] + (first_head + own) * a.width + i, own < heads ? a.width - i : 0);
-    *reinterpret_cast<Quad*>(queries + own * query_pitch + i) =
-        to_halves(Floats::of([&](int n) { return q.lane[n] * a.scale; }));
+  STRATA_UNROLL_BY(1) for (int first = 8 * part; first < padded; first += 4 * 64) {
+    Floats q[4];
+    STRATA_UNROLL for (int n = 0; n < 4; ++n) {
+      const int i = first + 64 * n;
+      q[n] = read_eight(a.q[index] + (first_head + own) * a.width + i, own < heads ? a.width - i : 0);
+    }
+    STRATA_UNROLL for (int n = 0; n < 4; ++n) {
+      if (first + 64 * n >= padded) break;
+      *reinterpret_cast<Quad*>(queries + own * query_pitch + first + 64 * n) =
+          to_halves(Floats::of([&](int i) { return q[n].lane[i] * a.scale; }));
+    }
   }
-  auto widen = [&](int offset, int slab, int count) {
-    offset += cell_bytes(a.format, slab);
-    a.format == STRATA_F16 ? widen_cells<STRATA_F16>(cells, offset, count, padded - slab, tile, pitch)
-                           : widen_cells<STRATA_Q8_0>(cells, offset, count, padded - slab, tile, pitch);
+  // Keys past the last repeat it, and get no weight.
+  auto fetch = [&](int offset, int slab) {
+    fetch_cells(cells, offset + cell_bytes(a.format, slab),
+                cell_bytes(a.format, smaller(kWidestHead, padded - slab)), tile, pitch);
+  };
+  auto widen = [&](int offset, int slab) {
+    widen_cells(a.format, cells, offset + cell_bytes(a.format, slab),
+                smaller(kWidestHead, padded - slab) / 32, tile, pitch);
   };
   auto cell_at = [&](int nth) { return a.visible_key(row, index, key_head, nth); };
   Tile sums[kTiles] = {};
@@ -141,7 +120,8 @@ __global__ void __launch_bounds__(kThreads, kWide ? 2 : 4)
     Tile products = {};
     // The first slab comes last, and so stays for a latent's values.
     for (int slab = kWide ? (padded - 1) / kWidestHead * kWidestHead : 0; slab >= 0; slab -= kWidestHead) {
-      widen(0, slab, count);
+      fetch(0, slab);
+      widen(0, slab);
       __syncthreads();
       STRATA_UNROLL_BY(2) for (int i = 0; i < smaller(kWidestHead, padded - slab); i += 16) {
         products.add(load_rows(queries + slab + i, query_pitch),
@@ -152,7 +132,7 @@ __global__ void __launch_bounds__(kThreads, kWide ? 2 : 4)
     STRATA_UNROLL for (int i = 0; i < kSums; ++i) scores[Tile::row(i)][16 * wave + Tile::column(i)] =
         products.sum[i];
     __syncthreads();
-    if (!kWide || a.v.width) widen(a.to_values(), 0, count);
+    if (!kWide || a.v.width) fetch(a.to_values(), 0);
 
     const Floats s =
         Floats::of([&](int n) { return 8 * part + n < count ? scores[own][8 * part + n] : -INFINITY; });
@@ -167,11 +147,13 @@ __global__ void __launch_bounds__(kThreads, kWide ? 2 : 4)
     STRATA_UNROLL for (int n = 0; n < 8; ++n) total += w.lane[n];
     weights[own][part] = to_halves(w);
     if (part == 0) fades[own] = fade;
+    if (!kWide || a.v.width) widen(a.to_values(), 0);
     __syncthreads();
     STRATA_UNROLL for (int slab = 0; slab < kTiles / kSlabTiles * kWidestHead; slab += kWidestHead) {
       if (slab && slab < a.value_width) {
         __syncthreads();
-        widen(a.to_values(), slab, count);
+        fetch(a.to_values(), slab);
+        widen(a.to_values(), slab);
         __syncthreads();
       }
       STRATA_UNROLL for (int n = 0; n < kSlabTiles; ++n) {
@@ -198,15 +180,27 @@ __global__ void __launch_bounds__(kThreads, kWide ? 2 : 4)
     partial(own)[a.value_width] = top;
     partial(own)[a.value_width + 1] = total;
   }
-  __syncthreads();
+  // The sums meet in the tile's place, so that they leave in whole lines.
+  float* const results = reinterpret_cast<float*>(tile);
+  const int result_pitch = round_up(a.value_width, 16) + 8;
   STRATA_UNROLL for (int t = 0; t < kTiles; ++t) {
-    STRATA_UNROLL for (int n = 0; n < kSums; ++n) {
-      const int head = Tile::row(n), i = 16 * (t * kWaves + wave) + Tile::column(n);
-      if (head >= heads || i >= a.value_width) continue;
-      if (partials) {
-        partial(head)[i] = sums[t].sum[n];
-      } else {
-        a.finish(index, first_head + head, i, sums[t].sum[n] * fades[head]);
+    const int column = 16 * (t * kWaves + wave);
+    if (column >= a.value_width) break;
+    STRATA_UNROLL for (int n = 0; n < kSums; ++n)
+        results[Tile::row(n) * result_pitch + column + Tile::column(n)] = sums[t].sum[n];
+  }
+  __syncthreads();
+  STRATA_UNROLL_BY(1) for (int head = threadIdx.x / 32; head < heads; head += kWarps) {
+    const float* const from = results + head * result_pitch;
+    STRATA_UNROLL_BY(1) for (int first = threadIdx.x % 32; first < a.value_width; first += 4 * 32) {
+      float gains[4];
+      STRATA_UNROLL for (int n = 0; n < 4; ++n) gains[n] =
+          partials
+              ? 1
+              : fades[head] * a.gain(index, first_head + head, smaller(first + 32 * n, a.value_width - 1));
+      float* const to = partials ? partial(head) : a.out[index] + (first_head + head) * a.value_width;
+      STRATA_UNROLL for (int n = 0; n < 4; ++n) {
+        if (first + 32 * n < a.value_width) to[first + 32 * n] = from[first + 32 * n] * gains[n];
       }
     }
   }
@@ -215,7 +209,7 @@ __global__ void __launch_bounds__(kThreads, kWide ? 2 : 4)
 // Block (row, head), and a thread for each of the head's values.
 __global__ void merge(Attention a, const Row* rows, const float* partials) {
   __shared__ float tops[kSplits], totals[kSplits];
-  const int splits = divide_up(a.visible(rows[blockIdx.x]), a.split_keys(rows[blockIdx.x], kSplits)),
+  const int splits = divide_up(a.visible(rows[blockIdx.x]), split_keys(a, rows[blockIdx.x], kSplits)),
             stride = a.value_width + 2;
   partials += (size_t(blockIdx.x) * a.heads + blockIdx.y) * kSplits * stride;
   await_inputs();
@@ -269,39 +263,47 @@ __global__ void __launch_bounds__(32) attend_plainly(Attention a, Batch batch) {
 
 }  // namespace
 
+Attention attention_of(const strata_op& op, const Loader& loader) {
+  return {op.in[0],
+          op.in[1],
+          op.in[2],
+          op.in[3],
+          op.in[4],
+          op.out,
+          int(op.heads),
+          int(op.key_heads),
+          int(op.in[1].width / op.key_heads),
+          int(op.heads ? op.out.width / op.heads : 0),
+          int(op.step),
+          op.cache,
+          op.scale,
+          op.state_offset,
+          int(op.window),
+          loader.widen(op.weights[0]),
+          int(op.heads ? op.in[4].width / op.heads : 0)};
+}
+
+void attend_to_stored(Step& step, const Attention& a) {
+  if (!a.out.width) return;
+  if (step.gpu.choices.plain_attention)
+    return step.launch(attend_plainly, dim3(step.rows, a.heads), 32, 0, a, step.batch);
+  const int tiles = a.key_heads * divide_up(a.heads / a.key_heads, 16), decoded = step.decode_rows;
+  const int padded = round_up(a.width, 32);
+  const size_t shared = (16 * (padded + 8) + kKeys * (smaller(padded, kWidestHead) + 8)) * sizeof(Half);
+  const auto kernel = a.v.width && a.width <= kWidestHead ? attend<false> : attend<true>;
+  float* partials = step.allocate<float>(size_t(decoded) * a.heads * kSplits * (a.value_width + 2));
+  step.launch(kernel, dim3(decoded, tiles, kSplits), kWaves * step.gpu.wave_lanes, shared, a, step.batch, 0,
+              partials);
+  step.launch(merge, dim3(decoded, a.heads), round_up(a.value_width, 32), 0, a, step.batch.rows, partials);
+  step.launch(kernel, dim3(step.rows - decoded, tiles), kWaves * step.gpu.wave_lanes, shared, a, step.batch,
+              decoded, nullptr);
+}
+
 Runner prepare_attend(const strata_op& op, const Loader& loader) {
-  const Attention a{op.in[0],
-                    op.in[1],
-                    op.in[2],
-                    op.in[3],
-                    op.in[4],
-                    op.out,
-                    int(op.heads),
-                    int(op.key_heads),
-                    int(op.in[1].width / op.key_heads),
-                    int(op.heads ? op.out.width / op.heads : 0),
-                    int(op.step),
-                    op.cache,
-                    op.scale,
-                    op.state_offset,
-                    int(op.window),
-                    loader.widen(op.weights[0])};
-  return [a](Step& step) {
+  return [a = attention_of(op, loader)](Step& step) {
     step.launch(store, dim3(step.rows, a.key_heads),
                 32 * (a.v.width ? 2 : 1) * divide_up(a.width, kWidestHead), 0, a, step.batch.rows);
-    if (!a.out.width) return;
-    if (step.gpu.choices.plain_attention)
-      return step.launch(attend_plainly, dim3(step.rows, a.heads), 32, 0, a, step.batch);
-    const int tiles = a.key_heads * divide_up(a.heads / a.key_heads, 16), decoded = step.decode_rows;
-    const int padded = round_up(a.width, 32);
-    const size_t shared = (16 * (padded + 8) + kKeys * (smaller(padded, kWidestHead) + 8)) * sizeof(Half);
-    const auto kernel = a.v.width && a.width <= kWidestHead ? attend<false> : attend<true>;
-    float* partials = step.allocate<float>(size_t(decoded) * a.heads * kSplits * (a.value_width + 2));
-    step.launch(kernel, dim3(decoded, tiles, kSplits), kWaves * step.gpu.wave_lanes, shared, a, step.batch, 0,
-                partials);
-    step.launch(merge, dim3(decoded, a.heads), round_up(a.value_width, 32), 0, a, step.batch.rows, partials);
-    step.launch(kernel, dim3(step.rows - decoded, tiles), kWaves * step.gpu.wave_lanes, shared, a, step.batch,
-                decoded, nullptr);
+    attend_to_stored(step, a);
   };
 }
 

@@ -1,7 +1,7 @@
 // GATED_DELTA, as its two kernels see it: one takes rows in turn, and one takes a prompt's in chunks.
 #pragma once
 
-#include "gpu/step.h"
+#include "gpu/convolution.h"
 
 namespace strata::gpu {
 
@@ -30,6 +30,12 @@ STRATA_INLINE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 STRATA_INLINE float squared_length(const float (&x)[4]) {
   return warp_sum(fmaf(x[0], x[0], x[1] * x[1]) + fmaf(x[2], x[2], x[3] * x[3])) + 1e-6f;
 }
+
+Delta delta_of(const strata_op& op, const Loader& loader);
+void run_delta(Step& step, const Delta& d);
+
+// For a step of decode rows alone: the convolution that makes `mixed` too, and all in one launch.
+void decode_delta(Step& step, const Convolution& c, const Delta& d);
 
 // Takes each prompt's state, which is in its first span's `state_out`, through its rows.
 void advance_in_chunks(Step& step, const Delta& d);

@@ -216,8 +216,13 @@ void advance_in_chunks(Step& step, const Delta& d) {
   Directions* directions = step.allocate<Directions>(size_t(chunks) * d.key_heads);
   Solution* solutions = step.allocate<Solution>(size_t(chunks) * d.heads);
   step.launch(solve, dim3(chunks, d.key_heads), threads, 0, d, step.batch, directions, solutions);
-  step.launch(advance, dim3(divide_up(d.width, 16 * kWaves), d.heads, step.batch.span_count), threads,
-              2 * (sizeof(Directions) + sizeof(Solution)), d, step.batch, directions, solutions);
+  // Its blocks are few and long. Started early, they would crowd onto the processors that come free first.
+  Gpu in_order = step.gpu;
+  in_order.overlaps = false;
+  Step later{in_order, step.stream};
+  later.measuring = step.measuring;
+  later.launch(advance, dim3(divide_up(d.width, 16 * kWaves), d.heads, step.batch.span_count), threads,
+               2 * (sizeof(Directions) + sizeof(Solution)), d, step.batch, directions, solutions);
 }
 
 }  // namespace strata::gpu

@@ -157,18 +157,21 @@ void run_dense(Step& step, const strata_op& op, bool decodes) {
 }
 
 // `route` and `before` are absent, or the ops that precede `op`.
-void run_routed(Step& step, const Chooser& route, const strata_op* before, const strata_op& op) {
+void run_routed(Step& step, const Chooser& route, const strata_op* before, const strata_op& op,
+                const Ahead& ahead) {
   const strata_op* shared = before && is_shared_expert(*before, op) ? before : nullptr;
   const Routes routes = find_routes(step, route, op, shared);
   if (before) run_dense(step, *before, !shared);
 
   SwiGlu decode(step, op, step.decode_rows, routes.used + routes.shared, routes.decode, shared);
-  decode.up.quantized_rows = routes.inputs;
+  decode.up.rounded_rows = routes.inputs;
   decode.down.routes_settled = true;
+  decode.down.ahead = ahead;
   for (auto [p, first] : {std::pair(&decode.up, 0), std::pair(&decode.down, 2)}) {
     if ((p->shared_route = shared))
       std::copy_n(product_of(*shared, first, first + !first).matrices, 2, p->matrices + 2);
   }
+  decode.up.companies = decode.down.companies = find_companies(step, routes);
   multiply_decode(step, decode.up);
   decode.activate_rows(step, 0, step.decode_rows);
   multiply_decode(step, decode.down);
@@ -190,7 +193,7 @@ void run_routed(Step& step, const Chooser& route, const strata_op* before, const
                        dim3(step.rows, divide_up(op.out.width, 256)), 256, 0, mixture, step.batch);
   }
   const SwiGlu prompt(step, op, step.rows, routes.used, routes.prompt);
-  const Schedule schedule = schedule_experts(step, prompt.up);
+  const Schedule schedule = schedule_experts(step, prompt.up, &prompt.down);
   multiply_prompt(step, prompt.up, schedule);
   prompt.activate_rows(step, step.decode_rows, step.rows);
   multiply_prompt(step, prompt.down, schedule);
@@ -202,17 +205,19 @@ void run_routed(Step& step, const Chooser& route, const strata_op* before, const
 }  // namespace
 
 Runner prepare_experts(const strata_op& op, const Loader& loader) {
-  if (op.offload) return [&op](Step& step) { run_routed(step, {}, nullptr, op); };
+  const Ahead ahead = look_ahead(loader.gpu, loader.following);
+  if (op.offload) return [&op, ahead](Step& step) { run_routed(step, {}, nullptr, op, ahead); };
   if (loader.fused.empty()) return [&op](Step& step) { run_dense(step, op, true); };
-  return [&op, &routed = loader.fused[0]](Step& step) { run_routed(step, {}, &op, routed); };
+  return [&op, &routed = loader.fused[0], ahead](Step& step) { run_routed(step, {}, &op, routed, ahead); };
 }
 
 Runner prepare_route(const strata_op& op, const Loader& loader) {
   const float* bias = loader.widen(op.weights[0]);
   if (loader.fused.empty()) return [&op, bias](Step& step) { launch_route(step, op, bias); };
   const strata_op* before = loader.fused.size() > 1 ? &loader.fused[0] : nullptr;
-  return [&op, bias, before, &routed = loader.fused.back()](Step& step) {
-    run_routed(step, {&op, bias}, before, routed);
+  const Ahead ahead = look_ahead(loader.gpu, loader.following);
+  return [&op, bias, before, ahead, &routed = loader.fused.back()](Step& step) {
+    run_routed(step, {&op, bias}, before, routed, ahead);
   };
 }
 

@@ -1,6 +1,6 @@
 // Each rule also makes sure that the group writes to no buffer that it has yet to read.
 #include "gpu/fusion.h"
-#include "gpu/product.h"
+#include "gpu/streams.h"
 #include "quant/decode.h"
 
 namespace strata::gpu {
@@ -16,18 +16,59 @@ bool same_view(const strata_view& a, const strata_view& b) { return same_start(a
 
 bool is_dense_block(const strata_op& op) { return op.kind == STRATA_OP_EXPERTS && !op.offload; }
 
-bool projects_into_mix(const strata_op& op, const strata_op& mix, const Gpu& gpu) {
-  if (mix.kind != STRATA_OP_HYPER_MIX || (op.flags & STRATA_ACCUMULATE) || !(op.flags & STRATA_FLEETING))
-    return false;
-  const Product product = product_of(op, 0, 3);
-  return product.matrix_count == 1 && same_view(mix.in[1], op.out) && mix.out.buffer != op.in[0].buffer &&
-         mix.in[0].buffer != op.out.buffer &&
-         mixes_streams(gpu, product.matrices[0], product.columns, op.out.width / mix.out.width);
+bool is_aligned(const strata_view& view) { return (view.offset | view.stride) % 4 == 0; }
+
+bool reads(const strata_op& op, const strata_view& view) {
+  return std::ranges::any_of(op.in,
+                             [&](const strata_view& in) { return in.width && in.buffer == view.buffer; });
 }
 
-bool projects_into_silu(const strata_op& op, const strata_op& silu) {
-  return silu.kind == STRATA_OP_SILU && !(silu.flags & STRATA_GELU) && same_start(silu.in[0], op.out) &&
-         silu.out.width <= op.out.width && silu.out.buffer != op.in[0].buffer;
+bool is_plain_product(const strata_op& op, const strata_view& in) {
+  return op.kind == STRATA_OP_PROJECT && op.heads == 1 &&
+         !(op.flags & (STRATA_ACCUMULATE | STRATA_GROUPED)) && same_view(op.in[0], in);
+}
+
+// From its NORM on.
+bool is_hyper_connection(Ops ops, const Gpu& gpu) {
+  if (ops.size() < 5 || gpu.choices.plain_decode || gpu.choices.plain_prompt) return false;
+  const strata_op &norm = ops[0], &down = ops[1], &silu = ops[2], &up = ops[3], &mix = ops[4];
+  const bool chained =
+      norm.kind == STRATA_OP_NORM && is_plain_product(down, norm.out) && silu.kind == STRATA_OP_SILU &&
+      !(silu.flags & STRATA_GELU) && same_start(silu.in[0], down.out) && is_plain_product(up, silu.out) &&
+      mix.kind == STRATA_OP_HYPER_MIX && same_view(mix.in[0], norm.out) && same_view(mix.in[1], up.out);
+  if (!chained || !(silu.flags & up.flags & STRATA_FLEETING) || !(mix.flags & STRATA_LAST_READ)) return false;
+  const uint32_t width = mix.out.width, rank = silu.out.width;
+  const bool shaped = norm.heads == kStreams && norm.out.width == kStreams * width && width % 128 == 0 &&
+                      width <= kWidestStream && rank % 32 == 0 && rank <= kMostRank &&
+                      rank <= down.out.width && up.weights[0].rows == up.out.width;
+  const uint32_t buffers[] = {norm.in[0].buffer, norm.out.buffer, down.out.buffer};
+  const bool apart = buffers[0] != buffers[1] && buffers[0] != buffers[2] && buffers[1] != buffers[2] &&
+                     mix.out.buffer != buffers[0] && mix.out.buffer != buffers[1];
+  return shaped && apart && is_aligned(norm.in[0]) && is_aligned(norm.out) && is_aligned(mix.out);
+}
+
+// An op that would store this result as its keys, a warp for each head.
+bool stores_keys(const strata_op& attend, const strata_op& rotate) {
+  return attend.kind == STRATA_OP_ATTEND && same_view(attend.in[1], rotate.out) &&
+         attend.key_heads == rotate.heads && rotate.out.width <= rotate.heads * kWidestHead &&
+         attend.in[2].width;
+}
+
+// How many ops follow ROTATE in its group.
+size_t rotations_after(const strata_op& op, Ops next) {
+  const bool two = next[0].kind == STRATA_OP_ROTATE && !reads(next[0], op.out) && !reads(op, next[0].out) &&
+                   op.out.buffer != next[0].out.buffer;
+  if (next.size() == two) return two;
+  const strata_op& attend = next[two];
+  const bool makes_values =
+      attend.in[2].buffer == op.out.buffer || (two && attend.in[2].buffer == next[0].out.buffer);
+  return two + (!makes_values && (stores_keys(attend, op) || (two && stores_keys(attend, next[0]))));
+}
+
+bool convolves_into_delta(const strata_op& op, const strata_op& delta) {
+  return delta.kind == STRATA_OP_GATED_DELTA && same_view(delta.in[0], op.out) &&
+         !(op.flags & STRATA_ACCUMULATE) && delta.in[1].buffer != op.out.buffer &&
+         delta.in[2].buffer != op.out.buffer && !reads(op, delta.out);
 }
 
 bool writes_into_norm(const strata_op& op, const strata_op& norm) {
@@ -47,11 +88,15 @@ size_t experts_after(const strata_op& route, Ops next) {
 // How many of `next`, which is not empty, join `op`.
 size_t joining(const strata_op& op, Ops next, const Gpu& gpu) {
   switch (op.kind) {
-    case STRATA_OP_PROJECT:
-      if (op.heads != 1 || (op.flags & STRATA_GROUPED)) return 0;
-      return projects_into_mix(op, next[0], gpu) || projects_into_silu(op, next[0]);
+    case STRATA_OP_NORM:
+      return is_hyper_connection({&op, 1 + next.size()}, gpu) ? 4 : 0;
     case STRATA_OP_HYPER_WRITE:
-      return writes_into_norm(op, next[0]);
+      if (!writes_into_norm(op, next[0])) return 0;
+      return is_aligned(op.in[0]) && is_hyper_connection(next, gpu) ? 5 : 1;
+    case STRATA_OP_ROTATE:
+      return rotations_after(op, next);
+    case STRATA_OP_CONVOLVE:
+      return convolves_into_delta(op, next[0]);
     case STRATA_OP_ROUTE:
       return experts_after(op, next);
     case STRATA_OP_EXPERTS:

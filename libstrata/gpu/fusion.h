@@ -9,9 +9,10 @@ namespace strata::gpu {
 
 // Cuts `ops` into groups, each of which the `Prepare` of its first op can compute:
 //
-//   PROJECT, HYPER_MIX                       the product mixes the streams as its sums come out
-//   PROJECT, SILU                            the product writes both results
-//   HYPER_WRITE, NORM                        one pass over the streams
+//   [HYPER_WRITE], NORM, ..., HYPER_MIX       a whole hyper-connection (hyper.cu)
+//   HYPER_WRITE, NORM                         one pass over the streams
+//   ROTATE, [ROTATE], [ATTEND]                one launch rotates, and stores the keys and values
+//   CONVOLVE, GATED_DELTA                     one launch for decode rows
 //   [ROUTE], [dense EXPERTS], routed EXPERTS  routing also plans the products, which a shared expert joins
 std::vector<std::span<const strata_op>> fuse(std::span<const strata_op> ops, const Gpu& gpu);
 

@@ -1,8 +1,8 @@
-// What the two products for prompt rows share: matmul.cu for many tokens, and matmul_few.cu for few.
+// What the products on matrix units share. prompt_product.cu chooses among them.
 //
-// A wave copies a stretch of its 16 rows into shared memory as the file holds them, widens kDepth columns
-// into registers, and multiplies them by a panel of tokens. Both kernels sum in the same order, unless
-// several blocks share the columns (split.h).
+// A wave copies a stretch of its rows into shared memory as the file holds them, unpacks kDepth columns into
+// registers, and multiplies them by a panel of tokens. matmul.cu and matmul_few.cu sum in the same order,
+// unless several blocks share the columns (split.h).
 #pragma once
 
 #include "gpu/split.h"
@@ -14,6 +14,11 @@ namespace strata::gpu {
 // How much of a row comes into shared memory at a time.
 struct Stretch {
   int columns, bytes, pitch;
+
+  // In a row, of the stretch that holds `column`.
+  STRATA_INLINE int offset_of(unsigned column) const {
+    return int(columns == kDepth ? column / kDepth : column / 256) * bytes;
+  }
 };
 
 // A copy starts up to 15 bytes early, and a load may pass its end by 4. An odd pitch spreads the banks.
@@ -23,21 +28,40 @@ STRATA_EVERYWHERE constexpr Stretch stretch_of(int block_weights, int block_byte
   return {columns, bytes, (divide_up(bytes + 20, 16) | 1) * 16};
 }
 
-inline Stretch stretch_of(const Matrix& m, int least_columns) {
-  const quant::Geometry block = quant::geometry(m.format);
-  return stretch_of(block.weights, block.bytes, least_columns);
-}
+// Those of a product's matrices.
+class Stretches {
+ public:
+  Stretches(const Product& p, int least_columns, bool only_quantized = false) {
+    for (const Matrix& m : p.own()) {
+      if (only_quantized && !quant::is_quantized(m.format)) continue;
+      const quant::Geometry block = quant::geometry(m.format);
+      by_slot_[m.slot] = stretch_of(block.weights, block.bytes, least_columns);
+      widest_pitch = std::max(widest_pitch, by_slot_[m.slot].pitch);
+    }
+  }
 
-// Eight floats of any format that lie on a 16-byte boundary, as halves.
+  // Indexing, or a choice of whole structs, would go through memory.
+  STRATA_INLINE Stretch of(const Matrix& m) const {
+    Stretch found = by_slot_[0];
+    STRATA_UNROLL for (int i = 1; i < 4; ++i) {
+      const auto [columns, bytes, pitch] = by_slot_[i];
+      found = {m.slot == i ? columns : found.columns, m.slot == i ? bytes : found.bytes,
+               m.slot == i ? pitch : found.pitch};
+    }
+    return found;
+  }
+
+  int widest_pitch = 0;
+
+ private:
+  Stretch by_slot_[4] = {};
+};
+
+// As aligned_eight(), but as halves.
 template <class F>
-STRATA_INLINE Quad narrow_eight(const uint8_t* from) {
-  const Quad* const quads = reinterpret_cast<const Quad*>(from);
-  if constexpr (std::is_same_v<F, quant::F16>) return quads[0];
-  const Quad raw[2] = {quads[0], quads[F::kBytes / 4]};
-  return to_halves(Floats::of([&](int n) {
-    if constexpr (F::kBytes == 4) return bits_as<float>(raw[n / 4].word[n % 4]);
-    return bits_as<float>(n % 2 ? raw[0].word[n / 2] & 0xffff0000 : raw[0].word[n / 2] << 16);
-  }));
+STRATA_INLINE Quad narrow_eight(const void* from) {
+  if constexpr (std::is_same_v<F, quant::F16>) return *static_cast<const Quad*>(from);
+  return to_halves(aligned_eight<F>(from));
 }
 
 template <class F>
@@ -55,7 +79,7 @@ STRATA_INLINE void widen_group(const uint8_t* row, int group, int columns_left, 
         narrow_eight<F>(row + (32 * group + 8 * i) * F::kBytes);
   } else {
     STRATA_UNROLL for (int i = 0; i < 4; ++i) {
-      Floats w = F::eight(row + (32 * group + 8 * i) * F::kBytes);
+      Floats w = 8 * i < columns_left ? F::eight(row + (32 * group + 8 * i) * F::kBytes) : Floats{};
       if (columns_left < 32)
         w = Floats::of([&](int j) { return 8 * i + j < columns_left ? w.lane[j] : 0.0f; });
       halves[i] = to_halves(w);
@@ -64,41 +88,34 @@ STRATA_INLINE void widen_group(const uint8_t* row, int group, int columns_left, 
   STRATA_UNROLL for (int i = 0; i < 16; ++i) words[i] = halves[i / 4].word[i % 4];
 }
 
-struct Halves {
-  const Half* data;
-  int first, count;  // of the product's tokens
-  int repeats;       // tokens for each row here
-  int width;
-};
-
 // What a block knows of each of its tokens.
 struct Token {
-  const Half* in;
+  const uint8_t* in;
   float* out;
   float gain;
-  int id;
 };
 
-// The tokens of block (_, y): those of one visit to an expert, or else the y-th kTokens of all.
+// A block's tokens: those of one visit to an expert, or else the `index`-th kTokens of all.
 template <int kTokens>
 struct BlockTokens : Visit {
-  STRATA_INLINE BlockTokens(const Product& p, const Halves& x, const Schedule& schedule)
-      : Visit{int(blockIdx.y) * kTokens, smaller(kTokens, x.count - int(blockIdx.y) * kTokens)},
+  STRATA_INLINE BlockTokens(const Product& p, const Rounded& x, const Schedule& schedule, int index)
+      : Visit{index * kTokens, smaller(kTokens, x.count - index * kTokens)},
         order(p.routes ? schedule.order : nullptr),
         offset(x.first) {
-    if (p.routes) static_cast<Visit&>(*this) = schedule.visits[blockIdx.y];
+    if (p.routes) static_cast<Visit&>(*this) = schedule.visits[index];
   }
 
   STRATA_INLINE int operator[](int i) const { return order ? order[first + i] : offset + first + i; }
 
-  STRATA_INLINE const Half* input(const Halves& x, int i) const {
-    return x.data + size_t(((*this)[i] - x.first) / x.repeats) * x.width;
+  STRATA_INLINE const uint8_t* input(const Rounded& x, int i) const {
+    return x[((*this)[i] - x.first) / x.repeats];
   }
 
-  STRATA_INLINE void describe(const Product& p, const Halves& x, Token* tokens, size_t out_offset = 0) const {
+  STRATA_INLINE void describe(const Product& p, const Rounded& x, Token* tokens,
+                              size_t out_offset = 0) const {
     for (int i = threadIdx.x; i < count; i += blockDim.x) {
       const int id = (*this)[i];
-      tokens[i] = {input(x, i), p.out[id] + out_offset, p.gain_of(id), id};
+      tokens[i] = {input(x, i), p.out[id] + out_offset, p.gain_of(id)};
     }
   }
 
@@ -121,7 +138,7 @@ class WaveRows {
   // Starts the copy of the stretch that begins at `column`. kMostBytes are the stretch's, if they are known.
   template <int kMostBytes = 0>
   STRATA_INLINE void fetch(uint8_t* raw, Stretch stretch, int column, int row_bytes) const {
-    const int offset = offset_of(stretch, column);
+    const int offset = stretch.offset_of(column);
     const int bytes = smaller(stretch.bytes, row_bytes - offset);
     STRATA_UNROLL for (int n = 0; n < kFetched; ++n) {
       const int skew = reinterpret_cast<uintptr_t>(starts_[n] + offset) % 16;
@@ -145,7 +162,7 @@ class WaveRows {
     const int first_group = (column & (stretch.columns - 1)) / 32;
     STRATA_UNROLL for (int n = 0; n < kOwnGroups; ++n) {
       const uint8_t* row =
-          raw + own_row(n) * stretch.pitch + (((skews_ >> 8 * n) + offset_of(stretch, column)) & 15);
+          raw + own_row(n) * stretch.pitch + (((skews_ >> 8 * n) + stretch.offset_of(column)) & 15);
       widen_group<F>(row, first_group + own_group(n), columns_left - 32 * own_group(n), weights[n]);
     }
   }
@@ -154,9 +171,6 @@ class WaveRows {
   static constexpr int kFetched = 64 / kWaveLanes;  // rows, of which a lane copies every fourth piece
 
   STRATA_INLINE static int lane() { return threadIdx.x % kWaveLanes; }
-  STRATA_INLINE static int offset_of(Stretch stretch, unsigned column) {
-    return int(stretch.columns == kDepth ? column / kDepth : column / 256) * stretch.bytes;
-  }
 
   const uint8_t* starts_[kFetched];
   int skews_ = 0;  // of the lane's own rows, a byte each
@@ -171,14 +185,41 @@ STRATA_INLINE void emit_sums(const Product& p, const Matrix& m, const Token* tok
     const int row = top + Tile::row(n % kSums);
     if (i < count && row < m.rows) {
       const Token token = tokens[i];
-      p.emit(token.id, token.out, m.first_column + row, token.gain, sums[n / kSums].sum[n % kSums]);
+      p.emit(token.out + m.first_column + row, token.gain, sums[n / kSums].sum[n % kSums]);
     }
   }
 }
 
-constexpr int kFewTokens = 32;  // the widest panel of multiply_few
+// ---- Inputs
 
+enum class Rounding {
+  kDealt,  // in the order of source_word(), and padded to kDepth
+  kPlain,  // as allocate_halves() lays them out
+  kSilu,   // the same, of silu(input)
+};
+
+// Of `count` tokens from `first` on.
+Rounded round_to_halves(Step& step, const Product& product, int first, int count, Rounding rounding);
+Rounded round_to_bytes(Step& step, const Product& product, int first, int count);
+Rounded allocate_halves(Step& step, int first, int count, int columns);
+
+// ---- Kernels, and the most tokens of their blocks
+
+int panel_tokens(const Gpu& gpu);
+void multiply_many(Step& step, Product product, const Rounded& dealt, const Schedule& schedule);
+
+constexpr int kFewTokens = 32;
 bool fits_few(const Gpu& gpu, const Product& product);  // in its shared memory
-void multiply_few(Step& step, Product product, const Halves& x, const Schedule& schedule);
+void multiply_few(Step& step, Product product, const Rounded& dealt, const Schedule& schedule);
+
+constexpr int kBytePanelTokens = 128;
+void multiply_bytes(Step& step, Product product, const Rounded& bytes, const Schedule& schedule);
+
+// For decode rows.
+bool fits_few_bytes(const Gpu& gpu, Product product);
+void multiply_few_bytes(Step& step, Product product, const Rounded& bytes);
+
+// With `streams`, the product gives their gates, and the result is their mix.
+void multiply_halves(Step& step, Product product, const Rounded& plain, const Rounded* streams = nullptr);
 
 }  // namespace strata::gpu

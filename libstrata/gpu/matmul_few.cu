@@ -21,11 +21,11 @@ constexpr size_t kFixedBytes = 2 * kRound / kDepth * sizeof(Panel<kTokens>) + kT
 
 template <int kTokens>
 __global__ void __launch_bounds__(kWaves* kWaveLanes, kLoadsInFlight > 8 ? 5 - kTokens / 32 : 1)
-    matmul_few(Product p, Halves x, Schedule schedule, Split split, const Signals* signals) {
+    matmul_few(Product p, Rounded x, Schedule schedule, Split split, const Signals* signals) {
   auto* const panels = reinterpret_cast<Panel<kTokens>*>(shared_memory());
   Token* const tokens = reinterpret_cast<Token*>(panels + 2 * kRound / kDepth);
   await_inputs();
-  const BlockTokens<kTokens> visit(p, x, schedule);
+  const BlockTokens<kTokens> visit(p, x, schedule, blockIdx.y);
   if (visit.count == 0 || signals->halted) return;
 
   const Matrix m = p.matrix_of(blockIdx.x);
@@ -39,7 +39,9 @@ __global__ void __launch_bounds__(kWaves* kWaveLanes, kLoadsInFlight > 8 ? 5 - k
   const int first_token = threadIdx.x / 16, within = threadIdx.x % 16 * 8;
   const Half* inputs[kTokens / kTogether];
   STRATA_UNROLL for (int n = 0; n < kTokens / kTogether; ++n) {
-    inputs[n] = visit.input(x, smaller(first_token + n * kTogether, visit.count - 1)) + within;
+    inputs[n] =
+        reinterpret_cast<const Half*>(visit.input(x, smaller(first_token + n * kTogether, visit.count - 1))) +
+        within;
   }
 
   const int begin = blockIdx.z * split.columns, end = smaller(p.columns, begin + split.columns);
@@ -78,9 +80,11 @@ __global__ void __launch_bounds__(kWaves* kWaveLanes, kLoadsInFlight > 8 ? 5 - k
 
 size_t shared_bytes_for(const Product& p, int side) {
   int pitch = 0;
-  for (const Matrix& m : std::span(p.matrices, p.matrix_count))
-    pitch = std::max(pitch, stretch_of(m, round_columns(quant::is_quantized(m.format))).pitch);
-  return (side == 16 ? kFixedBytes<16> : kFixedBytes<kFewTokens>)+kWaves * 2 * 16 * pitch;
+  for (const Matrix& m : p.own()) {
+    const quant::Geometry block = quant::geometry(m.format);
+    pitch = std::max(pitch, stretch_of(block.weights, block.bytes, round_columns(block.weights > 1)).pitch);
+  }
+  return (side <= 16 ? kFixedBytes<16> : kFixedBytes<kFewTokens>)+kWaves * 2 * 16 * pitch;
 }
 
 }  // namespace
@@ -89,14 +93,12 @@ bool fits_few(const Gpu& gpu, const Product& p) {
   return shared_bytes_for(p, kFewTokens) <= gpu.shared_bytes;
 }
 
-void multiply_few(Step& step, Product p, const Halves& x, const Schedule& schedule) {
-  int blocks = 0;
-  for (Matrix& m : std::span(p.matrices, p.matrix_count))
-    m.first_block = std::exchange(blocks, blocks + divide_up(m.rows, 16 * kWaves));
+void multiply_few(Step& step, Product p, const Rounded& x, const Schedule& schedule) {
+  const int blocks = p.deal_blocks(16 * kWaves);
   const int wanted = kBlocksWanted * step.gpu.processors / (blocks * schedule.visit_count);
   const SplitProduct split(step, p, x.first, x.count, wanted);
-  step.launch(schedule.side == 16 ? matmul_few<16> : matmul_few<kFewTokens>,
-              dim3(blocks, schedule.visit_count, split.parts), kWaves * step.gpu.wave_lanes,
+  step.launch(schedule.side <= 16 ? matmul_few<16> : matmul_few<kFewTokens>,
+              dim3(blocks, schedule.visit_count, split.split.parts), kWaves * step.gpu.wave_lanes,
               shared_bytes_for(p, schedule.side), split.partial, x, schedule, split.split,
               step.batch.signals);
   split.add_parts(step);

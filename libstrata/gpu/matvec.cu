@@ -1,304 +1,264 @@
-// The product for decode rows, which is bound by memory and by latency.
+// The product for decode rows, by dot products of bytes.
 //
-// A block copies a few rows of weights into shared memory in aligned pieces, whatever their format, and does
-// so before its inputs are ready. Then `lanes` threads share each two rows, and each takes every lanes-th
-// group. The order of a row's sum depends on `lanes` alone, and that on the matrix and the GPU.
-#include "gpu/product.h"
-#include "gpu/vendor/intake.h"
+// A block copies a few rows of weights into shared memory as the file holds them, and does so before its
+// inputs are ready. A thread then takes one slice of two rows, and unpacks it once for all of the block's
+// tokens.
+#include "gpu/float_rows.h"
+#include "gpu/matmul.h"
 
 namespace strata::gpu {
 namespace {
 
-constexpr int kMostThreads = 256, kFewestThreads = 128, kRows = 2;
-constexpr int kMostTokens = 8;        // that share one unpacking of the weights
-constexpr int kBatch = 4;             // tokens that are computed, or skipped, together
-constexpr int kSpareBytes = 5 << 10;  // of shared memory, for the partial sums
-constexpr int kMargin = 48;           // bytes around a stretch of weights, since copies and loads are aligned
-
-// What blocks read in place of `Product::in`.
-struct Inputs {
-  uint8_t* quantized;  // null if each block quantizes its one token itself
-  Tokens floats;       // aligned, and padded with zeros to a multiple of eight
-  int count, each;     // of all tokens, and of one block's
-  int held;            // by a block at a time
-  bool by_row;         // a row's routes share one of `quantized`
-};
+constexpr int kMostThreads = 512, kUsualThreads = 384, kMostRows = 128, kMostTokens = 8;
+constexpr int kFewestForTiles = 5;  // tokens; with fewer, unpacking outweighs what tensor cores save
+constexpr int kMargin = 64;         // bytes around the weights, since copies and loads are aligned
+constexpr int kStaticBytes = 1 << 10;
 
 struct Layout {
-  int weight_bytes;  // of a block
+  // A row's slices are its units, which gives the bits of matvec_bytes.cu. No expert needs those, so its
+  // slices are a power of two, and each has every slices-th group. Their loads meet in fewer banks.
+  int slices;
+  int part_size, part_bits;  // a result is the sum of 2^part_bits parts of so many slices
+  int row_bits;              // a block has 2^row_bits rows
   // A shared expert's rows may be much longer than the routed ones'. Then 2^spread blocks take the place of
   // one, so that all blocks can be small.
   int spread;
-  int partials_at;  // after the inputs, each warp's sum for each token and row
+  int weight_bytes;
+  int tokens, held;  // of the product, and the most of one block
 };
 
-__global__ void prepare_inputs(Product p, uint8_t* quantized, Tokens floats) {
-  await_inputs();
-  const int eighth = blockIdx.y * blockDim.x + threadIdx.x, groups = p.columns / 32;
-  const Floats x = p.input(p.in[blockIdx.x], 8 * eighth);
-  if (quantized) Input{quantized + size_t(blockIdx.x) * Input::bytes(groups), groups}.put(eighth, x);
-  if (floats.data && 8 * eighth < p.columns) reinterpret_cast<Floats*>(floats[blockIdx.x])[eighth] = x;
+// Rows whose length is an even multiple of 16 bytes would meet in the same banks.
+STRATA_EVERYWHERE int pitch_of(const Matrix& m) { return m.row_bytes + (m.row_bytes % 32 ? 0 : 16); }
+
+// Neighbouring tokens, or a route's company.
+struct OwnTokens {
+  STRATA_INLINE int operator[](int i) const {
+    if (!routed) return company.routes[0] + i;
+    return i == 0   ? company.routes[0]
+           : i == 1 ? company.routes[1]
+           : i == 2 ? company.routes[2]
+                    : company.routes[3];
+  }
+
+  Company company;
+  int count;
+  bool routed;
+};
+static_assert(kMostCompany == 4);
+
+STRATA_INLINE void load_inputs(const Product& p, const Rounded& given, const OwnTokens& tokens,
+                               InputPair* inputs) {
+  const int pairs = pairs_of(p.columns), eighths = pairs * (kPair / 8);
+  STRATA_UNROLL_BY(1) for (int t = 0; t < tokens.count; ++t, inputs += pairs) {
+    if (given.data) {
+      const uint8_t* const from = given[p.routes ? tokens[t] / given.repeats : tokens[t]];
+      STRATA_UNROLL_BY(1)
+      for (int at = 16 * threadIdx.x; at < given.row_bytes; at += 16 * blockDim.x)
+        copy_to_shared(reinterpret_cast<uint8_t*>(inputs) + at, from + at);
+      continue;
+    }
+    // Its loads are in flight together.
+    const float* const token = p.in[tokens[t]];
+    STRATA_UNROLL_BY(1) for (int i = threadIdx.x; i < round_up(eighths, 32); i += 2 * blockDim.x) {
+      const bool more = i + int(blockDim.x) < round_up(eighths, 32);
+      const Floats x = p.input(token, 8 * i), next = more ? p.input(token, 8 * (i + blockDim.x)) : x;
+      put_eighth(inputs, i, eighths, x);
+      if (more) put_eighth(inputs, i + blockDim.x, eighths, next);
+    }
+  }
 }
 
-template <int kTokens>
-using Totals = float[kTokens][kRows];
-using RowPair = const uint8_t* [kRows];
-
 template <class F, int kTokens>
-STRATA_INLINE void dot_groups(const RowPair& rows, int lane, int lanes, Input first, int count,
-                              Totals<kTokens>& totals) {
-  constexpr int kSpans = 32 / F::kSpan, kWords = 8 / kSpans;
-  STRATA_UNROLL_BY(1) for (int g = lane; g < first.groups; g += lanes) {
-    const Group w[kRows] = {unpack<F>(rows[0], g), unpack<F>(rows[1], g)};
+STRATA_INLINE void dot_slice(const uint8_t* const (&rows)[2], int begin, int end, int step,
+                             const InputPair* inputs, int pairs, int count, float (&totals)[kTokens][2]) {
+  using S = ScalingOf<F>;
+  STRATA_UNROLL_BY(1) for (unsigned g = begin; int(g) < end; g += step) {
+    const Group w[2] = {unpack_signed<F>(rows[0], g), unpack_signed<F>(rows[1], g)};
     STRATA_UNROLL for (int t = 0; t < kTokens; ++t) {
-      if (t == kBatch && count <= kBatch) break;
-      const Input input{first.memory + t * Input::bytes(first.groups), first.groups};
-      const Quad x[2] = {input.codes(0)[g], input.codes(1)[g]};
-      STRATA_UNROLL for (int r = 0; r < kRows; ++r) {
-        float sum = 0;
-        STRATA_UNROLL for (int h = 0; h < kSpans; ++h) {
-          int dot = 0x4b400000;  // the bits of 1.5 * 2^23: the sum is then a float without a conversion
-          STRATA_UNROLL for (int i = h * kWords; i < (h + 1) * kWords; ++i) dot =
-              dot4(w[r].codes.word[i], x[i / 4].word[i % 4], dot);
-          sum = fmaf(bits_as<float>(dot) - 0x1.8p23f, w[r].scale[h], sum);
+      if (t && t >= count) break;
+      const InputPair& pair = inputs[t * pairs + g / 2];
+      uint64_t words[4];
+      STRATA_UNROLL for (int c = 0; c < 4; ++c) words[c] =
+          reinterpret_cast<const uint64_t*>(pair.codes + c)[g % 2];
+      STRATA_UNROLL for (int r = 0; r < 2; ++r) {
+        Dots dots{{kBiasBits, kBiasBits}, kBiasBits};
+        STRATA_UNROLL for (int n = 0; n < 8; ++n) {
+          const uint32_t codes = uint32_t(words[n % 4] >> n / 4 * 32);
+          int& dot = dots.of[S::kHalves ? n / 4 : 0];
+          dot = dot4(w[r].codes.word[n], codes, dot);
+          if (S::kHalves && S::kMinimum && n < 4) dots.first = dot4(kEachByte, codes, dots.first);
         }
-        totals[t][r] = fmaf(sum, input.scales()[g], totals[t][r]);
-        if constexpr (F::kHasMinimum || F::kZero) {
-          STRATA_UNROLL for (int h = 0; h < 2; ++h) totals[t][r] =
-              fmaf(-w[r].minimum[h], input.sums(h)[g], totals[t][r]);
-        }
+        totals[t][r] =
+            add_group<S>(totals[t][r], dots, w[r].scale, w[r].minimum, pair.scales[g % 2], pair.sums[g % 2]);
       }
     }
   }
 }
 
-template <class F, int kTokens>
-STRATA_INLINE void dot_floats(const RowPair& rows, int lane, int lanes, int columns,
-                              const float* (&tokens)[kTokens], float (*totals)[kRows]) {
-  constexpr int kAhead = kTokens == 1 ? 3 : 1;  // loads that are in flight together
-  for (int first = 8 * lane; first < columns; first += 8 * lanes * kAhead) {
-    Quad x[kAhead][kTokens][2];
-    STRATA_UNROLL for (int n = 0; n < kAhead * kTokens * 2; ++n) {
-      const int column = first + n / 2 / kTokens * 8 * lanes;
-      x[n / 2 / kTokens][n / 2 % kTokens][n % 2] =
-          reinterpret_cast<const Quad*>(tokens[n / 2 % kTokens] + (column < columns ? column : 0))[n % 2];
-    }
-    STRATA_UNROLL for (int n = 0; n < kAhead * kRows; ++n) {
-      const int column = first + n / kRows * 8 * lanes, r = n % kRows;
-      if (column >= columns) break;
-      Floats w = F::eight(rows[r] + column * F::kBytes);
-      if (column + 8 > columns)
-        w = Floats::of([&](int i) { return column + i < columns ? w.lane[i] : 0.0f; });
-      STRATA_UNROLL for (int i = 0; i < 8 * kTokens; ++i) {
-        totals[i / 8][r] =
-            fmaf(w.lane[i % 8], bits_as<float>(x[n / kRows][i / 8][i / 4 % 2].word[i % 4]), totals[i / 8][r]);
-      }
-    }
-  }
-}
-
-// Block x takes rows of one matrix. Block y takes `each` tokens, `held` at a time, or one route of row z.
+// Block (rows of one matrix, `held` tokens), or (rows, route, token).
 template <int kTokens>
-__global__ void __launch_bounds__(kMostThreads, kTokens == 1 ? 4 : 2)
-    matvec(Product p, Inputs inputs, Layout layout) {
-  const bool routed = kTokens == 1 && p.routes;
-  const int piece = routed && p.shared_route ? int(blockIdx.y) - (p.in.per_row - 1) : -1;
-  const int begin =
-      routed ? blockIdx.z * p.in.per_row + smaller(blockIdx.y, p.in.per_row - 1) : blockIdx.y * inputs.each;
-  const int end = kTokens == 1 ? begin + 1 : smaller(inputs.count, begin + inputs.each);
+__global__ void __launch_bounds__(kMostThreads, kTokens <= kMostCompany && kLoadsInFlight > 8 ? 2 : 1)
+    matvec(Product p, Rounded given, Layout layout) {
+  const int piece =
+      p.shared_route ? int(blockIdx.y) - (p.in.per_row - 1) : -1;  // of the shared expert's rows
   const Matrix m = p.matrix_of(blockIdx.x, piece >= 0);
-  const int lane_bits = __popc(m.lanes - 1), pairs = blockDim.x >> lane_bits;
-  const int pair = threadIdx.x >> lane_bits, lane = threadIdx.x & (m.lanes - 1);
-  const int most_rows = pairs * kRows >> (piece < 0 ? 0 : layout.spread);
-  const int top = (blockIdx.x - m.first_block) * pairs * kRows + (piece < 0 ? 0 : piece * most_rows);
-  if (top >= m.rows) return await_inputs(true);
-  const uint8_t* weights = m.data;
+  const int first =
+      p.routes ? blockIdx.z * p.in.per_row + smaller(blockIdx.y, p.in.per_row - 1) : blockIdx.y * layout.held;
+  OwnTokens tokens{{first}, smaller(layout.held, layout.tokens - first), kTokens > 1 && p.routes};
+  const uint8_t* matrix = m.data;
   bool linked = false;
-  if (routed && piece < 0) {
+  if (p.routes && (piece < 0 || kTokens > 1)) {
     if (!p.routes_settled) await_inputs(true);
-    const volatile Route& route = p.routes[begin];
-    weights = route.matrices[m.slot];
+    const volatile Route& route = p.routes[first];
+    matrix = route.matrices[m.slot];
     linked = route.linked;
-    if (!weights) return await_inputs(true);
+    if (kTokens > 1) {
+      const volatile Company& company = p.companies[first];
+      tokens.count = 0;
+      STRATA_UNROLL for (int i = 0; i < kMostCompany; ++i) tokens.count +=
+          (tokens.company.routes[i] = company.routes[i]) >= 0;
+    }
+    if (!matrix || !tokens.count) return await_inputs(true);
   }
+  if (kTokens == 1) tokens.count = 1;
+  if (!quant::is_quantized(m.format))
+    return multiply_float_rows(p, m, matrix, blockIdx.x, tokens.count, [&](int i) { return tokens[i]; });
 
-  // The block's rows are one stretch of the matrix, or one for each stream.
-  const int streams = p.streams.width ? p.stream_count(m) : 1, stream_bits = __popc(streams - 1);
-  const int block_rows = smaller(most_rows, m.rows - top);
-  const int bytes = (block_rows >> stream_bits) * m.row_bytes, pitch = round_up(bytes + kMargin, 16);
-  auto stretch = [&](int stream) {
-    return weights + size_t(stream * p.out.part_stride + (top >> stream_bits)) * m.row_bytes;
-  };
-  auto skew = [&](int stream) { return int(reinterpret_cast<uintptr_t>(stretch(stream)) % 16); };
+  const int row_bits = layout.row_bits - (piece < 0 ? 0 : layout.spread), pitch = pitch_of(m);
+  const int top = ((blockIdx.x - m.first_block) << layout.row_bits) + (piece < 0 ? 0 : piece << row_bits);
+  const int rows = smaller(1 << row_bits, m.rows - top);
+  if (rows <= 0) return await_inputs(true);
+  const uint8_t* const start = matrix + size_t(top) * m.row_bytes;
   const Intake intake(linked);
-  STRATA_UNROLL_BY(1)
-  for (int s = 0; intake.takes_part() && s < streams; ++s)
-    intake.request(shared_memory() + s * pitch, stretch(s) - skew(s), round_up(skew(s) + bytes, 16));
-  intake.close();
-  RowPair rows;
-  STRATA_UNROLL for (int r = 0; r < kRows; ++r) {
-    const int index = smaller(pair * kRows + r, block_rows - 1), s = index & (streams - 1);
-    rows[r] = shared_memory() + s * pitch + skew(s) + (index >> stream_bits) * m.row_bytes;
-  }
-  const bool idle = int(threadIdx.x / 32 * 32 >> lane_bits) * kRows >= block_rows;  // the whole warp is
+  if (intake.takes_part()) intake.request(shared_memory() + 16, pitch, start, m.row_bytes, rows);
+
+  const int half = 1 << (row_bits - 1);
+  const int own = p.routes ? threadIdx.x >> __popc(layout.slices - 1) : threadIdx.x & (half - 1);
+  const int slice = p.routes ? threadIdx.x & (layout.slices - 1) : threadIdx.x >> (row_bits - 1);
+  const bool works = own < half && slice < layout.slices;
+  const uint8_t* const weights = shared_memory() + 16 + Intake::skew_of(start);
+  const uint8_t* const own_rows[2] = {weights + smaller(own, rows - 1) * pitch,
+                                      weights + smaller(own + half, rows - 1) * pitch};
+  const int begin = p.routes ? slice : slice * kUnitGroups, step = p.routes ? layout.slices : 1;
+  const int end = p.routes ? p.columns / 32 : smaller(p.columns / 32, begin + kUnitGroups);
+  InputPair* const inputs = reinterpret_cast<InputPair*>(shared_memory() + layout.weight_bytes);
   await_inputs(true);
 
-  const Input input{shared_memory() + layout.weight_bytes, p.columns / 32};
-  const int parts = divide_up(m.lanes, 32);
-  const int held = kTokens == 1 ? 1 : inputs.held;
-  auto partials = [&](int t) {
-    return reinterpret_cast<float*>(shared_memory() + layout.partials_at) + t * pairs * kRows * parts;
+  load_inputs(p, given, tokens, inputs);
+  await_copies();
+  __syncthreads();
+  intake.await();
+  float totals[kTokens][2] = {};
+  quant::with_format(m.format, [&]<class F>(F) {
+    if constexpr (quant::IsQuantized<F>) {
+      if (works) dot_slice<F>(own_rows, begin, end, step, inputs, pairs_of(p.columns), tokens.count, totals);
+    }
+  });
+
+  // The slices' sums take the weights' place.
+  auto sum_of = [&](int t, int slice, int row) -> float& {
+    return reinterpret_cast<float*>(shared_memory())[(t * layout.slices + slice) * (2 * half + 1) + row];
   };
-  for (int first = begin; first < end; first += held) {
-    const int count = smaller(held, end - first), input_bytes = Input::bytes(input.groups);
-    if (quant::is_quantized(m.format) && inputs.quantized) {
-      const uint8_t* from = inputs.quantized + size_t(inputs.by_row ? blockIdx.z : first) * input_bytes;
-      for (int at = 16 * threadIdx.x; at < count * input_bytes; at += 16 * blockDim.x)
-        copy_to_shared(input.memory + at, from + at);
-    } else if (quant::is_quantized(m.format)) {
-      const float* token = p.in[first];
-      for (int i = threadIdx.x; i < round_up(4 * input.groups, 32); i += 3 * blockDim.x) {
-        auto read = [&](int n) { return p.input(token, 8 * (i + n * blockDim.x)); };
-        const Floats x[3] = {read(0), read(1), read(2)};
-        STRATA_UNROLL for (int n = 0; n < 3; ++n) {
-          if (const int eighth = i + n * blockDim.x; eighth < round_up(4 * input.groups, 32))
-            input.put(eighth, x[n]);
-        }
-      }
-    }
-    await_copies();
-    __syncthreads();
-    intake.await();
-
-    Totals<kTokens> totals = {};
-    quant::with_format(m.format, [&]<class F>(F) {
-      if (idle) return;
-      if constexpr (quant::IsQuantized<F>) {
-        dot_groups<F>(rows, lane, m.lanes, input, count, totals);
-      } else {
-        constexpr int kSome = smaller(kTokens, kBatch);
-        STRATA_UNROLL for (int done = 0; done < kTokens; done += kSome) {
-          if (done && done >= count) break;
-          const float* tokens[kSome];
-          STRATA_UNROLL for (int t = 0; t < kSome; ++t) tokens[t] =
-              inputs.floats[first + smaller(done + t, count - 1)];
-          dot_floats<F>(rows, lane, m.lanes, p.columns, tokens, totals + done);
-        }
-      }
-    });
-    STRATA_UNROLL for (int n = 0; n < kRows * kTokens; ++n) {
-      if (n == kRows * kBatch && count <= kBatch) break;
-      const float sum = warp_sum(totals[n / kRows][n % kRows], m.lanes);
-      if (lane % 32 == 0) partials(n / kRows)[(pair * kRows + n % kRows) * parts + lane / 32] = sum;
-    }
-    __syncthreads();
-
-    auto result = [&](int t, int row) {
-      float sum = partials(t)[row * parts];
-      for (int part = 1; part < parts; ++part) sum += partials(t)[row * parts + part];
-      return sum;
-    };
-    const int share = blockDim.x / kTokens, t = kTokens == 1 ? 0 : threadIdx.x / share, token = first + t;
-    for (int row = (threadIdx.x - t * share) * streams; t < count && row < block_rows;
-         row += share * streams) {
-      p.finish(m, token, top + row, [&](int s) { return result(t, row + s); });
-    }
+  __syncthreads();
+  STRATA_UNROLL for (int n = 0; n < 2 * kTokens; ++n) {
+    if (works && n / 2 < tokens.count) sum_of(n / 2, slice, own + n % 2 * half) = totals[n / 2][n % 2];
   }
+  __syncthreads();
+  const int parts = 1 << layout.part_bits, results = tokens.count << row_bits;
+  const int first_slice = (threadIdx.x & (parts - 1)) * layout.part_size;
+  const int end_slice = smaller(layout.slices, first_slice + layout.part_size);
+  STRATA_UNROLL_BY(1) for (int i = threadIdx.x; i < round_up(results * parts, 32); i += blockDim.x) {
+    const int result = i >> layout.part_bits, t = smaller(result, results - 1) >> row_bits,
+              row = result & (2 * half - 1);
+    float sum = 0;
+    STRATA_UNROLL_BY(1)
+    for (int nth = first_slice; nth < end_slice; nth += 2) sum =
+        sum + sum_of(t, nth, row) + (nth + 1 < end_slice ? sum_of(t, nth + 1, row) : 0.0f);
+    sum = warp_sum(sum, parts);
+    if (first_slice == 0 && result < results && row < rows)
+      p.emit(tokens[t], m.first_column + top + row, sum);
+  }
+  warm(p.ahead);
 }
 
-int lanes_for(const Gpu& gpu, const Matrix& m, int columns) {
-  const int rounds = gpu.shared_bytes > 128 << 10 ? 6 : 3;  // the most pieces of a row for one thread
-  const unsigned wanted = divide_up(columns, rounds * (quant::is_quantized(m.format) ? 32 : 8));
-  return std::clamp<int>(std::bit_ceil(wanted), 4, kMostThreads);
+struct Launch {
+  Layout layout;
+  int threads;
+  size_t shared_bytes;
+
+  bool fits(const Gpu& gpu) const {
+    return threads <= kMostThreads && shared_bytes + kStaticBytes <= gpu.shared_bytes;
+  }
+};
+
+Launch launch_of(const Product& p, int tokens, int held, int row_bits) {
+  auto bytes_of = [](std::span<const Matrix> matrices, int bits) {
+    int bytes = 0;
+    for (const Matrix& m : matrices) {
+      if (quant::is_quantized(m.format))
+        bytes = std::max(bytes, round_up((pitch_of(m) << bits) + kMargin, 16));
+    }
+    return bytes;
+  };
+  const std::span shared(p.matrices + 2, p.shared_route ? p.matrix_count : 0);
+  constexpr int kMostGroups = 6;  // of an expert's slice
+  const int slices =
+      p.routes ? std::bit_ceil(unsigned(divide_up(p.columns, 32 * kMostGroups))) : units_of(p.columns);
+  const int part = p.routes && slices <= 4 ? slices : part_size(slices);
+  const int spread = row_bits > 1 && bytes_of(shared, row_bits) > bytes_of(p.own(), row_bits) * 5 / 4;
+  const int sum_bytes = round_up(held * slices * ((1 << row_bits) + 1) * sizeof(float), 16);
+  const int weight_bytes =
+      std::max({bytes_of(p.own(), row_bits), bytes_of(shared, row_bits - spread), sum_bytes});
+  const int part_bits = std::bit_width(unsigned(divide_up(slices, part) - 1));
+  return {{slices, part, part_bits, row_bits, spread, weight_bytes, tokens, held},
+          round_up(slices << (row_bits - 1), 32),
+          weight_bytes + held * pairs_of(p.columns) * sizeof(InputPair)};
+}
+
+// Smaller blocks fill more of the GPU, and leave more of them to hide each other's waits.
+Launch plan_launch(const Gpu& gpu, const Product& p, int tokens, int held) {
+  if (!p.has_quantized()) return {{1, 1, 0, 1, 0, 0, tokens, held}, 256, 0};
+  const int visits = p.routes ? tokens : divide_up(tokens, held);
+  const int most_threads = gpu.choices.decode_threads ? gpu.choices.decode_threads : kUsualThreads;
+  for (int row_bits = std::countr_zero(unsigned(kMostRows));; --row_bits) {
+    const Launch launch = launch_of(p, tokens, held, row_bits);
+    const bool few = (p.rows() >> row_bits) * visits < gpu.processors;
+    const bool large = launch.shared_bytes + kStaticBytes > gpu.shared_bytes / 2;
+    if (row_bits == 1 ||
+        (launch.fits(gpu) && launch.threads <= most_threads && (launch.threads < 128 || !(few || large))))
+      return launch;
+  }
 }
 
 }  // namespace
 
-bool mixes_streams(const Gpu& gpu, const Matrix& m, int columns, int count) {
-  if (gpu.choices.plain_decode || gpu.choices.plain_prompt) return false;
-  return 16 % count == 0 && kFewestThreads / lanes_for(gpu, m, columns) * kRows % count == 0 &&
-         lanes_for(gpu, m, columns) <= kFewestThreads;
-}
-
 void multiply_decode(Step& step, Product p) {
-  const int tokens = step.decode_rows * p.in.per_row, groups = p.columns / 32;
-  if (tokens == 0 || (!step.gpu.choices.plain_decode && multiply_in_tiles(step, p))) return;
-  const std::span own(p.matrices, p.matrix_count),
-      shared(p.matrices + 2, p.shared_route ? p.matrix_count : 0);
-  bool quantized = false, floats = false;
-  for (Matrix& m : own) {
-    m.lanes = lanes_for(step.gpu, m, p.columns);
-    (quant::is_quantized(m.format) ? quantized : floats) = true;
-  }
-
-  int blocks, weight_bytes, spread;
-  auto lay_out = [&](int threads) {
-    auto rows_of = [&](const Matrix& m) { return threads / m.lanes * kRows; };
-    auto bytes_of = [&](const Matrix& m, int rows) {
-      return round_up(rows * m.row_bytes, 16) + (kMargin + 16) * p.stream_count(m);
-    };
-    blocks = weight_bytes = spread = 0;
-    for (Matrix& m : own) {
-      m.first_block = std::exchange(blocks, blocks + divide_up(m.rows, rows_of(m)));
-      weight_bytes = std::max(weight_bytes, bytes_of(m, rows_of(m)));
-    }
-    for (size_t i = 0; i < shared.size(); ++i) {
-      shared[i].first_block = own[i].first_block;
-      shared[i].lanes = own[i].lanes;
-      if (bytes_of(shared[i], rows_of(shared[i])) > weight_bytes * 5 / 4) spread = 1;
-    }
-    for (const Matrix& m : shared) weight_bytes = std::max(weight_bytes, bytes_of(m, rows_of(m) >> spread));
-    return threads;
-  };
-  const int input_bytes = quantized ? Input::bytes(groups) : 0,
-            room = int(step.gpu.shared_bytes) - kSpareBytes;
-  int threads = lay_out(kMostThreads);
-  bool together = tokens > 1 && !p.routes;
-  // Smaller blocks fill more of the GPU, and leave more of them to hide each other's waits.
-  const bool few = blocks * (together ? 1 : tokens) < step.gpu.processors;
-  const bool large = weight_bytes + input_bytes > room / (p.routes ? 4 : 2);
-  // A block that quantizes its own input keeps most of its threads waiting meanwhile.
-  const bool waiting = p.routes && !p.quantized_rows && step.decode_rows >= kBatch;
-  const int chosen = step.gpu.choices.decode_threads,
-            widest = std::ranges::max(own, {}, &Matrix::lanes).lanes;
-  const bool halves =
-      chosen && weight_bytes + input_bytes <= room ? chosen == kFewestThreads : few || large || waiting;
-  if (halves && widest <= kFewestThreads) {
-    threads = lay_out(kFewestThreads);
-  } else if (together && tokens > kBatch && !chosen && !p.streams.width && blocks < 2 * step.gpu.processors) {
-    // These blocks take long, so it pays to give every processor two.
-    const int even = divide_up(blocks * kMostThreads, 2 * step.gpu.processors);
-    threads = lay_out(round_up(std::max(even, kFewestThreads), std::max(widest, 32)));
-  }
-  if (step.gpu.choices.plain_decode || (weight_bytes + input_bytes > room && !p.streams.width))
+  const Gpu& gpu = step.gpu;
+  const int tokens = step.decode_rows * p.in.per_row;
+  if (tokens == 0 || (!gpu.choices.plain_decode && multiply_in_tiles(step, p))) return;
+  if (gpu.choices.plain_decode || !plan_launch(gpu, p, 1, 1).fits(gpu))
     return multiply_plainly(step, p, 0, tokens);
-  together = together && weight_bytes + kBatch * input_bytes <= room;
-  const bool roomy = tokens > kBatch && weight_bytes + kMostTokens * input_bytes <= room;
-  const int held = !together ? 1 : roomy ? kMostTokens : kBatch;
+  if (!p.routes && tokens >= kFewestForTiles && fits_few_bytes(gpu, p))
+    return multiply_few_bytes(step, p, round_to_bytes(step, p, 0, tokens));
 
-  // A block that takes all the tokens reads its weights once, but a small matrix needs more blocks.
-  const int each = !together || blocks < 2 * step.gpu.processors ? held : tokens;
-  const int padded = round_up(p.columns, 8);
-  Inputs inputs{nullptr, p.in, tokens, each, held, false};
-  if (p.quantized_rows) {
-    inputs.quantized = p.quantized_rows;
-    inputs.by_row = true;
-  }
-  const bool pads = floats && (p.swiglu || padded != p.columns || !p.in.is_aligned()),
-             quantizes = quantized && together;
-  if (pads) inputs.floats = {step.allocate<float>(size_t(tokens) * padded), 1, padded, 0};
-  if (quantizes) inputs.quantized = step.allocate<uint8_t>(size_t(tokens) * input_bytes);
-  if (pads || quantizes) {
-    step.launch(prepare_inputs, dim3(tokens, divide_up(p.columns, 8 * 64)), 64, 0, p, inputs.quantized,
-                pads ? inputs.floats : Tokens{});
-  }
-  const dim3 grid = p.routes ? dim3(blocks, p.in.per_row + (1 << spread) - 1, step.decode_rows)
-                             : dim3(blocks, divide_up(tokens, each));
-  const int partials_at = weight_bytes + held * input_bytes;
-  const int partial_bytes =
-      held * threads / std::min(32, std::ranges::min(own, {}, &Matrix::lanes).lanes) * kRows * sizeof(float);
-  step.launch(together ? matvec<kMostTokens> : matvec<1>, grid, threads, partials_at + partial_bytes, p,
-              inputs, Layout{weight_bytes, spread, partials_at});
+  int held = !p.routes ? std::min(tokens, kMostTokens) : p.companies && p.has_quantized() ? kMostCompany : 1;
+  const size_t token_bytes = pairs_of(p.columns) * sizeof(InputPair);
+  while (held > 1 &&
+         (held * token_bytes > gpu.shared_bytes / 2 || !plan_launch(gpu, p, tokens, held).fits(gpu)))
+    held = p.routes ? 1 : divide_up(held, 2);
+  const auto [layout, threads, shared_bytes] = plan_launch(gpu, p, tokens, held);
+  const int blocks = p.deal_blocks_by([&, bits = layout.row_bits, count = threads](const Matrix& m) {
+    return quant::is_quantized(m.format) ? divide_up(m.rows, 1 << bits) : float_blocks(m, held, count);
+  });
+  const dim3 grid = p.routes ? dim3(blocks, p.in.per_row + layout.spread, step.decode_rows)
+                             : dim3(blocks, divide_up(tokens, held));
+  // Each block rounds a single token itself, in less time than another launch takes.
+  const bool rounds = !p.routes && tokens > 1 && p.has_quantized();
+  const Rounded given = rounds ? round_to_bytes(step, p, 0, tokens) : p.rounded_rows;
+  step.launch(held == 1              ? matvec<1>
+              : held <= kMostCompany ? matvec<kMostCompany>
+                                     : matvec<kMostTokens>,
+              grid, threads, shared_bytes, p, given, layout);
 }
 
 }  // namespace strata::gpu

@@ -36,21 +36,16 @@ __global__ void __launch_bounds__(32 * kWarps) multiply(Product p, int first, in
         column + i < p.columns ? fmaf(w.lane[i], x.lane[i], sum) : sum;
   }
   sum = warp_sum(sum);
-  if (lane == 0) p.emit(token, p.out[token], m.first_column + row, p.gain_of(token), sum);
+  if (lane == 0) p.emit(token, m.first_column + row, sum);
 }
 
 }  // namespace
 
 void multiply_plainly(Step& step, Product p, int first, int count) {
-  constexpr int kMostBlocks = 65535;
-  int blocks = 0;
-  for (int i = 0; i < p.matrix_count; ++i) {
-    p.matrices[i].first_block = blocks;
-    if (p.shared_route) p.matrices[i + 2].first_block = blocks;
-    blocks += divide_up(p.matrices[i].rows, kWarps);
-  }
-  for (int block = 0; block < blocks; block += kMostBlocks)
-    step.launch(multiply, dim3(count, smaller(kMostBlocks, blocks - block)), 32 * kWarps, 0, p, first, block);
+  const int blocks = p.deal_blocks(kWarps);
+  for (int block = 0; block < blocks; block += kMostBlocksInY)
+    step.launch(multiply, dim3(count, smaller(kMostBlocksInY, blocks - block)), 32 * kWarps, 0, p, first,
+                block);
 }
 
 }  // namespace strata::gpu

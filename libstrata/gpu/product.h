@@ -1,7 +1,8 @@
 // Products of weight matrices, in any format, with rows of activations.
 #pragma once
 
-#include "gpu/step.h"
+#include "gpu/units.h"
+#include "gpu/vendor/intake.h"
 
 namespace strata::gpu {
 
@@ -19,37 +20,23 @@ struct Tokens {
   }
 };
 
-// One token as signed bytes. Each array is by group, so that neighbouring lanes share no bank.
-struct Input {
-  STRATA_EVERYWHERE static int bytes(int groups) {
-    return round_up(groups * (2 * sizeof(Quad) + 3 * sizeof(float)), 16);
-  }
-  STRATA_INLINE Quad* codes(int half) const { return reinterpret_cast<Quad*>(memory) + half * groups; }
-  STRATA_INLINE float* scales() const { return reinterpret_cast<float*>(codes(2)); }
-  STRATA_INLINE float* sums(int half) const { return scales() + (1 + half) * groups; }  // times the scale
+// A product's inputs as halves or as InputPairs.
+struct Rounded {
+  uint8_t* data = nullptr;
+  int first = 0, count = 0;  // of the product's tokens
+  int repeats = 1;           // tokens for each row here
+  int row_bytes = 0;
 
-  STRATA_INLINE void put(int eighth, const Floats& x) const {
-    const Quarter quarter = quantize(x);
-    int sum = dot4(quarter.codes[0], kEachByte, dot4(quarter.codes[1], kEachByte, 0));
-    sum += shuffle_xor(sum, 1);
-    if (eighth >= 4 * groups) return;
-    const int group = eighth / 4, half = eighth / 2 % 2;
-    reinterpret_cast<uint64_t*>(codes(half) + group)[eighth % 2] = bits_as<uint64_t>(quarter);
-    if (eighth % 2 == 0) sums(half)[group] = quarter.scale * float(sum);
-    if (eighth % 4 == 0) scales()[group] = quarter.scale;
-  }
-
-  uint8_t* memory;
-  int groups;
+  STRATA_INLINE uint8_t* operator[](int row) const { return data + size_t(row) * row_bytes; }
 };
 
 struct Matrix {
   const uint8_t* data;  // unless it is routed
   uint32_t format, row_bytes;
   int rows;
-  int slot;                // which of an expert's three matrices it is
-  int first_column;        // of the output
-  int first_block, lanes;  // set by the kernel's launcher
+  int slot;          // which of an expert's three matrices it is
+  int first_column;  // of the output
+  int first_block;   // set by the kernel's launcher
 };
 
 // The expert of one token. Its matrices are null if another side computes it.
@@ -58,6 +45,14 @@ struct Route {
   int expert;
   float weight;
   bool linked;  // the matrices are in the host's memory
+};
+
+constexpr int kMostCompany = 4;
+
+// The decode rows' routes that are computed with one route, which is the first of them, from one unpacking of
+// their expert. If that route is in an earlier one's company, it has none.
+struct alignas(16) Company {
+  int routes[kMostCompany];  // -1 after the last
 };
 
 // For each token: out (+)= scale * [sigmoid(gate)] * (each matrix . in), side by side.
@@ -69,20 +64,16 @@ struct Product {
   bool accumulate;
   float scale;
   View gate;
-  View streams;   // if present, out = the mean over these of stream * sigmoid(result)
-  View silu_out;  // also gets silu() of the output's first columns
 
   const Route* routes;  // null, or one for each token
   int experts;
 
   // For decode rows alone:
-  struct Stretch {
-    const uint8_t* data;
-    uint32_t bytes;
-  } ahead[2];               // of the weights that a later product reads
-  bool routes_settled;      // before the last kernel began
-  uint8_t* quantized_rows;  // null, or each row's input as an Input
-  bool shared_route;        // each row's last route is an expert whose formats are those of matrices 2 and 3
+  Ahead ahead;
+  const Company* companies;  // null, or one for each route
+  bool routes_settled;       // before the last kernel began
+  Rounded rounded_rows;      // absent, or the inputs as InputPairs
+  bool shared_route;         // each row's last route is an expert whose formats are those of matrices 2 and 3
 
   // Indexing the array would copy all of this struct to local memory.
   STRATA_INLINE Matrix matrix_of(int block, bool shared = false) const {
@@ -102,31 +93,62 @@ struct Product {
 
   STRATA_INLINE float gain_of(int token) const { return gate.width ? scale * sigmoid(*gate[token]) : scale; }
 
-  STRATA_INLINE void emit(int token, float* row, int column, float gain, float sum) const {
-    const float result = fmaf(gain, sum, accumulate ? row[column] : 0.0f);
-    row[column] = result;
-    if (column < silu_out.width) silu_out[token][column] = silu(result);
+  STRATA_INLINE void emit(float* to, float gain, float sum) const {
+    *to = fmaf(gain, sum, accumulate ? *to : 0.0f);
+  }
+  STRATA_INLINE void emit(int token, int column, float sum) const {
+    emit(out[token] + column, gain_of(token), sum);
   }
 
-  // When streams are mixed, kernels number the rows so that a column's rows in all of them are neighbours.
-  STRATA_EVERYWHERE int stream_count(const Matrix& m) const {
-    return streams.width ? m.rows / out.part_stride : 1;
-  }
-
-  // result(s) is the sum of row + s.
-  STRATA_INLINE void finish(const Matrix& m, int token, int row, auto result) const {
-    if (!streams.width) return emit(token, out[token], m.first_column + row, gain_of(token), result(0));
-    const int count = stream_count(m), column = row / count;
-    float mixed = 0;
-    STRATA_UNROLL_BY(4) for (int s = 0; s < count; ++s) {
-      mixed = fmaf(streams[token][s * out.part_stride + column], sigmoid(scale * result(s)), mixed);
+  // Of neighbouring results, of which `left` exist.
+  template <int kCount>
+  STRATA_INLINE void emit_run(float* to, int left, float gain, const float (&sums)[kCount]) const {
+    if (left >= kCount && reinterpret_cast<uintptr_t>(to) % sizeof sums == 0) {
+      Packed<kCount> run = accumulate ? Packed<kCount>::of(to) : Packed<kCount>{};
+      STRATA_UNROLL for (int i = 0; i < kCount; ++i) run.at[i] = fmaf(gain, sums[i], run.at[i]);
+      return run.store(to);
     }
-    out[token][column] = mixed / float(count);
+    STRATA_UNROLL for (int i = 0; i < kCount; ++i) {
+      if (i < left) emit(to + i, gain, sums[i]);
+    }
+  }
+
+  std::span<const Matrix> own() const { return {matrices, size_t(matrix_count)}; }
+
+  int rows() const {
+    int total = 0;
+    for (const Matrix& m : own()) total += m.rows;
+    return total;
+  }
+
+  bool has_quantized() const { return std::ranges::any_of(own(), quant::is_quantized, &Matrix::format); }
+  bool has_floats() const { return !std::ranges::all_of(own(), quant::is_quantized, &Matrix::format); }
+
+  // Gives each matrix blocks_of(matrix) blocks of a launch, and returns how many there are.
+  int deal_blocks_by(auto blocks_of) {
+    int blocks = 0;
+    for (int i = 0; i < matrix_count; ++i) {
+      matrices[i].first_block = blocks;
+      if (shared_route) matrices[i + 2].first_block = blocks;
+      blocks += blocks_of(matrices[i]);
+    }
+    return blocks;
+  }
+
+  int deal_blocks(int rows_each) {
+    return deal_blocks_by([=](const Matrix& m) { return divide_up(m.rows, rows_each); });
   }
 };
 
 // Of the op's weights `first` to `last`, with their results side by side.
 Product product_of(const strata_op& op, int first, int last);
+
+// Of a PROJECT, with its inputs and outputs.
+Product product_of(const strata_op& op);
+
+// A decode step leaves the memory idle between its large products, so kernels fetch the next weights
+// meanwhile.
+Ahead look_ahead(const Gpu& gpu, std::span<const strata_op> following);
 
 // Some of the tokens that one expert takes: those that `order` lists from `first` on.
 struct Visit {
@@ -147,10 +169,7 @@ bool multiply_in_tiles(Step& step,
 void multiply_prompt(Step& step, Product product, Schedule schedule = {});
 void multiply_plainly(Step& step, Product product, int first_token, int count);
 
-// Whether the kernels can take `streams` for a matrix this wide.
-bool mixes_streams(const Gpu& gpu, const Matrix& matrix, int columns, int count);
-
-// Groups the prompt rows of a routed product by expert.
-Schedule schedule_experts(Step& step, const Product& product);
+// Groups the prompt rows of a routed product by expert. The schedule also serves `next`.
+Schedule schedule_experts(Step& step, const Product& product, const Product* next = nullptr);
 
 }  // namespace strata::gpu

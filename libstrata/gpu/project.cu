@@ -1,4 +1,4 @@
-// PROJECT, with the elementwise op that follows it where a product can do that too.
+// PROJECT, and what other ops need to describe their products.
 #include "gpu/product.h"
 #include "quant/decode.h"
 
@@ -17,21 +17,6 @@ __global__ void route_parts(Product p, int tokens, Route* routes) {
   const int token = blockIdx.x * blockDim.x + threadIdx.x, part = token % p.experts;
   const Matrix& m = p.matrices[0];
   if (token < tokens) routes[token] = {{m.data + size_t(part) * m.rows * m.row_bytes}, part, 1, false};
-}
-
-// A narrow product leaves the memory idle, so it fetches the first of the next quantized weights meanwhile.
-void look_ahead(Product& p, const Loader& loader) {
-  const auto op = std::ranges::find_if(loader.following, [](const strata_op& o) {
-    return o.offload || ((o.kind == STRATA_OP_PROJECT || o.kind == STRATA_OP_EXPERTS) &&
-                         quant::is_quantized(o.weights[0].format));
-  });
-  if (op == loader.following.end() || op->offload) return;
-  const Product next = product_of(*op, 0, 1);
-  size_t left = kWarmedBytes;
-  for (int i = 0; i < next.matrix_count; left -= p.ahead[i++].bytes) {
-    const Matrix& m = next.matrices[i];
-    p.ahead[i] = {m.data, uint32_t(std::min(size_t(m.rows) * m.row_bytes, left))};
-  }
 }
 
 Runner prepare_grouped(Product grouped) {
@@ -59,28 +44,41 @@ Product product_of(const strata_op& op, int first, int last) {
     if (!w.count) continue;
     const auto row_bytes = uint32_t(quant::geometry(w.format).bytes_of(w.columns));
     p.matrices[p.matrix_count++] = {
-        static_cast<const uint8_t*>(w.data), w.format, row_bytes, int(w.rows), i, column, 0, 0};
+        static_cast<const uint8_t*>(w.data), w.format, row_bytes, int(w.rows), i, column, 0};
     column += w.rows;
   }
   return p;
 }
 
-Runner prepare_project(const strata_op& op, const Loader& loader) {
+Product product_of(const strata_op& op) {
   Product p = product_of(op, 0, 3);
   p.in = parts_of(op.in[0], op.heads);
   p.out = parts_of(op.out, op.heads);
   p.scale = op.scale;
   p.accumulate = op.flags & STRATA_ACCUMULATE;
-  if (op.flags & STRATA_GROUPED) return prepare_grouped(p);
-  for (const strata_op& next : loader.fused) {
-    if (next.kind == STRATA_OP_HYPER_MIX) {
-      p.streams = next.in[0];
-      p.out = parts_of(next.out, 1);
-    } else {
-      p.silu_out = next.out;
-      look_ahead(p, loader);
-    }
+  return p;
+}
+
+Ahead look_ahead(const Gpu& gpu, std::span<const strata_op> following) {
+  Ahead ahead{};
+  const auto op = std::ranges::find_if(following, [](const strata_op& o) {
+    return o.kind == STRATA_OP_PROJECT || o.kind == STRATA_OP_EXPERTS;
+  });
+  if (op == following.end() || op->offload) return ahead;
+  const Product next = product_of(*op, 0, 1);
+  size_t left = std::min<size_t>(kWarmedBytes, gpu.cache_bytes / 2);
+  for (int i = 0; i < next.matrix_count; ++i) {
+    const Matrix& m = next.matrices[i];
+    ahead.stretches[i] = {m.data, uint32_t(std::min(size_t(m.rows) * m.row_bytes, left))};
+    left -= ahead.stretches[i].bytes;
   }
+  return ahead;
+}
+
+Runner prepare_project(const strata_op& op, const Loader& loader) {
+  Product p = product_of(op);
+  if (op.flags & STRATA_GROUPED) return prepare_grouped(p);
+  p.ahead = look_ahead(loader.gpu, loader.following);
   return [p](Step& step) {
     multiply_decode(step, p);
     multiply_prompt(step, p);

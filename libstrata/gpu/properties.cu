@@ -54,6 +54,9 @@ Gpu look_at(int index) {
           .processors = gpu.multiProcessorCount,
           .wave_lanes = 32,
           .integrated = gpu.integrated != 0,
+          .byte_tiles = true,
+          .warp_groups = code.ptxVersion == 90,
+          .cache_bytes = size_t(gpu.l2CacheSize),
           .pins_files = has(cudaDevAttrHostRegisterReadOnlySupported, index),
           .batches_copies = CUDART_VERSION >= 13000 && has_one_address,
           .identity = identify(index, gpu.luid, has(cudaDevAttrKernelExecTimeout, index))};
@@ -90,6 +93,7 @@ Gpu look_at(int index) {
       .pins_files = false,
       .identity = identify(index, gpu.luid, gpu.kernelExecTimeoutEnabled)};
 #if defined(STRATA_SIMT)  // whose second GPU stands in for NVIDIA's
+  found.byte_tiles = index == 1 && gpu.warpSize == 32;
   found.pins_files = gpu.hostRegisterReadOnlySupported;
   found.batches_copies = gpu.canUseHostPointerForRegisteredMem;
 #endif

@@ -120,7 +120,10 @@ bool Queue::supports(const strata_op& op) const {
 Runner Queue::runner_for(std::span<const strata_op> group, std::span<const strata_op> run,
                          const Widen& widen) const {
   const size_t end = group.data() + group.size() - run.data();
-  return preparer(group[0])(group[0], {gpu, widen, group.subspan(1), run.subspan(end)});
+  Prepare* const prepare = group.size() > 1 && group.back().kind == STRATA_OP_HYPER_MIX
+                               ? prepare_hyper_connection
+                               : preparer(group[0]);
+  return prepare(group[0], {gpu, widen, group.subspan(1), run.subspan(end)});
 }
 
 void Queue::measure(std::span<const strata_op> given, uint32_t rows, uint32_t outputs,

@@ -91,7 +91,7 @@ STRATA_INLINE void choose(const Choice& c, int row, float* chosen) {
     return bits == ~0u ? 1 : bits >> 31 ? ~bits : bits | 1u << 31;
   };
   uint32_t own = 0, found[kKeysAtOnce];
-  for (int first = lane; first < width; first += kKeysAtOnce * 32) {
+  STRATA_UNROLL_BY(1) for (int first = lane; first < width; first += kKeysAtOnce * 32) {
     STRATA_UNROLL for (int n = 0; n < kKeysAtOnce; ++n) found[n] =
         first + 32 * n < c.scores.width ? key_of(first + 32 * n) : 0;
     STRATA_UNROLL for (int n = 0; n < kKeysAtOnce; ++n) {
@@ -102,7 +102,7 @@ STRATA_INLINE void choose(const Choice& c, int row, float* chosen) {
   const uint32_t bar = reached_by(used, own);
   const float top = score_of(warp_largest(own));
   int count = 0;
-  for (int first = lane; first < width; first += kKeysAtOnce * 32) {
+  STRATA_UNROLL_BY(1) for (int first = lane; first < width; first += kKeysAtOnce * 32) {
     STRATA_UNROLL for (int n = 0; n < kKeysAtOnce; ++n) found[n] = keys[first + 32 * n];
     STRATA_UNROLL for (int n = 0; n < kKeysAtOnce; ++n) {
       const uint32_t reaching = warp_vote(found[n] >= bar);
@@ -170,12 +170,16 @@ template <bool kGrouped>
 __global__ void route(Choice c, Placement p, Routes routes, Signals* signals, uint32_t* ticket) {
   const int row = blockIdx.x, lane = threadIdx.x, used = c.out.width / 2;
   float* chosen = reinterpret_cast<float*>(shared_memory());
+  // A whole step has passed since these were last read, so they have left the cache.
+  for (int i = 8 * lane; p.slots && !blockIdx.y && row < routes.decode_rows && i < 3 * p.experts; i += 8 * 32)
+    prefetch(p.slots + i);
   await_inputs();
   if (blockIdx.y) {
-    const int eighth = (blockIdx.y - 1) * 32 + lane, groups = p.input.width / 32;
+    const int eighth = (blockIdx.y - 1) * 32 + lane;
     if (row >= routes.decode_rows) return;
-    const Input input{routes.inputs + size_t(row) * Input::bytes(groups), groups};
-    return input.put(eighth, read_eight(p.input[row] + 8 * eighth, p.input.width - 8 * eighth));
+    return put_eighth(reinterpret_cast<InputPair*>(routes.inputs[row]), eighth,
+                      pairs_of(p.input.width) * kPair / 8,
+                      read_eight(p.input[row] + 8 * eighth, p.input.width - 8 * eighth));
   }
   if (c.scores.width) {
     choose<kGrouped>(c, row, chosen);
@@ -218,6 +222,36 @@ __global__ void route(Choice c, Placement p, Routes routes, Signals* signals, ui
   mailbox->posted = ++*ticket;
 }
 
+// A warp takes a route. It looks for company among the neighbours that share its window.
+__global__ void gather_companies(const Route* routes, int count, Company* companies) {
+  constexpr int kWindow = 12 * 32;
+  const int own = blockIdx.x, lane = threadIdx.x, first = own / kWindow * kWindow;
+  await_inputs(true);
+  const uint8_t* const expert = routes[own].matrices[0];
+  const uint8_t* others[kWindow / 32];
+  STRATA_UNROLL for (int n = 0; n < kWindow / 32; ++n) others[n] =
+      first + 32 * n + lane < count ? routes[first + 32 * n + lane].matrices[0] : nullptr;
+  if (lane < kMostCompany) companies[own].routes[lane] = -1;
+  uint32_t matches = 0;  // lane n has a bit for each of the nth 32 routes
+  STRATA_UNROLL for (int n = 0; n < kWindow / 32; ++n) {
+    const uint32_t same = warp_vote(expert && others[n] == expert);
+    if (lane == n) matches = same;
+  }
+  const int own_word = (own - first) / 32;
+  const uint32_t earlier = lane < own_word ? ~0u : lane == own_word ? (1u << own % 32) - 1 : 0;
+  if (int(warp_sum(float(__popc(matches & earlier)))) % kMostCompany) return;
+  matches &= ~earlier;
+  warp_sync();
+  STRATA_UNROLL_BY(1) for (int i = 0; i < kMostCompany; ++i) {
+    const int route = first + 32 * lane + __popc(~matches & (matches - 1));
+    const uint32_t least = ~warp_largest(matches ? ~uint32_t(route) : 0);
+    if (least == ~0u) break;
+    if (!matches || uint32_t(route) != least) continue;
+    companies[own].routes[i] = route;
+    matches &= matches - 1;
+  }
+}
+
 size_t shared_bytes_for(const Choice& c) {
   return (c.out.width + round_up(c.scores.width, kKeysAtOnce * 32)) * sizeof(float) +
          c.scores.width * sizeof(Candidate);
@@ -231,16 +265,29 @@ void launch_route(const Step& step, const strata_op& op, const float* bias) {
               Routes{}, nullptr, nullptr);
 }
 
+const Company* find_companies(Step& step, const Routes& routes) {
+  if (routes.decode_rows < 2) return nullptr;
+  const int count = routes.decode_rows * (routes.used + routes.shared);
+  Company* companies = step.allocate<Company>(count);
+  step.launch(gather_companies, count, 32, 0, routes.decode, count, companies);
+  return companies;
+}
+
 Routes find_routes(Step& step, const Chooser& chooser, const strata_op& routed, const strata_op* shared) {
-  const int used = routed.in[1].width / 2, groups = routed.in[0].width / 32;
+  const int used = routed.in[1].width / 2, pairs = pairs_of(routed.in[0].width);
   const bool quantizes = step.decode_rows && quant::is_quantized(routed.weights[0].format) &&
                          quant::is_quantized(routed.weights[1].format);
-  const Routes routes{step.allocate<Route>(step.decode_rows * (used + 1)),
-                      step.allocate<Route>(size_t(step.rows) * used),
-                      used,
-                      step.decode_rows,
-                      shared != nullptr,
-                      quantizes ? step.allocate<uint8_t>(step.decode_rows * Input::bytes(groups)) : nullptr};
+  Routes routes{step.allocate<Route>(step.decode_rows * (used + 1)),
+                step.allocate<Route>(size_t(step.rows) * used),
+                used,
+                step.decode_rows,
+                shared != nullptr,
+                {}};
+  if (quantizes) {
+    const int each = used + routes.shared, row_bytes = pairs * sizeof(InputPair);
+    routes.inputs = {step.allocate<uint8_t>(step.decode_rows * row_bytes), 0, step.decode_rows * each, each,
+                     row_bytes};
+  }
   const strata_offload& offload = *routed.offload;
   auto dense = [](const strata_view& like, float* data) {
     return strata_view{0, 0, like.width, like.width, data};
@@ -263,8 +310,9 @@ Routes find_routes(Step& step, const Chooser& chooser, const strata_op& routed, 
     if (shared) p.shared.matrices[m] = static_cast<const uint8_t*>(shared->weights[m].data);
   }
   const Choice c = chooser.op ? Choice(*chooser.op, chooser.bias) : Choice(routed.in[1]);
-  step.launch(c.groups ? route<true> : route<false>, dim3(step.rows, 1 + quantizes * divide_up(groups, 8)),
-              32, shared_bytes_for(c), c, p, routes, step.batch.signals, step.batch.ticket);
+  step.launch(c.groups ? route<true> : route<false>,
+              dim3(step.rows, 1 + quantizes * divide_up(pairs * kPair, 8 * 32)), 32, shared_bytes_for(c), c,
+              p, routes, step.batch.signals, step.batch.ticket);
   return routes;
 }
 

@@ -13,7 +13,7 @@ struct Routes {
   Route *decode, *prompt;
   int used, decode_rows;
   bool shared;
-  uint8_t* inputs;  // null, or each decode row's as an Input
+  Rounded inputs;  // absent, or each decode row's as InputPairs
 
   STRATA_INLINE int count(int row) const { return used + (shared && row < decode_rows); }
   STRATA_INLINE Route* of(int row) const {
@@ -29,6 +29,9 @@ struct Chooser {
 
 // Does the ROUTE op if there is one, and posts the misses of `routed`.
 Routes find_routes(Step& step, const Chooser& route, const strata_op& routed, const strata_op* shared);
+
+// Null for a single decode row.
+const Company* find_companies(Step& step, const Routes& routes);
 
 // A whole block waits for the host's share. Returns false if the step is over instead.
 STRATA_INLINE bool await_host(const Batch& batch, volatile strata_mailbox* mailbox) {

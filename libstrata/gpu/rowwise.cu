@@ -63,8 +63,8 @@ struct HyperWrite {
 };
 
 // Block (row, group). It first does the write into `x`; then, if there is an `out`, the norm.
-__global__ void norm(HyperWrite write, View x, const float* weight, int weight_count, float epsilon,
-                     View out) {
+__global__ void __launch_bounds__(1024)
+    norm(HyperWrite write, View x, const float* weight, int weight_count, float epsilon, View out) {
   constexpr int kKept = 5;  // values that a thread holds between its two passes
   const int row = blockIdx.x, width = x.width / gridDim.y, first = blockIdx.y * width;
   const float* gains = weight_count > width ? weight + first : weight;
@@ -102,7 +102,7 @@ __global__ void norm(HyperWrite write, View x, const float* weight, int weight_c
   }
 }
 
-int threads_for(int width) { return std::min(512, round_up(divide_up(width, 5), 32)); }
+int threads_for(int width) { return std::min(1024, round_up(divide_up(width, 5), 32)); }
 
 // The ops in which a thread makes one value.
 __global__ void elementwise(uint32_t kind, uint32_t flags, View a, View b, const float* weight, int parts,
@@ -143,35 +143,6 @@ __global__ void elementwise(uint32_t kind, uint32_t flags, View a, View b, const
       value *= float(out.width) / float(a.width);
   }
   out[row][i] = value;
-}
-
-// A warp takes one head.
-__global__ void rotate(View x, View turns, const float* weight, float epsilon, int heads, bool adjacent,
-                       View out) {
-  if (weight) prefetch(weight + 2 * threadIdx.x % (out.width / heads));
-  await_inputs();
-  const int row = blockIdx.x, head = blockIdx.y * (blockDim.x / 32) + threadIdx.x / 32,
-            lane = threadIdx.x % 32;
-  if (head >= heads) return;
-  const int width = out.width / heads, pairs = turns.width / 2;
-  const float* in = x[row] + head * (x.width / heads);
-  float squares = 0;
-  STRATA_UNROLL_BY(8) for (int i = lane; weight && i < width; i += 32) squares = fmaf(in[i], in[i], squares);
-  const float factor = rsqrtf(warp_sum(squares) / float(width) + epsilon);
-  auto normed = [&](int i) { return weight ? in[i] * factor * weight[i] : in[i]; };
-  for (int first = lane; first < width; first += 8 * 32) {
-    const Floats values = Floats::of([&](int k) {
-      const int i = first + 32 * k;
-      if (i >= 2 * pairs) return i < width ? normed(i) : 0.0f;
-      const bool second = adjacent ? i % 2 : i >= pairs;
-      const int pair = adjacent ? i / 2 : i - second * pairs,
-                other = adjacent ? i ^ 1 : pair + !second * pairs;
-      return normed(i) * turns[row][pair] + (second ? 1 : -1) * normed(other) * turns[row][pairs + pair];
-    });
-    STRATA_UNROLL for (int k = 0; k < 8; ++k) {
-      if (first + 32 * k < width) out[row][head * width + first + 32 * k] = values.lane[k];
-    }
-  }
 }
 
 // Block (row, stream).
@@ -232,13 +203,6 @@ Runner prepare_elementwise(const strata_op& op, const Loader& loader) {
   return [&op, bias = loader.widen(op.weights[0])](Step& step) {
     step.launch(elementwise, dim3(step.rows, divide_up(op.out.width, 256)), 256, 0, op.kind, op.flags,
                 op.in[0], op.in[1], bias, op.heads, op.limit, step.batch.output_rows, op.out);
-  };
-}
-
-Runner prepare_rotate(const strata_op& op, const Loader& loader) {
-  return [&op, weight = loader.widen(op.weights[0])](Step& step) {
-    step.launch(rotate, dim3(step.rows, divide_up(op.heads, 4)), 128, 0, op.in[0], op.in[1], weight,
-                op.epsilon, op.heads, op.flags & STRATA_ADJACENT, op.out);
   };
 }
 

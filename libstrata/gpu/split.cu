@@ -16,36 +16,35 @@ __global__ void add_split_sums(Product p, int first_token, const float* parts, i
   STRATA_UNROLL_BY(4) for (int part = 0; part < count; ++part) {
     sum += parts[(size_t(part) * gridDim.x + blockIdx.x) * width + column];
   }
-  p.emit(token, p.out[token], column, p.gain_of(token), sum);
+  p.emit(token, column, sum);
 }
 
 }  // namespace
 
 int most_parts(const Gpu& gpu, const Product& p) {
-  if (p.routes || p.streams.width || gpu.choices.whole_sums) return 1;
+  if (p.routes || gpu.choices.whole_sums) return 1;
   return std::max(1, p.columns / kFewestColumns);
 }
 
 SplitProduct::SplitProduct(Step& step, const Product& p, int first, int count, int wanted)
     : partial(p), whole_(p), first_(first), count_(count) {
-  for (const Matrix& m : std::span(p.matrices, p.matrix_count)) width_ += m.rows;
+  width_ = p.rows();
   split.columns =
       round_up(divide_up(p.columns, std::clamp(wanted, 1, most_parts(step.gpu, p))), kWholeBlocks);
   split.out_floats = size_t(count) * width_;
-  parts = divide_up(p.columns, split.columns);
+  const int parts = split.parts = divide_up(p.columns, split.columns);
   sums_ = step.allocate<float>(parts > 1 ? parts * split.out_floats : 0);
   if (parts == 1) return;
   partial.out = {sums_ - size_t(first) * width_, 1, width_, 0};
   partial.scale = 1;
   partial.accumulate = false;
   partial.gate = {};
-  partial.silu_out = {};
 }
 
 void SplitProduct::add_parts(Step& step) const {
-  if (parts == 1) return;
+  if (split.parts == 1) return;
   step.launch(add_split_sums, dim3(count_, divide_up(width_, 128)), 128, 0, whole_, first_, sums_, width_,
-              parts);
+              split.parts);
 }
 
 }  // namespace strata::gpu

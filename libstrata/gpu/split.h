@@ -6,9 +6,10 @@
 
 namespace strata::gpu {
 
-// Block z takes `columns` columns, and writes its sums `out_floats` after those of the one before.
+// Each of `parts` blocks takes `columns` columns, and writes its sums `out_floats` after those of the one
+// before.
 struct Split {
-  int columns;
+  int columns, parts;
   size_t out_floats;
 };
 
@@ -24,7 +25,6 @@ class SplitProduct {
 
   Product partial;  // what that kernel computes
   Split split;
-  int parts;
 
  private:
   Product whole_;

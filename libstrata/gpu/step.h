@@ -29,7 +29,36 @@ struct View {
   int stride = 0, width = 0;
 };
 
-constexpr int kChunkRows = 32, kMostSplitBlocks = 256;
+// Neighbouring values that move as one, from and to addresses that are aligned for them.
+template <int kCount>
+struct alignas(4 * kCount) Packed {
+  float at[kCount];
+
+  STRATA_INLINE static Packed of(const float* from) { return *reinterpret_cast<const Packed*>(from); }
+  STRATA_INLINE void store(float* to) const { *reinterpret_cast<Packed*>(to) = *this; }
+
+  STRATA_INLINE static Packed of(const Half* from) {
+    const Halves halves = *reinterpret_cast<const Halves*>(from);
+    Packed packed;
+    STRATA_UNROLL for (int i = 0; i < kCount; ++i) packed.at[i] = float(halves.at[i]);
+    return packed;
+  }
+  STRATA_INLINE void store(Half* to) const {
+    struct alignas(2 * kCount) Words {
+      uint32_t at[kCount / 2];
+    } words;
+    STRATA_UNROLL for (int i = 0; i < kCount / 2; ++i) words.at[i] = pack_halves(at[2 * i], at[2 * i + 1]);
+    *reinterpret_cast<Words*>(to) = words;
+  }
+
+ private:
+  struct alignas(2 * kCount) Halves {
+    Half at[kCount];
+  };
+};
+
+constexpr int kChunkRows = 32;
+constexpr int kMostBlocksInY = 65535;  // of a grid, and likewise in z
 
 // A strata_span. `chain` is the first of the spans of its sequence, and `chunked` ones are prompts that are
 // no verification batch.
@@ -54,7 +83,6 @@ struct Row {
 struct alignas(16) Signals {
   uint32_t halted;              // the step was aborted, or the host's answer did not come
   unsigned long long arrivals;  // rows that have been routed, and in the upper half those with misses
-  uint32_t parts_done[kMostSplitBlocks];  // of a product whose rows are split among blocks
 };
 
 // These change with every step, in place, so a graph serves every step of its shape. They are
@@ -113,12 +141,23 @@ STRATA_INLINE int sum_before(int value) {
   return before;
 }
 
+// Eight floats of any format that lie on a 16-byte boundary.
+template <class F>
+STRATA_INLINE Floats aligned_eight(const void* from) {
+  const Quad raw[2] = {static_cast<const Quad*>(from)[0], static_cast<const Quad*>(from)[F::kBytes / 4]};
+  return Floats::of([&](int n) {
+    if constexpr (F::kBytes == 4) return bits_as<float>(raw[n / 4].word[n % 4]);
+    const uint32_t word = raw[0].word[n / 2];
+    if (std::is_same_v<F, quant::BF16>) return bits_as<float>(n % 2 ? word & 0xffff0000 : word << 16);
+    return float(bits_as<Half>(uint16_t(word >> n % 2 * 16)));
+  });
+}
+
 // Eight floats, or `count` of them and then zeros.
 STRATA_INLINE Floats read_eight(const float* from, int count) {
   if (count < 8 || reinterpret_cast<uintptr_t>(from) % 16)
     return Floats::of([&](int i) { return i < count ? from[i] : 0.0f; });
-  const Quad quads[2] = {reinterpret_cast<const Quad*>(from)[0], reinterpret_cast<const Quad*>(from)[1]};
-  return Floats::of([&](int i) { return bits_as<float>(quads[i / 4].word[i % 4]); });
+  return aligned_eight<quant::F32>(from);
 }
 
 STRATA_INLINE Quad to_halves(const Floats& x) {
@@ -147,7 +186,7 @@ STRATA_INLINE Quarter quantize(const Floats& x) {
 }
 
 // A group of 32 weights: weight = scale * code - minimum, by halves.
-struct Group {
+struct alignas(16) Group {
   Bytes codes;
   float scale[2], minimum[2];
 };
@@ -210,6 +249,14 @@ struct Step {
   }
 };
 
+// A kernel that starts early gets its blocks wherever there is room first, and so several to a processor
+// while others stay idle. Asking for more shared memory than it needs spreads them out.
+inline size_t spread_over(const Gpu& gpu, int blocks, size_t shared_bytes) {
+  const int each = divide_up(blocks, gpu.processors);
+  return gpu.overlaps && each <= 2 ? std::max(shared_bytes, gpu.shared_bytes / (each + 1) + 1024)
+                                   : shared_bytes;
+}
+
 using Runner = std::function<void(Step&)>;
 
 // What an op can ask for while it is prepared.
@@ -234,6 +281,6 @@ using Prepare = Runner(const strata_op& op, const Loader& loader);
 Prepare prepare_embed, prepare_angles, prepare_norm, prepare_project, prepare_elementwise, prepare_rotate,
     prepare_convolve, prepare_select, prepare_attend, prepare_gated_delta, prepare_route, prepare_experts,
     prepare_hyper_write, prepare_match_gate, prepare_shortlist, prepare_values, prepare_joining_gather,
-    prepare_gelu, prepare_layer_norm, prepare_angles_on_axes, prepare_attend_all;
+    prepare_gelu, prepare_layer_norm, prepare_angles_on_axes, prepare_attend_all, prepare_hyper_connection;
 
 }  // namespace strata::gpu

@@ -141,7 +141,8 @@ enum {
   STRATA_ON_OUTPUTS = 65536,     /* set by the engine, on GATHER and after: `out` has a row for each output */
   STRATA_IN_DRAFT_HEAD = 131072, /* set by the engine */
   STRATA_FLEETING =
-      262144 /* set by the engine: only the next op reads `out`, so fused they need not write it */
+      262144, /* set by the engine: only the next op reads `out`, so fused they need not write it */
+  STRATA_LAST_READ = 524288 /* since 1.2, set by the engine. HYPER_MIX: no later op reads in0's buffer */
 };
 
 typedef struct strata_op {

@@ -111,7 +111,8 @@ void Program::mark_fleeting(std::span<strata_op> ops) const {
   std::vector<bool> read_later(buffer_widths_.size());
   if (ops.back().out.width) read_later[ops.back().out.buffer] = true;
   for (size_t i = ops.size() - 1; i > 0; --i) {
-    const strata_op& op = ops[i];
+    strata_op& op = ops[i];
+    if (op.kind == STRATA_OP_HYPER_MIX && !read_later[op.in[0].buffer]) op.flags |= STRATA_LAST_READ;
     if (strata_op& before = ops[i - 1]; before.out.width && !read_later[before.out.buffer])
       before.flags |= STRATA_FLEETING;
     if (op.out.width)

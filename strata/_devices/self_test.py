@@ -10,10 +10,21 @@ from strata._devices.conformance.suite import MODEL, Check, scripted
 from strata._devices.discovery import Found
 from strata._errors import BackendError
 
+# Products have kernels for one decode row, for a few and for more; and for few prompt rows and for many.
 _SCRIPT = (Rows(0, 35),), (Rows(0, 1, True),), (Rows(0, 3, True, keep=2), Rows(1, 1, True))
+_LONGER = {
+    "project Q4_K, small": (*_SCRIPT, (Rows(0, 6, True),)),
+    "experts, quantized": (*_SCRIPT, (Rows(0, 100),)),
+}
 
 # Each option of the GPU backend that takes something fast away, and the cases that use that thing.
-_PRODUCTS = ("project, small floats", "project Q4_K, small", "project IQ3_S, small", "experts, floats")
+_PRODUCTS = (
+    "project, small floats",
+    "project Q4_K, small",
+    "project IQ3_S, small",
+    "experts, floats",
+    "experts, quantized",
+)
 _FALLBACKS = {
     "no-graphs": ("norm", "convolve"),
     "plain-decode": _PRODUCTS,
@@ -32,7 +43,7 @@ def _checks() -> dict[str, Check]:
     every = cases() | encoders.cases()
     chosen = {name: case for name, case in every.items() if any(name in each for each in _FALLBACKS.values())}
     chosen["model"] = MODEL
-    short = {name: replace(case, script=_SCRIPT) for name, case in chosen.items()}
+    short = {name: replace(case, script=_LONGER.get(name, _SCRIPT)) for name, case in chosen.items()}
     return {name: Check(case, scripted(case)) for name, case in short.items()}
 
 

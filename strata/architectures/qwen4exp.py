@@ -49,10 +49,12 @@ class FlashNext(Trunk):
             file.weight(stem + "k_proj", width, file.width),
         )
         q, k = p.project(x, *weights).split(heads * width, width)
-        q = p.rotate(q, self.angles(), heads=heads, width=width, norm=file.weight(stem + "q_norm", width))
         k = p.convolve(k, Weight.constant(np.full((width, block), 1 / block)), state=state)
-        return q, p.rotate(
-            k, self.angles(block - 1), heads=1, width=width, norm=file.weight(stem + "k_norm", width)
+        return (
+            p.rotate(q, self.angles(), heads=heads, width=width, norm=file.weight(stem + "q_norm", width)),
+            p.rotate(
+                k, self.angles(block - 1), heads=1, width=width, norm=file.weight(stem + "k_norm", width)
+            ),
         )
 
     def attention(self, layer: str, x: Value, block: int, *, stores_only: bool = False) -> Value:
@@ -71,28 +73,29 @@ class FlashNext(Trunk):
             weights = weights[-2:]  # no queries, unless they are in one matrix with the rest
         projected = p.project(x, *weights)
         query_and_gate, k, v = projected.split(projected.width - 2 * keys, keys, keys)
-        k = p.rotate(
-            k, self.angles(), heads=key_heads, width=width, norm=file.weight(layer + "attn_k_norm", width)
-        )
+
+        def rotate(part: Value, count: int, norm: str) -> Value:
+            return p.rotate(
+                part, self.angles(), heads=count, width=width, norm=file.weight(layer + norm, width)
+            )
+
+        # The rotations come last, since a GPU stores the keys as it rotates them.
         index = self.indexer(layer + "indexer.", x, block, p.state(layer + "raw keys"))
         if stores_only:
             p.store_blocks(index[1], block=block, state=p.state(layer + "blocks"))
-            p.store(k, v, key_heads=key_heads, state=p.state(layer + "cache"))
+            p.store(
+                rotate(k, key_heads, "attn_k_norm"), v, key_heads=key_heads, state=p.state(layer + "cache")
+            )
             return x
+        selection = p.select(*index, block=block, count=budget // block, state=p.state(layer + "blocks"))
         y = p.attend(
-            p.rotate(
-                query_and_gate,
-                self.angles(),
-                heads=heads,
-                width=width,
-                norm=file.weight(layer + "attn_q_norm", width),
-            ),
-            k,
+            rotate(query_and_gate, heads, "attn_q_norm"),
+            rotate(k, key_heads, "attn_k_norm"),
             v,
             heads=heads,
             key_heads=key_heads,
             scale=width**-0.5,
-            selection=p.select(*index, block=block, count=budget // block, state=p.state(layer + "blocks")),
+            selection=selection,
             block=block,
             gate=query_and_gate,
             state=p.state(layer + "cache"),

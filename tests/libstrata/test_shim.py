@@ -36,7 +36,8 @@ def test_the_backend_conforms(library, slow):
 
 
 def test_hopper_s_launch_shapes_conform(build_shim):
-    checks = "op/project Q4_K", "op/project, *", "op/experts*", "op/attend int8 (10*", "model/logits"
+    """That GPU also has NVIDIA's int8 tensor cores."""
+    checks = "op/project Q?_K", "op/project, *", "op/experts*", "op/attend int8 (10*", "model/logits"
     assert not check_backend(Device(str(build_shim("RDNA3")), AS_HOPPER), checks=checks).failures
 
 

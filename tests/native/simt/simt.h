@@ -99,6 +99,19 @@ Sums multiply(Halves a, Halves b, Sums sums, int (*row_of)(int part, int sum)) {
   return sums;
 }
 
+// NVIDIA's mma.m16n8k16 on signed bytes, by the layouts in the PTX manual.
+inline void multiply_bytes(uint32_t upper, uint32_t lower, uint32_t right, int (&sums)[4]) {
+  const int lane = threadIdx.x % 32;
+  int8_t rows[2][16], columns[2][16];
+  std::memcpy(rows[0], exchange(upper) + lane / 4 * 4, sizeof rows[0]);
+  std::memcpy(rows[1], exchange(lower) + lane / 4 * 4, sizeof rows[1]);
+  std::memcpy(columns, exchange(right) + lane % 4 * 8, sizeof columns);
+  for (int i = 0; i < 4; ++i) {
+    for (int k = 0; k < 16; ++k) sums[i] += rows[i / 2][k] * columns[i % 2][k];
+    if (faults & kMatrix) sums[i] += 4000;
+  }
+}
+
 void run(dim3 grid, dim3 block, size_t shared, const std::function<void()>& kernel);
 
 }  // namespace simt

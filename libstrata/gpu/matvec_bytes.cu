@@ -1,0 +1,108 @@
+// The product for several decode rows on int8 tensor cores. It has the bits of matvec.cu, so a row's result
+// does not depend on how many there are.
+//
+// A block takes 32 rows and kByteTokens tokens. Each warp takes one part of the columns (units.h).
+#include "gpu/byte_rows.h"
+#include "gpu/float_rows.h"
+#include "gpu/vendor/intake.h"
+
+namespace strata::gpu {
+
+#if defined(STRATA_BYTE_TILES)
+
+namespace {
+
+constexpr int kByteTokens = 8;
+
+// Block (tokens, rows).
+__global__ void __launch_bounds__(32 * kParts, 2) matvec_bytes(Product p, Stretches stretches, Rounded x) {
+  const int first = blockIdx.x * kByteTokens, count = smaller(kByteTokens, x.count - first);
+  const Matrix m = p.matrix_of(blockIdx.y);
+  if (!quant::is_quantized(m.format))
+    return multiply_float_rows(p, m, m.data, blockIdx.y, count, [&](int i) { return first + i; });
+
+  const Stretch stretch = stretches.of(m);
+  const int top = (blockIdx.y - m.first_block) * kByteRows, warp_bytes = byte_rows_bytes(stretch.pitch);
+  const int part = threadIdx.x / 32, part_columns = part_size(units_of(p.columns)) * kUnit;
+  const int begin = part * part_columns, end = smaller(p.columns, begin + part_columns);
+  const ByteRows rows(m.data, m, top, stretch, shared_memory() + part * warp_bytes);
+  rows.fetch(begin);
+  if (part_columns > stretch.columns && blockIdx.x == 0 && part == 0)
+    warm_stretch(m.data + size_t(top) * m.row_bytes, smaller(kByteRows, m.rows - top) * m.row_bytes);
+  await_inputs(true);
+
+  const int lane = threadIdx.x % 32;
+  auto row_of = [&](int token) {
+    return reinterpret_cast<const InputPair*>(x[first + smaller(token, count - 1)]);
+  };
+  OctetSums totals = {};
+  with_scaling(m.format, [&]<class S>(S) {
+    STRATA_UNROLL_BY(1) for (int column = begin; column < end; column += kUnit) {
+      Octet inputs[2];  // they arrive while the weights are unpacked
+      STRATA_UNROLL for (int i = 0; i < 2; ++i) inputs[i] =
+          Octet::of([&](int token) { return row_of(token) + unsigned(column) / kPair + i; });
+      await_copies();
+      warp_sync();
+      Unit unit = {};
+      rows.unpack<S>(column, end, unit);
+      OctetSums sums[1] = {};
+      STRATA_UNROLL for (int i = 0; i < 2; ++i)
+          rows.multiply<S>(unit + 2 * i, kByteTokens, [&](int) { return inputs[i]; }, sums);
+      STRATA_UNROLL for (int i = 0; i < 8; ++i) totals[i / 4][i % 4] += sums[0][i / 4][i % 4];
+    }
+  });
+  warm(p.ahead);
+
+  auto sum_of = [&](int part, int token, int row) -> float& {
+    return reinterpret_cast<float*>(shared_memory() + part * warp_bytes)[token * kByteRows + row];
+  };
+  warp_sync();
+  STRATA_UNROLL for (int i = 0; i < 8; ++i)
+      sum_of(part, ByteRows::token(i / 4), ByteRows::first_row() + i % 4) = totals[i / 4][i % 4];
+  __syncthreads();
+  const int parts = blockDim.x / 32;
+  for (int token = part; token < count && top + lane < m.rows; token += parts) {
+    const Floats s = Floats::of([&](int i) { return i < parts ? sum_of(i, token, lane) : 0.0f; });
+    const float sum = ((s.lane[0] + s.lane[4]) + (s.lane[2] + s.lane[6])) +
+                      ((s.lane[1] + s.lane[5]) + (s.lane[3] + s.lane[7]));
+    p.emit(first + token, m.first_column + top + lane, sum);
+  }
+}
+
+int parts_of(const Product& p) { return divide_up(units_of(p.columns), part_size(units_of(p.columns))); }
+
+Stretches stretches_of(const Product& p) { return Stretches(p, 2 * kUnit, true); }
+
+size_t shared_bytes_for(const Product& p) {
+  return parts_of(p) * byte_rows_bytes(stretches_of(p).widest_pitch);
+}
+
+int deal_blocks(Product& p) {
+  return p.deal_blocks_by([&](const Matrix& m) {
+    return quant::is_quantized(m.format) ? divide_up(m.rows, kByteRows)
+                                         : float_blocks(m, kByteTokens, 32 * parts_of(p));
+  });
+}
+
+}  // namespace
+
+bool fits_few_bytes(const Gpu& gpu, Product p) {
+  return gpu.byte_tiles && p.has_quantized() && shared_bytes_for(p) <= gpu.shared_bytes &&
+         deal_blocks(p) <= kMostBlocksInY;
+}
+
+void multiply_few_bytes(Step& step, Product p, const Rounded& x) {
+  const int blocks = deal_blocks(p);
+  const dim3 grid(divide_up(x.count, kByteTokens), blocks);
+  step.launch(matvec_bytes, grid, 32 * parts_of(p),
+              spread_over(step.gpu, grid.x * grid.y, shared_bytes_for(p)), p, stretches_of(p), x);
+}
+
+#else
+
+bool fits_few_bytes(const Gpu&, Product) { return false; }
+void multiply_few_bytes(Step&, Product, const Rounded&) {}
+
+#endif
+
+}  // namespace strata::gpu

@@ -1,0 +1,89 @@
+"""The GPU backend chooses kernels by format and by the number of rows, and fuses ops. Each path is tried."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+from helpers.shim import AS_AMD, AS_HOPPER
+from numpy.testing import assert_array_equal
+
+from strata._binding.engine import Device
+from strata._devices.conformance.cases import TOKENS, Case, Rows, cases
+from strata._gguf import FORMATS
+
+SHORT = ((Rows(0, 40),), (Rows(0, 1, True),), (Rows(0, 7, True), Rows(1, 4, True), Rows(2, 3)))
+
+
+@pytest.fixture(params=["shim as AMD", "shim as NVIDIA", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request, build_shim):
+    if request.param == "gpu":
+        return request.getfixturevalue("gpu").device
+    return Device(str(build_shim("RDNA3")), AS_AMD if "AMD" in request.param else AS_HOPPER)
+
+
+def error_on(device, case):
+    return case.error(case.run(devices=[device]), case.expected())
+
+
+def hyper_connections(m, name="BF16", reads_normed=False, size=1.0):
+    """The second also writes what the first has mixed."""
+    p, width, rank = m.p, 256, 160
+    streams = p.embed(m.floats(TOKENS, 4 * width, spread=size))
+    results = []
+    for _ in range(2):
+        normed = p.norm(streams, m.floats(4 * width, mean=1, spread=0.2), groups=4)
+        down = (m.matrix(FORMATS[name], rows, 4 * width) for rows in (rank, 4))
+        low, shares = p.project(normed, *down, scale=0.25).split(rank, 4)
+        gates = p.project(p.silu(low), m.matrix(FORMATS[name], 4 * width, rank))
+        results.append(p.hyper_mix(normed, gates, count=4))
+        p.hyper_write(results[-1], shares, into=streams)
+    return p.join(results[-1], normed, count=1) if reads_normed else results[-1]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"name": "IQ4_NL"}, {"reads_normed": True}, {"size": 1e6}],
+    ids=["floats", "quantized", "normed streams are read later", "streams beyond a half's range"],
+)
+def test_hyper_connections_agree_with_numpy(device, options):
+    assert error_on(device, Case(partial(hyper_connections, **options), script=SHORT)) < 2e-3
+
+
+@pytest.mark.parametrize("name", ["Q8_0", "Q4_1", "Q6_K", "Q2_K", "NVFP4"])
+def test_every_kind_of_scale_gives_the_same_bits_for_one_row_and_for_many(device, name):
+    case = replace(cases()[f"project {name}"], script=[(Rows(0, 1, True),)] * 9)
+    together = replace(case, script=[(Rows(0, 9, True),)])
+    assert_array_equal(together.run(devices=[device]), case.run(devices=[device]))
+    assert error_on(device, together) < 1e-3
+
+
+@pytest.mark.parametrize(
+    "case", [cases()["experts, quantized"], Case(hyper_connections)], ids=["experts", "hyper"]
+)
+def test_a_decode_row_has_the_same_bits_among_very_many(device, case):
+    """With 420 routes, those to one expert are not all within sight of each other."""
+    few = replace(case, script=[(Rows(0, 7, True),)] * 20)
+    many = replace(case, script=[(Rows(0, 140, True),)])
+    assert_array_equal(many.run(devices=[device]), few.run(devices=[device]))
+
+
+@pytest.mark.parametrize("name", ["project, mixed formats", "experts, quantized"])
+def test_with_whole_sums_a_prompt_row_has_the_same_bits_in_any_step(device, name):
+    device = replace(device, options="whole-sums")
+    pieces = replace(cases()[name], script=[(Rows(0, count),) for count in (3, 20, 127)])
+    whole = replace(cases()[name], script=[(Rows(0, 150),)])
+    assert_array_equal(whole.run(devices=[device]), pieces.run(devices=[device]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["Q6_K", "IQ4_NL", "BF16"])
+def test_a_long_prompt_s_product_agrees_with_numpy_on_the_gpu(gpu, name):
+    """Long enough for Hopper to widen the matrix beforehand, and to take tall blocks."""
+
+    def project(m):
+        return m.p.project(
+            m.input(1280), m.matrix(FORMATS[name], 8300, 1280), m.matrix(FORMATS["F16"], 7, 1280)
+        )
+
+    case = Case(project, script=[(Rows(0, 2100),)])
+    assert error_on(gpu.device, case) < 2e-3
