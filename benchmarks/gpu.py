@@ -1,6 +1,8 @@
 """Check an NVIDIA GPU, then time synthetic models on it, and print one table.
 
 The models are written to --folder one at a time; in /dev/shm that takes 64 GB of RAM. It needs nvidia-ml-py.
+
+--ada is for the Ada build (docs/performance.md): it has limits of its own, and offloads to 8 threads of AVX2.
 """
 
 import argparse
@@ -43,11 +45,13 @@ from strata._cli.bench import LONG_PROMPTS, LONG_REPLY, blank_figure, draw
 
 CHECKS = (
     "libstrata/test_gpu.py",
+    "libstrata/test_gpu_products.py",
     "libstrata/test_picks.py",
     "loading/test_offload.py",
     "scheduling/test_repeatable.py",
 )
 MINI = HERE.parent / "tests/data/flash-next-mini/flash-next-mini-Q8_0.gguf"
+Limits = tuple[float, ...]  # must, and aim
 MOST_UNIFORM_HITS = 0.45  # with more, the cache has found favourites, and it is not the worst case
 
 
@@ -68,6 +72,8 @@ class Bench:
 
     def open(self, path: Path, **options: Any) -> strata.Model:
         self.watch.reset()
+        if self.arguments.ada and "vram" in options:
+            options = {"device": ["cuda:0", "cpu:avx2"], "threads": 8} | options
         started = time.perf_counter()
         self.model = strata.Model(path, **options)
         self.opening = time.perf_counter() - started
@@ -88,6 +94,9 @@ class Bench:
             profile(name, measure)
         return Row(name, samples, unit, *limits, at_most=unit == " ms", note=str(self.routes))
 
+    def limits(self, own: Limits, ada: Limits = ()) -> Limits:
+        return ada if self.arguments.ada else own
+
     def decode(self, name: str, *limits: float) -> Row:
         return self.row(
             f"{name}: decode", lambda: decode_rate(self.model, varied(self.model, 129)), "", *limits
@@ -98,12 +107,12 @@ class Bench:
         with self.watch.paused:
             return compare(name, *alternate(self.arguments.rounds, rate, base), *limits)
 
-    def turns(self, name: str, limits: dict[int, tuple[float, float]]) -> Iterator[Row]:
+    def turns(self, name: str, limits: dict[int, Limits]) -> Iterator[Row]:
         prefix = random_ids(20_000)
         self.model.generate([*prefix, 5], max_tokens=1)
-        for new, (must, aim) in limits.items():
+        for new, own in limits.items():
             measure = partial(work.first_token_ms, self.model, prefix, new)
-            yield self.row(f"{name}: first token, {new:,} new after 20K", measure, " ms", must, aim)
+            yield self.row(f"{name}: first token, {new:,} new after 20K", measure, " ms", *own)
 
     def beside_a_stream(self, name: str) -> Iterator[Row]:
         pauses = []
@@ -120,10 +129,10 @@ class Bench:
     def prefill(self, name: str, length: int, *limits: float) -> Row:
         return self.row(f"{name}: prefill {length:,}", lambda: prefill_rate(self.model, length), "", *limits)
 
-    def verification(self, name: str, *limits: float) -> Row:
+    def verification(self, name: str, rows: int, *limits: float) -> Row:
         return self.row(
-            f"{name}: verification batch of 4 with its drafts",
-            lambda: verification_ms(self.model),
+            f"{name}: verification batch of {rows} with its drafts",
+            lambda: verification_ms(self.model, rows - 1),
             " ms",
             *limits,
         )
@@ -133,34 +142,43 @@ class Bench:
         yield Row(f"{name}: peak on the host", [self.watch.host], " GiB", host, at_most=True)
 
 
+def sampled_rate(model: strata.Model, **options: Any) -> float:
+    return decode_rate(model, endless(model, 129) | options)
+
+
 def resident(b: Bench) -> Iterator[Row]:
+    name = "resident"
     with b.open(b.file()) as model:
-        yield Row("resident: opening, from the page cache", [b.opening], " s", 6, 3, at_most=True)
+        yield Row(f"{name}: opening, from the page cache", [b.opening], " s", 6, 3, at_most=True)
+        yield b.row(
+            f"{name}: decode", partial(sampled_rate, model, **SAMPLING), "", *b.limits((240, 330), (205, 290))
+        )
+        yield b.prefill(name, 4096, *b.limits((9000, 18000)))
+        yield b.prefill(name, 22000, *b.limits((14000, 22000), (10500, 16000)))
+        yield b.verification(name, 4, *b.limits((7.5, 5.5), (9, 6.5)))
+        yield b.verification(name, 8, *b.limits((11.5, 8)))
+        for streams, limits in ((8, b.limits((800, 1200), (650, 1000))), (32, b.limits((1300, 2200)))):
+            yield b.row(f"{name}: {streams} streams", partial(total_rate, model, streams, 129), "", *limits)
+        yield from b.turns(name, {200: b.limits((70, 35))})
 
-        def sampled(**options: Any) -> float:
-            return decode_rate(model, endless(model, 129) | options)
 
-        top_k = partial(sampled, **SAMPLING)
-        yield b.row("resident: decode", top_k, "", 180, 330)
+def samplers(b: Bench) -> Iterator[Row]:
+    with b.open(b.file()) as model:
+        top_k = partial(sampled_rate, model, **SAMPLING)
         for options in ({}, {"top_p": 0.95}, {"logprobs": 5}, {"presence_penalty": -0.5}):
-            rate = partial(sampled, temperature=0.7, **options)
+            rate = partial(sampled_rate, model, temperature=0.7, **options)
             yield b.against(f"resident: no top-k, {options}, against top-k 40", rate, top_k, 0.93, 0.99)
-        rate = partial(sampled, temperature=0.7, schema=work.PEOPLE)
+        rate = partial(sampled_rate, model, temperature=0.7, schema=work.PEOPLE)
         yield b.against("resident: no top-k, a JSON schema, against top-k 40", rate, top_k, 0.9, 0.98)
-        yield b.prefill("resident", 4096, 9000, 18000)
-        yield b.prefill("resident", 22000, 10000, 22000)
-        yield b.verification("resident", 10, 5.5)
-        yield b.row("resident: eight streams", lambda: total_rate(model, 8, 129), "", 550, 1200)
-        yield from b.turns("resident", {200: (70, 35)})
 
 
 def uniform(b: Bench) -> Iterator[Row]:
     with b.open(b.file(), vram="24GiB"):
-        row = b.decode("24 GiB, uniform", 70, 110)
+        row = b.decode("24 GiB, uniform", *b.limits((70, 110), (72, 95)))
         void = b.routes.hit_rate > MOST_UNIFORM_HITS
         yield replace(row, must=None, aim=None, note=f"void, with {row.note}") if void else row
-        yield b.prefill("24 GiB, uniform", 4096, 4300, 7000)
-        yield b.prefill("24 GiB, uniform", 22000, 8000, 16000)
+        yield b.prefill("24 GiB, uniform", 4096, *b.limits((4300, 7000)))
+        yield b.prefill("24 GiB, uniform", 22000, *b.limits((12500, 16000), (9500, 14000)))
         yield from b.beside_a_stream("24 GiB, uniform")
         if b.arguments.long:
             yield from long_prompts(b)
@@ -219,8 +237,8 @@ def skewed(b: Bench) -> Iterator[Row]:
     name = "24 GiB, skew 0.5"
     with b.open(b.file(skew=0.5), vram="24GiB") as model:
         decode_rate(model, varied(model, 384))
-        yield b.decode(name, 120, 220)
-        yield b.verification(name, 20, 10)
+        yield b.decode(name, *b.limits((175, 230), (155, 200)))
+        yield b.verification(name, 4, *b.limits((20, 10)))
         yield b.prefill(name, 4096)
         yield from b.turns(name, {50: (120, 60), 200: (220, 130), 1000: (450, 250)})
         yield from b.beside_a_stream(name)
@@ -384,6 +402,7 @@ def picture(b: Bench) -> Iterator[Row]:
 
 PARTS = [
     resident,
+    samplers,
     picture,
     uniform,
     skewed,
@@ -406,6 +425,7 @@ def main() -> None:
     add("parts", nargs="*", default=["check", *parts], help=f"some of: check, {', '.join(parts)}")
     add("--folder", default="/dev/shm")
     add("--disk", help="a folder on a real disk (default: the temporary one)")
+    add("--ada", action="store_true", help="the installed strata is the Ada build")
     add("--rounds", type=int, default=3)
     add("--layers", type=int, help="fewer than the model has, for a quick look")
     add(

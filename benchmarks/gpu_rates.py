@@ -47,11 +47,11 @@ def total_rate(model: strata.Model, streams: int, tokens: int) -> float:
         return streams * tokens / timed(lambda: [reply.result() for reply in list(replies)])
 
 
-def verification_ms(model: strata.Model) -> float:
-    """Three drafts from the MTP head, and the step of four rows that checks them."""
-    decoder = strata.SpeculativeDecoder("mtp", drafts=3)
+def verification_ms(model: strata.Model, drafts: int) -> float:
+    """Drafts from the MTP head, and the step that checks them."""
+    decoder = strata.SpeculativeDecoder("mtp", drafts=drafts)
     reply = model.generate(random_ids(1), **endless(model, 65) | SAMPLING | {"decoder": decoder})
-    assert decoder.stats.drafted > 2.8 * decoder.stats.windows
+    assert decoder.stats.drafted > 14 / 15 * drafts * decoder.stats.windows
     return 1000 * (len(reply.tokens) - 1) / reply.timings.decode_rate / decoder.stats.windows
 
 
