@@ -10,9 +10,9 @@ namespace strata::gpu {
 namespace {
 
 constexpr int kMostThreads = 512, kUsualThreads = 384, kMostRows = 128, kMostTokens = 8;
-constexpr int kFewestForTiles = 5;  // tokens; with fewer, unpacking outweighs what tensor cores save
-constexpr int kMargin = 64;         // bytes around the weights, since copies and loads are aligned
-constexpr int kStaticBytes = 1 << 10;
+constexpr int kFewestForTiles = 5;     // tokens; with fewer, unpacking outweighs what tensor cores save
+constexpr int kMargin = 64;            // bytes around the weights, since copies and loads are aligned
+constexpr int kStaticBytes = 1 << 10;  // of shared memory, that the runtime and the kernel take besides
 
 struct Layout {
   // A row's slices are its units, which gives the bits of matvec_bytes.cu. No expert needs those, so its
@@ -57,7 +57,7 @@ STRATA_INLINE void load_inputs(const Product& p, const Rounded& given, const Own
         copy_to_shared(reinterpret_cast<uint8_t*>(inputs) + at, from + at);
       continue;
     }
-    // Its loads are in flight together.
+    // The loads of two turns are in flight together.
     const float* const token = p.in[tokens[t]];
     STRATA_UNROLL_BY(1) for (int i = threadIdx.x; i < round_up(eighths, 32); i += 2 * blockDim.x) {
       const bool more = i + int(blockDim.x) < round_up(eighths, 32);
@@ -172,8 +172,8 @@ __global__ void __launch_bounds__(kMostThreads, kTokens <= kMostCompany && kLoad
               row = result & (2 * half - 1);
     float sum = 0;
     STRATA_UNROLL_BY(1)
-    for (int nth = first_slice; nth < end_slice; nth += 2) sum =
-        sum + sum_of(t, nth, row) + (nth + 1 < end_slice ? sum_of(t, nth + 1, row) : 0.0f);
+    for (int nth = first_slice; nth < end_slice; nth += 2)
+      sum = sum + sum_of(t, nth, row) + (nth + 1 < end_slice ? sum_of(t, nth + 1, row) : 0.0f);
     sum = warp_sum(sum, parts);
     if (first_slice == 0 && result < results && row < rows)
       p.emit(tokens[t], m.first_column + top + row, sum);

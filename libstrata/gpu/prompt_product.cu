@@ -25,7 +25,7 @@ bool takes_bytes(const Gpu& gpu, const Product& p) {
 // The tokens of a block. Where each expert has few, or wide panels would leave processors idle, they are few.
 int side_for(const Gpu& gpu, const Product& p, int count) {
   const int wide = takes_bytes(gpu, p) ? kBytePanelTokens : panel_tokens(gpu);
-  if (gpu.choices.whole_sums ? takes_bytes(gpu, p) : false) return wide;
+  if (gpu.choices.whole_sums && takes_bytes(gpu, p)) return wide;
   if (!fits_few(gpu, p)) return wide;
   if (p.routes) return count <= 8 * p.experts ? 16 : count <= kFewTokens * p.experts ? kFewTokens : wide;
   // Measured on an H100: wide panels win once their blocks fill two thirds of the processors.
@@ -74,7 +74,7 @@ __global__ void group_by_expert(Product p, int first, int count, int side, int* 
 }
 
 // The matrices from `first` on that are all quantized, or all floats, as a product of their own.
-Product alike_from(Product p, int first) {
+Product alike_from(const Product& p, int first) {
   const std::span rest = p.own().subspan(first);
   auto differs = [&](const Matrix& m) {
     return quant::is_quantized(m.format) != quant::is_quantized(rest[0].format);

@@ -1,6 +1,5 @@
-// Products of signed bytes. A unit is 128 columns of a row. Inputs are rounded to
-// eight bits by groups of 32. The integer sums are exact, so dot products and tensor cores give the same
-// bits.
+// Products of signed bytes. A unit is 128 columns of a row. Inputs are rounded to eight bits by groups of 32.
+// The integer sums are exact, so dot products and tensor cores give the same bits.
 #pragma once
 
 #include "gpu/step.h"
