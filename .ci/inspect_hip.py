@@ -48,7 +48,10 @@ def problems(target: str, objects: list[Path]) -> Iterator[str]:
             if name in HOT:
                 unseen.discard(name)
                 wanted = HOT[name] or MATRIX[target[:-2]]
-                if wanted not in llvm("objdump", f"--disassemble-symbols={fields['name']}", path):
+                code = llvm("objdump", f"--disassemble-symbols={fields['name']}", path)
+                if "s_swappc" in code and target not in TUNED:  # RDNA2's products are too long to be inlined
+                    code = llvm("objdump", "--disassemble", path)
+                if wanted not in code:
                     yield f"{name}: no {wanted}"
                 print(f"{target} {name}: {fields['vgpr_count']} VGPRs, {wanted}")
     yield from (f"{name}: not found" for name in unseen)
