@@ -140,7 +140,7 @@ def test_a_nan_in_one_prompt_spares_the_requests_beside_it(mini_path, tmp_path):
         file.seek(table.offset + 3000 * table.format.nbytes(table.shape[-1]))
         file.write(np.float16("nan").tobytes())  # the scale of the row's first block
     options = {"max_tokens": 60, "temperature": 0, "logit_bias": {3000: -np.inf}}
-    with strata.Model(path, threads=1) as model, ExitStack() as stack:
+    with strata.Model(path, threads=1, repeatable=True) as model, ExitStack() as stack:
         prompts = [[{"role": "user", "content": f"Count to {i}."}] for i in range(4)]
         expected = [model.chat(prompt, **options).tokens for prompt in prompts]
         streams = [stack.enter_context(model.stream(prompt, **options)) for prompt in prompts]
