@@ -220,8 +220,13 @@ void strata_engine::run(std::span<const strata_work> all, const Poll& between_la
   };
   const Stopwatch stopwatch;
   const double before = counters_.decode_seconds + counters_.draft_seconds;
+  // A step that fails may have lacked memory. Blocks that are freed before the next one then go to the
+  // device.
+  std::unique_ptr<StateStore, void (*)(StateStore*)> unless_run(
+      &store_, [](StateStore* store) { store->expect_spans(0); });
   Step step(rows, program_.rows(), store_, executor_);
   step.execute(kTrunk, {fetch_masks, between_layers});
+  (void)unless_run.release();
   const double seconds = stopwatch.seconds() - (counters_.decode_seconds + counters_.draft_seconds - before);
   (std::ranges::all_of(rows, &Rows::decode) ? counters_.decode_seconds : counters_.prompt_seconds) += seconds;
   drafter_.note_cost(drafts, seconds);
