@@ -149,8 +149,9 @@ __global__ void __launch_bounds__(4 * kSlab) gated_delta(Delta d, Convolution c,
     if (kWhole) __syncthreads();
     // The last warps gate, while the first ones keep what the next step needs.
     STRATA_UNROLL_BY(1)
-    for (int row = kWarps - 1 - warp; kWhole && row < span.rows; row += kWarps)
-        gate_head(d, span.row + row, head);
+    for (int row = kWarps - 1 - warp; kWhole && row < span.rows; row += kWarps) {
+      gate_head(d, span.row + row, head);
+    }
     if (convolves) Channel(c, batch.spans[blockIdx.z], channel_of(threadIdx.x)).keep<4>(span, 0, 1);
     STRATA_UNROLL_BY(1)
     for (int i = blockIdx.x * blockDim.x + threadIdx.x; span.tentative && i < 3 * width + 2;
