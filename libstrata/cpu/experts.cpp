@@ -33,7 +33,12 @@ class Experts {
         up_(op.weights[1]),
         down_(op.weights[2]),
         used_(std::max(1u, op.in[1].width / 2)),
-        terms_(widen(op.weights[3])) {}
+        terms_(widen(op.weights[3])) {
+    if (!op.offload) return;
+    gate_.table = op.offload->slots;
+    up_.table = op.offload->slots + 1;
+    down_.table = op.offload->slots + 2;
+  }
 
   void operator()(const Step& step) const {
     if (!(op_.flags & STRATA_ACCUMULATE)) {
@@ -97,11 +102,11 @@ class Experts {
   const float* terms_of(int expert) const { return terms_.data() + size_t(expert) * op_.weights[3].columns; }
   bool has_biases() const { return op_.weights[3].columns > kFactors; }
 
-  // `both` has some columns of the gate's product, and kTaskRows further on those of the other.
-  void apply_terms(int expert, int first, int columns, float* both) const {
+  // `both` has some columns of the gate's product, and `pitch` further on those of the other.
+  void apply_terms(int expert, int first, int columns, float* both, int pitch) const {
     const float* terms = terms_of(expert);
     for (int part : {kGateFactor, kUpFactor}) {
-      float* values = both + part * kTaskRows;
+      float* values = both + part * pitch;
       for_lanes(columns, [&](auto lanes) {
         const Floats bias =
             has_biases() ? lanes(terms + kFactors + part * gate_.weight.rows + first) : Floats{};
@@ -130,11 +135,12 @@ class Experts {
   // floats.
   void expand(const Work& work, size_t most_visits) const {
     const Step& step = work.step;
-    const Matrix gate = gate_.cut_for(step, int(work.groups.size())),
-                 up = up_.cut_for(step, int(work.groups.size()));
+    const int task_rows = task_rows_for(step, int(work.groups.size()) * gate_.weight.rows);
+    const Matrix gate = gate_.with_tasks_of(task_rows);
+    const Matrix up = up_.with_tasks_of(task_rows);
     const PackedRows gate_inputs(step, gate, op_.in[0]);
     const PackedRows up_inputs = up.takes_inputs_of(gate) ? gate_inputs : PackedRows(step, up, op_.in[0]);
-    const auto results = step.allocate_per_thread<float>(most_visits * 2 * kTaskRows);
+    const auto results = step.allocate_per_thread<float>(most_visits * 2 * task_rows);
     const int tasks = int(work.groups.size()) * gate.tasks();
     const RowRanges ranges(step, tasks, work.mean_visits);
     step.parallel(tasks * ranges.count(), [&](int index, int thread) {
@@ -142,28 +148,28 @@ class Experts {
       const int task = index % gate.tasks(), columns = gate.rows_of(task);
       auto multiply = [&](const Matrix& matrix, const PackedRows& inputs, int offset, const uint8_t* next) {
         for (size_t i = 0; i < visits.size(); ++i) {
-          work.tokens[thread][i] = {inputs[visits.begin[i].row], results[thread] + i * 2 * kTaskRows, 1};
+          work.tokens[thread][i] = {inputs[visits.begin[i].row], results[thread] + i * 2 * task_rows, 1};
         }
         matrix.multiply(visits.expert, task, next, {work.tokens[thread], visits.size()}, offset, false,
                         work.scratch[thread]);
       };
       const int next = (index + 1) % tasks;
       multiply(gate, gate_inputs, 0, up.weights_of(visits.expert, task));
-      multiply(up, up_inputs, kTaskRows,
+      multiply(up, up_inputs, task_rows,
                gate.weights_of(work.groups[next / gate.tasks()].expert, next % gate.tasks()));
       for (size_t i = 0; i < visits.size(); ++i) {
-        float* both = results[thread] + i * 2 * kTaskRows;
-        if (!terms_.empty()) apply_terms(visits.expert, task * gate.task_rows, columns, both);
+        float* both = results[thread] + i * 2 * task_rows;
+        if (!terms_.empty()) apply_terms(visits.expert, task * task_rows, columns, both, task_rows);
         for_lanes(columns,
-                  [&](auto lanes) { lanes.set(both, activate(lanes(both), lanes(both + kTaskRows))); });
-        work.hidden.pack(visits.begin[i].hidden, both, task * gate.task_rows, columns);
+                  [&](auto lanes) { lanes.set(both, activate(lanes(both), lanes(both + task_rows))); });
+        work.hidden.pack(visits.begin[i].hidden, both, task * task_rows, columns);
       }
     });
   }
 
   // A task owns some columns of the output and adds the experts to them by rising id, whatever the batch.
   void contract(const Work& work) const {
-    const Matrix down = down_.cut_for(work.step, 1);
+    const Matrix down = down_.with_tasks_of(task_rows_for(work.step, down_.weight.rows));
     const RowRanges ranges(work.step, down.tasks(), work.mean_visits);
     work.step.parallel(down.tasks() * ranges.count(), [&](int index, int thread) {
       const int task = index % down.tasks();

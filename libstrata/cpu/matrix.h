@@ -6,7 +6,15 @@
 
 namespace strata::cpu {
 
-constexpr int kTaskRows = 64;  // of a matrix
+// Of a matrix. Decode rows read a long task faster, in streams.
+constexpr int kTaskRows = 64, kFewestTaskRows = 32, kMostTaskRows = 256;
+
+// For a step that multiplies `rows` rows in all: tasks as long as leave no thread idle.
+inline int task_rows_for(const Step& step, int rows) {
+  if (step.rows > step.decode_rows) return kTaskRows;
+  const unsigned each = rows / (4 * step.host.threads);
+  return std::clamp<int>(std::bit_floor(each), kFewestTaskRows, kMostTaskRows);
+}
 
 struct Matrix {
   explicit Matrix(const strata_weight& weight)
@@ -17,17 +25,16 @@ struct Matrix {
   int tasks() const { return divide_up(weight.rows, task_rows); }
   int rows_of(int task) const { return std::min<int>(task_rows, weight.rows - task * task_rows); }
 
-  // With smaller tasks, if those of `copies` such matrices would leave threads idle in a step of decode rows.
-  Matrix cut_for(const Step& step, int copies) const {
+  Matrix with_tasks_of(int rows) const {
     Matrix cut = *this;
-    if (step.rows == step.decode_rows && tasks() * copies < 4 * int(step.host.threads))
-      cut.task_rows = kTaskRows / 2;
+    cut.task_rows = rows;
     return cut;
   }
 
   const uint8_t* weights_of(int expert, int task) const {
-    return static_cast<const uint8_t*>(weight.data) + expert * weight.stride +
-           size_t(task) * task_rows * row_bytes;
+    const uint8_t* const matrix = table ? static_cast<const uint8_t*>(table[3 * expert])
+                                        : static_cast<const uint8_t*>(weight.data) + expert * weight.stride;
+    return matrix + size_t(task) * task_rows * row_bytes;
   }
 
   // Multiplies one task's rows of one expert. `next` is Product::next_weights.
@@ -44,6 +51,8 @@ struct Matrix {
   size_t row_bytes;
   Kernel kernel;
   int task_rows = kTaskRows;
+  const void* const* table =
+      nullptr;  // if the experts lie apart: as strata_offload.slots, from this matrix on
 };
 
 // Rows of activations, packed for a matrix.

@@ -34,23 +34,26 @@ struct Product {
 
 constexpr size_t kProductScratch = 320 << 10;
 
-constexpr int kFewTokens = 4;
-
 using Multiply = void(const Product&);
+
+struct FewTokens {
+  size_t most;
+  Multiply* multiply;
+};
 
 // Two ways to the same bits. A token's result depends neither on the other tokens nor on how the rows are
 // cut.
 struct Kernel {
   const Layout* layout;
-  Multiply* few;  // for up to kFewTokens, unless it is null
+  FewTokens few;
   Multiply* many;
 
   void multiply(const Product& product) const {
-    (few && product.tokens.size() <= kFewTokens ? few : many)(product);
+    (product.tokens.size() <= few.most ? few.multiply : many)(product);
   }
 };
 
 Kernel kernel_for(uint32_t format);
-Multiply* few_tokens_product(uint32_t format);
+FewTokens few_tokens_product(uint32_t format);
 
 }  // namespace strata::cpu

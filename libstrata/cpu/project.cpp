@@ -4,7 +4,9 @@
 namespace strata::cpu {
 namespace {
 
-void project(const strata_op& op, const std::vector<Matrix>& parts, const Step& step) {
+void project(const strata_op& op, std::vector<Matrix> parts, const Step& step) {
+  const int task_rows = task_rows_for(step, op.out.width / op.heads);
+  for (Matrix& part : parts) part.task_rows = task_rows;
   PackedRows inputs[std::extent_v<decltype(op.weights)>];
   const int heads = op.heads, count = step.rows * heads;
   Token* tokens = step.allocate<Token>(parts.size() * count);
@@ -32,7 +34,7 @@ void project(const strata_op& op, const std::vector<Matrix>& parts, const Step& 
     const auto [part, task] = locate(index);
     const auto [next_part, next_task] = locate(index + 1);
     parts[part].multiply(0, task, parts[next_part].weights_of(0, next_task),
-                         {tokens + part * count + begin, size_t(end - begin)}, task * kTaskRows,
+                         {tokens + part * count + begin, size_t(end - begin)}, task * task_rows,
                          op.flags & STRATA_ACCUMULATE, scratch[thread]);
   });
 }
