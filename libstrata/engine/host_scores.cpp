@@ -11,7 +11,9 @@ HostScores::HostScores(uint32_t vocabulary)
       stretches_((vocabulary + kStretch - 1) / kStretch),
       peaks_(stretches_.size()),
       places_(stretches_.size()),
-      ranks_(stretches_.size() * kStretch) {}
+      ranks_(stretches_.size() * kStretch) {
+  narrowed_.reserve(STRATA_SHORTLIST_STRETCHES * kStretch);
+}
 
 void HostScores::load_all(const float* logits, const strata_pick& pick) {
   count_ = stretches_.size();
@@ -26,9 +28,22 @@ void HostScores::load_shortlist(const float* shortlist, const strata_pick& pick)
   load(shortlist + count_, pick);
 }
 
+void HostScores::narrow(const strata_pick& pick) {
+  if (pick.temperature == 0 || pick.top_k < 2 || pick.top_k > count_ || count_ > STRATA_SHORTLIST_STRETCHES)
+    return;
+  uint32_t peaks[STRATA_SHORTLIST_STRETCHES];
+  std::nth_element(peaks, peaks + pick.top_k - 1, std::copy_n(peaks_.data(), count_, peaks), std::greater());
+  std::vector<uint64_t> keys = std::move(narrowed_);
+  auto keep = [&](int, uint64_t key) { keys.push_back(key); };
+  reduce(uint64_t(peaks[pick.top_k - 1]) << 32, 0, keep, nullptr);
+  narrowed_ = std::move(keys);
+  count_ = 0;
+}
+
 // `logits` are those of the stretches in view.
 void HostScores::load(const float* logits, const strata_pick& pick) {
   const uint32_t ruled_out = rank_of(-INFINITY);
+  narrowed_.clear();
   for (size_t place = 0; place < count_; ++place) {
     const uint32_t stretch = stretches_[place];
     const uint32_t width = std::min(kStretch, vocabulary_ - stretch * kStretch);

@@ -17,10 +17,16 @@ class HostScores {
   void load_all(const float* logits, const strata_pick& pick);
   void load_shortlist(const float* shortlist, const strata_pick& pick);
 
+  // Leaves out most of what top-k would, so that its search and the draw have few keys to go through.
+  void narrow(const strata_pick& pick);
+
   uint64_t best() const { return best_; }
 
   template <class T, class Visit, class Merge>
   T reduce(uint64_t floor, T total, Visit visit, Merge) const {
+    for (uint64_t key : narrowed_) {
+      if (key > floor) visit(total, key);
+    }
     for (size_t place = 0; place < count_; ++place) {
       if (peaks_[place] < floor >> 32) continue;
       for (uint32_t i = 0; i < kStretch; ++i) {
@@ -42,6 +48,7 @@ class HostScores {
   std::vector<uint32_t> stretches_, peaks_;  // their numbers, and their best ranks
   std::vector<uint32_t> places_;             // of each stretch among them; stale for one that is not
   std::vector<uint32_t> ranks_;
+  std::vector<uint64_t> narrowed_;  // keys that are in view in place of any stretch
   uint64_t best_ = 0;
 };
 

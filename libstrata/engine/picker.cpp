@@ -54,6 +54,7 @@ bool Picker::pick_from_shortlist(Request& request, const strata_pick& pick) {
   const float* const shortlist = request.logits->shortlist;
   if (!shortlist || pick.logprobs >= 0 || !request.sampler->only_lowers()) return false;
   scores_.load_shortlist(shortlist, pick);
+  scores_.narrow(pick);
   const uint64_t floor = floor_of_candidates(scores_, pick);
   const float* const end = shortlist + STRATA_SHORTLIST_STRETCHES * (1 + STRATA_STRETCH_LOGITS);
   if (!(score_of(floor + 1) > *std::max_element(end - STRATA_STRETCH_LOGITS, end))) return false;
@@ -119,6 +120,7 @@ std::pair<int32_t, float> Picker::guess(const Sampler& sampler, const Logits& lo
   pick.mask = nullptr;
   if (logits.shortlist) {
     scores_.load_shortlist(logits.shortlist, pick);
+    scores_.narrow(pick);
   } else {
     scores_.load_all(logits.all(), pick);
   }
