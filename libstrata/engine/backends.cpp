@@ -21,7 +21,7 @@ std::string choose_build(const char* wanted) {
 
 std::vector<Accelerator> load_libraries(std::vector<Accelerator> accelerators, const strata_config& config,
                                         const strata_host& host) {
-  require(config.flags < 2 * STRATA_NO_PINNING, "strata_config has an unknown flag");
+  require(config.flags < 2 * STRATA_NO_LOGITS, "strata_config has an unknown flag");
   for (size_t i = 0; i < accelerators.size(); ++i) {
     if (!accelerators[i].device) accelerators[i].device = std::make_unique<Device>(config.devices[i], host);
   }

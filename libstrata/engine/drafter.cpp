@@ -126,9 +126,9 @@ void Drafter::ask_caller(Drafts& drafts) const {
   }
 }
 
-void Drafter::step_head(std::span<Rows> rows) {
+void Drafter::step_head(std::span<Rows> rows, bool guesses) {
   Step step(rows, program_.rows(), store_, executor_);
-  step.execute(kDraftHead);
+  guesses ? step.guess() : step.execute(kDraftHead);
   step.commit();
 }
 
@@ -143,7 +143,7 @@ void Drafter::ask_head(std::vector<Drafts*> asking) {
                                                                   : drafts->sampler->last()};
     }
     try {
-      step_head(rows);
+      step_head(rows, true);
     } catch (const Failure& failure) {
       if (failure.status != STRATA_OUT_OF_MEMORY) throw;
       return;  // the step itself may still fit

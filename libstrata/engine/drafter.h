@@ -42,7 +42,7 @@ class Drafter {
       : program_(program), executor_(executor), store_(store), picker_(picker) {}
 
   void propose(std::span<Drafts> all);
-  void step_head(std::span<Rows> rows);
+  void step_head(std::span<Rows> rows, bool guesses);  // or else all logits are wanted
 
   // Learns the cost of a row from a step that has just run.
   void note_cost(std::span<const Drafts> all, double seconds);

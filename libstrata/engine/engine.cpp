@@ -257,7 +257,7 @@ void strata_engine::run_draft_head(const strata_work& work) {
   for (uint32_t row = 0, quiet = work.token_count - work.logit_rows; row < work.token_count; ++row) {
     Rows one(work.sequence);
     one.tokens = {work.tokens[row]};
-    drafter_.step_head({&one, 1});
+    drafter_.step_head({&one, 1}, false);
     if (row >= quiet)
       std::copy_n(one.logits[0].all(), vocabulary(), work.logits + size_t(row - quiet) * vocabulary());
   }

@@ -52,6 +52,7 @@ std::vector<Logits> Executor::run(const Binding& binding, Pass pass, std::span<S
 strata_step_memory measure_step(const Placement& placement, uint32_t rows, uint32_t outputs) {
   const Layout layout(placement, rows, outputs, true);
   strata_step_memory memory{};
+  memory.lasting_bytes = layout.lasting_bytes;
   memory.host_bytes = std::accumulate(layout.host_bytes.begin(), layout.host_bytes.end(), uint64_t(0));
   memory.host_bytes += placement.passing_bytes(kHost, rows);
   for (Side side = 1; side < kSides; ++side) {

@@ -60,6 +60,7 @@ void Layout::time_ops() {
       times_.push_back(fused ? times_.back() : uint32_t(i));
       if (needs.empty() || fused) continue;
       blocks[i].gets_scratch = true;
+      lasting_bytes += needs[i - run.begin].lasting_bytes;
       arenas[run.side].note_scratch(times_[i], needs[i - run.begin].scratch_bytes);
     }
   }

@@ -45,6 +45,7 @@ class Layout {
   std::array<Arena, kSides> arenas;
   std::array<uint64_t, kSides> arena_bytes{};
   std::vector<uint64_t> host_bytes;  // of each buffer; 0 if the host never holds it
+  uint64_t lasting_bytes = 0;        // as in strata_step_memory
 
  private:
   struct Value;

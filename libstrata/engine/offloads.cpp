@@ -32,21 +32,21 @@ Offloads::Offloads(const Backends& backends, Placement& placement, const strata_
     const Accelerator& accelerator = backends.accelerators[side - 1];
     const StateLayout& state = placement.layouts[side];
     const double share = double(bytes[side]) / double(bytes[1] + bytes[2]);
+    auto own_part = [&](uint64_t limit) { return limit ? uint64_t(double(limit) * share) : UINT64_MAX; };
     const uint64_t longest = state.page * (config.context / STRATA_PAGE_TOKENS);
-    Offload::Options options{
-        .program = backends.program,
-        .cpu = backends.cpu,
-        .host = backends.host,
-        .counters = counters,
-        .max_rows = slice_rows,
-        .repeatable = (config.flags & STRATA_REPEATABLE) != 0,
-        .may_pin = !(config.flags & STRATA_NO_PINNING),
-        .ram = config.expert_ram ? uint64_t(double(config.expert_ram) * share) : UINT64_MAX,
-        .limit = accelerator.expert_limit ? accelerator.expert_limit : UINT64_MAX,
-        .spare = state.recurrent + kSparePages * (state.page + state.window_page),
-        .wanted = longest + kSnapshots * placement.fixed_bytes(side) + largest.arena_bytes[side] +
-                  placement.passing_bytes(side, slice_rows),
-        .scores = {}};
+    Offload::Options options{.program = backends.program,
+                             .cpu = backends.cpu,
+                             .host = backends.host,
+                             .counters = counters,
+                             .max_rows = slice_rows,
+                             .repeatable = (config.flags & STRATA_REPEATABLE) != 0,
+                             .ram = own_part(config.expert_ram),
+                             .pinned = own_part(config.expert_pinned),
+                             .limit = accelerator.expert_limit ? accelerator.expert_limit : UINT64_MAX,
+                             .spare = state.recurrent + kSparePages * (state.page + state.window_page),
+                             .wanted = longest + kSnapshots * placement.fixed_bytes(side) +
+                                       largest.arena_bytes[side] + placement.passing_bytes(side, slice_rows),
+                             .scores = {}};
     if (remembers) options.scores = {config.expert_scores + counts[side - 1], counts[side]};
     by_side_[side] = std::make_unique<Offload>(*accelerator.device, routed[side], options);
     all_.push_back(by_side_[side].get());

@@ -129,7 +129,8 @@ void Step::execute(Pass pass, const StepHooks& hooks) {
                      .run_on_cpu = nullptr,
                      .serve_mailbox = nullptr,
                      .row_values = arrays.row_values.empty() ? nullptr : arrays.row_values.data(),
-                     .places = arrays.places.empty() ? nullptr : arrays.places.data()};
+                     .places = arrays.places.empty() ? nullptr : arrays.places.data(),
+                     .guesses = guesses_ && slices_.size() == 1};
     }
   }
   const std::vector<Logits> logits = executor_.execute(pass, slices, hooks);
@@ -142,6 +143,11 @@ void Step::execute(Pass pass, const StepHooks& hooks) {
       }
     }
   }
+}
+
+void Step::guess() {
+  guesses_ = true;
+  execute(kDraftHead);
 }
 
 std::vector<Sequence> Step::snapshots() const {

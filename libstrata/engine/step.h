@@ -27,6 +27,8 @@ class Step {
 
   // Computes the step, and checks that its logits are numbers.
   void execute(Pass pass, const StepHooks& hooks = {});
+  // The same for the draft head, where only a guess is made from the logits' shortlist.
+  void guess();
 
   std::vector<Sequence> snapshots() const;  // in the order of `rows`
   void commit();
@@ -67,6 +69,7 @@ class Step {
   std::vector<Arrays> slices_{1};
   uint32_t slice_rows_;
   uint32_t window_;
+  bool guesses_ = false;
 };
 
 }  // namespace strata

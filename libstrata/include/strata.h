@@ -202,10 +202,11 @@ STRATA_API strata_status strata_device_describe(const strata_device* device, str
 
 /* How the host holds the routed experts that a device lacks. */
 enum {
-  STRATA_NOT_PINNED = 0,      /* the device lacks none, RAM cannot hold them all, or STRATA_NO_PINNING */
+  STRATA_NOT_PINNED = 0,      /* the device lacks none, or there is no room */
   STRATA_PINNED_IN_PLACE = 1, /* the device reads them from their file's pages */
   STRATA_PINNED_AS_COPY = 2,  /* it cannot, so they were copied into mapped memory */
-  STRATA_PIN_REFUSED = 3      /* nor is there that much of it, so they cross through a small buffer */
+  STRATA_PIN_REFUSED = 3,     /* nor is there that much of it, so they cross through a small buffer */
+  STRATA_PINNED_IN_PART = 4   /* since 1.2: there is room for copies of some, which follow their use */
 };
 
 typedef struct strata_link {
@@ -222,9 +223,7 @@ enum {
    */
   STRATA_REPEATABLE = 1,
   /* Since 1.2. The program's result is not logits. It takes no sampler, and its rows are fetched whole. */
-  STRATA_NO_LOGITS = 2,
-  /* Since 1.2. No experts are pinned, since the memory that the system lets be pinned is needed otherwise. */
-  STRATA_NO_PINNING = 4
+  STRATA_NO_LOGITS = 2
 };
 
 typedef struct strata_config {
@@ -250,6 +249,7 @@ typedef struct strata_config {
   uint64_t expert_ram; /* bytes of the devices' experts that may stay in the host's memory; 0: no limit */
   const float* expert_scores; /* NULL, or what strata_engine_expert_scores gave for the same program */
   uint64_t expert_score_count;
+  uint64_t expert_pinned; /* since 1.2: bytes of `expert_ram` that may be pinned; 0: no limit */
 } strata_config;
 
 typedef struct strata_engine_info {
@@ -271,7 +271,7 @@ typedef struct strata_engine_info {
 
   /* Since 1.1 */
   uint32_t interleaves;    /* 1 if STRATA_INTERLEAVED works decode between the layers of a long step */
-  uint32_t pinning;        /* from STRATA_NOT_PINNED to STRATA_PIN_REFUSED; of two devices, the higher */
+  uint32_t pinning;        /* STRATA_NOT_PINNED or one after it; of two devices, the higher */
   uint64_t repeated_steps; /* that ran again because a device stopped waiting for the CPU */
 } strata_engine_info;
 
@@ -300,6 +300,7 @@ typedef struct strata_step_memory {
   uint32_t size, reserved;
   uint64_t device_bytes; /* with the backend's scratch; of two devices, the larger figure */
   uint64_t host_bytes;
+  uint64_t lasting_bytes; /* since 1.2: what the backends derive from weights, whatever the step */
 } strata_step_memory;
 
 /* Since 1.1. Fills `memory` as the devices of `config` would need it. No weight is read, and a device that is

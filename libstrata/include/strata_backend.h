@@ -64,6 +64,9 @@ typedef struct strata_batch {
   /* NULL unless an ANGLES has w1. For each span, the places of the STRATA_PAGE_TOKENS positions before it,
    * and then those of its rows. So row r of span s is at index r + (s + 1) * STRATA_PAGE_TOKENS. */
   const strata_place* places;
+  /* If not 0, only a SHORTLIST's result is read, to guess a draft from. That may then lack some of the best
+   * stretches, and have them in any order. The logits need not be written. */
+  uint32_t guesses;
 } strata_batch;
 
 /* The engine offers STRATA_OP_SHORTLIST after a program, so that its logits can mostly stay on the device.
@@ -112,7 +115,7 @@ enum {
 typedef struct strata_op_needs {
   uint64_t scratch_bytes; /* of all the ops that are fused with this one, if it is their first */
   uint32_t fused;         /* 1 if it is computed together with the op before */
-  uint32_t reserved;
+  uint32_t lasting_bytes; /* that it derives from the op's weights, and keeps */
 } strata_op_needs;
 
 /* A token's score is (its logit, under the repetition penalty if `repeated`) - penalty + bias. */

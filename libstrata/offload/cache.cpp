@@ -76,8 +76,7 @@ strata_offload ExpertCache::describe(uint32_t layer, strata_mailbox* mailbox) co
 uint8_t* ExpertCache::address(const Policy::Move& move, int matrix) const {
   const Kind& kind = kinds_[kind_of_[move.expert]];
   uint8_t* at = kind.slabs[move.slot / kind.slab_slots].get() + move.slot % kind.slab_slots * kind.slot_bytes;
-  for (int i = 0; i < matrix; ++i) at += aligned(store_.layer_of(move.expert).bytes[i]);
-  return at;
+  return at + store_.layer_of(move.expert).offset_in_slot(matrix);
 }
 
 void ExpertCache::grow(size_t most_slabs) {
@@ -162,6 +161,7 @@ void ExpertCache::evict(uint32_t expert) {
   --held_count_;
   --counters_.resident_experts;
   table_changed_ = true;
+  store_.set_on_device(expert, false);
 }
 
 void ExpertCache::enter(const Policy::Move& move) {
@@ -170,7 +170,7 @@ void ExpertCache::enter(const Policy::Move& move) {
   ++held_count_;
   ++counters_.resident_experts;
   table_changed_ = true;
-  store_.unload(move.expert);
+  store_.set_on_device(move.expert, true);
 }
 
 void ExpertCache::start(std::vector<Policy::Move> moves) {
@@ -185,6 +185,7 @@ void ExpertCache::queue_moves() {
   drops_ = uploader_.drops();
   for (const Policy::Move& move : moves_) {
     const ExpertStore::Layer& layer = store_.layer_of(move.expert);
+    store_.keep(move.expert);
     for (int i = 0; i < kMatrices; ++i)
       uploader_.add(address(move, i), store_.source(move.expert, i), layer.bytes[i]);
     counters_.bytes_to_device += layer.slot_bytes;
@@ -209,6 +210,7 @@ void ExpertCache::settle() {
 void ExpertCache::adapt() {
   publish();
   if (!moves_.empty() || holds_all()) return;
+  store_.end_reads();
   if (may_grow_ || ++steps_ % kLookForRoomEvery == 0) grow(kSlabsAtOnce);
   start(policy_.plan(kFillsAtOnce));
 }

@@ -53,7 +53,11 @@ MissServer::MissServer(const Device& cpu, const Device& device, ExpertStore& sto
     view.data = data;
     view.stride = view.width;
   };
+  tables_.reserve(ops_.size());
   for (strata_op& op : ops_) {
+    const ExpertStore::Layer& layer = store.layers()[tables_.size()];
+    op.offload = &tables_.emplace_back();
+    tables_.back().slots = store.table_of(layer);
     op.flags &= ~STRATA_ACCUMULATE;
     bind(op.in[0], box().input);
     bind(op.in[1], routes_.data());
@@ -96,12 +100,15 @@ size_t MissServer::compute(uint32_t index) {
     }
   }
   double all_work = 0;
+  experts_.clear();
   for (uint32_t i = 0; i < layer.count; ++i) {
     if (!rows_of_[i]) continue;
-    store_.load(layer.first + i);
+    experts_.push_back(layer.first + i);
     all_work += work(layer.slot_bytes, rows_of_[i]);
     counters_.cpu_routes += rows_of_[i];
   }
+  store_.use(experts_);
+  for (uint32_t expert : experts_) store_.load(expert);
   cpu_.launch(runs_[index].get(), *batch_);
   counters_.cpu_expert_seconds += stopwatch.seconds();
   if (all_work > 0) blend(seconds_per_work_, stopwatch.seconds() / all_work);

@@ -61,13 +61,14 @@ class MissServer {
   size_t route_floats_ = 0;
   std::vector<float> routes_;   // a copy, since a device that has stopped waiting may post again at any time
   std::vector<strata_op> ops_;  // bound to that, and to the mailbox
+  std::vector<strata_offload> tables_;  // which tell the CPU where their experts are
   std::vector<std::shared_ptr<void>> runs_;
 
   std::mutex serving_;
   std::optional<strata_batch> batch_;
   std::exception_ptr failure_;
   std::atomic<bool> failed_ = false;
-  std::vector<uint32_t> rows_of_;
+  std::vector<uint32_t> rows_of_, experts_;
   size_t stale_floats_ = 0;  // of the routes, which may hold a request that has been answered
   double seconds_per_work_ = 0;
   float link_share_ = 0.2f;

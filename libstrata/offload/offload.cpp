@@ -18,8 +18,7 @@ uint64_t room_for_experts(const Device& device, const Offload::Options& o) {
 }  // namespace
 
 Offload::Offload(Device& device, std::span<strata_op* const> ops, const Options& o)
-    : host_(o.host),
-      store_(ops, o.program, o.ram, o.may_pin, device, room_for_experts(device, o), o.host),
+    : store_(ops, o.program, {o.ram, o.pinned, room_for_experts(device, o)}, device, o.host),
       misses_(o.cpu, device, store_, o.max_rows, o.counters),
       uploader_(device, o.host, store_.bytes()),
       cache_(device, store_, uploader_, o.scores, o.counters),
@@ -41,7 +40,7 @@ Offload::~Offload() { uploader_.drop(); }  // before the memory that it copies t
 
 // A second queue can keep an idle GPU awake, so one that holds every expert is never given any work there.
 void Offload::fill() {
-  if (store_.is_pinned()) uploader_.use_queue(STRATA_TRANSFER_QUEUE);
+  if (store_.has_pinned()) uploader_.use_queue(STRATA_TRANSFER_QUEUE);
   cache_.fill(limit_, spare_);
   uploader_.use_queue(STRATA_TRANSFER_QUEUE);
   // A disk is fastest when all threads read it in order, and the first prompt would read it piecemeal.
@@ -49,7 +48,7 @@ void Offload::fill() {
   for (uint32_t expert = 0; expert < store_.count(); ++expert) {
     if (!cache_.holds(expert)) missing.push_back(expert);
   }
-  store_.preload(std::move(missing), host_);
+  store_.preload(std::move(missing));
 }
 
 bool Offload::wants_streaming(const strata_batch& batch) const {

@@ -13,8 +13,9 @@ class Offload {
     const strata_host& host;
     Counters& counters;
     uint32_t max_rows;
-    bool repeatable, may_pin;
+    bool repeatable;
     uint64_t ram;     // for this device's experts
+    uint64_t pinned;  // of that
     uint64_t limit;   // of the device's memory, for them
     uint64_t spare;   // of the device's memory, for what comes and goes with each request
     uint64_t wanted;  // of it, for the longest sequence and the largest step
@@ -59,7 +60,6 @@ class Offload {
   float link_share() const;
   bool counts_uses() const { return !step_.drafting && !paused_; }  // else a later step does
 
-  const strata_host& host_;
   ExpertStore store_;
   MissServer misses_;
   Uploader uploader_;

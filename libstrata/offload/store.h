@@ -1,5 +1,5 @@
-// One device's routed experts as the host has them: pinned if RAM allows, in their mapped files or else as a
-// copy, and otherwise read on demand.
+// One device's routed experts as the host has them. If it can, it pins them all, in their mapped files or
+// else as a copy. Otherwise it pins copies of some, and reads the others on demand.
 #pragma once
 
 #include <deque>
@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/uploader.h"
+#include "offload/pinned_cache.h"
 #include "offload/pins.h"
 #include "program/program.h"
 
@@ -26,42 +27,63 @@ class ExpertStore {
     const uint8_t* matrix(uint32_t expert, int i) const {
       return static_cast<const uint8_t*>(op.weights[i].data) + (expert - first) * op.weights[i].stride;
     }
+    uint64_t offset_in_slot(int i) const { return i ? offset_in_slot(i - 1) + aligned(bytes[i - 1]) : 0; }
   };
 
-  // At most `ram` bytes of them are kept in the process's memory. If they fit there but not in `device_room`,
-  // they are all pinned, or none.
-  ExpertStore(std::span<strata_op* const> ops, const Program& program, uint64_t ram, bool may_pin,
-              const Device& device, uint64_t device_room, const strata_host& host);
+  // Bytes of experts: in the process's memory, pinned there, and on the device when it is fullest.
+  struct Room {
+    uint64_t ram, pinned, device;
+  };
+
+  ExpertStore(std::span<strata_op* const> ops, const Program& program, Room room, const Device& device,
+              const strata_host& host);
 
   std::span<const Layer> layers() const { return layers_; }
   const Layer& layer_of(uint32_t expert) const { return layers_[layer_numbers_[expert]]; }
   uint32_t count() const { return uint32_t(layer_numbers_.size()); }
   uint64_t bytes() const { return bytes_; }
-  bool is_pinned() const { return !pins_.empty(); }
+  bool is_pinned() const { return !pins_.empty(); }  // all of them
+  bool has_pinned() const { return is_pinned() || cache_.bytes(); }
   uint32_t pinning() const { return pinning_; }  // as in strata_engine_info
 
-  Uploader::Source source(uint32_t expert, int matrix) const;
+  // Takes the first of these into RAM, as many as it holds.
+  void preload(std::vector<uint32_t> experts);
+  // A step is about to read these. Those that earn a place among the pinned ones get it now.
+  void use(std::span<const uint32_t> experts);
+  void end_reads() { cache_.end_reads(); }  // by the CPU and by the link
+  void set_on_device(uint32_t expert, bool on_device);
 
-  // Maps an expert for the CPU, so that a file that cannot be read is an error and not a signal.
+  // For the link. A slot is a pinned copy of the three matrices, laid out as on the device, or null.
+  Uploader::Source source(uint32_t expert, int matrix) const;
+  void keep(uint32_t expert) { cache_.keep(expert); }  // where it is, until end_reads()
+  const uint8_t* slot_of(uint32_t expert) const { return cache_.find(expert); }
+
+  // For the CPU, which finds each expert's matrices in the table once it is loaded. That makes a file that
+  // cannot be read an error, and not a signal.
   void load(uint32_t expert);
-  void unload(uint32_t expert);
-  // Loads the first of these, as many as RAM holds, on all threads.
-  void preload(std::vector<uint32_t> experts, const strata_host& host);
+  const void* const* table_of(const Layer& layer) const { return table_.data() + kMatrices * layer.first; }
 
  private:
   enum State : uint8_t { kAbsent, kPreloaded, kLoaded, kUsedAgain };
 
   std::vector<FileRange> ranges_to_pin() const;
-  void pin(const Device& device, const strata_host& host);
+  void pin(const Device& device, const Room& room);
+  bool pin_all(std::span<const FileRange> ranges, const Device& device);
+  void fill_slots(std::span<const uint32_t> experts);
+  void map(uint32_t expert);
+  void unmap(uint32_t expert);
   bool read(uint32_t expert) const;
   void note_loaded(uint32_t expert, State state);
 
   const Program& program_;
+  const strata_host& host_;
   std::vector<Layer> layers_;
   std::vector<uint32_t> layer_numbers_;
   Pins pins_;
   uint32_t pinning_ = STRATA_NOT_PINNED;
-  const uint64_t ram_;
+  PinnedCache cache_;
+  std::vector<const void*> table_;
+  uint64_t ram_;  // for those that are mapped
   uint64_t bytes_ = 0, loaded_bytes_ = 0;
   std::vector<State> states_;
   std::vector<uint8_t> listed_;

@@ -35,6 +35,7 @@ std::vector<uint32_t> Streamer::missing(uint32_t index) const {
 
 void Streamer::begin(const strata_batch& batch, uint32_t first_layer, uint32_t end_layer) {
   cache_.settle();
+  store_.end_reads();
   if (cache_.holds_all() || first_layer == end_layer) return;
   first_layer_ = first_layer;
   end_layer_ = end_layer;
@@ -110,7 +111,7 @@ void Streamer::leave_to_cpu(uint32_t index, size_t rows, std::span<const uint32_
     const double seconds = known > 0 ? known : 2 * crossing;
     cpu_seconds += seconds;
     // The two sides work at once only if the experts are pinned. Otherwise the CPU also feeds the link.
-    const bool gains = store_.is_pinned() ? cpu_seconds <= crossing * double(sent) : seconds <= crossing;
+    const bool gains = store_.has_pinned() ? cpu_seconds <= crossing * double(sent) : seconds <= crossing;
     if (!gains) break;
   }
   // The rows' inputs cross to the host twice, and their results once, however few experts the CPU takes.
@@ -135,12 +136,21 @@ std::vector<uint32_t> Streamer::likely(uint32_t index, size_t rows, double secon
   return experts;
 }
 
-// Neighbours go in one copy where the file has them side by side.
+// An expert with a pinned slot goes in one copy, and so do neighbours that the file has side by side.
 void Streamer::send(uint32_t index, std::vector<uint32_t> experts) {
   if (experts.empty()) return;
   std::ranges::sort(experts);
   const ExpertStore::Layer& layer = store_.layers()[index];
   Stage& stage = stage_of(index);
+  counters_.bytes_to_device += experts.size() * layer.slot_bytes;
+  store_.use(experts);
+  for (uint32_t expert : experts) {
+    if (!store_.slot_of(expert)) continue;
+    uint8_t* const to = stage.memory.get() + std::exchange(stage.used, stage.used + layer.slot_bytes);
+    uploader_.add(to, store_.source(expert, 0), layer.slot_bytes);
+    for (int m = 0; m < kMatrices; ++m) stage.loans.push_back({expert, m, to + layer.offset_in_slot(m)});
+  }
+  std::erase_if(experts, [&](uint32_t expert) { return store_.slot_of(expert); });
   for (int m = 0; m < kMatrices; ++m) {
     const uint64_t bytes = layer.bytes[m];
     const bool packed = layer.op.weights[m].stride == bytes;
@@ -152,7 +162,6 @@ void Streamer::send(uint32_t index, std::vector<uint32_t> experts) {
       stage.used += aligned((end - begin) * bytes);
     }
   }
-  counters_.bytes_to_device += experts.size() * layer.slot_bytes;
   stage.arrival = uploader_.mark();
 }
 
@@ -186,7 +195,7 @@ void Streamer::request(const strata_op& op, const strata_batch& batch, const Pol
     send(index + 1, likely(index + 1, rows, seconds, uses_nearly_all));
   }
   // If this layer's experts are all there, its launch comes first, and the next wait starts these copies.
-  if (store_.is_pinned() && !uploader_.has_landed(stage_of(index).arrival)) {
+  if (store_.has_pinned() && !uploader_.has_landed(stage_of(index).arrival)) {
     while (uploader_.advance()) continue;
   }
 }

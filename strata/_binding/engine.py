@@ -101,6 +101,7 @@ class Pinning(IntEnum):
     IN_PLACE = lib.STRATA_PINNED_IN_PLACE
     AS_COPY = lib.STRATA_PINNED_AS_COPY
     REFUSED = lib.STRATA_PIN_REFUSED
+    IN_PART = lib.STRATA_PINNED_IN_PART
 
 
 class StepRoom(NamedTuple):
@@ -111,8 +112,16 @@ class StepRoom(NamedTuple):
     fewest: int  # rows, for which state always leaves room
 
 
-def measure_step(program: CompiledProgram, rows: int, device: Device | None) -> tuple[int, int]:
-    """The bytes that a step of prompt rows takes on the device and on the host, as the backend tells."""
+class StepMemory(NamedTuple):
+    """In bytes. `lasting` is what the backend derives from weights, whatever the step."""
+
+    device: int
+    host: int
+    lasting: int
+
+
+def measure_step(program: CompiledProgram, rows: int, device: Device | None) -> StepMemory:
+    """What a step of prompt rows takes, as the backend tells."""
     fields = [device.fields()] if device else []
     devices = ffi.new("strata_device[]", fields)
     config = new(
@@ -125,7 +134,7 @@ def measure_step(program: CompiledProgram, rows: int, device: Device | None) -> 
     )
     memory = new("strata_step_memory")
     call(lib.strata_program_measure_step, config, memory)
-    return memory.device_bytes, memory.host_bytes
+    return StepMemory(memory.device_bytes, memory.host_bytes, memory.lasting_bytes)
 
 
 class Sequence:
@@ -213,7 +222,7 @@ class Engine:
         slice_rows: int = 0,
         repeatable: bool = False,
         expert_ram: int = 0,
-        may_pin: bool = True,
+        expert_pinned: int = 0,
         expert_scores: SequenceOf[float] = (),
         step_room: StepRoom | None = None,
         gives_logits: bool = True,
@@ -246,11 +255,10 @@ class Engine:
             max_outputs=max_outputs,
             state_limit=state_limit,
             device_count=len(devices),
-            flags=repeatable * lib.STRATA_REPEATABLE
-            | (not gives_logits) * lib.STRATA_NO_LOGITS
-            | (not may_pin) * lib.STRATA_NO_PINNING,
+            flags=repeatable * lib.STRATA_REPEATABLE | (not gives_logits) * lib.STRATA_NO_LOGITS,
             slice_rows=slice_rows,
             expert_ram=expert_ram,
+            expert_pinned=expert_pinned,
             expert_score_count=len(expert_scores),
             **compiled.fields,
             **pointers,

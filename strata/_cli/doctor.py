@@ -30,6 +30,7 @@ PINNING = {
     Pinning.NONE: "experts are not pinned",
     Pinning.IN_PLACE: "experts are pinned where their file lies in RAM",
     Pinning.AS_COPY: "experts are pinned as a copy, since the driver cannot pin a file",
+    Pinning.IN_PART: "only some experts can be pinned",
     Pinning.REFUSED: "the driver pins no experts, which slows prompts",
 }
 

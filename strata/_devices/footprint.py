@@ -61,22 +61,23 @@ class MemoryEstimator:
         self._trunk = program.instructions[: program.draft_begin]
         self._paged, self._recurrent = compiled.state_sizes()
         self._output = 4 * self.ops[-1].out.width if self.ops[-1].out else 0
-        self._rows = [max(1, size // MEASURED_ROWS) for size in measure_step(compiled, MEASURED_ROWS, gpu)]
+        self._step = measure_step(compiled, MEASURED_ROWS, gpu)
 
     def measure(self, begin: int = 0, end: int | None = None) -> Footprint:
         ops = self.ops[begin:end]
         layers = [sum(map(_bytes, _routed(op))) for op in ops]
         tables = {op.weights[0] for op in ops if op.kind == "ngram_embed"}
         dense = {weight for op in ops for weight in op.weights[len(_routed(op)) :]} - tables
+        derived = self._step.lasting if end is None else 0  # for the last op, which gives drafts' logits
         return Footprint(
-            sum(map(_bytes, dense)),
+            sum(map(_bytes, dense)) + derived,
             sum(layers),
             max((sum(map(_bytes, _routed(op))) for op in self._trunk[begin:end]), default=0),
             sum(map(_bytes, tables)),
             sum(self._paged[begin:end]),
             sum(self._recurrent[begin:end]),
-            row=self._rows[0],
-            host_row=self._rows[1],
+            row=max(1, self._step.device // MEASURED_ROWS),
+            host_row=max(1, self._step.host // MEASURED_ROWS),
             output=self._output,
         )
 

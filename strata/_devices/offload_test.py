@@ -62,8 +62,8 @@ def try_offload(device: Device) -> Outcome:
         program = _with_experts_in(Path(folder, "experts"))
         room = int(_RESIDENT * MemoryEstimator(program).measure().experts)
         devices = [replace(device, expert_limit=room)]
-        # A repeatable run reads every missing expert over the link. The other has too little RAM to pin them.
-        for name, options in (("pinned", {"repeatable": True}), ("not pinned", {"expert_ram": room})):
+        # A repeatable run reads every missing expert over the link. The other may pin none.
+        for name, options in (("pinned", {"repeatable": True}), ("not pinned", {"expert_pinned": 1})):
             try:
                 with _CASE.open(program, devices=devices, threads=2, **options) as engine:
                     pinning = max(pinning, engine.pinning)

@@ -47,6 +47,7 @@ _NO_GPU = "The GPU is not used, since "
 _PINNING_NOTES = {
     Pinning.AS_COPY: "The driver cannot pin a file, so the experts were copied into pinned RAM.",
     Pinning.REFUSED: "The driver would not pin the experts, so they reach the GPU more slowly.",
+    Pinning.IN_PART: "Not all experts can be pinned, so pinned RAM holds copies of those that the GPU lacks.",
 }
 
 

@@ -279,7 +279,7 @@ def plan_gpus(
     # With room for all, the host keeps a copy of those on the GPUs too, so that evicting one is free.
     in_ram = need.experts if missing and need.experts <= expert_ram else min(missing, expert_ram)
     on_disk = max(0, missing - in_ram)
-    may_pin = private == ram or need.experts <= private - host_buffers - spilled
+    expert_pinned = max(1, private - host_buffers - spilled)
     memory["RAM"] = _parts(experts=in_ram, state=spilled, buffers=host_buffers)
     memory["disk"] = _parts(experts=on_disk, ngrams=need.table)
 
@@ -292,10 +292,10 @@ def plan_gpus(
             f"With the context full, {1 - missing / need.experts:.0%} of the experts are resident. "
             "The others take the room of unused KV, and of the buffers between prompts."
         )
-    if missing and need.experts <= expert_ram and not may_pin:
+    if missing and expert_pinned < in_ram:
         notes.append(
             f"The system lets only {show_bytes(private)} be pinned, which cannot hold the experts. "
-            "They reach the GPU more slowly."
+            "Those that do not fit reach the GPU more slowly."
         )
     if on_disk:
         notes.append("Some experts are read from disk as they are needed, which is slow: more RAM helps.")
@@ -314,7 +314,7 @@ def plan_gpus(
         "max_rows": step_rows,
         "slice_rows": slice_rows,
         "expert_ram": expert_ram,
-        "may_pin": may_pin,
+        "expert_pinned": expert_pinned,
         "devices": [
             replace(
                 gpu.found.device,

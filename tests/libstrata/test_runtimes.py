@@ -43,7 +43,9 @@ def check_results(engine):
     assert TEXT.kl(np.vstack(logits)).mean() < kl.CPU_LIMITS["mini"]
 
 
-@pytest.mark.parametrize(("ram", "pinning"), [(0, Pinning.AS_COPY), (20 * EXPERT_BYTES, Pinning.NONE)])
+@pytest.mark.parametrize(
+    ("ram", "pinning"), [(0, Pinning.AS_COPY), (20 * EXPERT_BYTES, Pinning.IN_PART), (1, Pinning.NONE)]
+)
 def test_a_radeon_s_copies_hold_up_no_kernel(runtime, open_engine, ram, pinning):
     with open_engine(AS_AMD, expert_ram=ram) as engine:
         check_results(engine)
@@ -88,6 +90,14 @@ def test_a_cap_on_pinned_memory_is_told_in_the_plan(runtime, open_engine, mini_p
         check_results(engine)
         assert engine.pinning == Pinning.REFUSED
     assert runtime.observed(shim.STAGED_TRANSFERS) == 0
+
+
+def test_a_cap_that_the_driver_does_not_tell_leaves_pinned_memory_for_steps(runtime, open_engine):
+    """RAM has room for 60 of the 64 experts, and so would the cap, if nothing else were pinned."""
+    runtime.cap_pins(110 * EXPERT_BYTES)
+    with open_engine(AS_AMD, resident=0, expert_ram=60 * EXPERT_BYTES) as engine:
+        check_results(engine)
+        assert engine.pinning == Pinning.IN_PART
 
 
 @contextmanager

@@ -134,7 +134,7 @@ def test_steps_fit_the_memory_that_may_be_pinned(windows, gpu, mini_path):
     assert buffers() <= uncapped // 2
 
 
-@pytest.mark.parametrize(("budget", "pinning"), [(GIB, Pinning.AS_COPY), (4 * MIB, Pinning.NONE)])
+@pytest.mark.parametrize(("budget", "pinning"), [(GIB, Pinning.AS_COPY), (4 * MIB, Pinning.IN_PART)])
 def test_experts_are_pinned_only_within_the_budget(windows, gpu, mini_path, budget, pinning):
     windows.has(pin_budget=budget)
     with strata.Model(mini_path, device=holding(gpu, 0.35), kv="f16", context=64, mtp=None) as model:

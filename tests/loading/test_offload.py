@@ -93,10 +93,76 @@ def limit_expert_ram(monkeypatch):
     return limit
 
 
-def test_too_little_ram_leaves_experts_in_the_file(device, open_model, limit_expert_ram):
-    limit_expert_ram(400_000)
+@pytest.mark.parametrize("experts", [0.5, 8, 60])
+def test_too_little_ram_leaves_experts_in_the_file(device, open_model, limit_expert_ram, experts):
+    limit_expert_ram(int(experts * EXPERT_BYTES))
     with open_model(device(0.35)) as model:
         assert mean_kl(model) < LIMIT
+
+
+def pinning_device():
+    """It would pin a file, but these tests leave it too little RAM to be asked."""
+    fake = FakeDevice()
+    fake._export("pin", lambda *_: ffi.NULL)
+    fake._export("unpin", lambda *_: None)
+    return fake
+
+
+def bytes_read():
+    return int(re.search(r"rchar: (\d+)", Path("/proc/self/io").read_text())[1])
+
+
+@linux_only("it reads /proc")
+@pytest.mark.parametrize(("resident", "room", "unpinned"), [(0.35, 60, 0), (0, 40, 64 - 35)])
+def test_pinned_copies_of_some_experts_outlast_prompts_that_use_all(
+    open_model, limit_expert_ram, resident, room, unpinned
+):
+    """A cache that dropped the least recently used would read every expert for every prompt."""
+    limit_expert_ram(room * EXPERT_BYTES)
+    with open_model(holding(Device(fake := pinning_device()), resident), repeatable=True) as model:
+        assert "pinned RAM holds copies" in str(model.plan)
+        assert mean_kl(model) < LIMIT
+        model.logits(IDS, last=1)
+        before = bytes_read()
+        model.logits(IDS[1:], last=1)
+        assert bytes_read() - before < (unpinned + 1) * EXPERT_BYTES
+    assert not fake.violations
+
+
+@linux_only("it reads /proc")
+def test_pinned_copies_follow_the_text(open_model, limit_expert_ram):
+    """At first they are those of the first layers."""
+    limit_expert_ram(48 * EXPERT_BYTES)
+    with open_model(holding(Device(fake := pinning_device()), 0), repeatable=True) as model:
+        reads = [bytes_read()]
+        for length in (40, 41, 42):
+            model.logits([IDS[5]] * length, last=1)
+            reads.append(bytes_read())
+        assert reads[1] - reads[0] > 4 * EXPERT_BYTES
+        assert reads[3] - reads[2] < EXPERT_BYTES
+    assert not fake.violations
+
+
+def test_the_cpu_computes_from_pinned_copies(open_model, limit_expert_ram):
+    limit_expert_ram(16 * EXPERT_BYTES)
+    with open_model(holding(Device(fake := pinning_device()), 0.35)) as model:
+        assert mean_kl(model) < LIMIT
+        assert model.stats.cpu_routes
+    assert not fake.violations
+
+
+@linux_only("Windows lets nobody write to a model that is open")
+def test_a_pinned_copy_that_could_not_be_read_is_not_used(mini_path, tmp_path):
+    copy = tmp_path / mini_path.name
+    copy.write_bytes(whole := mini_path.read_bytes())
+    devices = [holding(Device(pinning_device()), 0)]
+    with kl.open_engine(copy, devices=devices, expert_ram=40 * EXPERT_BYTES) as engine:
+        with copy.open("r+b") as file:
+            file.truncate(open_pack(copy).tensors["blk.2.ffn_up_exps.weight"].offset)
+            with pytest.raises(strata.ModelFileError, match="cannot be read"):
+                kl.feed(engine, engine.sequence(), TEXT.ids[:3])
+            file.write(whole)
+        assert TEXT.kl(kl.feed(engine, engine.sequence(), TEXT.ids[:40])).mean() < LIMIT
 
 
 @linux_only("it reads /proc")
