@@ -14,9 +14,9 @@ constexpr int kRounds = 8;             // an idle link runs at a lower rate, and
 
 }  // namespace
 
-strata_link measure_link(const Device& device) {
+strata_link measure_link(const Device& device, uint64_t most_bytes) {
   require(device.has_memory(), "a device that computes in the host's memory has no link");
-  const uint64_t bytes = std::clamp<uint64_t>(device.available() / 2, 1, kBytes);
+  const uint64_t bytes = std::clamp<uint64_t>(device.available() / 2, 1, std::min(kBytes, most_bytes));
   const Memory on_host = device.allocate(bytes, STRATA_MAPPED_MEMORY), on_device = device.allocate(bytes);
   std::memset(on_host.get(), 0, bytes);
   auto best_rate = [&](uint32_t direction, const Memory& to, const Memory& from) {

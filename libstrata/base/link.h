@@ -5,6 +5,6 @@
 
 namespace strata {
 
-strata_link measure_link(const Device& device);
+strata_link measure_link(const Device& device, uint64_t most_bytes = UINT64_MAX);
 
 }  // namespace strata

@@ -118,7 +118,7 @@ void Uploader::wait(Ticket ticket) {
   while (landed_ < ticket) {
     if (started_ >= ticket || !advance()) or_drop([&] { retire(true); });
   }
-  if (unstarted >= kLargestBuffer) blend(rate_, double(unstarted) / stopwatch.seconds());
+  if (!rate_is_fixed_ && unstarted >= kLargestBuffer) blend(rate_, double(unstarted) / stopwatch.seconds());
 }
 
 void Uploader::drop() {

@@ -41,6 +41,11 @@ class Uploader {
   void drop();
   uint32_t drops() const { return drops_; }  // a ticket from before one is void
 
+  // Without this, it learns the rate from its own waits.
+  void fix_rate(double bytes_per_second) {
+    rate_ = bytes_per_second;
+    rate_is_fixed_ = true;
+  }
   double seconds_for(uint64_t bytes) const { return double(bytes) / (rate_ > 0 ? rate_ : kSlowestLink); }
 
  private:
@@ -73,6 +78,7 @@ class Uploader {
   std::deque<Batch> under_way_;
   Ticket added_ = 0, started_ = 0, landed_ = 0;
   double rate_ = 0;
+  bool rate_is_fixed_ = false;
 };
 
 }  // namespace strata

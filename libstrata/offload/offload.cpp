@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "base/link.h"
 #include "program/ops.h"
 
 namespace strata {
@@ -28,6 +29,9 @@ Offload::Offload(Device& device, std::span<strata_op* const> ops, const Options&
       can_wait_(device.can_wait()),
       limit_(o.limit),
       spare_(o.spare) {
+  // Else the uploader would learn the disk's rate, and leave to the CPU what the link brings far sooner.
+  if (store_.pinning() == STRATA_PINNED_IN_PART)
+    uploader_.fix_rate(measure_link(device, store_.bytes()).to_device);
   for (uint32_t layer = 0; layer < ops.size(); ++layer) {
     shared_[layer] = cache_.describe(layer, &misses_.box());
     ops[layer]->offload = &shared_[layer];
