@@ -35,7 +35,8 @@ void HostScores::narrow(const strata_pick& pick) {
   std::nth_element(peaks, peaks + pick.top_k - 1, std::copy_n(peaks_.data(), count_, peaks), std::greater());
   std::vector<uint64_t> keys = std::move(narrowed_);
   auto keep = [&](int, uint64_t key) { keys.push_back(key); };
-  reduce(uint64_t(peaks[pick.top_k - 1]) << 32, 0, keep, nullptr);
+  floor_ = uint64_t(peaks[pick.top_k - 1]) << 32;
+  reduce(floor_, 0, keep, nullptr);
   narrowed_ = std::move(keys);
   count_ = 0;
 }
@@ -44,6 +45,7 @@ void HostScores::narrow(const strata_pick& pick) {
 void HostScores::load(const float* logits, const strata_pick& pick) {
   const uint32_t ruled_out = rank_of(-INFINITY);
   narrowed_.clear();
+  floor_ = 0;
   for (size_t place = 0; place < count_; ++place) {
     const uint32_t stretch = stretches_[place];
     const uint32_t width = std::min(kStretch, vocabulary_ - stretch * kStretch);

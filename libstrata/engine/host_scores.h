@@ -20,6 +20,8 @@ class HostScores {
   // Leaves out most of what top-k would, so that its search and the draw have few keys to go through.
   void narrow(const strata_pick& pick);
 
+  uint64_t floor() const { return floor_; }  // of what it left in view
+
   uint64_t best() const { return best_; }
 
   template <class T, class Visit, class Merge>
@@ -49,7 +51,7 @@ class HostScores {
   std::vector<uint32_t> places_;             // of each stretch among them; stale for one that is not
   std::vector<uint32_t> ranks_;
   std::vector<uint64_t> narrowed_;  // keys that are in view in place of any stretch
-  uint64_t best_ = 0;
+  uint64_t best_ = 0, floor_ = 0;
 };
 
 }  // namespace strata

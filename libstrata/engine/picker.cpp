@@ -57,7 +57,8 @@ bool Picker::pick_from_shortlist(Request& request, const strata_pick& pick) {
   scores_.narrow(pick);
   const uint64_t floor = floor_of_candidates(scores_, pick);
   const float* const end = shortlist + STRATA_SHORTLIST_STRETCHES * (1 + STRATA_STRETCH_LOGITS);
-  if (!(score_of(floor + 1) > *std::max_element(end - STRATA_STRETCH_LOGITS, end))) return false;
+  const float lowest = score_of(std::max(floor, scores_.floor()) + 1);
+  if (!(lowest > *std::max_element(end - STRATA_STRETCH_LOGITS, end))) return false;
   request.token.id = token_of(draw(scores_, pick, floor));
   return true;
 }
