@@ -205,7 +205,7 @@ __global__ void route(Choice c, Placement p, Routes routes, Signals* signals, ui
       }
     }
     __threadfence_system();
-    warp_vote(true);  // every lane has written before the first one posts
+    warp_sync();  // every lane has written before the first one posts
   }
   if (lane > 0) return;
   if (gridDim.x > 1) {
