@@ -31,6 +31,38 @@ struct Octet {
 
 using OctetSums = float[2][4];  // by token and row
 
+// A group of 32 rows, as a lane holds it.
+struct Dealt {
+  struct Factors {
+    float scale[2], minimum[2];
+  };
+
+  // It is the g-th of the pair that `x` holds.
+  template <class S>
+  STRATA_INLINE void add_to(OctetSums& sums, const Octet& x, int g) const {
+    constexpr ByteTile kStart{kBiasBits, kBiasBits, kBiasBits, kBiasBits};
+    const uint32_t first = x.codes.word[2 * g], second = x.codes.word[2 * g + 1];
+    const ByteTile firsts = S::kHalves && S::kMinimum ? kStart.plus(kEachByte, kEachByte, first) : kStart;
+    STRATA_UNROLL for (int tile = 0; tile < 2; ++tile) {
+      const ByteOperand& a = codes[tile];
+      const ByteTile dots[2] = {
+          S::kHalves ? kStart.plus(a.word[0], a.word[1], first) : kStart.plus(a, first, second),
+          S::kHalves ? kStart.plus(a.word[2], a.word[3], second) : kStart};
+      STRATA_UNROLL for (int i = 0; i < 4; ++i) {
+        const int token = i % 2, row = 2 * tile + i / 2;
+        const Factors& own = factors[row];
+        const Quad& theirs = x.factors[token];
+        sums[token][row] =
+            add_group<S>(sums[token][row], {{dots[0].sum[i], dots[1].sum[i]}, firsts.sum[i]}, own.scale,
+                         own.minimum, bits_as<float>(theirs.word[g]), bits_as<float>(theirs.word[2 + g]));
+      }
+    }
+  }
+
+  ByteOperand codes[2];
+  Factors factors[4];
+};
+
 class ByteRows {
  public:
   // `memory` is byte_rows_bytes() of shared memory. Rows past the matrix's end repeat its last.
@@ -75,22 +107,12 @@ class ByteRows {
     STRATA_UNROLL for (int n = 0; n < kOctets; ++n) {
       if (n && n % kTogether == 0 && 8 * n >= count) break;
       const Octet x = octet(n);
-      STRATA_UNROLL for (int g = 0; g < 2; ++g) add<S>(dealt[g], x, g, sums[n]);
+      STRATA_UNROLL for (int g = 0; g < 2; ++g) dealt[g].add_to<S>(sums[n], x, g);
     }
   }
 
  private:
   static constexpr int kTogether = 4;  // octets, whose loads and products overlap
-
-  struct Factors {
-    float scale[2], minimum[2];
-  };
-
-  // A group of all 32 rows, as this lane holds it.
-  struct Dealt {
-    ByteOperand codes[2];
-    Factors factors[4];
-  };
 
   STRATA_INLINE static int lane() { return threadIdx.x % 32; }
 
@@ -120,27 +142,6 @@ class ByteRows {
       }
     }
     return dealt;
-  }
-
-  template <class S>
-  STRATA_INLINE static void add(const Dealt& w, const Octet& x, int g, OctetSums& sums) {
-    constexpr ByteTile kStart{kBiasBits, kBiasBits, kBiasBits, kBiasBits};
-    const uint32_t first = x.codes.word[2 * g], second = x.codes.word[2 * g + 1];
-    const ByteTile firsts = S::kHalves && S::kMinimum ? kStart.plus(kEachByte, kEachByte, first) : kStart;
-    STRATA_UNROLL for (int tile = 0; tile < 2; ++tile) {
-      const ByteOperand& a = w.codes[tile];
-      const ByteTile dots[2] = {
-          S::kHalves ? kStart.plus(a.word[0], a.word[1], first) : kStart.plus(a, first, second),
-          S::kHalves ? kStart.plus(a.word[2], a.word[3], second) : kStart};
-      STRATA_UNROLL for (int i = 0; i < 4; ++i) {
-        const int token = i % 2, row = 2 * tile + i / 2;
-        const Factors& own = w.factors[row];
-        const Quad& theirs = x.factors[token];
-        sums[token][row] =
-            add_group<S>(sums[token][row], {{dots[0].sum[i], dots[1].sum[i]}, firsts.sum[i]}, own.scale,
-                         own.minimum, bits_as<float>(theirs.word[g]), bits_as<float>(theirs.word[2 + g]));
-      }
-    }
   }
 
   Matrix m_;

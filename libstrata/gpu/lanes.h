@@ -3,6 +3,7 @@
 #pragma once
 
 #include <bit>
+#include <concepts>
 #include <type_traits>
 
 #include "gpu/vendor/device.h"
@@ -56,16 +57,32 @@ struct Bytes {
   }
 };
 
+// An address in two parts. The compiler knows the low bits of most offsets, so it works out a block's
+// alignment once for all of its fields.
+struct Address {
+  STRATA_INLINE Address(const void* base, int offset = 0)
+      : base(static_cast<const uint8_t*>(base)), offset(offset) {}
+  STRATA_INLINE operator const uint8_t*() const { return base + offset; }
+  template <std::integral T>
+  STRATA_INLINE Address operator+(T more) const {
+    return {base, offset + int(more)};
+  }
+
+  const uint8_t* base;
+  int offset;
+};
+
 // Most blocks are aligned to two bytes at best, so anything wider is pieced together from aligned words. For
 // the same work it can start at any bit.
 template <class T>
-STRATA_INLINE T load(const void* from, int bit = 0) {
+STRATA_INLINE T load(Address from, int bit = 0) {
   if constexpr (sizeof(T) < 4) {
-    return *static_cast<const T*>(from);
+    return *reinterpret_cast<const T*>(from.base + from.offset);
   } else {
-    const uint8_t* first = static_cast<const uint8_t*>(from) + (bit >> 3);
-    const uint32_t address = uint32_t(reinterpret_cast<uintptr_t>(first));
-    const auto* aligned = reinterpret_cast<const uint32_t*>(first - address % 4);
+    const int offset = from.offset + (bit >> 3);
+    const uint8_t* near = from.base + (offset & 3);
+    const uint32_t address = uint32_t(reinterpret_cast<uintptr_t>(near));
+    const auto* aligned = reinterpret_cast<const uint32_t*>(near - address % 4 + (offset & ~3));
     struct {
       uint32_t at[sizeof(T) / 4];
     } words;
@@ -104,18 +121,17 @@ STRATA_INLINE Floats load_halves(const void* from) {
 }
 
 // These formats wait for their loads, so indices are read as words.
-STRATA_INLINE Ints gather(const uint32_t* table, const uint8_t* index) {
+STRATA_INLINE Ints gather(const uint32_t* table, Address index) {
   const uint64_t all = load<uint64_t>(index);
   return Ints::of([&](int i) { return table[pick_bytes(uint32_t(all >> i / 4 * 32), 0, 0x4440 + i % 4)]; });
 }
 
 // Here the table has all 512 entries.
-STRATA_INLINE Bytes gather_by_nine(const uint32_t* table, const uint8_t* index, const uint8_t* ninths) {
+STRATA_INLINE Bytes gather_by_nine(const uint32_t* table, Address index, Address ninths) {
   const uint64_t all = load<uint64_t>(index);
   return Bytes::of([&](int i) {
     const uint32_t high = (*ninths >> i / 4 * 4 & 15) * 0x204081 & kEachByte;
-    return table[uint16_t(pick_bytes(uint32_t(all >> i / 4 * 32), high, i & 2 ? 0x7362 : 0x5140) >>
-                          i % 2 * 16)];
+    return table[pick_short(uint32_t(all >> i / 4 * 32), high, i % 4)];
   });
 }
 
@@ -124,23 +140,32 @@ STRATA_INLINE Bytes join(uint64_t a, uint64_t b, uint64_t c, uint64_t d) {
   return Bytes::of([&](int i) { return uint32_t(parts[i / 2] >> i % 2 * 32); });
 }
 
+// A product lays copies of `highs` six bits apart, which brings a pair of its bits to the bottom of each
+// byte.
+STRATA_INLINE Bytes gather_by_ten(const uint64_t* table, Address index, uint32_t highs) {
+  const uint32_t low = load<uint32_t>(index);
+  const uint32_t high = ((highs & 0x33) * 0x1001 | (highs & 0xcc) * 0x40040) & 0x03030303;
+  auto entry = [&](int i) { return table[pick_short(low, high, i)]; };
+  return join(entry(0), entry(1), entry(2), entry(3));
+}
+
 // They remember their packed form, in which they are quicker to look up.
 struct Nibbles : Bytes {
   Quad packed;
 };
 
-STRATA_INLINE Nibbles nibbles(const void* from) {
+STRATA_INLINE Nibbles nibbles(Address from) {
   const Quad quad = load<Quad>(from);
   return {Bytes::of([&](int i) { return quad.word[i % 4] >> i / 4 * 4; }) & 15, quad};
 }
 
 STRATA_INLINE Bytes lookup(uint64_t low, uint64_t high, const Nibbles& index) {
   return Bytes::of([&](int i) {
-    const uint32_t word = index.packed.word[i % 4], within = word & 0x77777777,
-                   sides = (word >> 1 & 0x44444444) | 0x32103210;
+    const uint32_t word = index.packed.word[i % 4], within = word & 0x77777777;
+    const uint32_t sides = (word >> 1 & 0x44444444) | in_register(0x32103210);
     auto four = [&](int shift) {
       auto from = [&](uint64_t half) {
-        return pick_bytes(uint32_t(half), uint32_t(half >> 32), within >> shift);
+        return pick_bytes(in_register(uint32_t(half)), uint32_t(half >> 32), within >> shift);
       };
       return pick_bytes(from(low), from(high), sides >> shift);
     };
@@ -153,7 +178,7 @@ STRATA_INLINE Bytes swap_middle(Bytes bytes) {
 }
 
 // A product lays copies of a byte nine bits apart, which brings four of its bits to the tops of bytes.
-STRATA_INLINE Bytes bit_masks(const void* from) {
+STRATA_INLINE Bytes bit_masks(Address from) {
   const uint32_t bits = load<uint32_t>(from);
   return Bytes::of([&](int i) {
     return spread_tops(pick_bytes(bits, 0, 0x4440 + i / 2) * (i % 2 ? 0x08040201 : 0x80402010), true);
@@ -174,8 +199,13 @@ STRATA_INLINE Bytes bits(Bytes bytes, int from, int width, int to = 0) {
 }
 
 // It may read the byte before, if `to` is above `from`.
-STRATA_INLINE Bytes bits_at(const void* bytes, int from, int width, int to = 0) {
+STRATA_INLINE Bytes bits_at(Address bytes, int from, int width, int to = 0) {
   return load<Bytes>(bytes, from - to) & uint8_t(((1 << width) - 1) << to);
+}
+
+// As negate(), for bytes that are all odd.
+STRATA_INLINE Bytes negate_odd(Bytes bytes, Bytes masks) {
+  return Bytes::of([&](int i) { return bytes.word[i] ^ (masks.word[i] & ~kEachByte); });
 }
 
 // No byte is zero, so taking one from it cannot borrow. A mask is 255 times that one, and so a product, which

@@ -214,6 +214,8 @@ void multiply_few(Step& step, Product product, const Rounded& dealt, const Sched
 
 constexpr int kBytePanelTokens = 128;
 void multiply_bytes(Step& step, Product product, const Rounded& bytes, const Schedule& schedule);
+size_t unpacked_bytes(Product product);
+void multiply_unpacked(Step& step, Product product, const Rounded& bytes);
 
 // For decode rows.
 bool fits_few_bytes(const Gpu& gpu, Product product);

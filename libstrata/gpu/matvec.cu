@@ -68,12 +68,37 @@ STRATA_INLINE void load_inputs(const Product& p, const Rounded& given, const Own
   }
 }
 
+// Entries at random places come sooner from shared memory than through the cache. They lie just below
+// `inputs`.
+STRATA_INLINE void load_grid(uint32_t format, InputPair* inputs) {
+  const Quad* grid = nullptr;
+  int quads = 0;
+  quant::with_format(format, [&]<class F>(F) {
+    if constexpr (quant::HasGrid<F>) {
+      grid = reinterpret_cast<const Quad*>(F::own_grid());
+      quads = sizeof(typename F::Grid) / (sizeof(Quad));
+    }
+  });
+  STRATA_UNROLL_BY(1)
+  for (int i = threadIdx.x; i < quads; i += blockDim.x)
+    copy_to_shared(reinterpret_cast<Quad*>(inputs) - quads + i, grid + i);
+}
+
+template <class F>
+STRATA_INLINE Group unpack_own(const uint8_t* row, unsigned group, const InputPair* inputs) {
+  if constexpr (quant::HasGrid<F>) {
+    return unpack_signed<F>(row, group, reinterpret_cast<typename F::Grid*>(inputs)[-1]);
+  } else {
+    return unpack_signed<F>(row, group);
+  }
+}
+
 template <class F, int kTokens>
 STRATA_INLINE void dot_slice(const uint8_t* const (&rows)[2], int begin, int end, int step,
                              const InputPair* inputs, int pairs, int count, float (&totals)[kTokens][2]) {
   using S = ScalingOf<F>;
   STRATA_UNROLL_BY(1) for (unsigned g = begin; int(g) < end; g += step) {
-    const Group w[2] = {unpack_signed<F>(rows[0], g), unpack_signed<F>(rows[1], g)};
+    const Group w[2] = {unpack_own<F>(rows[0], g, inputs), unpack_own<F>(rows[1], g, inputs)};
     STRATA_UNROLL for (int t = 0; t < kTokens; ++t) {
       if (t && t >= count) break;
       const InputPair& pair = inputs[t * pairs + g / 2];
@@ -142,6 +167,7 @@ __global__ void __launch_bounds__(kMostThreads, kTokens <= kMostCompany && kLoad
   const int begin = p.routes ? slice : slice * kUnitGroups, step = p.routes ? layout.slices : 1;
   const int end = p.routes ? p.columns / 32 : smaller(p.columns / 32, begin + kUnitGroups);
   InputPair* const inputs = reinterpret_cast<InputPair*>(shared_memory() + layout.weight_bytes);
+  load_grid(m.format, inputs);
   await_inputs(true);
 
   load_inputs(p, given, tokens, inputs);
@@ -196,7 +222,7 @@ Launch launch_of(const Product& p, int tokens, int held, int row_bits) {
     int bytes = 0;
     for (const Matrix& m : matrices) {
       if (quant::is_quantized(m.format))
-        bytes = std::max(bytes, round_up((pitch_of(m) << bits) + kMargin, 16));
+        bytes = std::max(bytes, round_up((pitch_of(m) << bits) + kMargin, 16) + quant::grid_bytes(m.format));
     }
     return bytes;
   };

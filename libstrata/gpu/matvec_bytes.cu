@@ -1,7 +1,7 @@
 // The product for several decode rows on int8 tensor cores. It has the bits of matvec.cu, so a row's result
 // does not depend on how many there are.
 //
-// A block takes 32 rows and kByteTokens tokens. Each warp takes one part of the columns (units.h).
+// A block takes 32 rows, and 8 or 32 tokens. Each warp takes one part of the columns (units.h).
 #include "gpu/byte_rows.h"
 #include "gpu/float_rows.h"
 #include "gpu/vendor/intake.h"
@@ -12,11 +12,14 @@ namespace strata::gpu {
 
 namespace {
 
-constexpr int kByteTokens = 8;
+constexpr int kMostOctets = 4;
 
 // Block (tokens, rows).
-__global__ void __launch_bounds__(32 * kParts, 2) matvec_bytes(Product p, Stretches stretches, Rounded x) {
-  const int first = blockIdx.x * kByteTokens, count = smaller(kByteTokens, x.count - first);
+template <int kOctets>
+__global__ void __launch_bounds__(32 * kParts, kOctets == 1 ? 2 : 1)
+    matvec_bytes(Product p, Stretches stretches, Rounded x) {
+  constexpr int kTokens = 8 * kOctets;
+  const int first = blockIdx.x * kTokens, count = smaller(kTokens, x.count - first);
   const Matrix m = p.matrix_of(blockIdx.y);
   if (!quant::is_quantized(m.format))
     return multiply_float_rows(p, m, m.data, blockIdx.y, count, [&](int i) { return first + i; });
@@ -35,20 +38,22 @@ __global__ void __launch_bounds__(32 * kParts, 2) matvec_bytes(Product p, Stretc
   auto row_of = [&](int token) {
     return reinterpret_cast<const InputPair*>(x[first + smaller(token, count - 1)]);
   };
-  OctetSums totals = {};
+  OctetSums totals[kOctets] = {};
   with_scaling(m.format, [&]<class S>(S) {
     STRATA_UNROLL_BY(1) for (int column = begin; column < end; column += kUnit) {
-      Octet inputs[2];  // they arrive while the weights are unpacked
-      STRATA_UNROLL for (int i = 0; i < 2; ++i) inputs[i] =
-          Octet::of([&](int token) { return row_of(token) + unsigned(column) / kPair + i; });
+      auto load_octet = [&](int i, int n) {
+        return Octet::of([&](int token) { return row_of(8 * n + token) + unsigned(column) / kPair + i; });
+      };
+      const Octet firsts[2] = {load_octet(0, 0), load_octet(1, 0)};  // they arrive during the unpacking
       await_copies();
       warp_sync();
       Unit unit = {};
       rows.unpack<S>(column, end, unit);
-      OctetSums sums[1] = {};
-      STRATA_UNROLL for (int i = 0; i < 2; ++i)
-          rows.multiply<S>(unit + 2 * i, kByteTokens, [&](int) { return inputs[i]; }, sums);
-      STRATA_UNROLL for (int i = 0; i < 8; ++i) totals[i / 4][i % 4] += sums[0][i / 4][i % 4];
+      OctetSums sums[kOctets] = {};
+      STRATA_UNROLL for (int i = 0; i < 2; ++i) rows.multiply<S>(
+          unit + 2 * i, kTokens, [&](int n) { return n ? load_octet(i, n) : firsts[i]; }, sums);
+      STRATA_UNROLL for (int i = 0; i < 8 * kOctets; ++i) totals[i / 8][i / 4 % 2][i % 4] +=
+          sums[i / 8][i / 4 % 2][i % 4];
     }
   });
   warm(p.ahead);
@@ -57,8 +62,8 @@ __global__ void __launch_bounds__(32 * kParts, 2) matvec_bytes(Product p, Stretc
     return reinterpret_cast<float*>(shared_memory() + part * warp_bytes)[token * kByteRows + row];
   };
   warp_sync();
-  STRATA_UNROLL for (int i = 0; i < 8; ++i)
-      sum_of(part, ByteRows::token(i / 4), ByteRows::first_row() + i % 4) = totals[i / 4][i % 4];
+  STRATA_UNROLL for (int i = 0; i < 8 * kOctets; ++i)
+      sum_of(part, ByteRows::token(i / 4), ByteRows::first_row() + i % 4) = totals[i / 8][i / 4 % 2][i % 4];
   __syncthreads();
   const int parts = blockDim.x / 32;
   for (int token = part; token < count && top + lane < m.rows; token += parts) {
@@ -77,10 +82,10 @@ size_t shared_bytes_for(const Product& p) {
   return parts_of(p) * byte_rows_bytes(stretches_of(p).widest_pitch);
 }
 
-int deal_blocks(Product& p) {
+int deal_blocks(Product& p, int tokens) {
   return p.deal_blocks_by([&](const Matrix& m) {
     return quant::is_quantized(m.format) ? divide_up(m.rows, kByteRows)
-                                         : float_blocks(m, kByteTokens, 32 * parts_of(p));
+                                         : float_blocks(m, tokens, 32 * parts_of(p));
   });
 }
 
@@ -88,13 +93,14 @@ int deal_blocks(Product& p) {
 
 bool fits_few_bytes(const Gpu& gpu, Product p) {
   return gpu.byte_tiles && p.has_quantized() && shared_bytes_for(p) <= gpu.shared_bytes &&
-         deal_blocks(p) <= kMostBlocksInY;
+         deal_blocks(p, 8 * kMostOctets) <= kMostBlocksInY;
 }
 
 void multiply_few_bytes(Step& step, Product p, const Rounded& x) {
-  const int blocks = deal_blocks(p);
-  const dim3 grid(divide_up(x.count, kByteTokens), blocks);
-  step.launch(matvec_bytes, grid, 32 * parts_of(p),
+  // A wide block takes as long as three narrow ones.
+  const int tokens = x.count > 16 ? 8 * kMostOctets : 8;
+  const dim3 grid(divide_up(x.count, tokens), deal_blocks(p, tokens));
+  step.launch(tokens == 8 ? matvec_bytes<1> : matvec_bytes<kMostOctets>, grid, 32 * parts_of(p),
               spread_over(step.gpu, grid.x * grid.y, shared_bytes_for(p)), p, stretches_of(p), x);
 }
 

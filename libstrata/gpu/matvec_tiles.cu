@@ -19,8 +19,11 @@ struct alignas(16) WaveMemory {
 };
 
 // Block (kPieceTokens tokens, 16 rows, stream). Those from `tiles` on each write and norm a token's stream.
-// With the registers of a block of 1024 threads, the next kernel has room to start meanwhile.
-__global__ void __launch_bounds__(1024) matvec_tiles(Product p, Streams s, int tokens, int tiles) {
+// The loads of kTogether tokens are in flight at once. For one, it keeps to the registers of a block of 1024
+// threads, so that the next kernel has room to start meanwhile.
+template <int kTogether>
+__global__ void __launch_bounds__(kTogether == 1 ? 1024 : kMostThreads)
+    matvec_tiles(Product p, Streams s, int tokens, int tiles) {
   const int stream = blockIdx.z, first = blockIdx.x * kPieceTokens,
             count = smaller(kPieceTokens, tokens - first);
   if (int(blockIdx.y) >= tiles) {
@@ -46,22 +49,24 @@ __global__ void __launch_bounds__(1024) matvec_tiles(Product p, Streams s, int t
       warm(p.ahead);
       await_inputs(true);
     }
-    auto terms_of = [&](int t) {
-      return column < s.width ? s.terms(first + t, stream, column) : Streams::Terms{};
-    };
-    Streams::Terms next = terms_of(0);
     const float shares = s.share_of(first + smaller(lane, count - 1), stream);
-    STRATA_UNROLL_BY(1) for (int t = 0; t < count; ++t) {
-      Packed<4> x = next.sum(shuffle(shares, t));
-      if (t + 1 < count) next = terms_of(t + 1);
-      const float own_squares =
-          fmaf(x.at[0], x.at[0], x.at[1] * x.at[1]) + fmaf(x.at[2], x.at[2], x.at[3] * x.at[3]);
-      const float squares = warp_sum(own_squares) + kLeastSquares, factor = rsqrtf(squares);
-      STRATA_UNROLL for (int i = 0; i < 4; ++i) x.at[i] *= factor * gains.at[i];
-      x.store(own.inputs[t] + 4 * lane);
-      if (lane != t) continue;
-      own.lengths[t] = squares * factor;
-      all_squares += squares;
+    STRATA_UNROLL_BY(1) for (int base = 0; base < count; base += kTogether) {
+      Streams::Terms terms[kTogether] = {};
+      STRATA_UNROLL for (int n = 0; n < kTogether; ++n) {
+        if (column < s.width) terms[n] = s.terms(first + smaller(base + n, count - 1), stream, column);
+      }
+      STRATA_UNROLL for (int n = 0; n < kTogether; ++n) {
+        const int t = base + n;
+        Packed<4> x = terms[n].sum(shuffle(shares, t));
+        const float own_squares =
+            fmaf(x.at[0], x.at[0], x.at[1] * x.at[1]) + fmaf(x.at[2], x.at[2], x.at[3] * x.at[3]);
+        const float squares = warp_sum(own_squares) + kLeastSquares, factor = rsqrtf(squares);
+        STRATA_UNROLL for (int i = 0; i < 4; ++i) x.at[i] *= factor * gains.at[i];
+        x.store(own.inputs[t] + 4 * lane);
+        if (lane != t) continue;
+        own.lengths[t] = squares * factor;
+        all_squares += squares;
+      }
     }
     warp_sync();
     float lengths[kSums];
@@ -97,8 +102,8 @@ void launch(Step& step, Product p, const Streams& s) {
   const int waves = divide_up(pieces, divide_up(pieces, most_threads / step.gpu.wave_lanes));
   const dim3 grid(divide_up(tokens, kPieceTokens), tiles + (s.gains ? smaller(tokens, kPieceTokens) : 0),
                   s.gains ? kStreams : 1);
-  step.launch(matvec_tiles, grid, waves * step.gpu.wave_lanes, waves * sizeof(WaveMemory), p, s, tokens,
-              tiles);
+  step.launch(tokens == 1 ? matvec_tiles<1> : matvec_tiles<4>, grid, waves * step.gpu.wave_lanes,
+              waves * sizeof(WaveMemory), p, s, tokens, tiles);
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
 // PROJECT, and what other ops need to describe their products.
-#include "gpu/product.h"
+#include "gpu/sketch.h"
 #include "quant/decode.h"
 
 namespace strata::gpu {
@@ -79,7 +79,8 @@ Runner prepare_project(const strata_op& op, const Loader& loader) {
   Product p = product_of(op);
   if (op.flags & STRATA_GROUPED) return prepare_grouped(p);
   p.ahead = look_ahead(loader.gpu, loader.following);
-  return [p](Step& step) {
+  return [p, sketch = prepare_sketch(op, loader)](Step& step) {
+    if (guess(step, p, sketch)) return;
     multiply_decode(step, p);
     multiply_prompt(step, p);
   };

@@ -22,6 +22,11 @@ bool takes_bytes(const Gpu& gpu, const Product& p) {
   return prefers_bytes(gpu) && !p.has_floats() && divide_up(p.rows(), 128) + p.matrix_count <= kMostBlocksInY;
 }
 
+bool unpacks_first(const Gpu& gpu, const Product& p, int count) {
+  return !p.routes && takes_bytes(gpu, p) && count >= kManyTokens &&
+         unpacked_bytes(p) <= count * kBytesPerToken;
+}
+
 // The tokens of a block. Where each expert has few, or wide panels would leave processors idle, they are few.
 int side_for(const Gpu& gpu, const Product& p, int count) {
   const int wide = takes_bytes(gpu, p) ? kBytePanelTokens : panel_tokens(gpu);
@@ -93,6 +98,7 @@ void multiply_alike(Step& step, const Product& p, int first, int count, Schedule
   const Gpu& gpu = step.gpu;
   if (widens_first(gpu, p, count))
     return multiply_halves(step, p, round_to_halves(step, p, first, count, Rounding::kPlain));
+  if (unpacks_first(gpu, p, count)) return multiply_unpacked(step, p, round_to_bytes(step, p, first, count));
   if (!p.routes) {
     schedule.side = side_for(gpu, p, count);
     schedule.visit_count = divide_up(count, schedule.side);

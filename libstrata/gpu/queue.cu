@@ -3,6 +3,7 @@
 
 #include "gpu/fusion.h"
 #include "gpu/queue.h"
+#include "gpu/sketch.h"
 
 namespace strata::gpu {
 namespace {
@@ -64,6 +65,19 @@ Prepare* preparer(const strata_op& op) {
   }
 }
 
+std::span<const strata_op> ops_after(std::span<const strata_op> group, std::span<const strata_op> run) {
+  return run.subspan(group.data() + group.size() - run.data());
+}
+
+Runner runner_for(std::span<const strata_op> group, std::span<const strata_op> run, Loader loader) {
+  Prepare* const prepare = group.size() > 1 && group.back().kind == STRATA_OP_HYPER_MIX
+                               ? prepare_hyper_connection
+                               : preparer(group[0]);
+  loader.fused = group.subspan(1);
+  loader.following = ops_after(group, run);
+  return prepare(group[0], loader);
+}
+
 // Reading host memory is slow, so one thread does it now and then for the long kernels to see. Outside a
 // graph it comes first, which also holds the others back until their tables are there.
 __global__ void watch_abort(Batch batch) {
@@ -85,8 +99,9 @@ size_t place_count(const strata_batch& batch) {
 }
 
 // What a graph depends on.
-std::array<int, 5> shape_of(const strata_batch& batch, const Step& step) {
-  return {int(batch.rows), int(batch.outputs), step.batch.span_count, step.batch.chunk_count, step.longest};
+Run::Shape shape_of(const strata_batch& batch, const Step& step) {
+  return {int(batch.rows),        int(batch.outputs), step.batch.span_count,
+          step.batch.chunk_count, step.longest,       step.guesses};
 }
 
 }  // namespace
@@ -117,13 +132,11 @@ bool Queue::supports(const strata_op& op) const {
   }
 }
 
-Runner Queue::runner_for(std::span<const strata_op> group, std::span<const strata_op> run,
-                         const Widen& widen) const {
-  const size_t end = group.data() + group.size() - run.data();
-  Prepare* const prepare = group.size() > 1 && group.back().kind == STRATA_OP_HYPER_MIX
-                               ? prepare_hyper_connection
-                               : preparer(group[0]);
-  return prepare(group[0], {gpu, widen, group.subspan(1), run.subspan(end)});
+const float* Loader::widen(const strata_weight& weight) const {
+  if (step.measuring) return nullptr;
+  if (!weight.count || weight.format == STRATA_F32) return static_cast<const float*>(weight.data);
+  auto fill = [&](uint8_t* floats) { launch_widen(step, weight, reinterpret_cast<float*>(floats)); };
+  return reinterpret_cast<float*>(derive(weight, size_t(weight.rows) * weight.columns * sizeof(float), fill));
 }
 
 void Queue::measure(std::span<const strata_op> given, uint32_t rows, uint32_t outputs,
@@ -142,7 +155,8 @@ void Queue::measure(std::span<const strata_op> given, uint32_t rows, uint32_t ou
     step.rows = group[0].flags & STRATA_ON_OUTPUTS ? outputs : rows;
     step.longest = rows;
     step.measuring = true;
-    runner_for(group, ops, [](const strata_weight&) { return nullptr; })(step);
+    runner_for(group, ops, {gpu, step})(step);
+    needs[0].lasting_bytes = uint32_t(sketch_bytes(gpu, group[0], ops_after(group, ops)));
     needs[0].scratch_bytes = step.scratch.own_used;
     for (size_t i = 1; i < group.size(); ++i) needs[i].fused = 1;
     needs += group.size();
@@ -155,16 +169,18 @@ std::unique_ptr<Run> Queue::prepare(std::span<const strata_op> ops) {
     ticket_ = heap.owned(sizeof(uint32_t));
     check(GPU(MemsetAsync)(ticket_.get(), 0, sizeof(uint32_t), stream), "loading");
   }
-  auto widen = [&](const strata_weight& weight) -> const float* {
-    if (!weight.count || weight.format == STRATA_F32) return static_cast<const float*>(weight.data);
-    run->widened.push_back(heap.owned(size_t(weight.rows) * weight.columns * sizeof(float)));
-    float* floats = reinterpret_cast<float*>(run->widened.back().get());
-    launch_widen({gpu, stream}, weight, floats);
-    return floats;
+  auto allocate = [&](size_t bytes) { return heap.owned(bytes); };
+  auto derive = [&](const strata_weight& weight, size_t bytes, const Loader::Fill& fill) {
+    std::weak_ptr<uint8_t>& known = derived_[{weight.data, weight.format, bytes}];
+    Loader::Memory memory = known.lock();
+    if (!memory) fill((memory = allocate(bytes)).get());
+    known = run->derived.emplace_back(memory);
+    return memory.get();
   };
+  const Step step{gpu, stream};
   for (const auto group : fuse(ops, gpu)) {
     const strata_op& op = group[0];
-    run->ops.push_back({runner_for(group, ops, widen),
+    run->ops.push_back({runner_for(group, ops, {gpu, step, allocate, derive}),
                         (op.flags & STRATA_ON_OUTPUTS) != 0,
                         {static_cast<uint8_t*>(op.scratch), op.scratch_bytes}});
   }
@@ -222,6 +238,7 @@ Step Queue::lay_out(const strata_batch& batch) {
                      chunks};
   Step step{gpu, stream, tables, 0, 0, int(longest), true};
   step.row_values = batch.row_values;
+  step.guesses = batch.guesses;
   step.places = reinterpret_cast<strata_place*>(at + places_at);
   return step;
 }

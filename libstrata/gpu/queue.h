@@ -17,10 +17,11 @@ struct Run {
     std::span<uint8_t> scratch;  // that the engine lends
   };
   std::vector<Op> ops;
-  std::vector<std::shared_ptr<uint8_t>> widened;
+  std::vector<Loader::Memory> derived;  // from its weights
 
   // Steps of decode rows become a graph once for each shape, and replayed.
-  std::map<std::array<int, 5>, Graph> graphs;
+  using Shape = std::array<int, 6>;
+  std::map<Shape, Graph> graphs;
   uint64_t epoch = 0;  // of the addresses in them
 };
 
@@ -76,10 +77,6 @@ class Queue {
     size_t bytes = 0;
   };
 
-  using Widen = decltype(Loader::widen);
-
-  Runner runner_for(std::span<const strata_op> group, std::span<const strata_op> run,
-                    const Widen& widen) const;
   void grow(Buffer& buffer, size_t bytes);
   Step lay_out(const strata_batch& batch);
   void upload(const strata_batch& batch, const Step& step);
@@ -87,6 +84,7 @@ class Queue {
   void build_graph(Run& run, const strata_batch& batch, const Step& step);
 
   Buffer decode_scratch_, prompt_scratch_, tables_, staging_;
+  std::map<std::tuple<const void*, uint32_t, size_t>, std::weak_ptr<uint8_t>> derived_;
   std::shared_ptr<uint8_t> ticket_;
   const Event staged_;
   uint64_t epoch_ = 1;  // rises when a buffer that graphs use moves

@@ -191,13 +191,14 @@ struct alignas(16) Group {
   float scale[2], minimum[2];
 };
 
+// `grid` is absent, or a copy of the format's codebook.
 template <class F>
-STRATA_INLINE Group unpack(const uint8_t* row, unsigned group) {
+STRATA_INLINE Group unpack(Address row, unsigned group, auto&... grid) {
   constexpr unsigned kGroups = F::kWeights / 32;
   const quant::Block block = row + group / kGroups * F::kBytes;
   const int g = group % kGroups;
   Group out;
-  out.codes = F::codes(block, g);
+  out.codes = F::codes(block, g, grid...);
   STRATA_UNROLL for (int h = 0; h < 2; ++h) {
     const int half = F::kSpan == 16 ? h : 0;
     out.scale[h] = F::scale(block, g, half);
@@ -228,6 +229,7 @@ struct Step {
   Scratch scratch = {};
   const float* const* row_values = nullptr;  // as in strata_batch, on the host
   const strata_place* places = nullptr;      // as in strata_batch, on the device
+  bool guesses = false;                      // as in strata_batch
 
   template <class T>
   T* allocate(size_t count) {
@@ -261,11 +263,19 @@ using Runner = std::function<void(Step&)>;
 
 // What an op can ask for while it is prepared.
 struct Loader {
-  const Gpu& gpu;
+  using Memory = std::shared_ptr<uint8_t>;
+  using Fill = std::function<void(uint8_t*)>;
+
   // A small weight as floats on the device, or null if it is absent.
-  std::function<const float*(const strata_weight&)> widen;
-  std::span<const strata_op> fused;      // the further ops that it computes: see fusion.h
-  std::span<const strata_op> following;  // the rest of the run
+  const float* widen(const strata_weight& weight) const;
+
+  const Gpu& gpu;
+  const Step& step;  // for the kernels that prepare. If it only measures, the next two are absent
+  std::function<Memory(size_t bytes)> allocate = {};
+  // Memory that is filled once for a weight, and lasts as long as any run that has asked for it.
+  std::function<uint8_t*(const strata_weight&, size_t bytes, const Fill&)> derive = {};
+  std::span<const strata_op> fused = {};      // the further ops that it computes: see fusion.h
+  std::span<const strata_op> following = {};  // the rest of the run
 };
 
 void launch_picks(const Step& step, const strata_pick* picks, int count);

@@ -15,6 +15,8 @@ struct alignas(16) InputPair {
   Quad codes[4];
   float scales[2];
   float sums[2];  // of the codes, times the scale
+
+  STRATA_INLINE uint32_t word(int g, int n) const { return codes[n % 4].word[2 * g + n / 4]; }
 };
 
 STRATA_EVERYWHERE int units_of(int columns) { return divide_up(columns, kUnit); }
@@ -61,8 +63,8 @@ using Unit = Group[kUnitGroups];
 
 // As unpack(), with the codes' zero taken off.
 template <class F>
-STRATA_INLINE Group unpack_signed(const uint8_t* row, unsigned group) {
-  Group w = unpack<F>(row, group);
+STRATA_INLINE Group unpack_signed(Address row, unsigned group, auto&... grid) {
+  Group w = unpack<F>(row, group, grid...);
   if constexpr (std::is_same_v<F, quant::Q6_K>) {  // at the top of a byte, that costs no instruction
     const quant::Block b = row + group / 8 * F::kBytes;
     const int g = group % 8;

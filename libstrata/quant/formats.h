@@ -18,7 +18,11 @@
 
 namespace strata::quant {
 
+#if defined(STRATA_GPU)
+using Block = Address;
+#else
 using Block = const uint8_t*;
+#endif
 
 // ---- Fields of a block, for one group or for all
 
@@ -34,6 +38,10 @@ STRATA_INLINE int short_at(Block b, int g) { return load<uint16_t>(b + 2 * g); }
 STRATA_INLINE Ints short_at(Block b, AllGroups) { return widen_u16(b); }
 STRATA_INLINE int word_at(Block b, int g) { return load<int32_t>(b + 4 * g); }
 STRATA_INLINE Ints word_at(Block b, AllGroups) { return load<Ints>(b); }
+
+// As byte_at(), by a load that neighbouring groups share.
+STRATA_INLINE int byte_in(Block b, int g) { return uint8_t(load<uint32_t>(b + g / 4 * 4) >> g % 4 * 8); }
+STRATA_INLINE Ints byte_in(Block b, AllGroups all) { return byte_at(b, all); }
 
 STRATA_INLINE float half_at(Block b, int) { return load_half(b); }
 
@@ -265,10 +273,11 @@ struct IQ1_M : Quantized<29, 256, 56, -9, 9, 0, 16> {
 };
 
 struct IQ2_XXS : Quantized<16, 256, 66, -43, 43> {
-  STRATA_INLINE static Bytes codes(Block b, int g) {
+  using Grid = decltype(kGridIQ2_XXS);
+  STRATA_INLINE static Grid& own_grid() { return kGridIQ2_XXS; }
+  STRATA_INLINE static Bytes codes(Block b, int g, Grid& grid = kGridIQ2_XXS) {
     const Block group = b + 2 + 8 * g;
-    return negate(entries(kGridIQ2_XXS, [&](int i) { return group[i]; }),
-                  signs_in(load<uint32_t>(group + 4)));
+    return negate(entries(grid, [&](int i) { return group[i]; }), signs_in(load<uint32_t>(group + 4)));
   }
   STRATA_INLINE static auto scale(Block b, auto g, int) {
     uint64_t tops = 0;
@@ -278,8 +287,10 @@ struct IQ2_XXS : Quantized<16, 256, 66, -43, 43> {
 };
 
 struct IQ2_XS : Quantized<17, 256, 74, -43, 43, 0, 16> {
-  STRATA_INLINE static Bytes codes(Block b, int g) {
-    return negate(entries(kGridIQ2_XS, [&](int i) { return short_at(b + 2, 4 * g + i) & 511; }),
+  using Grid = decltype(kGridIQ2_XS);
+  STRATA_INLINE static Grid& own_grid() { return kGridIQ2_XS; }
+  STRATA_INLINE static Bytes codes(Block b, int g, Grid& grid = kGridIQ2_XS) {
+    return negate(entries(grid, [&](int i) { return short_at(b + 2, 4 * g + i) & 511; }),
                   even_signs([&](int i) { return b[3 + 8 * g + 2 * i] >> 1; }));
   }
   STRATA_INLINE static auto scale(Block b, auto g, int half) {
@@ -288,19 +299,21 @@ struct IQ2_XS : Quantized<17, 256, 74, -43, 43, 0, 16> {
 };
 
 struct IQ2_S : Quantized<22, 256, 82, -43, 43, 0, 16> {
-  STRATA_INLINE static Bytes codes(Block b, int g) {
-    return negate(
-        entries(kGridIQ2_S, [&](int i) { return b[2 + 4 * g + i] | (b[66 + g] << (8 - 2 * i) & 0x300); }),
-        bit_masks(b + 34 + 4 * g));
+  using Grid = decltype(kGridIQ2_S);
+  STRATA_INLINE static Grid& own_grid() { return kGridIQ2_S; }
+  STRATA_INLINE static Bytes codes(Block b, int g, Grid& grid = kGridIQ2_S) {
+    return negate(gather_by_ten(grid, b + 2 + 4 * g, byte_in(b + 66, g)), bit_masks(b + 34 + 4 * g));
   }
   STRATA_INLINE static auto scale(Block b, auto g, int half) {
-    return load_half(b) * 0.125f * to_floats((byte_at(b + 74, g) >> 4 * half & 15) * 2 + 1);
+    return load_half(b) * 0.125f * to_floats((byte_in(b + 74, g) >> 4 * half & 15) * 2 + 1);
   }
 };
 
 struct IQ3_XXS : Quantized<18, 256, 98, -62, 62> {
-  STRATA_INLINE static Bytes codes(Block b, int g) {
-    return negate(bits_as<Bytes>(gather(kGridIQ3_XXS, b + 2 + 8 * g)), signs_in(word_at(b + 66, g)));
+  using Grid = decltype(kGridIQ3_XXS);
+  STRATA_INLINE static Grid& own_grid() { return kGridIQ3_XXS; }
+  STRATA_INLINE static Bytes codes(Block b, int g, Grid& grid = kGridIQ3_XXS) {
+    return negate(bits_as<Bytes>(gather(grid, b + 2 + 8 * g)), signs_in(word_at(b + 66, g)));
   }
   STRATA_INLINE static auto scale(Block b, auto g, int) {
     return load_half(b) * 0.25f * to_floats((word_at(b + 66, g) >> 27 & 30) + 1);
@@ -308,8 +321,10 @@ struct IQ3_XXS : Quantized<18, 256, 98, -62, 62> {
 };
 
 struct IQ3_S : Quantized<21, 256, 110, -15, 15> {
-  STRATA_INLINE static Bytes codes(Block b, int g) {
-    return negate(gather_by_nine(kGridIQ3_S, b + 2 + 8 * g, b + 66 + g), bit_masks(b + 74 + 4 * g));
+  using Grid = decltype(kGridIQ3_S);
+  STRATA_INLINE static Grid& own_grid() { return kGridIQ3_S; }
+  STRATA_INLINE static Bytes codes(Block b, int g, Grid& grid = kGridIQ3_S) {
+    return negate_odd(gather_by_nine(grid, b + 2 + 8 * g, b + 66 + g), bit_masks(b + 74 + 4 * g));
   }
   STRATA_INLINE static auto scale(Block b, auto g, int) {
     return load_half(b) * to_floats(nibble_at(b + 106, g) * 2 + 1);
@@ -349,6 +364,17 @@ struct BF16 : Unquantized<30, 2> {
 
 template <class F>
 concept IsQuantized = F::kWeights > 1;
+
+// These have own_grid(), a codebook that is small enough to copy, and codes() can take such a copy.
+template <class F>
+concept HasGrid = requires { typename F::Grid; };
+
+template <class... F>
+constexpr int grid_bytes_among(uint32_t id) {
+  return ((id == F::kId ? sizeof(typename F::Grid) : 0) + ...);
+}
+
+constexpr int grid_bytes(uint32_t id) { return grid_bytes_among<IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S>(id); }
 
 STRATA_EVERYWHERE bool is_quantized(uint32_t id) {
   return id != F32::kId && id != F16::kId && id != BF16::kId;

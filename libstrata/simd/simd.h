@@ -92,6 +92,15 @@ STRATA_INLINE Bytes gather_by_nine(const uint32_t* table, const uint8_t* index, 
   return bits_as<Bytes>(gather(table, index) >> shift) & 15;
 }
 
+// Four of 1024 entries of eight bytes. Each pair of bits of `highs` lies above an index.
+STRATA_INLINE Bytes gather_by_ten(const uint64_t* table, const uint8_t* index, uint32_t highs) {
+  auto entry = [&](int i) { return table[index[i] | (highs << (8 - 2 * i) & 0x300)]; };
+  return join(entry(0), entry(1), entry(2), entry(3));
+}
+
+// As negate(), for bytes that are all odd.
+STRATA_INLINE Bytes negate_odd(Bytes bytes, Bytes masks) { return bytes ^ (masks & 0xfe); }
+
 // Each 16 bytes in the order 0, 4, 8, 12, 1, 5 and so on.
 STRATA_INLINE Bytes every_fourth(Bytes bytes) {
   uint8_t ordered[32];

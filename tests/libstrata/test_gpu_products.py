@@ -1,15 +1,20 @@
 """The GPU backend chooses kernels by format and by the number of rows, and fuses ops. Each path is tried."""
 
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
 from helpers.shim import AS_AMD, AS_HOPPER
 from numpy.testing import assert_array_equal
 
-from strata._binding.engine import Device
+from strata._binding.engine import Device, Engine, Work
+from strata._binding.program import Program, Weight
 from strata._devices.conformance.cases import TOKENS, Case, Rows, cases
+from strata._devices.footprint import MemoryEstimator
 from strata._gguf import FORMATS
+from strata.quant import quantize
 
 SHORT = ((Rows(0, 40),), (Rows(0, 1, True),), (Rows(0, 7, True), Rows(1, 4, True), Rows(2, 3)))
 
@@ -51,8 +56,8 @@ def test_hyper_connections_agree_with_numpy(device, options):
 
 @pytest.mark.parametrize("name", ["Q8_0", "Q4_1", "Q6_K", "Q2_K", "NVFP4"])
 def test_every_kind_of_scale_gives_the_same_bits_for_one_row_and_for_many(device, name):
-    case = replace(cases()[f"project {name}"], script=[(Rows(0, 1, True),)] * 9)
-    together = replace(case, script=[(Rows(0, 9, True),)])
+    case = replace(cases()[f"project {name}"], script=[(Rows(0, 1, True),)] * 30)
+    together = replace(case, script=[(Rows(0, count, True),) for count in (3, 9, 18)])
     assert_array_equal(together.run(devices=[device]), case.run(devices=[device]))
     assert error_on(device, together) < 1e-3
 
@@ -62,7 +67,7 @@ def test_every_kind_of_scale_gives_the_same_bits_for_one_row_and_for_many(device
 )
 def test_a_decode_row_has_the_same_bits_among_very_many(device, case):
     """With 420 routes, those to one expert are not all within sight of each other."""
-    few = replace(case, script=[(Rows(0, 7, True),)] * 20)
+    few = replace(case, script=[(Rows(0, 7, True),)] * 19 + [(Rows(0, 1, True),)] * 7)
     many = replace(case, script=[(Rows(0, 140, True),)])
     assert_array_equal(many.run(devices=[device]), few.run(devices=[device]))
 
@@ -73,6 +78,51 @@ def test_with_whole_sums_a_prompt_row_has_the_same_bits_in_any_step(device, name
     pieces = replace(cases()[name], script=[(Rows(0, count),) for count in (3, 20, 127)])
     whole = replace(cases()[name], script=[(Rows(0, 150),)])
     assert_array_equal(whole.run(devices=[device]), pieces.run(devices=[device]))
+
+
+@pytest.mark.parametrize("name", ["Q4_1", "Q6_K"])
+def test_a_matrix_that_is_unpacked_beforehand_gives_the_same_bits(device, name):
+    def project(m):
+        return m.p.project(m.input(256), m.matrix(FORMATS[name], 35, 256), m.matrix(FORMATS["Q8_0"], 6, 256))
+
+    device = replace(device, options="whole-sums")
+    whole = Case(project, script=[(Rows(0, 1030),)])
+    pieces = replace(whole, script=[(Rows(0, 515),)] * 2)
+    assert_array_equal(whole.run(devices=[device]), pieces.run(devices=[device]))
+
+
+def twice_the_same(vocabulary, width):
+    """A head that predicts what the trunk does. As in real models, the output's rows have much in common."""
+    rng, p = np.random.default_rng(0), Program(epsilon=1e-6, kv="f16")
+    table = Weight.constant(rng.normal(size=(vocabulary, width)))
+    rows = rng.normal(size=(vocabulary, width)) * rng.lognormal(size=width) + rng.normal(0, 20, width)
+    data = quantize(rows.astype(np.float32), "Q8_0").tobytes()
+    output = Weight(FORMATS["Q8_0"], 1, vocabulary, width, len(data), data)
+    p.project(p.gather(p.embed(table)), output, scale=0.5)
+    p.begin_draft_head()
+    p.project(p.gather(p.embed(table)), output, scale=0.5)
+    return p
+
+
+def test_drafts_from_a_sketch_of_the_output_matrix_miss_hardly_any_token(device):
+    vocabulary, width = 4111, 128
+    program = twice_the_same(vocabulary, width)
+    sketch = MemoryEstimator(program, device).measure().dense - MemoryEstimator(program).measure().dense
+    assert 2 < 8 * sketch / (vocabulary * width) < 2.5  # bits for each weight, and the plan counts them
+    with closing(Engine(program, context=64, devices=[device])) as engine:
+        sequence = engine.sequence()
+        sampler = engine.sampler(max_tokens=25, head=True, draft_count=3, presence_penalty=20)
+        engine.step([Work(sequence, np.array([5], np.int32), sampler)])
+        engine.decode([sequence], [sampler])
+        tokens = sampler.read(0)[0]
+        assert sum(token.accepted for token in tokens) >= 0.85 * sum(token.drafted for token in tokens) > 0
+        assert max(token.id for token in tokens) > vocabulary / 2
+
+        # A caller that asks for the head's logits gets all of them.
+        logits = np.empty((2, 1, vocabulary), np.float32)
+        engine.step([Work(sequence, np.array([7], np.int32), logits=logits[0], draft=True)])
+        engine.step([Work(sequence, np.array([7], np.int32), logits=logits[1], decode=True)])
+        assert_array_equal(*logits)
 
 
 @pytest.mark.gpu
