@@ -20,7 +20,7 @@ constexpr int kWidenedRows = 1024, kSampleEvery = 8;
 // With each column's deviation moved to the input as well, far fewer of the best tokens are missed.
 STRATA_INLINE float deviation_of(const Sketch& s, int column) {
   const float mean = s.moments[column], square = s.moments[s.columns + column];
-  return sqrtf(fmaxf(square - mean * mean, 1e-20f));
+  return sqrtf(fmaxf(square - mean * mean, 1e-4f * square) + 1e-20f);  // a constant column has only rounding
 }
 
 __global__ void add_moments(Sketch s, const float* rows, int count, float share, bool first) {

@@ -80,6 +80,24 @@ def test_with_whole_sums_a_prompt_row_has_the_same_bits_in_any_step(device, name
     assert_array_equal(whole.run(devices=[device]), pieces.run(devices=[device]))
 
 
+@pytest.mark.parametrize(("name", "limit"), [("IQ3_S", 1e-6), ("IQ2_S", 2e-4)])
+def test_a_decode_row_s_experts_come_near_the_cpu_s_bits(device, name, limit):
+    """Both round to the same bytes. With two scales to a group, the GPU also rounds their sum (units.h)."""
+
+    def experts(m):
+        gate, up = (m.matrix(FORMATS[name], 128, 512, 6) for _ in range(2))
+        routes = m.p.route(m.p.embed(m.floats(TOKENS, 6)), used=2)
+        weights = gate, up, m.matrix(FORMATS["IQ4_NL"], 64, 128, 6)
+        return m.p.experts(m.p.embed(m.floats(TOKENS, 512)), weights, routes=routes)
+
+    case = Case(experts, script=[(Rows(0, 100, True),)])
+    on_cpu, found = case.run(), case.run(devices=[device])
+    errors = np.linalg.norm(found - on_cpu, axis=1) / np.linalg.norm(on_cpu, axis=1)
+    print(f"median {np.median(errors):.1e}, worst {errors.max():.1e}, {np.mean(found == on_cpu):.0%} equal")
+    assert np.median(errors) < limit
+    assert errors.max() < case.error(on_cpu, case.expected())
+
+
 @pytest.mark.parametrize("name", ["Q4_1", "Q6_K"])
 def test_a_matrix_that_is_unpacked_beforehand_gives_the_same_bits(device, name):
     def project(m):
@@ -96,6 +114,7 @@ def twice_the_same(vocabulary, width):
     rng, p = np.random.default_rng(0), Program(epsilon=1e-6, kv="f16")
     table = Weight.constant(rng.normal(size=(vocabulary, width)))
     rows = rng.normal(size=(vocabulary, width)) * rng.lognormal(size=width) + rng.normal(0, 20, width)
+    rows[:, ::32] = 90  # the largest of each block, so rounding leaves these columns constant
     data = quantize(rows.astype(np.float32), "Q8_0").tobytes()
     output = Weight(FORMATS["Q8_0"], 1, vocabulary, width, len(data), data)
     p.project(p.gather(p.embed(table)), output, scale=0.5)
