@@ -72,13 +72,14 @@ STRATA_INLINE void load_inputs(const Product& p, const Rounded& given, const Own
 // `inputs`.
 STRATA_INLINE void load_grid(uint32_t format, InputPair* inputs) {
   const Quad* grid = nullptr;
-  int quads = 0;
+  int bytes = 0;
   quant::with_format(format, [&]<class F>(F) {
     if constexpr (quant::HasGrid<F>) {
       grid = reinterpret_cast<const Quad*>(F::own_grid());
-      quads = sizeof(typename F::Grid) / (sizeof(Quad));
+      bytes = sizeof(typename F::Grid);
     }
   });
+  const int quads = bytes / sizeof(Quad);
   STRATA_UNROLL_BY(1)
   for (int i = threadIdx.x; i < quads; i += blockDim.x)
     copy_to_shared(reinterpret_cast<Quad*>(inputs) - quads + i, grid + i);
