@@ -40,7 +40,7 @@ class Prefetcher {
   }
 
   const uint8_t* next_;
-  size_t spacing_ = 0;
+  ptrdiff_t spacing_ = 0;
   unsigned turn_ = 0;
 };
 
