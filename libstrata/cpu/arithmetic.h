@@ -23,19 +23,18 @@ constexpr int slice_width(int columns, int block_weights) {
   return round_up(divide_up(columns, divide_up(columns, kSliceColumns)), std::max(32, block_weights));
 }
 
-[[gnu::noinline]] inline void emit_some(const WideFloats& totals, float gain, float* out, int rows, bool add,
-                                        int spacing) {
-  for (int i = 0; i < rows; ++i, out += spacing) *out = fma(gain, totals[i], add ? *out : 0.0f);
+[[gnu::noinline]] inline void emit_some(const WideFloats& totals, float gain, float* out, int rows,
+                                        bool add) {
+  for (int i = 0; i < rows; ++i) out[i] = fma(gain, totals[i], add ? out[i] : 0.0f);
 }
 
-// Adds a slice's totals for up to `rows` rows, which are `spacing` apart, to a token's outputs.
-STRATA_INLINE void emit(WideFloats totals, const Token& token, int offset, int rows, bool add,
-                        int spacing = 1) {
+// Adds a slice's totals for up to `rows` rows to a token's outputs.
+STRATA_INLINE void emit(WideFloats totals, const Token& token, int offset, int rows, bool add) {
   float* out = token.output + offset;
-  if (rows >= kWideLanes && spacing == 1) [[likely]] {
+  if (rows >= kWideLanes) [[likely]] {
     store(out, fma(splat<WideFloats>(token.gain), totals, add ? load<WideFloats>(out) : WideFloats{}));
   } else {
-    emit_some(totals, token.gain, out, std::min(rows, kWideLanes), add, spacing);
+    emit_some(totals, token.gain, out, rows, add);
   }
 }
 

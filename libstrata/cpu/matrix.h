@@ -6,7 +6,7 @@
 
 namespace strata::cpu {
 
-// Of a matrix. Decode rows read a long task faster, in streams.
+// Of a matrix.
 constexpr int kTaskRows = 64, kFewestTaskRows = 32, kMostTaskRows = 256;
 
 // For a step that multiplies `rows` rows in all: tasks as long as leave no thread idle.

@@ -12,10 +12,6 @@ constexpr bool kAsksCount = F::kWeights == 256;
 template <class F>
 constexpr int kFewTokens = quant::IsQuantized<F> && !kAsksCount<F> ? 2 : 4;
 
-// One core reads several long streams faster than a single one. So each lane takes a run of rows, if those
-// are long enough, and otherwise the lanes take neighbouring rows.
-constexpr size_t kShortestStream = 4096;
-
 template <class F, int kMost>
 [[gnu::noinline]] void multiply(const Product& p) {
   using Arithmetic = typename Unpacker<F>::Arithmetic;
@@ -24,17 +20,11 @@ template <class F, int kMost>
   const int count = kMost > 1 && kAsksCount<F> ? int(p.tokens.size()) : kMost;
   const int width = slice_width(p.columns, F::kWeights);
   const size_t row_bytes = p.columns / F::kWeights * F::kBytes;
-  const int bands = divide_up(p.rows, kWideLanes);
-  const bool in_streams = bands > 1 && p.rows % kWideLanes == 0 && bands * row_bytes >= kShortestStream;
-  const int spacing = in_streams ? bands : 1;
-  Band band(spacing * row_bytes, kWideLanes);
-  for (int index = 0; index < bands; ++index) {
-    const int top = in_streams ? index : index * kWideLanes, lanes = p.rows - index * kWideLanes;
-    if (lanes < kWideLanes) band = Band(row_bytes, lanes);
+  Band band(row_bytes, kWideLanes);
+  for (int top = 0; top < p.rows; top += kWideLanes) {
+    if (p.rows - top < kWideLanes) band = Band(row_bytes, p.rows - top);
     const Block rows = p.weights + top * row_bytes;
-    Prefetcher ahead =
-        in_streams ? Prefetcher(rows, bands * row_bytes) : Prefetcher(p, row_bytes, top, kWideLanes);
-    if (in_streams && index == bands - 1) Prefetcher::start_streams(p.next_weights, bands * row_bytes);
+    Prefetcher ahead(p, row_bytes, top, kWideLanes);
     for (int left = 0; left < p.columns; left += width) {
       const Inputs* inputs[kMost];
       STRATA_UNROLL for (int t = 0; t < kMost; ++t) {
@@ -56,7 +46,7 @@ template <class F, int kMost>
       STRATA_UNROLL for (int t = 0; t < kMost; ++t) {
         WideFloats total = totals[0][t][0];
         STRATA_UNROLL for (int chain = 1; chain < kChains; ++chain) total = total + totals[chain][t][0];
-        if (t < count) emit(total, p.tokens[t], p.offset + top, lanes, p.accumulate || left > 0, spacing);
+        if (t < count) emit(total, p.tokens[t], p.offset + top, p.rows - top, p.accumulate || left > 0);
       }
     }
   }

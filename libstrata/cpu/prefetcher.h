@@ -1,6 +1,7 @@
 // Fetches the next rows of a product's weights, in order, at the pace at which the present ones are read.
 //
-// Hardware prefetchers stop at the end of each page, and cannot know which expert comes next.
+// Hardware prefetchers stop at the end of each page, and cannot know which expert comes next. A stream for
+// each lane gains a tenth on Zen 3, but loses a third on Zen 5.
 #pragma once
 
 #include "cpu/math.h"
@@ -10,38 +11,26 @@ namespace strata::cpu {
 
 class Prefetcher {
  public:
-  // For while the `rows` neighbouring rows from `top` on are read.
-  Prefetcher(const Product& p, size_t row_bytes, int top, int rows)
-      : next_(top + rows < p.rows ? p.weights + (top + rows) * row_bytes : p.next_weights) {}
-
-  // For while each lane reads a stream of its own from `first` on, `spacing` bytes after the lane before.
-  Prefetcher(const uint8_t* first, size_t spacing) : next_(first + kLead), spacing_(spacing) {}
-
-  static void start_streams(const uint8_t* first, size_t spacing) {
-    for (int lane = 0; lane < kWideLanes; ++lane) fetch<kLead>(first + lane * spacing);
+  // For while the `rows` rows from `top` on are read.
+  Prefetcher(const Product& p, size_t row_bytes, int top, int rows) {
+    const size_t band = rows * row_bytes, end = p.rows * row_bytes;
+    const size_t ahead = top * row_bytes + (band < kLeastLead ? 2 * band : band);
+    next_ = ahead < end ? p.weights + ahead : p.next_weights + (band < kLeastLead ? ahead - end : 0);
   }
 
-  // Streams take turns.
   template <int kBytes>
   STRATA_INLINE void advance() {
-    fetch<kBytes>(next_);
-    next_ += !spacing_ ? kBytes : ++turn_ % kWideLanes ? spacing_ : kBytes - (kWideLanes - 1) * spacing_;
+    STRATA_UNROLL for (int line = 0; line < kBytes; line += 64)
+        __builtin_prefetch(next_ + line, 0, kSecondLevel);
+    next_ += kBytes;
     asm volatile("" : "+r"(next_));  // or GCC gathers a block's prefetches into a burst, which stalls
   }
 
  private:
-  static constexpr int kLead = 320;       // bytes; from 256 to 450 do as well
-  static constexpr int kSecondLevel = 2;  // long rows would not fit in the first-level cache
-
-  template <int kBytes>
-  STRATA_INLINE static void fetch(const uint8_t* from) {
-    STRATA_UNROLL for (int line = 0; line < kBytes; line += 64)
-        __builtin_prefetch(from + line, 0, kSecondLevel);
-  }
+  static constexpr size_t kLeastLead = 4096;  // bytes; with less, the memory cannot answer in time
+  static constexpr int kSecondLevel = 2;      // long rows would not fit in the first-level cache
 
   const uint8_t* next_;
-  ptrdiff_t spacing_ = 0;
-  unsigned turn_ = 0;
 };
 
 }  // namespace strata::cpu
