@@ -16,28 +16,10 @@ constexpr double kLongestStep = 192;  // rows; a longer prompt weighs no more
 constexpr double kMargin = 0.5;       // uses
 constexpr double kSwapsPerMiss = 0.6, kMostSwaps = 96;
 
-// The `most` lowest of key(0) to key(count - 1) that are below `bar`, in order and with their arguments.
-std::vector<std::pair<float, uint32_t>> lowest(size_t most, size_t count, float bar, auto key) {
-  std::vector<std::pair<float, uint32_t>> heap;
-  for (uint32_t i = 0; i < count; ++i) {
-    const float value = key(i);
-    if (!(value < bar)) continue;
-    heap.emplace_back(value, i);
-    std::ranges::push_heap(heap);
-    if (heap.size() > most) {
-      std::ranges::pop_heap(heap);
-      heap.pop_back();
-    }
-    if (heap.size() == most) bar = heap[0].first;
-  }
-  std::ranges::sort_heap(heap);
-  return heap;
-}
-
 }  // namespace
 
 Policy::Policy(std::span<const uint32_t> kinds, std::vector<float> scores)
-    : scores_(std::move(scores)), held_(kinds.size()) {
+    : kind_of_(kinds.begin(), kinds.end()), scores_(std::move(scores)), held_(kinds.size()) {
   for (uint32_t expert = 0; expert < kinds.size(); ++expert) {
     kinds_.resize(std::max<size_t>(kinds_.size(), kinds[expert] + 1));
     kinds_[kinds[expert]].experts.push_back(expert);
@@ -53,6 +35,7 @@ void Policy::observe(std::span<const Use> uses, uint32_t rows) {
     scores_ = scores();
     total_ /= unit_;
     unit_ = 1;
+    for (Kind& kind : kinds_) kind.has_heaps = false;
   }
   const double each = unit_ * counted / rows, average = total_ / double(scores_.size());
   double routes = 0, misses = 0, met = 0;
@@ -61,6 +44,10 @@ void Policy::observe(std::span<const Use> uses, uint32_t rows) {
     misses += !held_[expert];
     met += double(count) * scores_[expert];
     scores_[expert] += float(each * count);
+    if (held_[expert]) continue;
+    Kind& kind = kinds_[kind_of_[expert]];
+    if (kind.best.size() > 2 * kind.experts.size()) kind.has_heaps = false;
+    if (kind.has_heaps) kind.best.emplace(-scores_[expert], expert);
   }
   total_ += each * routes;
   if (average > 0) focus_ += 0.1 * (met / routes / average - focus_);
@@ -68,12 +55,53 @@ void Policy::observe(std::span<const Use> uses, uint32_t rows) {
       std::min(kMostSwaps, allowance_ + misses * kSwapsPerMiss * std::clamp(focus_ - 1.1, 0.002, 1.0));
 }
 
-// The `most` slots whose experts are least worth keeping, with the score that it takes to displace each.
-std::vector<std::pair<float, uint32_t>> Policy::worst_slots(const Kind& kind, size_t most) const {
-  const float margin = float(kMargin * unit_);
-  return lowest(most, kind.slots.size(), INFINITY, [&](uint32_t slot) {
-    return kind.slots[slot] == kNone ? -INFINITY : scores_[kind.slots[slot]] + margin;
-  });
+float Policy::score_in(const Kind& kind, uint32_t slot) const {
+  return kind.slots[slot] == kNone ? -INFINITY : scores_[kind.slots[slot]];
+}
+
+void Policy::make_heaps(Kind& kind) const {
+  if (kind.has_heaps) return;
+  std::vector<Entry> slots, absent;
+  for (uint32_t slot = 0; slot < kind.slots.size(); ++slot) slots.emplace_back(score_in(kind, slot), slot);
+  for (uint32_t expert : kind.experts) {
+    if (!held_[expert]) absent.emplace_back(-scores_[expert], expert);
+  }
+  kind.worst = Heap({}, std::move(slots));
+  kind.best = Heap({}, std::move(absent));
+  kind.has_heaps = true;
+}
+
+// The slot whose expert is least worth keeping, with the score that it takes to displace that.
+Policy::Entry Policy::worst_slot(Kind& kind) const {
+  make_heaps(kind);
+  while (!kind.worst.empty()) {
+    const auto [noted, slot] = kind.worst.top();
+    if (noted == score_in(kind, slot)) return {noted + float(kMargin * unit_), slot};
+    kind.worst.pop();
+    kind.worst.emplace(score_in(kind, slot), slot);
+  }
+  return {INFINITY, kNone};
+}
+
+Policy::Entry Policy::best_absent(Kind& kind) const {
+  make_heaps(kind);
+  for (; !kind.best.empty(); kind.best.pop()) {
+    const uint32_t expert = kind.best.top().second;
+    if (!held_[expert]) return {scores_[expert], expert};
+  }
+  return {-INFINITY, kNone};
+}
+
+// Into the worst slot, whose score can only rise by that.
+Policy::Move Policy::admit(Kind& kind, uint32_t expert) {
+  const uint32_t slot = worst_slot(kind).second, evicted = kind.slots[slot];
+  if (evicted != kNone) {
+    kind.best.emplace(-scores_[evicted], evicted);
+    held_[evicted] = false;
+  }
+  kind.slots[slot] = expert;
+  held_[expert] = true;
+  return {slot, expert, evicted};
 }
 
 Policy::Resized Policy::resize(uint32_t number, uint32_t count) {
@@ -85,58 +113,35 @@ Policy::Resized Policy::resize(uint32_t number, uint32_t count) {
     held_[kind.slots[slot]] = false;
   }
   kind.slots.resize(count, kNone);
-  if (result.evicted.empty()) return result;
+  kind.has_heaps = false;
   std::ranges::sort(result.evicted, std::greater(), [&](uint32_t expert) { return scores_[expert]; });
-  for (const auto& [bar, slot] : worst_slots(kind, result.evicted.size())) {
-    const uint32_t expert = result.evicted[result.rescued.size()];
-    if (scores_[expert] <= bar) break;
-    result.rescued.push_back({slot, expert, kind.slots[slot]});
-    apply(kind, result.rescued.back());
+  for (uint32_t expert : result.evicted) {
+    if (scores_[expert] <= worst_slot(kind).first) break;
+    result.rescued.push_back(admit(kind, expert));
   }
   return result;
 }
 
-void Policy::apply(Kind& kind, const Move& move) {
-  if (move.evicted != kNone) held_[move.evicted] = false;
-  kind.slots[move.slot] = move.expert;
-  held_[move.expert] = true;
-}
-
 std::vector<Policy::Move> Policy::plan(size_t most_fills) {
-  struct Option {
-    float gain;
-    Kind* kind;
-    Move move;
-  };
-  std::vector<Option> options;
-  for (Kind& kind : kinds_) {
-    const size_t empty = std::ranges::count(kind.slots, kNone);
-    const size_t wanted = std::min(empty, most_fills) + size_t(allowance_);
-    if (wanted == 0) continue;
-    const auto worst = worst_slots(kind, wanted);
-    if (worst.empty()) continue;
-    const auto best = lowest(worst.size(), kind.experts.size(), -worst[0].first, [&](uint32_t i) {
-      constexpr float kUnlessHeld[] = {0, INFINITY};  // a branch would be mispredicted half the time
-      return kUnlessHeld[held_[kind.experts[i]]] - scores_[kind.experts[i]];
-    });
-    for (size_t i = 0; i < best.size() && -best[i].first > worst[i].first; ++i) {
-      const uint32_t slot = worst[i].second;
-      options.push_back({-best[i].first - std::max(worst[i].first, 0.0f),
-                         &kind,
-                         {slot, kind.experts[best[i].second], kind.slots[slot]}});
-    }
-  }
-  std::ranges::stable_sort(options, std::greater(), &Option::gain);
   std::vector<Move> moves;
-  for (const auto& [gain, kind, move] : options) {
-    if (move.evicted == kNone ? most_fills == 0 : allowance_ < 1) continue;
-    if (move.evicted == kNone) {
+  while (most_fills > 0 || allowance_ >= 1) {
+    Kind* chosen = nullptr;
+    float most_gain = -1;
+    for (Kind& kind : kinds_) {
+      const float bar = worst_slot(kind).first;
+      if (bar == -INFINITY ? most_fills == 0 : allowance_ < 1) continue;
+      const float score = best_absent(kind).first, gain = score - std::max(bar, 0.0f);
+      if (score <= bar || gain <= most_gain) continue;
+      chosen = &kind;
+      most_gain = gain;
+    }
+    if (!chosen) break;
+    moves.push_back(admit(*chosen, best_absent(*chosen).second));
+    if (moves.back().evicted == kNone) {
       --most_fills;
     } else {
       --allowance_;
     }
-    apply(*kind, move);
-    moves.push_back(move);
   }
   return moves;
 }

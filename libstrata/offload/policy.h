@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <queue>
 #include <span>
 #include <vector>
 
@@ -36,13 +37,25 @@ class Policy {
   std::vector<float> scores() const;  // recent uses of each expert
 
  private:
+  // The lowest key is on top, and of equal ones the lowest number.
+  using Entry = std::pair<float, uint32_t>;
+  using Heap = std::priority_queue<Entry, std::vector<Entry>, std::greater<>>;
+
+  // A step changes few scores, so the heaps last, and an entry is checked when it comes to the top.
   struct Kind {
     std::vector<uint32_t> experts, slots;
+    Heap worst;  // each slot, by a score that its expert has had
+    Heap best;   // absent experts by their negated scores, among entries that no longer hold
+    bool has_heaps = false;
   };
 
-  std::vector<std::pair<float, uint32_t>> worst_slots(const Kind& kind, size_t most) const;
-  void apply(Kind& kind, const Move& move);
+  float score_in(const Kind& kind, uint32_t slot) const;
+  void make_heaps(Kind& kind) const;
+  Entry worst_slot(Kind& kind) const;
+  Entry best_absent(Kind& kind) const;
+  Move admit(Kind& kind, uint32_t expert);
 
+  const std::vector<uint32_t> kind_of_;
   std::vector<Kind> kinds_;
   std::vector<float> scores_;  // times `unit_`, which grows so that they need not all decay
   std::vector<uint8_t> held_;
