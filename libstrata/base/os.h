@@ -34,6 +34,9 @@ void drop_pages(const void* begin, uint64_t bytes);
 void* allocate(uint64_t bytes);
 void release(void* memory, uint64_t bytes);
 
+// Zeroed pages for a driver to pin, which are in RAM already. Null on failure, and on Windows.
+std::shared_ptr<void> allocate_resident(uint64_t bytes);
+
 // Libraries are never unloaded, since GPU runtimes leave threads and exit handlers behind. These give null on
 // failure. `problem` is set only if the library exists.
 void* loaded_library(const std::string& name);  // one that the process already has

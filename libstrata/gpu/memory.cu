@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "base/machine.h"
+#include "base/os.h"
 #include "gpu/memory.h"
 
 namespace strata::gpu {
@@ -13,7 +14,8 @@ constexpr size_t kLeftFree = 256 << 20;  // for the runtime's later needs
 // A compositor that cannot allocate ends the session. A small GPU gives it an eighth.
 constexpr size_t kForDisplay = size_t(1536) << 20, kDisplayShare = 8;
 constexpr std::chrono::seconds kFresh{1};
-constexpr size_t kSlack = 64;  // kernels read in aligned pieces, which may pass the end
+constexpr size_t kLeastOwnBytes = 32 << 20;  // of mapped memory that is worth starting threads for
+constexpr size_t kSlack = 64;                // kernels read in aligned pieces, which may pass the end
 
 constexpr size_t rounded(size_t bytes, size_t to) { return (bytes + to - 1) / to * to; }
 
@@ -124,25 +126,40 @@ size_t Heap::available() {
   return room(kFresh);
 }
 
+// The runtime clears its pages on one thread, which for a cache of experts takes a quarter of a minute.
+std::shared_ptr<void> Mapped::pin_own_pages(size_t bytes) const {
+  if (bytes < kLeastOwnBytes || !gpu_.pins_files || !gpu_.has_one_address || gpu_.choices.no_pinning)
+    return nullptr;
+  const std::shared_ptr<void> pages = os::allocate_resident(bytes);
+  if (pages && GPU(HostRegister)(pages.get(), bytes, kPin) == GPU(Success))
+    return {pages.get(), [pages](void* done) { (void)GPU(HostUnregister)(done); }};
+  (void)GPU(GetLastError)();
+  return nullptr;
+}
+
 void* Mapped::allocate(size_t bytes) {
   const std::lock_guard lock(mutex_);
   if (bytes > std::min(video_.pinnable().value_or(UINT64_MAX), spare_commit())) return nullptr;
-  std::unique_ptr<void, GPU(Error_t) (*)(void*)> memory(allocate_mapped(bytes), free_mapped);
-  if (memory) sizes_[reinterpret_cast<uintptr_t>(memory.get())] = bytes;
-  return memory.release();
+  std::shared_ptr<void> memory = pin_own_pages(bytes);
+  if (!memory) {
+    void* const own = allocate_mapped(bytes);
+    if (!own) return nullptr;
+    memory = {own, [](void* done) { (void)free_mapped(done); }};
+  }
+  blocks_[reinterpret_cast<uintptr_t>(memory.get())] = {memory, bytes};
+  return memory.get();
 }
 
 void Mapped::release(void* memory) {
   const std::lock_guard lock(mutex_);
-  sizes_.erase(reinterpret_cast<uintptr_t>(memory));
-  (void)free_mapped(memory);
+  blocks_.erase(reinterpret_cast<uintptr_t>(memory));
 }
 
 bool Mapped::holds(const void* memory) {
   const std::lock_guard lock(mutex_);
   const auto address = reinterpret_cast<uintptr_t>(memory);
-  const auto found = sizes_.lower_bound(address);
-  return found != sizes_.end() && address - found->first < found->second;
+  const auto found = blocks_.lower_bound(address);
+  return found != blocks_.end() && address - found->first < found->second.bytes;
 }
 
 }  // namespace strata::gpu

@@ -71,16 +71,24 @@ inline void* allocate_mapped(size_t bytes) {
 // The mapped memory that the engine holds.
 class Mapped {
  public:
-  explicit Mapped(const VideoMemory& video) : video_(video) {}
+  Mapped(const Gpu& gpu, const VideoMemory& video) : gpu_(gpu), video_(video) {}
 
   void* allocate(size_t bytes);
   void release(void* memory);
   bool holds(const void* memory);
 
  private:
+  struct Block {
+    std::shared_ptr<void> memory;
+    size_t bytes;
+  };
+
+  std::shared_ptr<void> pin_own_pages(size_t bytes) const;
+
+  const Gpu& gpu_;
   const VideoMemory& video_;
   std::mutex mutex_;
-  std::map<uintptr_t, size_t, std::greater<>> sizes_;
+  std::map<uintptr_t, Block, std::greater<>> blocks_;
 };
 
 }  // namespace strata::gpu

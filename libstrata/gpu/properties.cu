@@ -58,6 +58,7 @@ Gpu look_at(int index) {
           .warp_groups = code.ptxVersion == 90,
           .cache_bytes = size_t(gpu.l2CacheSize),
           .pins_files = has(cudaDevAttrHostRegisterReadOnlySupported, index),
+          .has_one_address = has_one_address,
           .batches_copies = CUDART_VERSION >= 13000 && has_one_address,
           .identity = identify(index, gpu.luid, has(cudaDevAttrKernelExecTimeout, index))};
 }
@@ -95,7 +96,7 @@ Gpu look_at(int index) {
 #if defined(STRATA_SIMT)  // whose second GPU stands in for NVIDIA's
   found.byte_tiles = index == 1 && gpu.warpSize == 32;
   found.pins_files = gpu.hostRegisterReadOnlySupported;
-  found.batches_copies = gpu.canUseHostPointerForRegisteredMem;
+  found.has_one_address = found.batches_copies = gpu.canUseHostPointerForRegisteredMem;
 #endif
   return found;
 }

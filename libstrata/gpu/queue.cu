@@ -107,7 +107,11 @@ Run::Shape shape_of(const strata_batch& batch, const Step& step) {
 }  // namespace
 
 Queue::Queue(int index, size_t memory_limit, const char* options)
-    : index(index), gpu(describe_gpu(index, options)), video(gpu), heap(video, memory_limit), mapped(video) {}
+    : index(index),
+      gpu(describe_gpu(index, options)),
+      video(gpu),
+      heap(video, memory_limit),
+      mapped(gpu, video) {}
 
 bool Queue::supports(const strata_op& op) const {
   switch (op.kind) {

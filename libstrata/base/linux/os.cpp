@@ -89,6 +89,23 @@ void release(void* memory, uint64_t bytes) { munmap(memory, bytes); }
 
 #endif
 
+std::shared_ptr<void> allocate_resident(uint64_t bytes) {
+  constexpr uint64_t kThreads = 8;  // one clears about 1.5 GB of pages a second
+  void* const begin = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (begin == MAP_FAILED) return nullptr;
+  const std::shared_ptr<void> memory(begin, [=](void* done) { munmap(done, bytes); });
+  advise(begin, bytes, MADV_DONTFORK);  // or a fork would copy them all, once they are pinned
+  std::vector<std::jthread> threads;
+  for (uint64_t i = 0; i < kThreads; ++i) {
+    threads.emplace_back([=, page = page_bytes()] {
+      block_signals();
+      for (uint64_t at = bytes * i / kThreads; at < bytes * (i + 1) / kThreads; at += page)
+        static_cast<volatile uint8_t*>(begin)[at] = 0;
+    });
+  }
+  return memory;
+}
+
 const char* const kLibrarySuffix = ".so";
 
 bool is_path(const std::string& name) { return name.find('/') != name.npos; }

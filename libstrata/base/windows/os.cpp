@@ -137,6 +137,9 @@ void* allocate(uint64_t bytes) {
 
 void release(void* memory, uint64_t) { VirtualFree(memory, 0, MEM_RELEASE); }
 
+// There a GPU would have another address for them.
+std::shared_ptr<void> allocate_resident(uint64_t) { return nullptr; }
+
 const char* const kLibrarySuffix = ".dll";
 
 bool is_path(const std::string& name) { return name.find_first_of("/\\") != name.npos; }
