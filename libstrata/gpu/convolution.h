@@ -35,10 +35,21 @@ class Channel {
   template <int kRows>
   STRATA_INLINE void convolve(int first, int end) const {
     float totals[kRows] = {};
-    STRATA_UNROLL_BY(4) for (int k = 0; k < c_.tap_count; ++k) {
+    auto add = [&](int k, auto input_of) {
       const float tap = c_.taps[channel_ * c_.tap_count + k];
-      STRATA_UNROLL for (int i = 0; i < kRows; ++i) totals[i] =
-          fmaf(tap, input(smaller(first + i, end - 1) - history_ + k * c_.dilation), totals[i]);
+      STRATA_UNROLL for (int i = 0; i < kRows; ++i) totals[i] = fmaf(tap, input_of(i), totals[i]);
+    };
+    // Inside a prompt, neighbouring rows share most of their inputs.
+    if (kRows > kUsualTaps && c_.tap_count == kUsualTaps && c_.dilation == 1 &&
+        first - history_ >= first_row_ && first + kRows <= end) {
+      float window[kRows + kUsualTaps - 1];
+      STRATA_UNROLL for (int i = 0; i < kRows + kUsualTaps - 1; ++i) window[i] =
+          c_.in[first - history_ + i][channel_];
+      STRATA_UNROLL for (int k = 0; k < kUsualTaps; ++k) add(k, [&](int i) { return window[i + k]; });
+    } else {
+      STRATA_UNROLL_BY(4)
+      for (int k = 0; k < c_.tap_count; ++k)
+        add(k, [&](int i) { return input(smaller(first + i, end - 1) - history_ + k * c_.dilation); });
     }
     STRATA_UNROLL for (int i = 0; i < kRows; ++i) {
       if (first + i >= end) break;
@@ -63,6 +74,8 @@ class Channel {
   }
 
  private:
+  static constexpr int kUsualTaps = 4;
+
   STRATA_INLINE float input(int row) const {
     return (row >= first_row_ ? c_.in[row] : before_ + ptrdiff_t(row - first_row_) * c_.out.width)[channel_];
   }

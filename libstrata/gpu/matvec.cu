@@ -86,7 +86,7 @@ STRATA_INLINE void load_grid(uint32_t format, InputPair* inputs) {
 }
 
 template <class F>
-STRATA_INLINE Group unpack_own(const uint8_t* row, unsigned group, const InputPair* inputs) {
+STRATA_INLINE Group unpack_own(Address row, unsigned group, const InputPair* inputs) {
   if constexpr (quant::HasGrid<F>) {
     return unpack_signed<F>(row, group, reinterpret_cast<typename F::Grid*>(inputs)[-1]);
   } else {
@@ -94,30 +94,52 @@ STRATA_INLINE Group unpack_own(const uint8_t* row, unsigned group, const InputPa
   }
 }
 
+// Adds a group of two rows, which is the `nth` of `pair` for the first token.
+template <class F, int kTokens>
+STRATA_INLINE void dot_group(const Group (&w)[2], const InputPair* pair, unsigned nth, int pairs, int count,
+                             float (&totals)[kTokens][2]) {
+  using S = ScalingOf<F>;
+  STRATA_UNROLL for (int t = 0; t < kTokens; ++t, pair += pairs) {
+    if (t && t >= count) break;
+    uint64_t words[4];
+    STRATA_UNROLL for (int c = 0; c < 4; ++c) words[c] =
+        reinterpret_cast<const uint64_t*>(pair->codes + c)[nth];
+    STRATA_UNROLL for (int r = 0; r < 2; ++r) {
+      Dots dots{{kBiasBits, kBiasBits}, kBiasBits};
+      STRATA_UNROLL for (int n = 0; n < 8; ++n) {
+        const uint32_t codes = uint32_t(words[n % 4] >> n / 4 * 32);
+        int& dot = dots.of[S::kHalves ? n / 4 : 0];
+        dot = dot4(w[r].codes.word[n], codes, dot);
+        if (S::kHalves && S::kMinimum && n < 4) dots.first = dot4(kEachByte, codes, dots.first);
+      }
+      totals[t][r] =
+          add_group<S>(totals[t][r], dots, w[r].scale, w[r].minimum, pair->scales[nth], pair->sums[nth]);
+    }
+  }
+}
+
 template <class F, int kTokens>
 STRATA_INLINE void dot_slice(const uint8_t* const (&rows)[2], int begin, int end, int step,
                              const InputPair* inputs, int pairs, int count, float (&totals)[kTokens][2]) {
-  using S = ScalingOf<F>;
+  // Experts in these formats are bound by instructions. A step of two blocks meets the same group at the same
+  // alignment each time, so the work on addresses leaves the loop.
+  if constexpr (quant::HasGrid<F>) {
+    constexpr unsigned kGroups = F::kWeights / 32, kStep = 2 * kGroups;
+    if (step == kStep) {
+      const unsigned first = begin, skipped = first / kGroups * F::kBytes;
+      STRATA_UNROLL_BY(1) for (unsigned i = 0; int(first + i * kStep) < end; ++i) {
+        auto unpack_row = [&](int r) {
+          return unpack_own<F>({rows[r] + skipped, int(2 * i * F::kBytes)}, first % kGroups, inputs);
+        };
+        const Group w[2] = {unpack_row(0), unpack_row(1)};
+        dot_group<F>(w, inputs + first / 2 + i * kGroups, first % 2, pairs, count, totals);
+      }
+      return;
+    }
+  }
   STRATA_UNROLL_BY(1) for (unsigned g = begin; int(g) < end; g += step) {
     const Group w[2] = {unpack_own<F>(rows[0], g, inputs), unpack_own<F>(rows[1], g, inputs)};
-    STRATA_UNROLL for (int t = 0; t < kTokens; ++t) {
-      if (t && t >= count) break;
-      const InputPair& pair = inputs[t * pairs + g / 2];
-      uint64_t words[4];
-      STRATA_UNROLL for (int c = 0; c < 4; ++c) words[c] =
-          reinterpret_cast<const uint64_t*>(pair.codes + c)[g % 2];
-      STRATA_UNROLL for (int r = 0; r < 2; ++r) {
-        Dots dots{{kBiasBits, kBiasBits}, kBiasBits};
-        STRATA_UNROLL for (int n = 0; n < 8; ++n) {
-          const uint32_t codes = uint32_t(words[n % 4] >> n / 4 * 32);
-          int& dot = dots.of[S::kHalves ? n / 4 : 0];
-          dot = dot4(w[r].codes.word[n], codes, dot);
-          if (S::kHalves && S::kMinimum && n < 4) dots.first = dot4(kEachByte, codes, dots.first);
-        }
-        totals[t][r] =
-            add_group<S>(totals[t][r], dots, w[r].scale, w[r].minimum, pair.scales[g % 2], pair.sums[g % 2]);
-      }
-    }
+    dot_group<F>(w, inputs + g / 2, g % 2, pairs, count, totals);
   }
 }
 

@@ -14,9 +14,10 @@ namespace {
 
 constexpr int kMostOctets = 4;
 
-// Block (tokens, rows).
+// Block (tokens, rows). The bounds are more than a block has, so that several fit on a processor. A wide one
+// spills for that, and is still a tenth faster.
 template <int kOctets>
-__global__ void __launch_bounds__(32 * kParts, kOctets == 1 ? 2 : 1)
+__global__ void __launch_bounds__(kOctets == 1 ? 512 : 384)
     matvec_bytes(Product p, Stretches stretches, Rounded x) {
   constexpr int kTokens = 8 * kOctets;
   const int first = blockIdx.x * kTokens, count = smaller(kTokens, x.count - first);

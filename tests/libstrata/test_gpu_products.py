@@ -80,15 +80,16 @@ def test_with_whole_sums_a_prompt_row_has_the_same_bits_in_any_step(device, name
     assert_array_equal(whole.run(devices=[device]), pieces.run(devices=[device]))
 
 
+@pytest.mark.parametrize("width", [512, 2304])
 @pytest.mark.parametrize(("name", "limit"), [("IQ3_S", 1e-6), ("IQ2_S", 2e-4)])
-def test_a_decode_row_s_experts_come_near_the_cpu_s_bits(device, name, limit):
+def test_a_decode_row_s_experts_come_near_the_cpu_s_bits(device, name, limit, width):
     """Both round to the same bytes. With two scales to a group, the GPU also rounds their sum (units.h)."""
 
     def experts(m):
-        gate, up = (m.matrix(FORMATS[name], 128, 512, 6) for _ in range(2))
+        gate, up = (m.matrix(FORMATS[name], 128, width, 6) for _ in range(2))
         routes = m.p.route(m.p.embed(m.floats(TOKENS, 6)), used=2)
         weights = gate, up, m.matrix(FORMATS["IQ4_NL"], 64, 128, 6)
-        return m.p.experts(m.p.embed(m.floats(TOKENS, 512)), weights, routes=routes)
+        return m.p.experts(m.p.embed(m.floats(TOKENS, width)), weights, routes=routes)
 
     case = Case(experts, script=[(Rows(0, 100, True),)])
     on_cpu, found = case.run(), case.run(devices=[device])

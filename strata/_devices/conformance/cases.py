@@ -345,6 +345,9 @@ def cases() -> dict[str, Case]:
         "experts, quantized": Case(
             partial(_experts, names=("IQ3_S", "IQ2_S", "IQ4_NL"), width=256, hidden=160, count=9), 0.03
         ),
+        "experts, wide": Case(
+            partial(_experts, names=("IQ3_XXS", "IQ2_S", "Q8_0"), width=1792, hidden=32, count=4), 0.03
+        ),
         "experts, dense": Case(
             partial(_experts, names=("Q4_K", "Q4_K", "Q6_K"), width=256, hidden=256, count=1), 0.03
         ),
