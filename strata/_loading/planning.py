@@ -23,7 +23,8 @@ OUTPUTS = 64  # rows of logits in a step
 # The rows of a prompt's step:
 HOST_ROWS = 512  # on the CPU, which gains nothing from more
 RESIDENT_ROWS = 6144  # enough to fill a GPU, where longer steps would cost it some experts
-MOST_ROWS = 16384  # where experts are missing, since each step makes one pass over those
+LONG_ROWS = 16384  # that the plan gives buffers for, if the GPU has the room
+MOST_ROWS = 32768  # where experts are missing, since each step makes one pass over those
 KEPT_ROWS = 4096  # that KV leaves room for, if it can; with fewer, that pass takes longer than the compute
 FEWEST_ROWS = 256
 # A prompt's missing experts arrive in two stages that take turns, each a twelfth larger than a layer's.
@@ -31,7 +32,7 @@ STAGE_LAYERS = 2 * (1 + 1 / 12)
 STEP_STATES = 4  # recurrent blocks of one step: before it, after it, and the two snapshots of a turn
 USABLE_RAM = 0.9  # the rest is for the process itself, and the system
 # Of a step on two GPUs. Both work in all of its slices but the first and the last, so it has many.
-SLICED_ROWS = 8 * MOST_ROWS
+SLICED_ROWS = 8 * LONG_ROWS
 WINDOW_SLICES = 4  # sliding layers hold a whole step's rows until it ends, so their steps cannot be so long
 SNAPSHOTS = 8  # of recurrent state, that are planned for beside a sequence of the whole context
 
@@ -187,24 +188,24 @@ class _Gpu:
 
     def most_rows(self, context: int, alone: bool) -> int:
         """Larger steps are faster, until their buffers crowd out the experts, or idle the other GPU."""
-        resident = self.spare(context, 0) >= 0 or not self.need.experts
-        roomy = alone and self.spare(context, MOST_ROWS) >= 0
-        return _rows_in(
-            self.page_room(0), self.need.row, RESIDENT_ROWS if resident and not roomy else MOST_ROWS
-        )
+        if self.need.experts and self.spare(context, 0) < 0:
+            most = MOST_ROWS
+        else:
+            most = LONG_ROWS if alone and self.spare(context, LONG_ROWS) >= 0 else RESIDENT_ROWS
+        return _rows_in(self.page_room(0), self.need.row, most)
 
     def slice_rows(self, context: int) -> int:
         """Short slices keep two GPUs busy, but each must outlast its own pass over the missing experts."""
         missing = max(0, -self.spare(context, KEPT_ROWS)) / max(self.need.experts, 1)
         rows = KEPT_ROWS
-        while rows < min(missing, 1) * MOST_ROWS:
+        while rows < min(missing, 1) * LONG_ROWS:
             rows *= 2
         return rows
 
     def kept_rows(self, context: int) -> int:
         """Those of a step when the context is full. Buffers get half the room, or more if KV leaves it."""
         room = self.page_room(0)
-        beside_state = _rows_in(room - self.need.state(context), self.need.row, MOST_ROWS)
+        beside_state = _rows_in(room - self.need.state(context), self.need.row, LONG_ROWS)
         return max(beside_state, _rows_in(room // 2, self.need.row, KEPT_ROWS))
 
 
