@@ -1,15 +1,11 @@
 #include "base/pool.h"
 
-#include <chrono>
-
 #include "base/machine.h"
 #include "base/os.h"
+#include "base/stopwatch.h"
 
 namespace strata {
 namespace {
-
-// Longer than the gaps inside a reply, since waking a thread takes as long as a small op.
-constexpr std::chrono::microseconds kSpinTime{1000};
 
 // Gives way now and then, in case the thread that we wait for needs this core.
 void spin(uint32_t turn) { turn % 256 == 255 ? std::this_thread::yield() : os::relax(); }
@@ -89,10 +85,10 @@ void Pool::work(uint32_t thread) {
 
 uint64_t Pool::await_job(uint64_t last) {
   auto arrived = [&] { return state_ / kJob != last; };
-  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
+  const Stopwatch stopwatch;
   for (uint32_t turn = 0; !arrived(); ++turn) {
     spin(turn);
-    if (turn % 256 == 255 && std::chrono::steady_clock::now() > deadline) {
+    if (turn % 256 == 255 && stopwatch.seconds() > kSpinSeconds) {
       std::unique_lock lock(mutex_);
       ++sleepers_;
       wake_.wait(lock, arrived);

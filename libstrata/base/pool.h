@@ -11,6 +11,9 @@
 
 namespace strata {
 
+// Longer than the gaps inside a reply, since waking a thread takes as long as a small op.
+constexpr double kSpinSeconds = 1e-3;
+
 class Pool {
  public:
   using Task = void (*)(void* context, uint32_t index, uint32_t thread);

@@ -37,6 +37,7 @@ struct Placement {
 
   uint32_t op;
   strata_mailbox* mailbox;
+  volatile uint32_t* linked;
   View input, posted_input, posted_routes;
 };
 
@@ -130,11 +131,16 @@ STRATA_INLINE void choose(const Choice& c, int row, float* chosen) {
   }
 }
 
-// Returns whether the host has to compute any of this row's experts. That depends on no other row.
-STRATA_INLINE bool place(const Placement& p, const Routes& routes, int row, float* chosen) {
+// How many of a step's first misses go over the link.
+STRATA_INLINE int linked_among(int misses, float share) {
+  return smaller(misses, int(share * float(misses + 1)));
+}
+
+// Returns whether the host has to compute any of this row's experts. A row has few misses, so they are dealt
+// out over all rows.
+STRATA_INLINE bool place(const Placement& p, const Routes& routes, int row, float* chosen, Signals* signals) {
   const float share = row < routes.decode_rows && p.on_host[0] ? *p.link_share : 0;
   const int lane = threadIdx.x, used = routes.used;
-  int misses = 0;
   bool posts = false;
   for (int i = lane; i < round_up(used, 32); i += 32) {
     Route route{{}, kNowhere, 0, false};
@@ -146,9 +152,11 @@ STRATA_INLINE bool place(const Placement& p, const Routes& routes, int row, floa
     }
     const bool missed = route.expert >= 0 && !route.matrices[0];
     const uint32_t all_missed = warp_vote(missed);
-    const int before = misses + __popc(all_missed & ((1u << lane) - 1));
-    misses += __popc(all_missed);
-    route.linked = missed && int(share * float(before + 2)) > (before ? int(share * float(before + 1)) : 0);
+    if (all_missed && share > 0) {
+      const uint32_t earlier = lane ? 0 : atomicAdd(&signals->misses, uint32_t(__popc(all_missed)));
+      const int before = shuffle(earlier, 0) + __popc(all_missed & ((1u << lane) - 1));
+      route.linked = missed && linked_among(before + 1, share) > linked_among(before, share);
+    }
     if (route.linked) {
       STRATA_UNROLL for (int m = 0; m < 3; ++m) route.matrices[m] =
           p.on_host[m] + route.expert * p.strides[m];
@@ -190,8 +198,10 @@ __global__ void route(Choice c, Placement p, Routes routes, Signals* signals, ui
     }
   }
   if (!p.slots) return;
-  uint32_t posting = place(p, routes, row, chosen) && !signals->halted;
+  uint32_t posting = place(p, routes, row, chosen, signals) && !signals->halted;
+  volatile strata_mailbox* const mailbox = p.mailbox;
   if (posting) {
+    if (lane == 0) mailbox->op = p.op;
     for (int i = lane; i < used; i += 32) {
       p.posted_routes[row][i] = chosen[i];
       p.posted_routes[row][used + i] = chosen[used + i];
@@ -215,10 +225,12 @@ __global__ void route(Choice c, Placement p, Routes routes, Signals* signals, ui
     signals->arrivals = 0;
     posting = all >> 32;
   }
+  volatile uint32_t& misses = signals->misses;
+  const int linked = posting ? linked_among(misses, *p.link_share) : 0;
+  misses = 0;
   if (!posting) return;
-  volatile strata_mailbox* mailbox = p.mailbox;
-  mailbox->op = p.op;
-  __threadfence_system();
+  *p.linked = linked;
+  if (gridDim.x > 1) __threadfence_system();  // the other rows' writes come first
   mailbox->posted = ++*ticket;
 }
 
@@ -301,6 +313,7 @@ Routes find_routes(Step& step, const Chooser& chooser, const strata_op& routed, 
               {},
               offload.op,
               offload.mailbox,
+              offload.linked,
               routed.in[0],
               dense(routed.in[0], offload.mailbox->input),
               dense(routed.in[1], offload.mailbox->routes)};

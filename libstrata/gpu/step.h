@@ -82,6 +82,7 @@ struct Row {
 // What kernels tell each other. All zeros when a launch starts.
 struct alignas(16) Signals {
   uint32_t halted;              // the step was aborted, or the host's answer did not come
+  uint32_t misses;              // of the decode rows that have been routed
   unsigned long long arrivals;  // rows that have been routed, and in the upper half those with misses
 };
 

@@ -90,7 +90,7 @@ typedef struct strata_mailbox {
 
 /* On a routed EXPERTS op of a backend with its own memory. The weights' `data` is then NULL, or else pinned:
  * the device may read a decode row's missing experts from there, and should for floor((m + 1) *
- * `*link_share`) of a row's m. */
+ * `*link_share`) of the m in each row, or better of those in all rows. */
 typedef struct strata_offload {
   uint32_t size;
   uint32_t op; /* what to write in the mailbox */
@@ -99,6 +99,9 @@ typedef struct strata_offload {
   const void* const* slots; /* the three matrices of each expert, or three NULLs */
   uint32_t* uses;           /* a count for each expert, to increment for each route to it */
   const float* link_share;
+  /* Since 1.2, in mapped memory. With each request, the device may write here how many routes it reads over
+   * the link. If it also sets `waiting`, the share follows the time that those take. */
+  uint32_t* linked;
 } strata_offload;
 
 enum { STRATA_DEVICE_MEMORY = 0, STRATA_MAPPED_MEMORY = 1 /* both sides use it at one address */ };

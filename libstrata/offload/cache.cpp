@@ -63,14 +63,15 @@ std::vector<uint32_t> ExpertCache::sort_into_kinds() {
   return kind_of;
 }
 
-strata_offload ExpertCache::describe(uint32_t layer, strata_mailbox* mailbox) const {
+strata_offload ExpertCache::describe(uint32_t layer, strata_mailbox* mailbox, uint32_t* linked) const {
   const uint32_t first = store_.layers()[layer].first;
   return {sizeof(strata_offload),
           layer,
           mailbox,
           reinterpret_cast<const void**>(device_table_.get() + kHeader) + kMatrices * first,
           reinterpret_cast<uint32_t*>(device_uses_.get()) + first,
-          reinterpret_cast<float*>(device_table_.get())};
+          reinterpret_cast<float*>(device_table_.get()),
+          linked};
 }
 
 uint8_t* ExpertCache::address(const Policy::Move& move, int matrix) const {
@@ -258,6 +259,7 @@ void ExpertCache::count_uses(uint32_t rows) {
   }
   counters_.routes += routes;
   counters_.missed_routes += missed;
+  last_misses_ = missed;
   policy_.observe(uses, rows);
   demand_.observe(uses, rows);
 }

@@ -21,8 +21,9 @@ class ExpertCache {
 
   bool holds(uint32_t expert) const { return held_[expert]; }
   bool holds_all() const { return held_count_ == store_.count(); }
+  uint64_t last_misses() const { return last_misses_; }  // routes, in the last step that was counted
   std::vector<float> scores() const { return policy_.scores(); }
-  strata_offload describe(uint32_t layer, strata_mailbox* mailbox) const;
+  strata_offload describe(uint32_t layer, strata_mailbox* mailbox, uint32_t* linked) const;
   const Demand& demand() const { return demand_; }
 
   // While it is frozen, it gives up no memory.
@@ -75,7 +76,7 @@ class ExpertCache {
   Demand demand_;
   std::vector<uint8_t> held_;
   uint32_t held_count_ = 0, steps_ = 0;
-  uint64_t limit_ = 0, spare_ = 0;
+  uint64_t limit_ = 0, spare_ = 0, last_misses_ = 0;
   const Memory table_, device_table_, uses_, device_uses_;
   std::vector<uint32_t> counted_;
   bool table_changed_ = true, may_grow_ = false, frozen_ = false;

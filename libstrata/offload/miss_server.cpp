@@ -1,20 +1,19 @@
 #include "offload/miss_server.h"
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "base/failure.h"
-#include "base/stopwatch.h"
 #include "program/ops.h"
 
 namespace strata {
 namespace {
 
-constexpr float kShareStep = 2e-4f;     // for each request, so that the share moves over tens of tokens
-constexpr float kLargestShare = 0.73f;  // the CPU keeps some misses, and so stays measured
 constexpr uint32_t kPatienceMs = 1000;  // a display's watchdog resets the GPU after two seconds
 constexpr size_t kHeaderBytes = 64;     // a cache line for the mailbox's own words
-constexpr float kOnDevice = -1, kOverLink = -2;  // in place of an expert's id
+static_assert(sizeof(strata_mailbox) + sizeof(uint32_t) <= kHeaderBytes);
+constexpr float kOnDevice = -1;  // in place of an expert's id
 
 struct Widths {
   size_t row = 0, routes = 0;
@@ -46,6 +45,7 @@ MissServer::MissServer(const Device& cpu, const Device& device, ExpertStore& sto
   memory_ = device.allocate(widths.bytes(max_rows), STRATA_MAPPED_MEMORY);
   float* rows = reinterpret_cast<float*>(memory_.get() + kHeaderBytes);
   box() = {0, 0, 0, kPatienceMs, 0, 0, rows, rows + 2 * floats, rows + floats};
+  linked() = 0;
   std::fill_n(box().input, floats, 0.0f);
   std::fill_n(box().routes, route_floats_, kOnDevice);
   routes_.resize(route_floats_);
@@ -78,6 +78,7 @@ std::exception_ptr MissServer::close() {
   standby_.stop_watching();
   const std::lock_guard lock(serving_);
   batch_.reset();
+  reading_.reset();
   const bool unanswered = std::exchange(box().served, box().posted) != box().posted;
   const bool expired = std::exchange(box().expired, 0);
   if (unanswered || expired) stale_floats_ = route_floats_;
@@ -115,22 +116,35 @@ size_t MissServer::compute(uint32_t index) {
   return floats;
 }
 
+bool MissServer::has_done_its_share(uint32_t request) const {
+  return std::atomic_ref(box().waiting).load(std::memory_order_relaxed) == request;
+}
+
+void MissServer::note_times(uint32_t layer, uint32_t request, const Stopwatch& since_posting) {
+  const uint64_t each = store_.layers()[layer].slot_bytes;
+  link_share_->note_cpu(each * std::reduce(rows_of_.begin(), rows_of_.end()), since_posting.seconds());
+  const uint64_t linked = each * std::atomic_ref(this->linked()).load(std::memory_order_relaxed);
+  if (!linked) return;
+  if (has_done_its_share(request)) return link_share_->note_link_within(linked, since_posting.seconds());
+  reading_ = {request, linked, since_posting};
+}
+
 void MissServer::answer(uint32_t posted) {
   const uint32_t op = std::atomic_ref(box().op).load(std::memory_order_relaxed);
   if (op >= ops_.size()) fail(STRATA_BACKEND_FAILED, "the device posted misses for an unknown op");
-  const std::span routes(box().routes, size_t(ops_[op].in[1].width) * batch_->decode_rows);
-  const bool linked = std::ranges::count(routes, kOverLink);
+  const Stopwatch stopwatch;
   std::fill_n(box().routes, compute(op), kOnDevice);
-  // The share settles where the link is the later of the two a fifth of the time.
-  const bool awaited = std::atomic_ref(box().waiting).load(std::memory_order_relaxed) == posted;
-  const float growth = linked ? 1 : 0.1f;
-  link_share_ = std::clamp(link_share_ + kShareStep * (awaited ? growth : -4), 0.0f, kLargestShare);
+  if (link_share_ && batch_->rows == batch_->decode_rows) note_times(op, posted, stopwatch);
   std::atomic_ref(box().served).store(posted, std::memory_order_release);
 }
 
 bool MissServer::try_serving() noexcept {
   const std::unique_lock lock(serving_, std::try_to_lock);
   if (!lock || !batch_ || failed_) return false;
+  if (reading_ && has_done_its_share(reading_->request)) {
+    link_share_->note_link(reading_->bytes, reading_->since_posting.seconds());
+    reading_.reset();
+  }
   const uint32_t posted = std::atomic_ref(box().posted).load(std::memory_order_acquire);
   if (int32_t(posted - std::atomic_ref(box().served).load(std::memory_order_relaxed)) <= 0) return false;
   try {

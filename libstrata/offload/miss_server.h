@@ -6,6 +6,8 @@
 
 #include "base/counters.h"
 #include "base/failure.h"
+#include "base/stopwatch.h"
+#include "offload/link_share.h"
 #include "offload/standby.h"
 #include "offload/store.h"
 
@@ -26,6 +28,7 @@ class MissServer {
   static uint64_t bytes_for(std::span<const strata_op> ops, uint32_t max_rows);
 
   strata_mailbox& box() const { return *reinterpret_cast<strata_mailbox*>(memory_.get()); }
+  uint32_t& linked() const { return *reinterpret_cast<uint32_t*>(&box() + 1); }  // as in strata_offload
 
   // Between these, requests are answered even if nobody calls serve(). The device must be idle at close(),
   // which returns why a request went unanswered, if one did.
@@ -43,14 +46,24 @@ class MissServer {
     return seconds_per_work_ * work(expert_bytes, rows);
   }
 
-  // Of a decode row's misses, so that the link and the CPU finish together.
-  float link_share() const { return link_share_; }
+  // From then on the device gets a share of the misses. The link's rate is in bytes a second.
+  void share_with_link(double rate) { link_share_.emplace(rate); }
+  float link_share() const { return link_share_ ? link_share_->value() : 0; }
 
  private:
   // Reading an expert's weights takes about six times as long as using them on one row.
   static double work(uint64_t bytes, uint32_t rows) { return double(bytes) * (0.85 + 0.15 * rows); }
 
+  // The device's share of a request, where the CPU's has ended first.
+  struct Reading {
+    uint32_t request;
+    uint64_t bytes;
+    Stopwatch since_posting;
+  };
+
   bool try_serving() noexcept;
+  bool has_done_its_share(uint32_t request) const;
+  void note_times(uint32_t layer, uint32_t request, const Stopwatch& since_posting);
   void answer(uint32_t posted);
   size_t compute(uint32_t layer);
 
@@ -71,7 +84,8 @@ class MissServer {
   std::vector<uint32_t> rows_of_, experts_;
   size_t stale_floats_ = 0;  // of the routes, which may hold a request that has been answered
   double seconds_per_work_ = 0;
-  float link_share_ = 0.2f;
+  std::optional<LinkShare> link_share_;
+  std::optional<Reading> reading_;
 
   Standby standby_{[this] { return try_serving(); }};
 };

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "base/link.h"
+#include "base/pool.h"
 #include "program/ops.h"
 
 namespace strata {
@@ -10,6 +11,7 @@ namespace {
 
 constexpr uint32_t kStreamedRows = 8;  // fewer prompt rows are quicker through the mailbox
 constexpr float kShareSteps = 32;  // the link's share is rounded, since each change costs a copy of the table
+constexpr uint64_t kFrequentMisses = 8;  // in a step
 
 uint64_t room_for_experts(const Device& device, const Offload::Options& o) {
   const uint64_t available = device.available();
@@ -19,7 +21,8 @@ uint64_t room_for_experts(const Device& device, const Offload::Options& o) {
 }  // namespace
 
 Offload::Offload(Device& device, std::span<strata_op* const> ops, const Options& o)
-    : store_(ops, o.program, {o.ram, o.pinned, room_for_experts(device, o)}, device, o.host),
+    : host_(o.host),
+      store_(ops, o.program, {o.ram, o.pinned, room_for_experts(device, o)}, device, o.host),
       misses_(o.cpu, device, store_, o.max_rows, o.counters),
       uploader_(device, o.host, store_.bytes()),
       cache_(device, store_, uploader_, o.scores, o.counters),
@@ -29,11 +32,12 @@ Offload::Offload(Device& device, std::span<strata_op* const> ops, const Options&
       can_wait_(device.can_wait()),
       limit_(o.limit),
       spare_(o.spare) {
+  if (store_.is_pinned()) misses_.share_with_link(measure_link(device, store_.bytes()).to_device);
   // Else the uploader would learn the disk's rate, and leave to the CPU what the link brings far sooner.
   if (store_.pinning() == STRATA_PINNED_IN_PART)
     uploader_.fix_rate(measure_link(device, store_.bytes()).to_device);
   for (uint32_t layer = 0; layer < ops.size(); ++layer) {
-    shared_[layer] = cache_.describe(layer, &misses_.box());
+    shared_[layer] = cache_.describe(layer, &misses_.box(), &misses_.linked());
     ops[layer]->offload = &shared_[layer];
     for (int i = 0; i < kMatrices; ++i) ops[layer]->weights[i].data = store_.layers()[layer].pinned[i];
     trunk_layers_ += !(ops[layer]->flags & STRATA_IN_DRAFT_HEAD);
@@ -102,9 +106,18 @@ void Offload::pause_for(const Poll& steps) {
   misses_.open(step_.batch, false);
 }
 
+// Waking them takes as long as a miss. The link would then get more of those, and they would sleep still
+// more.
+void Offload::keep_threads_awake() {
+  if (step_.streaming || repeatable_ || cache_.last_misses() < kFrequentMisses) return;
+  if (since_waking_.seconds() < kSpinSeconds / 2) return;
+  parallel(host_, host_.threads, [](uint32_t) {});
+  since_waking_ = {};
+}
+
 void Offload::poll() {
   try {
-    if (!misses_.serve()) uploader_.advance();
+    if (!misses_.serve() && !uploader_.advance()) keep_threads_awake();
   } catch (...) {
     std::atomic_ref(*const_cast<uint32_t*>(step_.batch.abort)).store(1);  // or the device would go on waiting
     throw;

@@ -1,6 +1,7 @@
 // The routed experts of one device with its own memory, wherever they are when a step needs them.
 #pragma once
 
+#include "base/stopwatch.h"
 #include "offload/streamer.h"
 
 namespace strata {
@@ -58,8 +59,10 @@ class Offload {
   };
 
   float link_share() const;
+  void keep_threads_awake();
   bool counts_uses() const { return !step_.drafting && !paused_; }  // else a later step does
 
+  const strata_host& host_;
   ExpertStore store_;
   MissServer misses_;
   Uploader uploader_;
@@ -70,6 +73,7 @@ class Offload {
   const uint64_t limit_, spare_;
   uint32_t trunk_layers_ = 0;
   Step step_{};
+  Stopwatch since_waking_;
   bool paused_ = false;
 };
 

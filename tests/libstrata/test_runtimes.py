@@ -28,9 +28,8 @@ def runtime(build_shim):
 def open_engine(runtime, mini_path):
     def open_engine(gpu, resident=0.35, options="", **arguments):
         devices = [holding(Device(runtime.path, gpu, options=options), resident)]
-        return kl.open_engine(
-            mini_path, devices=devices, context=64, max_rows=16, max_outputs=16, **arguments
-        )
+        arguments = {"context": 64, "max_rows": 16, "max_outputs": 16} | arguments
+        return kl.open_engine(mini_path, devices=devices, **arguments)
 
     return open_engine
 
@@ -53,6 +52,23 @@ def test_a_radeon_s_copies_hold_up_no_kernel(runtime, open_engine, ram, pinning)
         assert engine.describe().cpu_routes
     assert runtime.observed(shim.HARDWARE_QUEUES) == 2
     assert runtime.observed(shim.BEHIND_COPIES) == runtime.observed(shim.STAGED_TRANSFERS) == 0
+
+
+def test_the_misses_of_several_rows_are_dealt_out_to_the_link_and_the_cpu(open_engine):
+    with open_engine(AS_HOPPER, resident=0) as engine:
+        logits = kl.feed(engine, engine.sequence(), TEXT.ids[:6], decode=True)
+        stats = engine.describe()
+    assert TEXT.first(6).kl(logits).mean() < kl.CPU_LIMITS["mini"]
+    # The link's share starts at 11/32. Row by row, that would be one of four, and it is 8 of all 24.
+    assert stats.cpu_routes == (24 - 8) * stats.missed_routes // 24 > 0
+
+
+@pytest.mark.parametrize("faults", [0, shim.READ_ONLY_PINS])
+def test_a_large_mailbox_is_pinned_as_the_driver_allows(runtime, open_engine, faults):
+    runtime.break_(faults)
+    with open_engine(AS_HOPPER, max_rows=1 << 16) as engine:
+        check_results(engine)
+        assert engine.describe().cpu_routes
 
 
 def test_a_gpu_that_holds_every_expert_uses_one_hardware_queue(runtime, open_engine):
