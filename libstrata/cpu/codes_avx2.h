@@ -1,28 +1,11 @@
-// Faster codes and scales for AVX2. Each transposes a band while it is still packed, or has no need to.
+// Faster codes for AVX2. Each transposes a band while it is still packed, or has no need to.
 #pragma once
 
 #include <array>
 
-#include "cpu/codes.h"
+#include "cpu/codes_x86.h"
 
 namespace strata::cpu {
-
-// Four words from each row: lane r of words[i] is the i-th of row r.
-STRATA_INLINE void load_columns(Block from, const Band& band, Ints* words) {
-  __m256i rows[4], pairs[4];
-  STRATA_UNROLL for (int r = 0; r < 4; ++r) {
-    rows[r] =
-        _mm256_set_m128i(load<__m128i>(from + band.offsets[r + 4]), load<__m128i>(from + band.offsets[r]));
-  }
-  STRATA_UNROLL for (int i = 0; i < 2; ++i) {
-    pairs[i] = _mm256_unpacklo_epi32(rows[2 * i], rows[2 * i + 1]);
-    pairs[i + 2] = _mm256_unpackhi_epi32(rows[2 * i], rows[2 * i + 1]);
-  }
-  STRATA_UNROLL for (int i = 0; i < 4; i += 2) {
-    words[i] = Ints(_mm256_unpacklo_epi64(pairs[i], pairs[i + 1]));
-    words[i + 1] = Ints(_mm256_unpackhi_epi64(pairs[i], pairs[i + 1]));
-  }
-}
 
 // ---- K-quants, each of whose codes is made of the bytes at one place in several slots of 32
 
@@ -65,58 +48,6 @@ STRATA_SLOTS(Q4_K, 16, 0, 2, 4, 6);
 STRATA_SLOTS(Q5_K, 16, 0, 0, 2, 4, 6);
 STRATA_SLOTS(Q6_K, 0, 0, 1, 4, 5, 0, 4);
 #undef STRATA_SLOTS
-
-template <>
-class BandScales<quant::Q4_K> {
- public:
-  STRATA_INLINE BandScales(Block block, const Band& band) {
-    Ints head[4];
-    load_columns(block, band, head);
-    // The eight halves of the scales, and then those of the minimums.
-    const __m256i halves = _mm256_permute4x64_epi64(
-        _mm256_packus_epi32(__m256i(head[0] & 0xffff), _mm256_srli_epi32(__m256i(head[0]), 16)), 0xd8);
-    units_[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
-    units_[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
-    STRATA_UNROLL for (int i = 0; i < 2; ++i) {
-      sixes_[i][0] = head[1 + i] & 0x3f3f3f3f;
-      sixes_[i][1] = (head[3] >> 4 * i & 0x0f0f0f0f) | (head[1 + i] >> 2 & 0x30303030);
-    }
-  }
-
-  STRATA_INLINE Floats scale(unsigned g, int) const { return factor(g, 0); }
-  STRATA_INLINE Floats minimum(unsigned g, int) const { return factor(g, 1); }
-
- private:
-  STRATA_INLINE Floats factor(unsigned g, int which) const {
-    const Ints sixes = sixes_[which][g / 4];
-    return units_[which] * to_floats(g % 4 == 3 ? sixes >> 24 : sixes >> g % 4 * 8 & 255);
-  }
-
-  Floats units_[2];
-  Ints sixes_[2][2];
-};
-
-template <>
-struct BandScales<quant::Q5_K> : BandScales<quant::Q4_K> {
-  using BandScales<quant::Q4_K>::BandScales;
-};
-
-template <>
-class BandScales<quant::Q6_K> {
- public:
-  STRATA_INLINE BandScales(Block block, const Band& band)
-      : unit_(quant::half_at(block + 208, quant::EightRows{band.offsets, 0})) {
-    load_columns(block + 192, band, bytes_);
-  }
-
-  STRATA_INLINE Floats scale(unsigned g, int half) const {
-    return unit_ * to_floats(bytes_[g / 2] << (24 - g % 2 * 16 - 8 * half) >> 24);
-  }
-
- private:
-  Floats unit_;
-  Ints bytes_[4];
-};
 
 template <int kBias>
 struct BandCodes<quant::Q8_0, kBias> {

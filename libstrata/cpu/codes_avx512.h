@@ -6,9 +6,24 @@
 
 #include <cpuid.h>
 
-#include "cpu/codes.h"
+#include "cpu/codes_x86.h"
 
 namespace strata::cpu {
+
+// Its bytes are transposed while each still holds two codes, which are of neighbouring groups.
+template <int kBias>
+struct BandCodes<quant::Q4_K, kBias> {
+  STRATA_INLINE void get(int g, int, WideInts* quads) const {
+    WideInts words[8];
+    load_columns(block + 16 + 16 * g, band, words);
+    load_columns(block + 32 + 16 * g, band, words + 4);
+    STRATA_UNROLL for (int q = 0; q < 16; ++q) quads[q] =
+        WideInts((WideBytes(words[q % 8] >> q / 8 * 4) & 15) + uint8_t(kBias));
+  }
+
+  Block block;
+  const Band& band;
+};
 
 // table[index] in each of 32 lanes. bit(n) is the mask of bit n of the indices, for those above the eighth.
 template <int kEntries>

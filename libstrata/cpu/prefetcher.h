@@ -21,14 +21,14 @@ class Prefetcher {
   template <int kBytes>
   STRATA_INLINE void advance() {
     STRATA_UNROLL for (int line = 0; line < kBytes; line += 64)
-        __builtin_prefetch(next_ + line, 0, kSecondLevel);
+        __builtin_prefetch(next_ + line, 0, kFirstLevel);
     next_ += kBytes;
     asm volatile("" : "+r"(next_));  // or GCC gathers a block's prefetches into a burst, which stalls
   }
 
  private:
   static constexpr size_t kLeastLead = 4096;  // bytes; with less, the memory cannot answer in time
-  static constexpr int kSecondLevel = 2;      // long rows would not fit in the first-level cache
+  static constexpr int kFirstLevel = 3;       // on Zen 5, the second is up to 8% slower
 
   const uint8_t* next_;
 };

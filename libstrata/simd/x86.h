@@ -4,6 +4,7 @@
 #include <immintrin.h>
 
 #include <type_traits>
+#include <utility>
 
 namespace strata {
 
@@ -188,7 +189,55 @@ STRATA_INLINE void transpose(IntVec* v) {
   }
 }
 
+STRATA_INLINE IntVec gather_fours(auto address) {
+  __m512i all = _mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(address(0)));
+  STRATA_UNROLL for (int i = 1; i < 4; ++i) all =
+      _mm512_mask_broadcast_i32x4(all, 15 << 4 * i, load<__m128i>(address(i)));
+  return IntVec(all);
+}
+
+STRATA_INLINE void split_halves(IntVec words, Vec* floats) {
+  STRATA_UNROLL for (int i = 0; i < 2; ++i) floats[i] =
+      _mm512_maskz_cvtph_ps(0xffff, _mm512_maskz_cvtepi32_epi16(0xffff, __m512i(words >> 16 * i)));
+}
+
+#else
+
+// The i-th four lanes are the words at address(i).
+STRATA_INLINE Ints gather_fours(auto address) {
+  return Ints(_mm256_set_m128i(load<__m128i>(address(1)), load<__m128i>(address(0))));
+}
+
+// The halves in the words' low 16 bits, and then those in their high ones.
+STRATA_INLINE void split_halves(Ints words, Floats* floats) {
+  const __m256i halves = _mm256_permute4x64_epi64(
+      _mm256_packus_epi32(__m256i(words & 0xffff), _mm256_srli_epi32(__m256i(words), 16)), 0xd8);
+  floats[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
+  floats[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
+}
+
 #endif
+
+// The first or second halves of each 16 bytes, with lanes from `a` and `b` in turn.
+template <int kHalf, class V>
+STRATA_INLINE V interleave(V a, V b) {
+  constexpr int kCount = sizeof a / sizeof a[0], kEach = 16 / sizeof a[0];
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return __builtin_shufflevector(
+        a, b, (kLane / kEach * kEach + (kHalf * kEach + kLane % kEach) / 2 + kLane % 2 * kCount)...);
+  }(std::make_integer_sequence<int, kCount>{});
+}
+
+// Transposes each four lanes of four registers.
+STRATA_INLINE void transpose_fours(IntVec* v) {
+  using Longs [[gnu::vector_size(4 * kLanes)]] = int64_t;
+  const IntVec pairs[4] = {interleave<0>(v[0], v[1]), interleave<0>(v[2], v[3]), interleave<1>(v[0], v[1]),
+                           interleave<1>(v[2], v[3])};
+  STRATA_UNROLL for (int i = 0; i < 4; i += 2) {
+    v[i] = IntVec(interleave<0>(Longs(pairs[i]), Longs(pairs[i + 1])));
+    v[i + 1] = IntVec(interleave<1>(Longs(pairs[i]), Longs(pairs[i + 1])));
+  }
+}
 
 // ---- Dot products of bytes. cpu/arithmetic.h says what these policies provide.
 
