@@ -12,7 +12,9 @@ MATRIX = {"gfx9": "v_mfma_f32_16x16x16", "gfx10": "v_dot2", "gfx11": "v_wmma_f32
 # For each source, what some kernel of it must contain. None stands for the family's matrix instruction.
 HOT = {
     "matvec": "v_dot4",
+    "matvec_routed": "v_dot4",
     "matvec_tiles": None,
+    "matvec_scaled": None,
     "matmul": None,
     "matmul_few": None,
     "matmul_halves": None,

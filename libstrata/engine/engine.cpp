@@ -297,16 +297,19 @@ void strata_engine::run_beside(std::span<const strata_work> work, std::vector<st
 
 void strata_engine::step(std::span<const strata_work> all) {
   const std::lock_guard lock(turn_);
-  if (std::ranges::none_of(all, [](const strata_work& work) { return work.flags & STRATA_INTERLEAVED; }))
-    return run(all);
-  check(all);
-  std::vector<strata_work> streams, others;
-  for (strata_work work : all) {
-    std::vector<strata_work>& list = work.flags & STRATA_INTERLEAVED ? streams : others;
-    work.flags &= ~STRATA_INTERLEAVED;
-    list.push_back(work);
+  if (std::ranges::any_of(all, [](const strata_work& work) { return work.flags & STRATA_INTERLEAVED; })) {
+    check(all);
+    std::vector<strata_work> streams, others;
+    for (strata_work work : all) {
+      std::vector<strata_work>& list = work.flags & STRATA_INTERLEAVED ? streams : others;
+      work.flags &= ~STRATA_INTERLEAVED;
+      list.push_back(work);
+    }
+    run_beside(others, std::move(streams));
+  } else {
+    run(all);
   }
-  run_beside(others, std::move(streams));
+  executor_.offloads().count_late_uses();
 }
 
 void strata_engine::decode(std::span<strata_sequence* const> sequences,
@@ -325,4 +328,5 @@ void strata_engine::decode(std::span<strata_sequence* const> sequences,
     run(work);
     if (yielding_.exchange(false)) break;
   }
+  executor_.offloads().count_late_uses();
 }

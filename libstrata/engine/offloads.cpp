@@ -65,4 +65,8 @@ std::vector<float> Offloads::scores() const {
   return scores;
 }
 
+void Offloads::count_late_uses() const {
+  for (Offload* offload : all_) offload->count_late_uses();
+}
+
 }  // namespace strata

@@ -18,6 +18,7 @@ class Offloads {
   uint32_t expert_count() const { return expert_count_; }
   uint32_t pinning() const;
   std::vector<float> scores() const;
+  void count_late_uses() const;
 
  private:
   std::array<std::unique_ptr<Offload>, kSides> by_side_;

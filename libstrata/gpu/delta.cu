@@ -7,20 +7,30 @@ namespace {
 constexpr int kNarrowSlab = 32, kStaged = 16, kOwnKeys = kWidestDeltaHead / 4;
 static_assert(STRATA_WINDOW_ROWS == 8, "a verification batch's rows are kept as Floats");
 
-// A warp norms and gates one head of a row's result.
-STRATA_INLINE void gate_head(const Delta& d, int row, int head) {
+// A warp's share of one head of a row: lane + 32 j, or zero past the head's end.
+using HeadValues = float[kWidestDeltaHead / 32];
+
+STRATA_INLINE void load_head(const Delta& d, const float* from, HeadValues& values) {
   const int lane = threadIdx.x % 32;
-  float *out = d.out[row] + head * d.width, value[4], gain[4], squares = 0;
-  STRATA_UNROLL for (int j = 0; j < 4; ++j) {
-    const int i = smaller(lane + 32 * j, d.width - 1);
-    const float gate = d.gate[row][head * d.width + i];
-    value[j] = lane + 32 * j < d.width ? out[i] : 0;
-    gain[j] = d.norm[i] * (d.silu ? silu(gate) : sigmoid(gate));
-    squares = fmaf(value[j], value[j], squares);
-  }
+  STRATA_UNROLL for (int j = 0; j < 4; ++j) values[j] = lane + 32 * j < d.width ? from[lane + 32 * j] : 0;
+}
+
+STRATA_INLINE void find_gains(const Delta& d, int row, int head, HeadValues& gains) {
+  HeadValues gates;
+  load_head(d, d.gate[row] + head * d.width, gates);
+  load_head(d, d.norm, gains);
+  STRATA_UNROLL for (int j = 0; j < 4; ++j) gains[j] *= d.silu ? silu(gates[j]) : sigmoid(gates[j]);
+}
+
+// A warp norms and gates one head of a row's result.
+STRATA_INLINE void gate_head(const Delta& d, int row, int head, const HeadValues& values,
+                             const HeadValues& gains) {
+  const int lane = threadIdx.x % 32;
+  float squares = 0;
+  STRATA_UNROLL for (const float value : values) squares = fmaf(value, value, squares);
   const float factor = rsqrtf(warp_sum(squares) / float(d.width) + d.epsilon);
   STRATA_UNROLL for (int j = 0; j < 4; ++j) {
-    if (lane + 32 * j < d.width) out[lane + 32 * j] = value[j] * factor * gain[j];
+    if (lane + 32 * j < d.width) d.out[row][head * d.width + lane + 32 * j] = values[j] * factor * gains[j];
   }
 }
 
@@ -73,6 +83,7 @@ __global__ void __launch_bounds__(4 * kSlab) gated_delta(Delta d, Convolution c,
   await_inputs();
   if (!leads) return;
 
+  HeadValues gains;  // with a whole head, of the row that this warp has staged
   auto stage = [&](int first, int count) {
     if (warp >= count) return;
     float query[kTogether][4], key[kTogether][4], value[kTogether][kSlab / 32], beta[kTogether],
@@ -90,6 +101,7 @@ __global__ void __launch_bounds__(4 * kSlab) gated_delta(Delta d, Convolution c,
       }
       beta[n] = gates[d.beta_of(head)];
       alpha[n] = gates[d.alpha_of(head)] + bias;
+      if (kWhole) find_gains(d, at < span.replay ? span.row : row, head, gains);
     }
     STRATA_UNROLL for (int n = 0; n < kTogether; ++n) {
       if (warp + n * kWarps >= count) break;
@@ -130,6 +142,7 @@ __global__ void __launch_bounds__(4 * kSlab) gated_delta(Delta d, Convolution c,
       const Channel channel(c, batch.spans[blockIdx.z], channel_of(threadIdx.x));
       const int end = span.row + span.rows;
       STRATA_UNROLL_BY(1) for (int row = span.row; row < end; row += 2) channel.convolve<2>(row, end);
+      channel.keep<4>(span, 0, 1);
     }
     float* after = reinterpret_cast<float*>(span.state_out + d.state_offset);
     const int total = span.replay + (span.chunked ? 0 : span.rows),
@@ -143,16 +156,21 @@ __global__ void __launch_bounds__(4 * kSlab) gated_delta(Delta d, Convolution c,
         __syncthreads();
       }
       const float out = advance(inputs[at % kStaged]);
-      if (at >= span.replay && part == 0 && column < width)
-        d.out[span.row + at - span.replay][head * width + column] = out;
+      if (!kWhole) {
+        if (at >= span.replay && part == 0 && column < width)
+          d.out[span.row + at - span.replay][head * width + column] = out;
+        continue;
+      }
+      // The results take the values' place. They are gated before the state is stored, which takes long.
+      if (part == 0) inputs[at % kStaged].value[slab_column] = out;
+      if ((at + 1) % kStaged && at + 1 < total) continue;
+      __syncthreads();
+      if (const int own = at - at % kStaged + warp; own >= span.replay && own <= at) {
+        HeadValues values;
+        load_head(d, inputs[warp].value, values);
+        gate_head(d, span.row + own - span.replay, head, values, gains);
+      }
     }
-    if (kWhole) __syncthreads();
-    // The last warps gate, while the first ones keep what the next step needs.
-    STRATA_UNROLL_BY(1)
-    for (int row = kWarps - 1 - warp; kWhole && row < span.rows; row += kWarps) {
-      gate_head(d, span.row + row, head);
-    }
-    if (convolves) Channel(c, batch.spans[blockIdx.z], channel_of(threadIdx.x)).keep<4>(span, 0, 1);
     STRATA_UNROLL_BY(1)
     for (int i = blockIdx.x * blockDim.x + threadIdx.x; span.tentative && i < 3 * width + 2;
          i += gridDim.x * blockDim.x) {
@@ -176,7 +194,11 @@ __global__ void gate_heads(Delta d) {
   prefetch(d.norm + threadIdx.x % d.width);
   await_inputs();
   const int head = blockIdx.y * (blockDim.x / 32) + threadIdx.x / 32;
-  if (head < d.heads) gate_head(d, blockIdx.x, head);
+  if (head >= d.heads) return;
+  HeadValues values, gains;
+  load_head(d, d.out[blockIdx.x] + head * d.width, values);
+  find_gains(d, blockIdx.x, head, gains);
+  gate_head(d, blockIdx.x, head, values, gains);
 }
 
 }  // namespace

@@ -65,34 +65,43 @@ struct Mixture {
 template <int kColumns, bool kHasTerms>
 __global__ void combine(Mixture m, Batch batch) {
   constexpr int kTogether = 12 / kColumns;
-  await_inputs();
   const int row = blockIdx.x, first = blockIdx.y * blockDim.x * kColumns + threadIdx.x, width = m.out.width;
-  const int used = m.routes.used, count = m.routes.count(row);
+  const int used = m.routes.used, count = m.routes.count(row), lane = threadIdx.x % 32;
   const Route* routes = m.routes.of(row);
   const float* results = (row < m.routes.decode_rows ? m.decoded : m.prompted) + size_t(row) * count * width;
   auto column = [&](int c) { return smaller(first + c * blockDim.x, width - 1); };
+  const float* columns[kColumns];
+  STRATA_UNROLL for (int c = 0; c < kColumns; ++c) columns[c] = results + column(c);
+  await_inputs();
   float bases[kColumns], shareds[kColumns], totals[kColumns] = {};
   STRATA_UNROLL for (int c = 0; c < kColumns; ++c) {
-    shareds[c] = count > used ? results[used * width + column(c)] : 0.0f;
+    shareds[c] = count > used ? columns[c][used * width] : 0.0f;
     bases[c] = (count > used ? m.shared_accumulates : m.accumulate) ? m.out[row][column(c)] : 0.0f;
   }
   const float gate = m.shared_gate.width ? *m.shared_gate[row] : INFINITY;
   bool posted = false;
-  for (int begin = 0; begin < used; begin += kTogether) {
-    float values[kTogether][kColumns], weights[kTogether];
-    int experts[kTogether];
-    STRATA_UNROLL for (int n = 0; n < kTogether; ++n) {
-      const int i = smaller(begin + n, used - 1);
-      experts[n] = begin + n < used ? routes[i].expert : kNowhere;
-      weights[n] = routes[i].weight;
-      STRATA_UNROLL for (int c = 0; c < kColumns; ++c) values[n][c] = results[i * width + column(c)];
-    }
+  STRATA_UNROLL_BY(1) for (int begin = 0; begin < used; begin += kTogether) {
+    // Lane n has the nth of these routes.
+    const bool is_route = lane < kTogether && begin + lane < used;
+    const int own_expert = is_route ? routes[begin + lane].expert : kNowhere;
+    const float own_weight = is_route ? routes[begin + lane].weight : 0;
+    float values[kTogether][kColumns];
     STRATA_UNROLL for (int n = 0; n < kTogether * kColumns; ++n) {
-      posted |= experts[n / kColumns] == kOnHost;
-      if (experts[n / kColumns] < 0) continue;
-      float value = values[n / kColumns][n % kColumns];
-      if (kHasTerms) value = m.terms.apply(experts[n / kColumns], kDownFactor, column(n % kColumns), value);
-      totals[n % kColumns] = fmaf(weights[n / kColumns], value, totals[n % kColumns]);
+      const float*& at = columns[n % kColumns];
+      values[n / kColumns][n % kColumns] = begin + n / kColumns < used ? *at : 0.0f;
+      at += width;
+    }
+    posted |= warp_vote(own_expert == kOnHost) != 0;
+    const uint32_t computed = warp_vote(own_expert >= 0);
+    STRATA_UNROLL for (int n = 0; n < kTogether; ++n) {
+      const float weight = shuffle(own_weight, n);
+      const int expert = kHasTerms ? shuffle(own_expert, n) : 0;
+      STRATA_UNROLL for (int c = 0; c < kColumns; ++c) {
+        if (!(computed >> n & 1)) continue;
+        const float value =
+            kHasTerms ? m.terms.apply(expert, kDownFactor, column(c), values[n][c]) : values[n][c];
+        totals[c] = fmaf(weight, value, totals[c]);
+      }
     }
   }
   if (posted) posted = await_host(batch, m.mailbox);

@@ -11,10 +11,11 @@ inline int float_blocks(const Matrix& m, int tokens, int threads) {
   return divide_up(m.rows * tokens, threads / 32);
 }
 
-// token_of(i) is the i-th of the block's `count` tokens. It awaits the kernel's inputs.
+// `block` counts from the matrix's first. token_of(i) is the i-th of the block's `count` tokens. It awaits
+// the kernel's inputs.
 STRATA_INLINE void multiply_float_rows(const Product& p, const Matrix& m, const uint8_t* matrix, int block,
                                        int count, auto token_of) {
-  const int lane = threadIdx.x % 32, index = (block - m.first_block) * (blockDim.x / 32) + threadIdx.x / 32;
+  const int lane = threadIdx.x % 32, index = block * (blockDim.x / 32) + threadIdx.x / 32;
   const int row = index / count;
   const uint8_t* const weights = matrix + size_t(smaller(row, m.rows - 1)) * m.row_bytes;
   for (unsigned at = 128 * lane; at < m.row_bytes; at += 128 * 32) prefetch(weights + at);

@@ -18,19 +18,39 @@ struct Mix {
   View out;
   Ahead ahead;
 
-  STRATA_INLINE float projected(int token, int column) const {
-    const float* own = parts.data + token * parts.row_stride + column;
-    return (own[0] + own[parts.part_stride]) + (own[2 * parts.part_stride] + own[3 * parts.part_stride]);
+  // Of four neighbouring columns.
+  struct Parts {
+    Packed<4> of[kStreams];
+
+    STRATA_INLINE Packed<4> sum() const {
+      Packed<4> total;
+      STRATA_UNROLL for (int i = 0; i < 4; ++i) total.at[i] =
+          (of[0].at[i] + of[1].at[i]) + (of[2].at[i] + of[3].at[i]);
+      return total;
+    }
+  };
+
+  STRATA_INLINE Parts parts_of(int token, int column) const {
+    Parts found;
+    STRATA_UNROLL for (int s = 0; s < kStreams; ++s) found.of[s] =
+        Packed<4>::of(parts.data + token * parts.row_stride + s * parts.part_stride + column);
+    return found;
   }
 };
 
 // What the first launch could not write, since it was reading there.
 STRATA_INLINE void finish_token(const Mix& m, int token) {
   const Streams& s = m.streams;
-  for (int i = threadIdx.x; i < m.both.width; i += blockDim.x) m.both[token][i] = m.projected(token, i);
+  for (int first = 4 * threadIdx.x; first < m.both.width; first += 4 * blockDim.x) {
+    const Packed<4> sum = m.parts_of(token, first).sum();
+    STRATA_UNROLL for (int i = 0; i < 4; ++i) {
+      if (first + i < m.both.width) m.both[token][first + i] = sum.at[i];
+    }
+  }
+  if (!s.block.width || s.written.data == s.x.data) return;
   constexpr int kTogether = 8;
   const int step = 4 * blockDim.x;
-  for (int first = 4 * threadIdx.x; s.block.width && first < s.x.width; first += kTogether * step) {
+  for (int first = 4 * threadIdx.x; first < s.x.width; first += kTogether * step) {
     Packed<4> values[kTogether];
     STRATA_UNROLL for (int n = 0; n < kTogether; ++n) values[n] =
         Packed<4>::of(s.written[token] + smaller(first + n * step, s.x.width - 4));
@@ -40,55 +60,66 @@ STRATA_INLINE void finish_token(const Mix& m, int token) {
   }
 }
 
-// A block takes 16 columns of up to kPieceTokens results, and a wave one piece of one stream's gates. The
+// A block takes 16 columns of all results, and a wave one piece of one stream's gates. The
 // blocks after those each finish a token.
-__global__ void __launch_bounds__(kStreams* kMostRank / kDepth * kWaveLanes) mix_streams(Mix m, int tokens) {
+// A wave brings in kEach tokens at a time. The bounds are more than a block has, so that two fit on a
+// processor.
+template <int kEach>
+__global__ void __launch_bounds__(kEach == 1 || kWaveLanes > 32 ? 1024 : 768) mix_streams(Mix m, int tokens) {
+  let_next_start();
   constexpr int kPitch = kMostRank + 8;
   __shared__ Quad input_quads[kPieceTokens][kPitch / 8];
   __shared__ PieceSums sums[kMostRank / kDepth][kStreams];
   Half* const inputs = reinterpret_cast<Half*>(input_quads);
   const int width = m.out.width, top = 16 * blockIdx.x, pieces = divide_up(m.rank, kDepth);
-  const int first = blockIdx.y * kPieceTokens, count = smaller(kPieceTokens, tokens - first);
   if (top >= width) {
-    const int nth = blockIdx.x - width / 16;
     await_inputs(true);
-    if (nth < count) finish_token(m, first + nth);
-    return;
+    return finish_token(m, blockIdx.x - width / 16);
   }
   const int stream = wave_index() % kStreams, piece = wave_index() / kStreams;
+  const int own = threadIdx.x / 16, column = threadIdx.x % 16;
+  // A wave brings in its own piece, for every kStreams-th token.
+  const int quad = piece * kDepth + 4 * (threadIdx.x % 32);
+  float normed[kStreams];
+  Mix::Parts parts[kEach] = {};
+  auto load_inputs = [&](int first) {
+    STRATA_UNROLL for (int s = 0; s < kStreams; ++s) normed[s] =
+        own < smaller(kPieceTokens, tokens - first) ? m.streams.normed[first + own][s * width + top + column]
+                                                    : 0;
+    STRATA_UNROLL for (int n = 0; n < kEach; ++n) {
+      const int token = first + stream + n * kStreams;
+      parts[n] = token < tokens && quad < m.rank ? m.parts_of(token, quad) : Mix::Parts{};
+    }
+  };
+  constexpr bool kInputsLead = !kStartsEarly && kEach == 1;
+  if (kInputsLead) load_inputs(0);
   OwnGroups weights;
   load_piece(m.up, stream * width + top, piece * kDepth, m.rank - piece * kDepth, weights);
   warm(m.ahead);
   await_inputs(true);
 
-  const int own = threadIdx.x / 16, column = threadIdx.x % 16;
-  float normed[kStreams];
-  STRATA_UNROLL for (int s = 0; s < kStreams; ++s) normed[s] =
-      own < count ? m.streams.normed[first + own][s * width + top + column] : 0;
-  constexpr int kTogether = 4;
-  STRATA_UNROLL_BY(1)
-  for (int base = 0, i = threadIdx.x; base < count && i < pieces * kDepth; base += kTogether) {
-    float low[kTogether] = {};
-    STRATA_UNROLL for (int n = 0; n < kTogether; ++n) {
-      if (n && base + n >= count) break;
-      low[n] = i < m.rank ? m.projected(first + base + n, i) : 0;
+  STRATA_UNROLL_BY(1) for (int first = 0; first < (kEach == 1 ? 1 : tokens); first += kPieceTokens) {
+    const int count = smaller(kPieceTokens, tokens - first);
+    if (!kInputsLead) load_inputs(opaque(first));
+    STRATA_UNROLL for (int n = 0; n < kEach; ++n) {
+      const int t = stream + n * kStreams;
+      if (t >= count) break;
+      Packed<4> low = parts[n].sum();
+      STRATA_UNROLL for (float& value : low.at) value = silu(value);
+      low.store(inputs + t * kPitch + quad);
     }
-    STRATA_UNROLL for (int n = 0; n < kTogether; ++n) {
-      if (n && base + n >= count) break;
-      inputs[(base + n) * kPitch + i] = bits_as<Half>(uint16_t(pack_halves(silu(low[n]), 0)));
+    __syncthreads();
+    store_piece(multiply_piece(m.up, weights, inputs + piece * kDepth, kPitch), sums[piece][stream]);
+    __syncthreads();
+    if (own >= count) continue;
+    float gates[kStreams] = {}, mixed = 0;
+    STRATA_UNROLL_BY(1) for (int i = 0; i < pieces; ++i) {
+      STRATA_UNROLL for (int s = 0; s < kStreams; ++s) gates[s] += sums[i][s][own][column];
     }
+    STRATA_UNROLL for (int s = 0; s < kStreams; ++s) mixed =
+        fmaf(normed[s], sigmoid(m.scale * gates[s]), mixed);
+    m.out[first + own][top + column] = mixed * (1.0f / kStreams);
   }
-  __syncthreads();
-  store_piece(multiply_piece(m.up, weights, inputs + piece * kDepth, kPitch), sums[piece][stream]);
-  __syncthreads();
-  if (own >= count) return;
-  float gates[kStreams] = {}, mixed = 0;
-  STRATA_UNROLL_BY(1) for (int i = 0; i < pieces; ++i) {
-    STRATA_UNROLL for (int s = 0; s < kStreams; ++s) gates[s] += sums[i][s][own][column];
-  }
-  STRATA_UNROLL for (int s = 0; s < kStreams; ++s) mixed =
-      fmaf(normed[s], sigmoid(m.scale * gates[s]), mixed);
-  m.out[first + own][top + column] = mixed * (1.0f / kStreams);
 }
 
 // Block (prompt row, stream).
@@ -107,19 +138,20 @@ struct Connection {
 };
 
 void run_decode(Step& step, const Connection& c) {
-  const int tokens = step.decode_rows, rows = c.down.rows(), wide = c.streams.x.width;
+  const int tokens = step.decode_rows, rows = round_up(c.down.rows(), 4), wide = c.streams.x.width;
   Streams streams = c.streams;
-  streams.written =
-      strata_view{0, 0, uint32_t(wide), uint32_t(wide), step.allocate<float>(size_t(tokens) * wide)};
+  if (tokens <= kMostInOneLaunch)
+    streams.written =
+        strata_view{0, 0, uint32_t(wide), uint32_t(wide), step.allocate<float>(size_t(tokens) * wide)};
   Product down = c.down;
   down.out = {step.allocate<float>(size_t(tokens) * kStreams * rows), 1, kStreams * rows, rows};
   multiply_streams(step, down, streams);
   const Mix mix{streams,      down.out,         c.keeps_both ? c.both : View{},
                 c.up.columns, c.up.matrices[0], c.up.scale,
                 c.out,        c.up.ahead};
-  step.launch(mix_streams,
-              dim3(c.out.width / 16 + smaller(tokens, kPieceTokens), divide_up(tokens, kPieceTokens)),
-              kStreams * divide_up(mix.rank, kDepth) * step.gpu.wave_lanes, 0, mix, tokens);
+  step.launch(tokens <= kStreams ? mix_streams<1> : mix_streams<kPieceTokens / kStreams>,
+              c.out.width / 16 + tokens, kStreams * divide_up(mix.rank, kDepth) * step.gpu.wave_lanes, 0, mix,
+              tokens);
 }
 
 void run_prompt(Step& step, const Connection& c) {

@@ -57,19 +57,19 @@ struct Bytes {
   }
 };
 
-// An address in two parts. The compiler knows the low bits of most offsets, so it works out a block's
-// alignment once for all of its fields.
+// An address in three parts. The compiler knows the low bits of most offsets, so it works out a block's
+// alignment once for all of its fields. `ahead` is a multiple of four, so that holds for a whole loop.
 struct Address {
-  STRATA_INLINE Address(const void* base, int offset = 0)
-      : base(static_cast<const uint8_t*>(base)), offset(offset) {}
-  STRATA_INLINE operator const uint8_t*() const { return base + offset; }
+  STRATA_INLINE Address(const void* base, int offset = 0, int ahead = 0)
+      : base(static_cast<const uint8_t*>(base)), offset(offset), ahead(ahead) {}
+  STRATA_INLINE operator const uint8_t*() const { return base + offset + ahead; }
   template <std::integral T>
   STRATA_INLINE Address operator+(T more) const {
-    return {base, offset + int(more)};
+    return {base, offset + int(more), ahead};
   }
 
   const uint8_t* base;
-  int offset;
+  int offset, ahead;
 };
 
 // Most blocks are aligned to two bytes at best, so anything wider is pieced together from aligned words. For
@@ -77,12 +77,12 @@ struct Address {
 template <class T>
 STRATA_INLINE T load(Address from, int bit = 0) {
   if constexpr (sizeof(T) < 4) {
-    return *reinterpret_cast<const T*>(from.base + from.offset);
+    return *reinterpret_cast<const T*>(static_cast<const uint8_t*>(from));
   } else {
     const int offset = from.offset + (bit >> 3);
     const uint8_t* near = from.base + (offset & 3);
     const uint32_t address = uint32_t(reinterpret_cast<uintptr_t>(near));
-    const auto* aligned = reinterpret_cast<const uint32_t*>(near - address % 4 + (offset & ~3));
+    const auto* aligned = reinterpret_cast<const uint32_t*>(near - address % 4 + (offset & ~3) + from.ahead);
     struct {
       uint32_t at[sizeof(T) / 4];
     } words;
@@ -120,18 +120,28 @@ STRATA_INLINE Floats load_halves(const void* from) {
   return Floats::of([&](int i) { return float(bits_as<Half>(uint16_t(halves.lane[i]))); });
 }
 
+// The entry that the i-th byte of `low` numbers, with that of `high` above it. A Codebook has its own.
+template <class T>
+STRATA_INLINE T entry_at(const T* table, uint32_t low, int i) {
+  return table[pick_bytes(low, 0, 0x4440 + i)];
+}
+template <class T>
+STRATA_INLINE T entry_at(const T* table, uint32_t low, uint32_t high, int i) {
+  return table[pick_short(low, high, i)];
+}
+
 // These formats wait for their loads, so indices are read as words.
-STRATA_INLINE Ints gather(const uint32_t* table, Address index) {
+STRATA_INLINE Ints gather(const auto& table, Address index) {
   const uint64_t all = load<uint64_t>(index);
-  return Ints::of([&](int i) { return table[pick_bytes(uint32_t(all >> i / 4 * 32), 0, 0x4440 + i % 4)]; });
+  return Ints::of([&](int i) { return entry_at(table, uint32_t(all >> i / 4 * 32), i % 4); });
 }
 
 // Here the table has all 512 entries.
-STRATA_INLINE Bytes gather_by_nine(const uint32_t* table, Address index, Address ninths) {
+STRATA_INLINE Bytes gather_by_nine(const auto& table, Address index, Address ninths) {
   const uint64_t all = load<uint64_t>(index);
   return Bytes::of([&](int i) {
     const uint32_t high = (*ninths >> i / 4 * 4 & 15) * 0x204081 & kEachByte;
-    return table[pick_short(uint32_t(all >> i / 4 * 32), high, i % 4)];
+    return entry_at(table, uint32_t(all >> i / 4 * 32), high, i % 4);
   });
 }
 
@@ -140,12 +150,14 @@ STRATA_INLINE Bytes join(uint64_t a, uint64_t b, uint64_t c, uint64_t d) {
   return Bytes::of([&](int i) { return uint32_t(parts[i / 2] >> i % 2 * 32); });
 }
 
-// A product lays copies of `highs` six bits apart, which brings a pair of its bits to the bottom of each
-// byte.
-STRATA_INLINE Bytes gather_by_ten(const uint64_t* table, Address index, uint32_t highs) {
-  const uint32_t low = load<uint32_t>(index);
-  const uint32_t high = ((highs & 0x33) * 0x1001 | (highs & 0xcc) * 0x40040) & 0x03030303;
-  auto entry = [&](int i) { return table[pick_short(low, high, i)]; };
+// A product lays copies of a byte six bits apart, which brings a pair of its bits to the bottom of each byte.
+STRATA_INLINE uint32_t spread_pairs(uint32_t byte) {
+  return ((byte & 0x33) * 0x1001 | (byte & 0xcc) * 0x40040) & 0x03030303;
+}
+
+STRATA_INLINE Bytes gather_by_ten(const auto& table, Address index, uint32_t highs) {
+  const uint32_t low = load<uint32_t>(index), high = spread_pairs(highs);
+  auto entry = [&](int i) { return entry_at(table, low, high, i); };
   return join(entry(0), entry(1), entry(2), entry(3));
 }
 

@@ -217,7 +217,10 @@ void multiply_bytes(Step& step, Product product, const Rounded& bytes, const Sch
 size_t unpacked_bytes(Product product);
 void multiply_unpacked(Step& step, Product product, const Rounded& bytes);
 
-// For decode rows.
+// For decode rows and dense matrices. A result is the sum of up to kMostParts parts, in warp_sum()'s order. A
+// part is a sum of part_size() neighbouring units, in rising order. That does not depend on the tokens.
+constexpr int kMostParts = 16;
+int part_size(const Gpu& gpu, const Product& product);
 bool fits_few_bytes(const Gpu& gpu, Product product);
 void multiply_few_bytes(Step& step, Product product, const Rounded& bytes);
 

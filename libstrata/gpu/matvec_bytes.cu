@@ -1,7 +1,7 @@
 // The product for several decode rows on int8 tensor cores. It has the bits of matvec.cu, so a row's result
 // does not depend on how many there are.
 //
-// A block takes 32 rows, and 8 or 32 tokens. Each warp takes one part of the columns (units.h).
+// A block takes 32 rows, and 8 or 32 tokens. Each warp takes one part of the columns (matmul.h).
 #include "gpu/byte_rows.h"
 #include "gpu/float_rows.h"
 #include "gpu/vendor/intake.h"
@@ -13,21 +13,23 @@ namespace strata::gpu {
 namespace {
 
 constexpr int kMostOctets = 4;
+constexpr int kMostWarps = 12;  // for whose registers a processor has room
 
 // Block (tokens, rows). The bounds are more than a block has, so that several fit on a processor. A wide one
 // spills for that, and is still a tenth faster.
 template <int kOctets>
-__global__ void __launch_bounds__(kOctets == 1 ? 512 : 384)
-    matvec_bytes(Product p, Stretches stretches, Rounded x) {
+__global__ void __launch_bounds__(kOctets == 1 ? 512 : 32 * kMostWarps)
+    matvec_bytes(Product p, Stretches stretches, Rounded x, int part_columns) {
   constexpr int kTokens = 8 * kOctets;
   const int first = blockIdx.x * kTokens, count = smaller(kTokens, x.count - first);
   const Matrix m = p.matrix_of(blockIdx.y);
   if (!quant::is_quantized(m.format))
-    return multiply_float_rows(p, m, m.data, blockIdx.y, count, [&](int i) { return first + i; });
+    return multiply_float_rows(p, m, m.data, blockIdx.y - m.first_block, count,
+                               [&](int i) { return first + i; });
 
   const Stretch stretch = stretches.of(m);
   const int top = (blockIdx.y - m.first_block) * kByteRows, warp_bytes = byte_rows_bytes(stretch.pitch);
-  const int part = threadIdx.x / 32, part_columns = part_size(units_of(p.columns)) * kUnit;
+  const int part = threadIdx.x / 32;
   const int begin = part * part_columns, end = smaller(p.columns, begin + part_columns);
   const ByteRows rows(m.data, m, top, stretch, shared_memory() + part * warp_bytes);
   rows.fetch(begin);
@@ -68,45 +70,60 @@ __global__ void __launch_bounds__(kOctets == 1 ? 512 : 384)
   __syncthreads();
   const int parts = blockDim.x / 32;
   for (int token = part; token < count && top + lane < m.rows; token += parts) {
-    const Floats s = Floats::of([&](int i) { return i < parts ? sum_of(i, token, lane) : 0.0f; });
+    const Floats s = Floats::of([&](int i) {
+      return (i < parts ? sum_of(i, token, lane) : 0.0f) +
+             (i + 8 < parts ? sum_of(i + 8, token, lane) : 0.0f);
+    });
     const float sum = ((s.lane[0] + s.lane[4]) + (s.lane[2] + s.lane[6])) +
                       ((s.lane[1] + s.lane[5]) + (s.lane[3] + s.lane[7]));
     p.emit(first + token, m.first_column + top + lane, sum);
   }
 }
 
-int parts_of(const Product& p) { return divide_up(units_of(p.columns), part_size(units_of(p.columns))); }
-
 Stretches stretches_of(const Product& p) { return Stretches(p, 2 * kUnit, true); }
 
-size_t shared_bytes_for(const Product& p) {
-  return parts_of(p) * byte_rows_bytes(stretches_of(p).widest_pitch);
+// A part is whole stretches.
+int part_size_for(const Product& p, int most_parts) {
+  return round_up(divide_up(units_of(p.columns), most_parts), 2);
 }
 
-int deal_blocks(Product& p, int tokens) {
-  return p.deal_blocks_by([&](const Matrix& m) {
-    return quant::is_quantized(m.format) ? divide_up(m.rows, kByteRows)
-                                         : float_blocks(m, tokens, 32 * parts_of(p));
+int parts_of(const Gpu& gpu, const Product& p) { return divide_up(units_of(p.columns), part_size(gpu, p)); }
+
+int warp_bytes(const Product& p) { return byte_rows_bytes(stretches_of(p).widest_pitch); }
+
+int deal_blocks(const Gpu& gpu, Product& p, int tokens) {
+  return p.deal_blocks_by([&, threads = 32 * parts_of(gpu, p)](const Matrix& m) {
+    return quant::is_quantized(m.format) ? divide_up(m.rows, kByteRows) : float_blocks(m, tokens, threads);
   });
 }
 
 }  // namespace
 
+// Where a processor gets only one block, that should have many warps.
+int part_size(const Gpu& gpu, const Product& p) {
+  const bool are_few = p.rows() <= kByteRows * gpu.processors;
+  const bool many_fit = kMostWarps * warp_bytes(p) <= gpu.dynamic_shared_bytes();
+  return part_size_for(p, are_few && many_fit ? kMostWarps : kMostParts / 2);
+}
+
 bool fits_few_bytes(const Gpu& gpu, Product p) {
-  return gpu.byte_tiles && p.has_quantized() && shared_bytes_for(p) <= gpu.shared_bytes &&
-         deal_blocks(p, 8 * kMostOctets) <= kMostBlocksInY;
+  return gpu.byte_tiles && p.has_quantized() && parts_of(gpu, p) * warp_bytes(p) <= int(gpu.shared_bytes) &&
+         deal_blocks(gpu, p, 8 * kMostOctets) <= kMostBlocksInY;
 }
 
 void multiply_few_bytes(Step& step, Product p, const Rounded& x) {
+  const Gpu& gpu = step.gpu;
   // A wide block takes as long as three narrow ones.
-  const int tokens = x.count > 16 ? 8 * kMostOctets : 8;
-  const dim3 grid(divide_up(x.count, tokens), deal_blocks(p, tokens));
-  step.launch(tokens == 8 ? matvec_bytes<1> : matvec_bytes<kMostOctets>, grid, 32 * parts_of(p),
-              spread_over(step.gpu, grid.x * grid.y, shared_bytes_for(p)), p, stretches_of(p), x);
+  const int tokens = x.count > 16 ? 8 * kMostOctets : 8, parts = parts_of(gpu, p);
+  const dim3 grid(divide_up(x.count, tokens), deal_blocks(gpu, p, tokens));
+  step.launch(tokens == 8 ? matvec_bytes<1> : matvec_bytes<kMostOctets>, grid, 32 * parts,
+              spread_over(gpu, grid.x * grid.y, parts * warp_bytes(p)), p, stretches_of(p), x,
+              part_size(gpu, p) * kUnit);
 }
 
 #else
 
+int part_size(const Gpu&, const Product& p) { return divide_up(units_of(p.columns), kMostParts / 2); }
 bool fits_few_bytes(const Gpu&, Product) { return false; }
 void multiply_few_bytes(Step&, Product, const Rounded&) {}
 

@@ -36,7 +36,7 @@ STRATA_INLINE void load_piece(const Matrix& m, int top, int left, int columns_le
   });
 }
 
-// The tokens' kDepth columns lie in shared memory, `pitch` halves apart. Only the sums of columns below
+// The tokens' kDepth columns lie `pitch` halves apart. Only the sums of columns below
 // kPieceTokens mean anything.
 STRATA_INLINE Tile multiply_piece(const Matrix& m, const OwnGroups& weights, const Half* tokens, int pitch) {
   const int group_step = quant::is_quantized(m.format) ? 32 : 8, eighth_step = 40 - group_step;

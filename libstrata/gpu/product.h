@@ -20,7 +20,7 @@ struct Tokens {
   }
 };
 
-// A product's inputs as halves or as InputPairs.
+// A product's inputs as halves, InputPairs or InputUnits.
 struct Rounded {
   uint8_t* data = nullptr;
   int first = 0, count = 0;  // of the product's tokens
@@ -72,7 +72,7 @@ struct Product {
   Ahead ahead;
   const Company* companies;  // null, or one for each route
   bool routes_settled;       // before the last kernel began
-  Rounded rounded_rows;      // absent, or the inputs as InputPairs
+  Rounded rounded_rows;      // absent, or the inputs as InputUnits
   bool shared_route;         // each row's last route is an expert whose formats are those of matrices 2 and 3
 
   // Indexing the array would copy all of this struct to local memory.
@@ -164,10 +164,12 @@ struct Schedule {
 
 // In each kernel a token's result does not depend on the other tokens.
 void multiply_decode(Step& step, Product product);
-bool multiply_in_tiles(Step& step,
-                       Product product);  // multiply_decode, or false if it is not for this kernel
 void multiply_prompt(Step& step, Product product, Schedule schedule = {});
 void multiply_plainly(Step& step, Product product, int first_token, int count);
+
+// Kernels of multiply_decode(). Each returns false if the product is not for it.
+bool multiply_in_tiles(Step& step, Product product);
+bool multiply_routed(Step& step, Product product);
 
 // Groups the prompt rows of a routed product by expert. The schedule also serves `next`.
 Schedule schedule_experts(Step& step, const Product& product, const Product* next = nullptr);

@@ -1,10 +1,11 @@
+#include "gpu/expert_inputs.h"
 #include "gpu/routing.h"
 #include "quant/decode.h"
 
 namespace strata::gpu {
 namespace {
 
-constexpr int kKeysAtOnce = 16;
+constexpr int kKeysAtOnce = 16, kRivalsAtOnce = 8;
 
 struct Choice {
   explicit Choice(View routes) : out(routes) {}
@@ -41,9 +42,14 @@ struct Placement {
   View input, posted_input, posted_routes;
 };
 
-struct Candidate {
-  uint32_t key, expert;  // a key is a score as an integer in the same order, and never 0
-};
+// A key is a score as an integer in the same order, and never 0. A candidate has that above its expert's
+// complement, so of equal scores the first is ahead.
+using Candidate = uint64_t;
+
+STRATA_INLINE uint32_t key_of(float score) {
+  const uint32_t bits = bits_as<uint32_t>(score), key = bits ^ (int32_t(bits) >> 31 | 1u << 31);
+  return key ? key : 1;
+}
 
 STRATA_INLINE float score_of(uint32_t key) { return bits_as<float>(key >> 31 ? key ^ 1u << 31 : ~key); }
 
@@ -77,24 +83,40 @@ STRATA_INLINE uint32_t beaten_groups(const Choice& c, int row) {
   return warp_vote(better >= c.kept_groups);
 }
 
+// The keys of every 32nd expert from `first` on, and 0 past the last. Each kind of load is made for all at
+// once, or each would wait for the one before.
+template <bool kGrouped>
+STRATA_INLINE void find_keys(const Choice& c, int row, int first, uint32_t beaten,
+                             uint32_t (&keys)[kKeysAtOnce]) {
+  const int left = c.scores.width - first;
+  const float* const scores = c.scores[row] + first;
+  float ranks[kKeysAtOnce];
+  STRATA_UNROLL for (int n = 0; n < kKeysAtOnce; ++n) ranks[n] = 32 * n < left ? scores[32 * n] : 0.0f;
+  if (c.sigmoids) {
+    STRATA_UNROLL for (float& rank : ranks) rank = sigmoid(rank);
+  }
+  if (c.bias) {
+    STRATA_UNROLL for (int n = 0; n < kKeysAtOnce; ++n) ranks[n] +=
+        32 * n < left ? c.bias[first + 32 * n] : 0.0f;
+  }
+  STRATA_UNROLL for (int n = 0; n < kKeysAtOnce; ++n) {
+    const bool is_out =
+        kGrouped && 32 * n < left && (beaten >> (first + 32 * n) / (c.scores.width / c.groups) & 1);
+    keys[n] = 32 * n < left ? key_of(is_out ? -INFINITY : ranks[n] + 0.0f) : 0;
+  }
+}
+
 // A warp picks a row's best experts. Few reach the bar that the lanes' own best ones set, and each of those
-// counts the ones that beat it. Groups get a kernel of their own, since a test for them among the loads would
-// make each wait for the one before.
+// counts the ones that beat it. The step waits for this one warp, so its loops are kept short.
 template <bool kGrouped>
 STRATA_INLINE void choose(const Choice& c, int row, float* chosen) {
   const int lane = threadIdx.x, used = c.out.width / 2, width = round_up(c.scores.width, kKeysAtOnce * 32);
   uint32_t* keys = reinterpret_cast<uint32_t*>(chosen + 2 * used);
   Candidate* candidates = reinterpret_cast<Candidate*>(keys + width);
   const uint32_t beaten = kGrouped ? beaten_groups(c, row) : 0;
-  auto key_of = [&](int e) {
-    const bool is_out = kGrouped && (beaten >> e / (c.scores.width / c.groups) & 1);
-    const uint32_t bits = bits_as<uint32_t>(is_out ? -INFINITY : rank_of(c, row, e));
-    return bits == ~0u ? 1 : bits >> 31 ? ~bits : bits | 1u << 31;
-  };
   uint32_t own = 0, found[kKeysAtOnce];
   STRATA_UNROLL_BY(1) for (int first = lane; first < width; first += kKeysAtOnce * 32) {
-    STRATA_UNROLL for (int n = 0; n < kKeysAtOnce; ++n) found[n] =
-        first + 32 * n < c.scores.width ? key_of(first + 32 * n) : 0;
+    find_keys<kGrouped>(c, row, first, beaten, found);
     STRATA_UNROLL for (int n = 0; n < kKeysAtOnce; ++n) {
       keys[first + 32 * n] = found[n];
       if (found[n] > own) own = found[n];
@@ -104,30 +126,37 @@ STRATA_INLINE void choose(const Choice& c, int row, float* chosen) {
   const float top = score_of(warp_largest(own));
   int count = 0;
   STRATA_UNROLL_BY(1) for (int first = lane; first < width; first += kKeysAtOnce * 32) {
-    STRATA_UNROLL for (int n = 0; n < kKeysAtOnce; ++n) found[n] = keys[first + 32 * n];
-    STRATA_UNROLL for (int n = 0; n < kKeysAtOnce; ++n) {
-      const uint32_t reaching = warp_vote(found[n] >= bar);
-      if (found[n] >= bar)
-        candidates[count + __popc(reaching & ((1u << lane) - 1))] = {found[n], uint32_t(first + 32 * n)};
-      count += __popc(reaching);
+    uint32_t reaching = 0;
+    STRATA_UNROLL for (int n = 0; n < kKeysAtOnce; ++n) reaching |= (keys[first + 32 * n] >= bar) << n;
+    STRATA_UNROLL_BY(1) while (const uint32_t lanes = warp_vote(reaching)) {
+      const uint32_t expert = first + 32 * __popc(~reaching & (reaching - 1));
+      if (reaching)
+        candidates[count + __popc(lanes & ((1u << lane) - 1))] = Candidate(keys[expert]) << 32 | ~expert;
+      count += __popc(lanes);
+      reaching &= reaching - 1;
     }
   }
-  __syncthreads();
-  for (int i = lane; i < count; i += 32) {
-    const auto [key, expert] = candidates[i];
+  if (lane < kRivalsAtOnce) candidates[count + lane] = 0;
+  warp_sync();
+  STRATA_UNROLL_BY(1) for (int i = lane; i < count; i += 32) {
+    const Candidate candidate = candidates[i];
     int place = 0;
-    for (int j = 0; j < count; ++j) place += candidates[j].key > key || (candidates[j].key == key && j < i);
+    STRATA_UNROLL_BY(1) for (int j = 0; j < count; j += kRivalsAtOnce) {
+      STRATA_UNROLL for (int n = 0; n < kRivalsAtOnce; ++n) place += candidates[j + n] > candidate;
+    }
     if (place >= used) continue;
+    const uint32_t expert = ~uint32_t(candidate);
     chosen[place] = float(expert);
-    chosen[used + place] = c.sigmoids ? sigmoid(c.scores[row][expert]) : expf(score_of(key) - top);
+    chosen[used + place] =
+        c.sigmoids ? sigmoid(c.scores[row][expert]) : expf(score_of(candidate >> 32) - top);
   }
-  __syncthreads();
-  float total = c.sigmoids ? 1e-20f : 0;
-  for (int i = 0; i < used; ++i) total += chosen[used + i];
-  __syncthreads();
-  for (int i = lane; i < used; i += 32) {
+  warp_sync();
+  float total = 0;
+  STRATA_UNROLL_BY(1) for (int i = lane; i < used; i += 32) total += chosen[used + i];
+  const float factor = c.scale / (warp_sum(total) + (c.sigmoids ? 1e-20f : 0));
+  STRATA_UNROLL_BY(1) for (int i = lane; i < used; i += 32) {
     c.out[row][i] = chosen[i];
-    c.out[row][used + i] = chosen[used + i] *= c.scale / total;
+    c.out[row][used + i] = chosen[used + i] *= factor;
   }
 }
 
@@ -142,7 +171,7 @@ STRATA_INLINE bool place(const Placement& p, const Routes& routes, int row, floa
   const float share = row < routes.decode_rows && p.on_host[0] ? *p.link_share : 0;
   const int lane = threadIdx.x, used = routes.used;
   bool posts = false;
-  for (int i = lane; i < round_up(used, 32); i += 32) {
+  STRATA_UNROLL_BY(1) for (int i = lane; i < round_up(used, 32); i += 32) {
     Route route{{}, kNowhere, 0, false};
     if (i < used && chosen[i] >= 0 && chosen[i] < float(p.experts)) {
       route.expert = int(chosen[i]);
@@ -185,14 +214,14 @@ __global__ void route(Choice c, Placement p, Routes routes, Signals* signals, ui
   if (blockIdx.y) {
     const int eighth = (blockIdx.y - 1) * 32 + lane;
     if (row >= routes.decode_rows) return;
-    return put_eighth(reinterpret_cast<InputPair*>(routes.inputs[row]), eighth,
-                      pairs_of(p.input.width) * kPair / 8,
+    return put_eighth(reinterpret_cast<InputUnit*>(routes.inputs[row]), eighth,
+                      units_of(p.input.width) * kUnit / 8,
                       read_eight(p.input[row] + 8 * eighth, p.input.width - 8 * eighth));
   }
   if (c.scores.width) {
     choose<kGrouped>(c, row, chosen);
   } else {
-    for (int i = lane; i < used; i += 32) {
+    STRATA_UNROLL_BY(1) for (int i = lane; i < used; i += 32) {
       chosen[i] = c.out[row][i];
       chosen[used + i] = c.out[row][used + i];
     }
@@ -202,11 +231,11 @@ __global__ void route(Choice c, Placement p, Routes routes, Signals* signals, ui
   volatile strata_mailbox* const mailbox = p.mailbox;
   if (posting) {
     if (lane == 0) mailbox->op = p.op;
-    for (int i = lane; i < used; i += 32) {
+    STRATA_UNROLL_BY(1) for (int i = lane; i < used; i += 32) {
       p.posted_routes[row][i] = chosen[i];
       p.posted_routes[row][used + i] = chosen[used + i];
     }
-    for (int first = lane; first < p.input.width; first += 32 * 32) {
+    STRATA_UNROLL_BY(1) for (int first = lane; first < p.input.width; first += 32 * 32) {
       float values[32];
       STRATA_UNROLL for (int n = 0; n < 32; ++n) values[n] =
           p.input[row][smaller(first + 32 * n, p.input.width - 1)];
@@ -266,7 +295,7 @@ __global__ void gather_companies(const Route* routes, int count, Company* compan
 
 size_t shared_bytes_for(const Choice& c) {
   return (c.out.width + round_up(c.scores.width, kKeysAtOnce * 32)) * sizeof(float) +
-         c.scores.width * sizeof(Candidate);
+         (c.scores.width + kRivalsAtOnce) * sizeof(Candidate);
 }
 
 }  // namespace
@@ -286,7 +315,7 @@ const Company* find_companies(Step& step, const Routes& routes) {
 }
 
 Routes find_routes(Step& step, const Chooser& chooser, const strata_op& routed, const strata_op* shared) {
-  const int used = routed.in[1].width / 2, pairs = pairs_of(routed.in[0].width);
+  const int used = routed.in[1].width / 2, units = units_of(routed.in[0].width);
   const bool quantizes = step.decode_rows && quant::is_quantized(routed.weights[0].format) &&
                          quant::is_quantized(routed.weights[1].format);
   Routes routes{step.allocate<Route>(step.decode_rows * (used + 1)),
@@ -296,7 +325,7 @@ Routes find_routes(Step& step, const Chooser& chooser, const strata_op& routed, 
                 shared != nullptr,
                 {}};
   if (quantizes) {
-    const int each = used + routes.shared, row_bytes = pairs * sizeof(InputPair);
+    const int each = used + routes.shared, row_bytes = units * sizeof(InputUnit);
     routes.inputs = {step.allocate<uint8_t>(step.decode_rows * row_bytes), 0, step.decode_rows * each, each,
                      row_bytes};
   }
@@ -324,7 +353,7 @@ Routes find_routes(Step& step, const Chooser& chooser, const strata_op& routed, 
   }
   const Choice c = chooser.op ? Choice(*chooser.op, chooser.bias) : Choice(routed.in[1]);
   step.launch(c.groups ? route<true> : route<false>,
-              dim3(step.rows, 1 + quantizes * divide_up(pairs * kPair, 8 * 32)), 32, shared_bytes_for(c), c,
+              dim3(step.rows, 1 + quantizes * divide_up(units * kUnit, 8 * 32)), 32, shared_bytes_for(c), c,
               p, routes, step.batch.signals, step.batch.ticket);
   return routes;
 }

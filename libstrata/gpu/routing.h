@@ -13,7 +13,7 @@ struct Routes {
   Route *decode, *prompt;
   int used, decode_rows;
   bool shared;
-  Rounded inputs;  // absent, or each decode row's as InputPairs
+  Rounded inputs;  // absent, or each decode row's as InputUnits
 
   STRATA_INLINE int count(int row) const { return used + (shared && row < decode_rows); }
   STRATA_INLINE Route* of(int row) const {

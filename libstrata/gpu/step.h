@@ -194,7 +194,7 @@ struct alignas(16) Group {
 
 // `grid` is absent, or a copy of the format's codebook.
 template <class F>
-STRATA_INLINE Group unpack(Address row, unsigned group, auto&... grid) {
+STRATA_INLINE Group unpack(Address row, unsigned group, const auto&... grid) {
   constexpr unsigned kGroups = F::kWeights / 32;
   const quant::Block block = row + group / kGroups * F::kBytes;
   const int g = group % kGroups;

@@ -22,12 +22,18 @@ struct alignas(16) InputPair {
 STRATA_EVERYWHERE int units_of(int columns) { return divide_up(columns, kUnit); }
 STRATA_EVERYWHERE int pairs_of(int columns) { return kUnit / kPair * units_of(columns); }
 
-// Rounds eight columns. A warp calls this together, and lanes from `end` on write nothing.
-STRATA_INLINE void put_eighth(InputPair* pairs, int eighth, int end, const Floats& x) {
-  const Quarter quarter = quantize(x);
+// Of the codes that four neighbouring lanes hold, times their scale.
+STRATA_INLINE float sum_of_group(const Quarter& quarter) {
   int sum = dot4(quarter.codes[0], kEachByte, dot4(quarter.codes[1], kEachByte, 0));
   sum += shuffle_xor(sum, 1);
   sum += shuffle_xor(sum, 2);
+  return quarter.scale * float(sum);
+}
+
+// Rounds eight columns. A warp calls this together, and lanes from `end` on write nothing.
+STRATA_INLINE void put_eighth(InputPair* pairs, int eighth, int end, const Floats& x) {
+  const Quarter quarter = quantize(x);
+  const float sum = sum_of_group(quarter);
   if (eighth >= end) return;
   const unsigned place = eighth;
   InputPair& pair = pairs[place / 8];
@@ -35,7 +41,7 @@ STRATA_INLINE void put_eighth(InputPair* pairs, int eighth, int end, const Float
       quarter.codes[i];
   if (place % 4) return;
   pair.scales[place / 4 % 2] = quarter.scale;
-  pair.sums[place / 4 % 2] = quarter.scale * float(sum);
+  pair.sums[place / 4 % 2] = sum;
 }
 
 // What a format has beside one scale for each group.
@@ -63,14 +69,18 @@ using Unit = Group[kUnitGroups];
 
 // As unpack(), with the codes' zero taken off.
 template <class F>
-STRATA_INLINE Group unpack_signed(Address row, unsigned group, auto&... grid) {
+STRATA_INLINE Group unpack_signed(Address row, unsigned group, const auto&... grid) {
   Group w = unpack<F>(row, group, grid...);
   if constexpr (std::is_same_v<F, quant::Q6_K>) {  // at the top of a byte, that costs no instruction
     const quant::Block b = row + group / 8 * F::kBytes;
     const int g = group % 8;
-    const Bytes low = bits_at(b + g / 4 * 64 + g % 2 * 32, g / 2 % 2 * 4, 4, 2),
-                high = bits_at(b + 128 + g / 4 * 32, g % 4 * 2, 2, 6);
-    w.codes = Bytes::of([&](int i) { return low.word[i] | (high.word[i] ^ 128 * kEachByte); });
+    const Bytes low = load<Bytes>(b + g / 4 * 64 + g % 2 * 32, g / 2 % 2 * 4 - 2);
+    // A unit's groups share these bytes. A product shifts them, and leaves the busier integer unit alone.
+    const Bytes all = load<Bytes>(b + 128 + g / 4 * 32);
+    const Bytes high = Bytes::of([&](int i) { return all.word[i] * (64 >> g % 4 * 2); });
+    const uint32_t tops = in_register(128 * kEachByte);
+    w.codes = Bytes::of(
+        [&](int i) { return ((low.word[i] & 0x3c * kEachByte) | tops) ^ (high.word[i] & 0xc0 * kEachByte); });
     STRATA_UNROLL for (float& scale : w.scale) scale *= 0.25f;
   } else if constexpr (F::kZero != 0) {  // no byte carries, since codes are below 128
     w.codes =
@@ -81,12 +91,13 @@ STRATA_INLINE Group unpack_signed(Address row, unsigned group, auto&... grid) {
 
 // Groups past the row's end get scales of zero.
 template <class F>
-STRATA_INLINE void unpack_unit(const uint8_t* row, unsigned index, int columns_left, Unit& unit) {
+STRATA_INLINE void unpack_unit(const uint8_t* row, unsigned index, int columns_left, Unit& unit,
+                               const auto&... grid) {
   constexpr unsigned kUnits = F::kWeights > kUnit ? F::kWeights / kUnit : 1;  // of a block
   const uint8_t* const first = row + index / kUnits * (kUnits * kUnit / F::kWeights * F::kBytes);
   STRATA_UNROLL for (int g = 0; g < kUnitGroups; ++g) {
     Group& w = unit[g];
-    w = unpack_signed<F>(first, index % kUnits * kUnitGroups + g);
+    w = unpack_signed<F>(first, index % kUnits * kUnitGroups + g, grid...);
     if (32 * g >= F::kWeights && 32 * g >= columns_left)
       w.scale[0] = w.scale[1] = w.minimum[0] = w.minimum[1] = 0;
   }
@@ -102,6 +113,17 @@ struct Dots {
   int first;  // with kHalves and kMinimum: the sum of the inputs' first half
 };
 
+template <class S>
+STRATA_INLINE Dots dot_group(const Bytes& weights, const Bytes& inputs) {
+  Dots dots{{kBiasBits, kBiasBits}, kBiasBits};
+  STRATA_UNROLL for (int n = 0; n < 8; ++n) {
+    int& dot = dots.of[S::kHalves ? n / 4 : 0];
+    dot = dot4(weights.word[n], inputs.word[n], dot);
+    if (S::kHalves && S::kMinimum && n < 4) dots.first = dot4(kEachByte, inputs.word[n], dots.first);
+  }
+  return dots;
+}
+
 // Taking the bias off with the first product saves an instruction. With two halves, it costs a rounding of at
 // most one in the integer sum, which is far below that of the inputs.
 template <class S>
@@ -115,11 +137,5 @@ STRATA_INLINE float add_group(float total, const Dots& dots, const float (&scale
   total = fmaf(sum, input_scale, total);
   return S::kMinimum ? fmaf(-minimum[S::kHalves], input_sum, total) : total;
 }
-
-// A decode row's result is the sum of up to kParts parts, in warp_sum()'s order. A part is a sum of
-// neighbouring units, in rising order. All that depends on the matrix's width alone.
-constexpr int kParts = 8;
-
-STRATA_EVERYWHERE int part_size(int units) { return round_up(divide_up(units, kParts), 2); }
 
 }  // namespace strata::gpu

@@ -246,16 +246,21 @@ void ExpertCache::fetch_uses() {
   device_.copy(STRATA_TO_HOST, uses_.get(), device_uses_.get(), store_.count() * sizeof(uint32_t));
 }
 
-void ExpertCache::count_uses(uint32_t rows) {
+void ExpertCache::count_uses(uint32_t rows, bool all_held) {
+  constexpr uint32_t kStretch = 8;
   const uint32_t* totals = reinterpret_cast<uint32_t*>(uses_.get());
   std::vector<Policy::Use> uses;
   uint64_t routes = 0, missed = 0;
   for (uint32_t expert = 0; expert < counted_.size(); ++expert) {
+    // A decode step uses few, so most stretches are passed over at once.
+    while (expert % kStretch == 0 && expert + kStretch < counted_.size() &&
+           std::memcmp(totals + expert, &counted_[expert], kStretch * sizeof *totals) == 0)
+      expert += kStretch;
     if (totals[expert] == counted_[expert]) continue;
     const uint32_t count = totals[expert] - std::exchange(counted_[expert], totals[expert]);
     uses.push_back({expert, count});
     routes += count;
-    missed += held_[expert] ? 0 : count;
+    missed += all_held || held_[expert] ? 0 : count;
   }
   counters_.routes += routes;
   counters_.missed_routes += missed;

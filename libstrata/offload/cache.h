@@ -34,7 +34,8 @@ class ExpertCache {
   void settle();  // waits for the copies under way, and publishes them
   void send_table(float link_share);
   void fetch_uses();
-  void count_uses(uint32_t rows);  // once that has landed
+  // Once that has landed. With `all_held`, none of those uses was a miss, whatever has been evicted since.
+  void count_uses(uint32_t rows, bool all_held);
 
   // Points the table at copies that last for one step.
   void lend(uint32_t expert, int matrix, const uint8_t* copy) { slots()[kMatrices * expert + matrix] = copy; }

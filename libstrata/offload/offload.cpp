@@ -125,7 +125,12 @@ void Offload::poll() {
 }
 
 void Offload::before_last_wait() {
+  count_late_uses();
   if (counts_uses()) cache_.fetch_uses();
+}
+
+void Offload::count_late_uses() {
+  if (uncounted_rows_) cache_.count_uses(std::exchange(uncounted_rows_, 0), true);
 }
 
 std::exception_ptr Offload::end(bool succeeded) {
@@ -134,7 +139,12 @@ std::exception_ptr Offload::end(bool succeeded) {
   if (paused_) return failure;
   streamer_.end();
   if (!succeeded) cache_.end_loans();  // the table may not have arrived
-  if (succeeded && counts_uses()) cache_.count_uses(rows);
+  if (!succeeded || !counts_uses()) return failure;
+  if (holds_all()) {
+    uncounted_rows_ = rows;
+  } else {
+    cache_.count_uses(rows, false);
+  }
   return failure;
 }
 

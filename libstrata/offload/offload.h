@@ -52,6 +52,10 @@ class Offload {
   void before_last_wait();
   std::exception_ptr end(bool succeeded);  // returns why the CPU's share is missing, if it is
 
+  // While every expert is held nothing waits for a step's uses, so they are counted during the next step, or
+  // by this.
+  void count_late_uses();
+
  private:
   struct Step {
     strata_batch batch;
@@ -74,6 +78,7 @@ class Offload {
   uint32_t trunk_layers_ = 0;
   Step step_{};
   Stopwatch since_waking_;
+  uint32_t uncounted_rows_ = 0;
   bool paused_ = false;
 };
 

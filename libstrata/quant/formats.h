@@ -39,10 +39,6 @@ STRATA_INLINE Ints short_at(Block b, AllGroups) { return widen_u16(b); }
 STRATA_INLINE int word_at(Block b, int g) { return load<int32_t>(b + 4 * g); }
 STRATA_INLINE Ints word_at(Block b, AllGroups) { return load<Ints>(b); }
 
-// As byte_at(), by a load that neighbouring groups share.
-STRATA_INLINE int byte_in(Block b, int g) { return uint8_t(load<uint32_t>(b + g / 4 * 4) >> g % 4 * 8); }
-STRATA_INLINE Ints byte_in(Block b, AllGroups all) { return byte_at(b, all); }
-
 STRATA_INLINE float half_at(Block b, int) { return load_half(b); }
 
 #if !defined(STRATA_GPU)
@@ -77,7 +73,7 @@ constexpr uint64_t packed(const int8_t (&bytes)[8]) {
 }
 
 // Four codebook entries of eight bytes; index(i) picks the i-th.
-STRATA_INLINE Bytes entries(const uint64_t* table, auto index) {
+STRATA_INLINE Bytes entries(const auto& table, auto index) {
   return join(table[index(0)], table[index(1)], table[index(2)], table[index(3)]);
 }
 
@@ -275,7 +271,8 @@ struct IQ1_M : Quantized<29, 256, 56, -9, 9, 0, 16> {
 struct IQ2_XXS : Quantized<16, 256, 66, -43, 43> {
   using Grid = decltype(kGridIQ2_XXS);
   STRATA_INLINE static Grid& own_grid() { return kGridIQ2_XXS; }
-  STRATA_INLINE static Bytes codes(Block b, int g, Grid& grid = kGridIQ2_XXS) {
+  template <class Table = Grid>
+  STRATA_INLINE static Bytes codes(Block b, int g, const Table& grid = kGridIQ2_XXS) {
     const Block group = b + 2 + 8 * g;
     return negate(entries(grid, [&](int i) { return group[i]; }), signs_in(load<uint32_t>(group + 4)));
   }
@@ -289,7 +286,8 @@ struct IQ2_XXS : Quantized<16, 256, 66, -43, 43> {
 struct IQ2_XS : Quantized<17, 256, 74, -43, 43, 0, 16> {
   using Grid = decltype(kGridIQ2_XS);
   STRATA_INLINE static Grid& own_grid() { return kGridIQ2_XS; }
-  STRATA_INLINE static Bytes codes(Block b, int g, Grid& grid = kGridIQ2_XS) {
+  template <class Table = Grid>
+  STRATA_INLINE static Bytes codes(Block b, int g, const Table& grid = kGridIQ2_XS) {
     return negate(entries(grid, [&](int i) { return short_at(b + 2, 4 * g + i) & 511; }),
                   even_signs([&](int i) { return b[3 + 8 * g + 2 * i] >> 1; }));
   }
@@ -301,18 +299,20 @@ struct IQ2_XS : Quantized<17, 256, 74, -43, 43, 0, 16> {
 struct IQ2_S : Quantized<22, 256, 82, -43, 43, 0, 16> {
   using Grid = decltype(kGridIQ2_S);
   STRATA_INLINE static Grid& own_grid() { return kGridIQ2_S; }
-  STRATA_INLINE static Bytes codes(Block b, int g, Grid& grid = kGridIQ2_S) {
-    return negate(gather_by_ten(grid, b + 2 + 4 * g, byte_in(b + 66, g)), bit_masks(b + 34 + 4 * g));
+  template <class Table = Grid>
+  STRATA_INLINE static Bytes codes(Block b, int g, const Table& grid = kGridIQ2_S) {
+    return negate(gather_by_ten(grid, b + 2 + 4 * g, byte_at(b + 66, g)), bit_masks(b + 34 + 4 * g));
   }
   STRATA_INLINE static auto scale(Block b, auto g, int half) {
-    return load_half(b) * 0.125f * to_floats((byte_in(b + 74, g) >> 4 * half & 15) * 2 + 1);
+    return load_half(b) * 0.125f * to_floats((byte_at(b + 74, g) >> 4 * half & 15) * 2 + 1);
   }
 };
 
 struct IQ3_XXS : Quantized<18, 256, 98, -62, 62> {
   using Grid = decltype(kGridIQ3_XXS);
   STRATA_INLINE static Grid& own_grid() { return kGridIQ3_XXS; }
-  STRATA_INLINE static Bytes codes(Block b, int g, Grid& grid = kGridIQ3_XXS) {
+  template <class Table = Grid>
+  STRATA_INLINE static Bytes codes(Block b, int g, const Table& grid = kGridIQ3_XXS) {
     return negate(bits_as<Bytes>(gather(grid, b + 2 + 8 * g)), signs_in(word_at(b + 66, g)));
   }
   STRATA_INLINE static auto scale(Block b, auto g, int) {
@@ -323,7 +323,8 @@ struct IQ3_XXS : Quantized<18, 256, 98, -62, 62> {
 struct IQ3_S : Quantized<21, 256, 110, -15, 15> {
   using Grid = decltype(kGridIQ3_S);
   STRATA_INLINE static Grid& own_grid() { return kGridIQ3_S; }
-  STRATA_INLINE static Bytes codes(Block b, int g, Grid& grid = kGridIQ3_S) {
+  template <class Table = Grid>
+  STRATA_INLINE static Bytes codes(Block b, int g, const Table& grid = kGridIQ3_S) {
     return negate_odd(gather_by_nine(grid, b + 2 + 8 * g, b + 66 + g), bit_masks(b + 74 + 4 * g));
   }
   STRATA_INLINE static auto scale(Block b, auto g, int) {
