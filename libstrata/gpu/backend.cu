@@ -182,7 +182,7 @@ void open(const strata_host& host, strata_backend& table) {
     return with_queue(self, error, [&](Queue& q) { q.measure({ops, op_count}, rows, outputs, needs); });
   };
   table.pick = [](void* self, const strata_pick* picks, uint32_t pick_count, strata_error* error) {
-    return with_queue(self, error, [&](Queue& q) { launch_picks({q.gpu, q.stream}, picks, pick_count); });
+    return with_queue(self, error, [&](Queue& q) { q.pick(picks, pick_count); });
   };
   if (queue->gpu.integrated) table.flags |= STRATA_INTEGRATED;
   if (queue->gpu.choices.no_waiting) table.flags |= STRATA_NO_WAITING;

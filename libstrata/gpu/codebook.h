@@ -1,12 +1,12 @@
-// A format's codebook in shared memory. Lanes look up entries at random, so most of the time that a product
-// with such weights takes would go to bank conflicts.
+// A format's codebook in shared memory. Lanes look up entries at random, and those that meet in a bank take
+// turns.
 #pragma once
 
 #include "gpu/step.h"
 
 namespace strata::gpu {
 
-// It may have 2^copy_bits copies, whose entries take turns, so that fewer lanes share a bank.
+// It may have 2^copy_bits copies, whose entries alternate, so that fewer lanes share a bank.
 template <class F>
 class Codebook {
   static constexpr bool kIsPacked = requires { F::pack(0); };

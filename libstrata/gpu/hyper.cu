@@ -60,11 +60,10 @@ STRATA_INLINE void finish_token(const Mix& m, int token) {
   }
 }
 
-// A block takes 16 columns of all results, and a wave one piece of one stream's gates. The
-// blocks after those each finish a token.
-// A wave brings in kEach tokens at a time. The bounds are more than a block has, so that two fit on a
-// processor.
-template <int kEach>
+// A block takes 16 columns of all results, and a wave one piece of one stream's gates. The blocks after those
+// each finish a token. A wave brings in kEach tokens at a time. The bounds are more than a block has, so that
+// two fit on a processor.
+template <int kEach, class Known>
 __global__ void __launch_bounds__(kEach == 1 || kWaveLanes > 32 ? 1024 : 768) mix_streams(Mix m, int tokens) {
   let_next_start();
   constexpr int kPitch = kMostRank + 8;
@@ -94,7 +93,7 @@ __global__ void __launch_bounds__(kEach == 1 || kWaveLanes > 32 ? 1024 : 768) mi
   constexpr bool kInputsLead = !kStartsEarly && kEach == 1;
   if (kInputsLead) load_inputs(0);
   OwnGroups weights;
-  load_piece(m.up, stream * width + top, piece * kDepth, m.rank - piece * kDepth, weights);
+  load_piece<Known>(m.up, stream * width + top, piece * kDepth, m.rank - piece * kDepth, weights);
   warm(m.ahead);
   await_inputs(true);
 
@@ -109,7 +108,7 @@ __global__ void __launch_bounds__(kEach == 1 || kWaveLanes > 32 ? 1024 : 768) mi
       low.store(inputs + t * kPitch + quad);
     }
     __syncthreads();
-    store_piece(multiply_piece(m.up, weights, inputs + piece * kDepth, kPitch), sums[piece][stream]);
+    store_piece(multiply_piece<Known>(m.up, weights, inputs + piece * kDepth, kPitch), sums[piece][stream]);
     __syncthreads();
     if (own >= count) continue;
     float gates[kStreams] = {}, mixed = 0;
@@ -120,6 +119,11 @@ __global__ void __launch_bounds__(kEach == 1 || kWaveLanes > 32 ? 1024 : 768) mi
         fmaf(normed[s], sigmoid(m.scale * gates[s]), mixed);
     m.out[first + own][top + column] = mixed * (1.0f / kStreams);
   }
+}
+
+template <class Known>
+auto* mixer_for(int tokens) {
+  return tokens <= kStreams ? mix_streams<1, Known> : mix_streams<kPieceTokens / kStreams, Known>;
 }
 
 // Block (prompt row, stream).
@@ -149,7 +153,7 @@ void run_decode(Step& step, const Connection& c) {
   const Mix mix{streams,      down.out,         c.keeps_both ? c.both : View{},
                 c.up.columns, c.up.matrices[0], c.up.scale,
                 c.out,        c.up.ahead};
-  step.launch(tokens <= kStreams ? mix_streams<1> : mix_streams<kPieceTokens / kStreams>,
+  step.launch(mix.up.format == UsualFloats::kId ? mixer_for<UsualFloats>(tokens) : mixer_for<void>(tokens),
               c.out.width / 16 + tokens, kStreams * divide_up(mix.rank, kDepth) * step.gpu.wave_lanes, 0, mix,
               tokens);
 }

@@ -10,7 +10,7 @@
 namespace strata::gpu {
 namespace {
 
-constexpr int kMostThreads = 512, kUsualThreads = 384, kMostRows = 128, kMostTokens = 8;
+constexpr int kMostThreads = 384, kMostRows = 128, kMostTokens = 8;
 constexpr int kFewestForTiles = 5;  // tokens; with fewer, unpacking outweighs what tensor cores save
 constexpr int kBlocksAtOnce = 3;    // that a processor should have room for
 constexpr int kMargin = 64;         // bytes around the weights, since copies and loads are aligned
@@ -94,9 +94,11 @@ STRATA_INLINE int spread_unit(int unit, int units, int pitch) {
   return (unit & ~15) | (unit & 3) << 2 | (((unit >> 2) + unit) & 3);
 }
 
-// Block (rows of one matrix, `held` tokens).
+// Block (rows of one matrix, `held` tokens). For one token the bounds are more than a block has, so that
+// three fit on a processor.
 template <int kTokens>
-__global__ void __launch_bounds__(kMostThreads, kTokens <= 4 && kLoadsInFlight > 8 ? 2 : 1)
+__global__ void __launch_bounds__(kTokens == 1 ? 512 : kMostThreads,
+                                  kTokens <= 4 && kLoadsInFlight > 8 ? 2 : 1)
     matvec(Product p, Rounded given, Layout layout) {
   const Matrix m = p.matrix_of(blockIdx.x);
   const int block = blockIdx.x - m.first_block, first = blockIdx.y * layout.held;
@@ -186,7 +188,7 @@ Launch launch_of(const Gpu& gpu, const Product& p, int tokens, int held, int row
 // Smaller blocks fill more of the GPU, and leave more of them to hide each other's waits.
 Launch plan_launch(const Gpu& gpu, const Product& p, int tokens, int held) {
   if (!p.has_quantized()) return {{1, 1, 0, 1, 0, 0, tokens, held}, 256, 0};
-  const int most_threads = gpu.choices.decode_threads ? gpu.choices.decode_threads : kUsualThreads;
+  const int most_threads = gpu.choices.decode_threads ? gpu.choices.decode_threads : kMostThreads;
   for (int row_bits = std::countr_zero(unsigned(kMostRows));; --row_bits) {
     const Launch launch = launch_of(gpu, p, tokens, held, row_bits);
     const int blocks = (p.rows() >> row_bits) * divide_up(tokens, held);

@@ -13,19 +13,20 @@ namespace strata::gpu {
 namespace {
 
 constexpr int kMostOctets = 4;
-constexpr int kMostWarps = 12;  // for whose registers a processor has room
+// For whose registers a processor has room: in wide blocks, which also bounds any block, and in narrow ones.
+constexpr int kMostWarps = 12, kUsualWarps = 16, kCrowdedWarps = 20;
 
 // Block (tokens, rows). The bounds are more than a block has, so that several fit on a processor. A wide one
 // spills for that, and is still a tenth faster.
-template <int kOctets>
-__global__ void __launch_bounds__(kOctets == 1 ? 512 : 32 * kMostWarps)
+template <int kOctets, int kWarps>
+__global__ void __launch_bounds__(32 * kWarps)
     matvec_bytes(Product p, Stretches stretches, Rounded x, int part_columns) {
   constexpr int kTokens = 8 * kOctets;
   const int first = blockIdx.x * kTokens, count = smaller(kTokens, x.count - first);
   const Matrix m = p.matrix_of(blockIdx.y);
   if (!quant::is_quantized(m.format))
-    return multiply_float_rows(p, m, m.data, blockIdx.y - m.first_block, count,
-                               [&](int i) { return first + i; });
+    return multiply_float_rows<kOctets>(p, m, m.data, blockIdx.y - m.first_block, count,
+                                        [&](int i) { return first + i; });
 
   const Stretch stretch = stretches.of(m);
   const int top = (blockIdx.y - m.first_block) * kByteRows, warp_bytes = byte_rows_bytes(stretch.pitch);
@@ -93,7 +94,8 @@ int warp_bytes(const Product& p) { return byte_rows_bytes(stretches_of(p).widest
 
 int deal_blocks(const Gpu& gpu, Product& p, int tokens) {
   return p.deal_blocks_by([&, threads = 32 * parts_of(gpu, p)](const Matrix& m) {
-    return quant::is_quantized(m.format) ? divide_up(m.rows, kByteRows) : float_blocks(m, tokens, threads);
+    return quant::is_quantized(m.format) ? divide_up(m.rows, kByteRows)
+                                         : float_blocks(m, tokens, threads, tokens / 8);
   });
 }
 
@@ -116,7 +118,12 @@ void multiply_few_bytes(Step& step, Product p, const Rounded& x) {
   // A wide block takes as long as three narrow ones.
   const int tokens = x.count > 16 ? 8 * kMostOctets : 8, parts = parts_of(gpu, p);
   const dim3 grid(divide_up(x.count, tokens), deal_blocks(gpu, p, tokens));
-  step.launch(tokens == 8 ? matvec_bytes<1> : matvec_bytes<kMostOctets>, grid, 32 * parts,
+  // Spilling costs less than a second round of blocks, if that would be a short one.
+  const int blocks = grid.x * divide_up(p.rows(), kByteRows);
+  auto fit = [&](int warps) { return blocks <= gpu.processors * (warps / parts); };
+  const auto narrow =
+      !fit(kUsualWarps) && fit(kCrowdedWarps) ? matvec_bytes<1, kCrowdedWarps> : matvec_bytes<1, kUsualWarps>;
+  step.launch(tokens == 8 ? narrow : matvec_bytes<kMostOctets, kMostWarps>, grid, 32 * parts,
               spread_over(gpu, grid.x * grid.y, parts * warp_bytes(p)), p, stretches_of(p), x,
               part_size(gpu, p) * kUnit);
 }

@@ -14,7 +14,8 @@ namespace strata::gpu {
 namespace {
 
 constexpr int kUsualGroups = 6;  // of a slice
-constexpr int kMostTurns = 5;    // of a warp; longer blocks would leave processors idle at the end
+// Of a warp. Long blocks leave processors idle at the end, which matters less after many rounds of them.
+constexpr int kUsualTurns = 5, kMostTurns = 7, kManyRounds = 2;
 constexpr int kFewWarps = 8;
 constexpr int kMostCodebookBytes = 32 << 10;
 constexpr int kMargin = 16;  // bytes on either side of a warp's rows, since copies and loads are aligned
@@ -146,7 +147,7 @@ __global__ void __launch_bounds__(32 * most_warps(kTokens), kLoadsInFlight > 8 ?
   if (!weights_lead) await_inputs(true);
   STRATA_UNROLL_BY(1)
   for (int at = 16 * threadIdx.x; inputs_lead && at < layout.token_bytes; at += 16 * blockDim.x)
-      copy_to_shared(inputs + at, p.rounded_rows[blockIdx.z] + at);
+    copy_to_shared(inputs + at, p.rounded_rows[blockIdx.z] + at);
 
   // Lane t has the block's t-th route.
   int own_route = blockIdx.z * p.in.per_row + (is_shared ? routed : blockIdx.y - shared_places);
@@ -274,7 +275,7 @@ Layout layout_of(const Gpu& gpu, const Product& p, int held) {
 
 // Gives each matrix its blocks, as near to `wanted` as keeps the warps' turns within bounds. Returns the
 // places that a shared expert takes.
-int deal_blocks(Layout& layout, int held, int warps, int wanted) {
+int deal_blocks(Layout& layout, int held, int warps, int wanted, int most_turns) {
   int shared_places = 0;
   for (int i = 0; i < 4; ++i) {
     Cut& cut = layout.cuts[i];
@@ -286,7 +287,7 @@ int deal_blocks(Layout& layout, int held, int warps, int wanted) {
     } else if (is_shared) {
       cut.blocks = divide_up(turns, layout.cuts[0].block_rows / layout.cuts[0].warp_rows());
     } else {
-      cut.blocks = std::clamp(wanted, divide_up(turns, warps * kMostTurns), divide_up(turns, warps));
+      cut.blocks = std::clamp(wanted, divide_up(turns, warps * most_turns), divide_up(turns, warps));
     }
     cut.block_rows = divide_up(turns, cut.blocks) * cut.warp_rows();
     if (is_shared) {
@@ -316,7 +317,8 @@ bool multiply_routed(Step& step, Product p) {
   const int at_once = gpu.processors * (2 * most_warps(held) / warps);
   const int matrices = step.decode_rows * p.in.per_row * p.matrix_count;
   const int wanted = held > 1 ? 9 * at_once / (8 * matrices) : at_once / matrices;
-  const int places = p.in.per_row - p.shared_route + deal_blocks(layout, held, warps, wanted);
+  const int most_turns = matrices >= kManyRounds * at_once ? kMostTurns : kUsualTurns;
+  const int places = p.in.per_row - p.shared_route + deal_blocks(layout, held, warps, wanted, most_turns);
   step.launch(held == 1 ? matvec_routed<1> : matvec_routed<kMostCompany>,
               dim3(layout.blocks * p.matrix_count, places, step.decode_rows), 32 * warps, shared_bytes(), p,
               layout);

@@ -10,12 +10,18 @@ namespace strata::gpu {
 namespace {
 
 constexpr int kMostThreads = 640, kPitch = kDepth + 8;
+constexpr int kMostOctets = 4;  // of tokens, in a block
 constexpr float kLeastSquares = 1e-30f;
 
-struct alignas(16) WaveMemory {
-  Half inputs[kPieceTokens][kPitch];
+// What a wave has found for eight tokens. These come first in shared memory, by octet and wave.
+struct alignas(16) WaveSums {
   PieceSums sums;
-  float lengths[kPieceTokens], squares[kPieceTokens];
+  float squares[kPieceTokens];
+};
+
+struct alignas(16) WaveInputs {
+  Half inputs[kPieceTokens][kPitch];
+  float lengths[kPieceTokens];
 };
 
 struct Norm {
@@ -32,33 +38,44 @@ STRATA_INLINE Norm scale_piece(Packed<4> x, const Packed<4>& gains, Half* to) {
   return {squares * factor, squares};
 }
 
+STRATA_INLINE WaveSums* sums_of(int octet) {
+  return reinterpret_cast<WaveSums*>(shared_memory()) + octet * (blockDim.x / kWaveLanes);
+}
+
+// Lane t has the squares of token t.
+STRATA_INLINE void put_sums(int octet, const Tile& totals, float squares) {
+  WaveSums& own = sums_of(octet)[wave_index()];
+  store_piece(totals, own.sums);
+  if (threadIdx.x % 32 < kPieceTokens) own.squares[threadIdx.x % 32] = squares;
+}
+
 // Adds up the waves' sums, four lanes for each result.
 STRATA_INLINE void emit_tile(const Product& p, const Streams& s, const Matrix& m, int top, int first,
-                             int count, const Tile& totals, float all_squares) {
-  WaveMemory* const memory = reinterpret_cast<WaveMemory*>(shared_memory());
-  const int waves = blockDim.x / kWaveLanes, lane = threadIdx.x % 32;
-  store_piece(totals, memory[wave_index()].sums);
-  if (lane < kPieceTokens) memory[wave_index()].squares[lane] = all_squares;
+                             int count) {
+  const int waves = blockDim.x / kWaveLanes;
   __syncthreads();
-  STRATA_UNROLL_BY(1) for (int i = threadIdx.x; i < 64 * count; i += blockDim.x) {
-    const int t = i / 64, row = i / 4 % 16;
+  STRATA_UNROLL_BY(1) for (unsigned i = threadIdx.x; int(i) < 64 * count; i += blockDim.x) {
+    const unsigned t = i / 64, row = i / 4 % 16;
+    const WaveSums* const own = sums_of(t / kPieceTokens) + i % 4;
     float sum = 0, squares = 0;
     STRATA_UNROLL for (int n = 0; n < kMostThreads / kWaveLanes; n += 4) {
-      if (n + i % 4 >= waves) continue;
-      sum += memory[n + i % 4].sums[t][row];
-      squares += memory[n + i % 4].squares[t];
+      if (n + int(i % 4) >= waves) continue;
+      sum += own[n].sums[t % kPieceTokens][row];
+      squares += own[n].squares[t % kPieceTokens];
     }
     sum = warp_sum(sum, 4);
-    if (s.gains) sum *= rsqrtf(warp_sum(squares, 4) / float(s.width) + s.epsilon);
-    if (i % 4 == 0 && top + row < m.rows)
-      p.emit(first + t, blockIdx.z * p.out.part_stride + m.first_column + top + row, sum);
+    if (s.gains) sum *= rsqrtf(fmaf(warp_sum(squares, 4), __fdividef(1, float(s.width)), s.epsilon));
+    // This product has one token for each row.
+    float* const out = p.out.data + size_t(first + t) * p.out.row_stride + blockIdx.z * p.out.part_stride;
+    if (i % 4 == 0 && top + int(row) < m.rows)
+      p.emit(out + m.first_column + top + row, p.gain_of(first + t), sum);
   }
 }
 
 // Block (kPieceTokens tokens, 16 rows, stream). Those from `tiles` on each write and norm a token's stream.
 // The loads of kTogether tokens are in flight at once. For one, it keeps to the registers of a block of 1024
 // threads, so that the next kernel has room to start meanwhile.
-template <int kTogether>
+template <int kTogether, class Known>
 __global__ void __launch_bounds__(kTogether == 1 && kStartsEarly ? 1024 : kMostThreads)
     matvec_tiles(Product p, Streams s, int tokens, int tiles) {
   if (s.gains) let_next_start();
@@ -71,13 +88,14 @@ __global__ void __launch_bounds__(kTogether == 1 && kStartsEarly ? 1024 : kMostT
     return s.write_and_norm(row, stream,
                             [&](int column, Packed<4> values) { values.store(s.normed[row] + column); });
   }
-  WaveMemory& own = reinterpret_cast<WaveMemory*>(shared_memory())[wave_index()];
+  WaveInputs& own = reinterpret_cast<WaveInputs*>(sums_of(1))[wave_index()];
   const Matrix m = p.matrix_of(blockIdx.y);
-  const int top = (blockIdx.y - m.first_block) * 16, waves = blockDim.x / kWaveLanes, lane = threadIdx.x % 32;
+  const int top = (blockIdx.y - m.first_block) * 16, waves = blockDim.x / kWaveLanes;
   Tile totals = {};
   float all_squares = 0;  // lane t has token t's
   STRATA_UNROLL_BY(1) for (int left = wave_index() * kDepth; left < s.width; left += waves * kDepth) {
-    const int column = left + 4 * lane;
+    // Most widths take one turn, so nothing should be computed ahead for later ones.
+    const int lane = opaque(threadIdx.x) & 31, column = left + 4 * lane;
     Streams::Terms terms[kTogether];
     float share_logits = 0;
     auto load_terms = [&](int base) {
@@ -96,7 +114,7 @@ __global__ void __launch_bounds__(kTogether == 1 && kStartsEarly ? 1024 : kMostT
       load_terms(0);
     }
     OwnGroups weights;
-    load_piece(m, opaque(top), stream * s.width + left, s.width - left, weights);
+    load_piece<Known>(m, opaque(top), stream * s.width + left, s.width - left, weights);
     if (kStartsEarly) gains = load_gains();
     if (left < waves * kDepth) {
       warm(p.ahead);
@@ -116,83 +134,93 @@ __global__ void __launch_bounds__(kTogether == 1 && kStartsEarly ? 1024 : kMostT
     warp_sync();
     float lengths[kSums];
     STRATA_UNROLL for (int i = 0; i < kSums; ++i) lengths[i] = own.lengths[Tile::column(i) % kPieceTokens];
-    const Tile tile = multiply_piece(m, weights, own.inputs[0], kPitch);
+    const Tile tile = multiply_piece<Known>(m, weights, own.inputs[0], kPitch);
     STRATA_UNROLL for (int i = 0; i < kSums; ++i) totals.sum[i] =
         fmaf(tile.sum[i], lengths[i], totals.sum[i]);
     warp_sync();
   }
-  emit_tile(p, s, m, top, first, count, totals, all_squares);
+  put_sums(0, totals, all_squares);
+  emit_tile(p, s, m, top, first, count);
 }
 
-// The streams' pieces, scaled. There is room for whole octets of tokens.
-struct Scaled {
-  Half* inputs;  // by token, as the streams lie
-  Norm* norms;   // by piece and token
-  int room;      // for tokens
+// A piece of eight tokens, scaled. These lie by octet, and then as the streams' pieces do.
+struct alignas(128) Scaled {
+  Half inputs[kPieceTokens][kDepth];
+  float lengths[kPieceTokens], squares[kPieceTokens];
 };
 
 // Block (token, stream). Many tokens are scaled once, and not by each block of the product.
-__global__ void __launch_bounds__(kMostThreads) scale_streams(Streams s, Scaled scaled) {
+__global__ void __launch_bounds__(kMostThreads) scale_streams(Streams s, Scaled* scaled) {
   const int token = blockIdx.x, stream = blockIdx.y;
   prefetch(s.gains + stream * s.gain_stride + smaller(4 * threadIdx.x, s.width - 1));
   await_inputs();
   auto put = [&](int column, Packed<4> values) { values.store(s.normed[token] + column); };
   s.write_and_norm(token, stream, put, [&](int column, const Packed<4>& values, const Packed<4>& gains) {
-    column += stream * s.width;
-    const Norm norm = scale_piece(values, gains, scaled.inputs + size_t(token) * s.x.width + column);
-    if (column % kDepth == 0) scaled.norms[column / kDepth * scaled.room + token] = norm;
+    Scaled& piece = scaled[(token / kPieceTokens * s.x.width + stream * s.width + column) / kDepth];
+    const Norm norm = scale_piece(values, gains, piece.inputs[token % kPieceTokens] + column % kDepth);
+    if (column % kDepth) return;
+    piece.lengths[token % kPieceTokens] = norm.length;
+    piece.squares[token % kPieceTokens] = norm.squares;
   });
 }
 
-// As matvec_tiles(), with the same bits. Block (1, 16 rows, stream) takes all tokens.
-__global__ void __launch_bounds__(kMostThreads)
-    matvec_scaled(Product p, Streams s, Scaled scaled, int tokens) {
+// As matvec_tiles(), with the same bits. Block (kOctets octets, 16 rows, stream).
+template <int kOctets, class Known>
+__global__ void __launch_bounds__(kOctets == 1 ? 1024 : kMostThreads)
+    matvec_scaled(Product p, Streams s, const Scaled* scaled, int tokens) {
   let_next_start();
   const Matrix m = p.matrix_of(blockIdx.y);
   const int top = (blockIdx.y - m.first_block) * 16, stride = blockDim.x / kWaveLanes * kDepth;
-  OwnGroups weights;
-  STRATA_UNROLL_BY(1) for (int first = 0; first < tokens; first += kPieceTokens) {
-    Tile totals = {};
-    float all_squares = 0;
-    STRATA_UNROLL_BY(1) for (int left = wave_index() * kDepth; left < s.width; left += stride) {
-      const int column = blockIdx.z * s.width + left;
-      if (first == 0 || s.width > stride) load_piece(m, opaque(top), column, s.width - left, weights);
-      if (first == 0 && left < stride) {
-        warm(p.ahead);
-        await_inputs(true);
-      }
-      const Norm* const norms = scaled.norms + column / kDepth * scaled.room + first;
-      float lengths[kSums];
-      STRATA_UNROLL for (int i = 0; i < kSums; ++i) lengths[i] = norms[Tile::column(i) % kPieceTokens].length;
-      all_squares += norms[threadIdx.x % kPieceTokens].squares;
-      const Tile tile =
-          multiply_piece(m, weights, scaled.inputs + size_t(first) * s.x.width + column, s.x.width);
-      STRATA_UNROLL for (int i = 0; i < kSums; ++i) totals.sum[i] =
-          fmaf(tile.sum[i], lengths[i], totals.sum[i]);
+  const int first = blockIdx.x * kOctets * kPieceTokens,
+            count = smaller(kOctets * kPieceTokens, tokens - first);
+  Tile totals[kOctets] = {};
+  float squares[kOctets] = {};
+  STRATA_UNROLL_BY(1) for (int left = wave_index() * kDepth; left < s.width; left += stride) {
+    const int column = blockIdx.z * s.width + left;
+    OwnGroups weights;
+    load_piece<Known>(m, opaque(top), column, s.width - left, weights);
+    if (left < stride) {
+      warm(p.ahead);
+      await_inputs(true);
     }
-    if (first) __syncthreads();
-    emit_tile(p, s, m, top, first, smaller(kPieceTokens, tokens - first), totals, all_squares);
+    STRATA_UNROLL for (int n = 0; n < kOctets; ++n) {
+      const unsigned octet = smaller(first + n * kPieceTokens, tokens - 1) / kPieceTokens;
+      const Scaled& piece = scaled[(octet * s.x.width + column) / kDepth];
+      const Tile tile = multiply_piece<Known>(m, weights, piece.inputs[0], kDepth);
+      squares[n] += piece.squares[threadIdx.x % kPieceTokens];
+      STRATA_UNROLL for (int i = 0; i < kSums; ++i) totals[n].sum[i] =
+          fmaf(tile.sum[i], piece.lengths[Tile::column(i) % kPieceTokens], totals[n].sum[i]);
+    }
   }
+  STRATA_UNROLL for (int n = 0; n < kOctets; ++n) put_sums(n, totals[n], squares[n]);
+  emit_tile(p, s, m, top, first, count);
 }
 
-void launch(Step& step, Product p, const Streams& s) {
+template <class Known>
+void launch_as(Step& step, Product p, const Streams& s) {
   const int tokens = step.decode_rows, tiles = p.deal_blocks(16), pieces = divide_up(s.width, kDepth);
+  const int octets = divide_up(tokens, kPieceTokens);
   // Where the blocks come in several rounds, short ones hide each other's waits.
   const int most_threads = !s.gains && tiles > 2 * step.gpu.processors ? kMostThreads / 2 : kMostThreads;
   const int waves = divide_up(pieces, divide_up(pieces, most_threads / step.gpu.wave_lanes));
   const int threads = waves * step.gpu.wave_lanes;
   if (s.gains && tokens > kMostInOneLaunch) {
-    const int room = round_up(tokens, kPieceTokens);
-    const Scaled scaled{step.allocate<Half>(size_t(room) * s.x.width),
-                        step.allocate<Norm>(size_t(room) * kStreams * pieces), room};
+    const int each = octets == 1 ? 1 : kMostOctets;
+    Scaled* const scaled = step.allocate<Scaled>(size_t(octets) * kStreams * pieces);
     step.launch(scale_streams, dim3(tokens, kStreams), threads, 0, s, scaled);
-    return step.launch(matvec_scaled, dim3(1, tiles, kStreams), threads, waves * sizeof(WaveMemory), p, s,
-                       scaled, tokens);
+    return step.launch(each == 1 ? matvec_scaled<1, Known> : matvec_scaled<kMostOctets, Known>,
+                       dim3(divide_up(octets, each), tiles, kStreams), threads,
+                       each * waves * sizeof(WaveSums), p, s, scaled, tokens);
   }
-  const dim3 grid(divide_up(tokens, kPieceTokens), tiles + (s.gains ? smaller(tokens, kPieceTokens) : 0),
-                  s.gains ? kStreams : 1);
-  step.launch(tokens == 1 ? matvec_tiles<1> : matvec_tiles<4>, grid, threads, waves * sizeof(WaveMemory), p,
-              s, tokens, tiles);
+  const dim3 grid(octets, tiles + (s.gains ? smaller(tokens, kPieceTokens) : 0), s.gains ? kStreams : 1);
+  step.launch(tokens == 1 ? matvec_tiles<1, Known> : matvec_tiles<4, Known>, grid, threads,
+              waves * (sizeof(WaveSums) + sizeof(WaveInputs)), p, s, tokens, tiles);
+}
+
+void launch(Step& step, const Product& p, const Streams& s) {
+  const bool are_usual =
+      std::ranges::all_of(p.own(), [](const Matrix& m) { return m.format == UsualFloats::kId; });
+  are_usual ? launch_as<UsualFloats>(step, p, s) : launch_as<void>(step, p, s);
 }
 
 }  // namespace

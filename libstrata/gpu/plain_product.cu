@@ -9,7 +9,7 @@ constexpr int kWarps = 8;
 
 // Block (token, rows of one matrix). A warp takes a row.
 __global__ void __launch_bounds__(32 * kWarps) multiply(Product p, int first, int first_block) {
-  await_inputs();
+  await_inputs(true);  // the next product may read the routes at once
   const int token = first + blockIdx.x, block = first_block + blockIdx.y, lane = threadIdx.x % 32;
   const Matrix m = p.matrix_of(block, p.shared_route && (token + 1) % p.in.per_row == 0);
   const uint8_t* const matrix = p.routes ? p.routes[token].matrices[m.slot] : m.data;

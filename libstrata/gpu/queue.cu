@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "gpu/fusion.h"
+#include "gpu/pick.h"
 #include "gpu/queue.h"
 #include "gpu/sketch.h"
 
@@ -170,6 +171,7 @@ void Queue::measure(std::span<const strata_op> given, uint32_t rows, uint32_t ou
 std::unique_ptr<Run> Queue::prepare(std::span<const strata_op> ops) {
   auto run = std::make_unique<Run>();
   if (!ticket_) {
+    pick_scratch_ = heap.owned(kPicksAtOnce * sizeof(PickScratch));
     ticket_ = heap.owned(sizeof(uint32_t));
     check(GPU(MemsetAsync)(ticket_.get(), 0, sizeof(uint32_t), stream), "loading");
   }
@@ -195,6 +197,10 @@ std::unique_ptr<Run> Queue::prepare(std::span<const strata_op> ops) {
 void Queue::discard(Run* run) {
   delete run;
   prompt_scratch_ = {};
+}
+
+void Queue::pick(const strata_pick* picks, int count) {
+  launch_picks({gpu, stream}, picks, count, reinterpret_cast<PickScratch*>(pick_scratch_.get()));
 }
 
 void Queue::grow(Buffer& buffer, size_t bytes) {

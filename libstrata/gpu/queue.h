@@ -59,6 +59,7 @@ class Queue {
   void reserve(Run& run, const strata_batch& batch);
   void launch(Run& run, const strata_batch& batch);
   void discard(Run* run);
+  void pick(const strata_pick* picks, int count);  // once a run has been prepared
   // Copies from mapped memory with a kernel. The copy engine would first finish all that `transfers` holds.
   void fetch(void* to, const void* from, size_t bytes);
 
@@ -85,7 +86,7 @@ class Queue {
 
   Buffer decode_scratch_, prompt_scratch_, tables_, staging_;
   std::map<std::tuple<const void*, uint32_t, size_t>, std::weak_ptr<uint8_t>> derived_;
-  std::shared_ptr<uint8_t> ticket_;
+  std::shared_ptr<uint8_t> ticket_, pick_scratch_;
   const Event staged_;
   uint64_t epoch_ = 1;  // rises when a buffer that graphs use moves
 };

@@ -57,15 +57,27 @@ __global__ void __launch_bounds__(kKept* kGroup)
     bests[threadIdx.x] = best;
   }
   __syncthreads();
-  for (int i = 0; i < kKept; ++i) bar = bests[i] < bar ? bests[i] : bar;
+  for (int i = threadIdx.x % 32; i < kKept; i += 32) bar = bests[i] < bar ? bests[i] : bar;
+  STRATA_UNROLL for (int mask = 16; mask; mask /= 2) {
+    const uint64_t other =
+        uint64_t(shuffle_xor(uint32_t(bar >> 32), mask)) << 32 | shuffle_xor(uint32_t(bar), mask);
+    bar = other < bar ? other : bar;
+  }
   each_key([&](uint64_t key) {
     if (key >= bar) rivals[atomicAdd(&count, 1u)] = key;
   });
   __syncthreads();
+  // As a rule they fit in shared memory.
+  const unsigned near = smaller(count, kKept * kGroup);
+  bests[threadIdx.x] = threadIdx.x < near ? rivals[threadIdx.x] : 0;
+  __syncthreads();
   for (unsigned own = threadIdx.x; own < count; own += blockDim.x) {
-    const uint64_t key = rivals[own];
+    const uint64_t key = own < near ? bests[own] : rivals[own];
     int rank = 0;
-    STRATA_UNROLL_BY(8) for (unsigned other = 0; other < count; ++other) rank += rivals[other] > key;
+    for (unsigned first = 0; first < near; first += 16) {
+      STRATA_UNROLL for (int n = 0; n < 16; ++n) rank += bests[first + n] > key;
+    }
+    STRATA_UNROLL_BY(4) for (unsigned other = near; other < count; ++other) rank += rivals[other] > key;
     if (rank < kKept) {
       kept[rank] = ~uint32_t(key);
       out[blockIdx.x][rank] = float(~uint32_t(key));

@@ -279,7 +279,6 @@ struct Loader {
   std::span<const strata_op> following = {};  // the rest of the run
 };
 
-void launch_picks(const Step& step, const strata_pick* picks, int count);
 void launch_route(const Step& step, const strata_op& op, const float* bias);
 void launch_widen(const Step& step, const strata_weight& weight, float* out);
 

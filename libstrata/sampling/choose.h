@@ -127,13 +127,25 @@ STRATA_SAMPLING_INLINE uint64_t floor_of_best(const Scores& scores, uint32_t cou
   return lowest;
 }
 
+STRATA_SAMPLING_INLINE bool is_greedy(const strata_pick& pick, uint64_t best) {
+  return pick.temperature == 0 || pick.top_k == 1 || score_of(best) < -FLT_MAX;
+}
+
+STRATA_SAMPLING_INLINE bool has_top_k(const strata_pick& pick) {
+  return pick.top_k && pick.top_k < pick.vocabulary;
+}
+
+// The floor of the tokens that are not negligible.
+STRATA_SAMPLING_INLINE uint64_t lowest_floor(const strata_pick& pick, uint64_t best) {
+  return floor_at(score_of(best) - kNegligible * pick.temperature);
+}
+
 // The floor of the tokens that top-k leaves, less the negligible ones.
 template <class Scores>
 STRATA_SAMPLING_INLINE uint64_t floor_of_candidates(const Scores& scores, const strata_pick& pick) {
-  const float top = score_of(scores.best());
-  if (pick.temperature == 0 || pick.top_k == 1 || top < -FLT_MAX) return scores.best() - 1;
-  const uint64_t lowest = floor_at(top - kNegligible * pick.temperature);
-  return pick.top_k && pick.top_k < pick.vocabulary ? floor_of_best(scores, pick.top_k, lowest) : lowest;
+  if (is_greedy(pick, scores.best())) return scores.best() - 1;
+  const uint64_t lowest = lowest_floor(pick, scores.best());
+  return has_top_k(pick) ? floor_of_best(scores, pick.top_k, lowest) : lowest;
 }
 
 // Each token draws an exponential time at the rate of its weight, and the first wins. The draws are keyed by
@@ -189,11 +201,13 @@ STRATA_SAMPLING_INLINE Masses weigh(const Scores& scores, float temperature, uin
 
 // The key of the token that is drawn among those above `floor`. A winner that top-p keeps has also won among
 // those that it keeps. If it does not keep the winner, it keeps nothing below it, and the rest race again.
+// `winner` is that of the first race, or 0 if that is still to be run.
 template <class Scores>
-STRATA_SAMPLING_INLINE uint64_t draw(const Scores& scores, const strata_pick& pick, uint64_t floor) {
+STRATA_SAMPLING_INLINE uint64_t draw(const Scores& scores, const strata_pick& pick, uint64_t floor,
+                                     uint64_t winner = 0) {
   if (floor == scores.best() - 1) return scores.best();
-  for (uint64_t total = 0;;) {
-    const uint64_t winner = race(scores, pick, floor);
+  for (uint64_t total = 0;; winner = 0) {
+    if (!winner) winner = race(scores, pick, floor);
     if (pick.top_p >= 1 || winner == scores.best()) return winner;
     const Masses masses = weigh(scores, pick.temperature, total ? winner : floor, winner);
     if (!total) total = masses.all;

@@ -62,6 +62,51 @@ def test_every_kind_of_scale_gives_the_same_bits_for_one_row_and_for_many(device
     assert error_on(device, together) < 1e-3
 
 
+@pytest.mark.parametrize(("name", "width"), [("Q6_K", 6144), ("Q6_K", 2560), ("Q8_0", 2336)])
+def test_long_rows_give_the_same_bits_for_one_row_and_for_many(device, name, width):
+    """Their units are dealt to the threads out of order, and added up in more than eight parts."""
+
+    def project(m):
+        weights = m.matrix(FORMATS[name], 35, width), m.matrix(FORMATS["BF16"], 3, width)
+        return m.p.project(m.input(width), *weights)
+
+    case = Case(project, script=[(Rows(0, 1, True),)] * 26)
+    together = replace(case, script=[(Rows(0, count, True),) for count in (2, 5, 19)])
+    assert_array_equal(together.run(devices=[device]), case.run(devices=[device]))
+    assert error_on(device, together) < 1e-3
+
+
+@pytest.mark.parametrize("name", [name for name, format in FORMATS.items() if format.block_weights > 1])
+def test_decode_rows_multiply_routed_matrices_of_every_format(device, name):
+    """The widths give a row from 4 to 32 slices, of which some are longer than others."""
+    format = FORMATS[name]
+    for width in (format.block_weights, 768, 2560 + format.block_weights, 6400):
+
+        def project(m, width=width):
+            return m.p.project_heads(m.input(2 * width), m.matrix(format, 21, width, 2))
+
+        assert error_on(device, Case(project, script=[(Rows(0, 2, True),)])) < 1e-3, width
+
+
+@pytest.mark.parametrize("names", [("IQ3_XXS", "IQ2_S", "IQ4_NL"), ("IQ4_XS", "IQ3_S", "Q2_0")], ids=str)
+def test_experts_beside_a_wider_shared_one_give_the_same_bits_for_one_row_and_for_many(device, names):
+    width, hidden = 1280, 192
+
+    def experts(m):
+        def block(names, count):
+            shapes = (hidden, width), (hidden, width), (300, hidden)
+            return tuple(m.matrix(FORMATS[n], *shape, count) for n, shape in zip(names, shapes, strict=True))
+
+        x, routes = m.input(width), m.p.route(m.p.embed(m.floats(TOKENS, 5)), used=2)
+        shared = m.p.experts(x, block(("Q6_K", "Q4_K", "Q8_0"), 1))
+        return m.p.experts(x, block(names, 5), routes=routes, into=shared)
+
+    case = Case(experts, script=[(Rows(0, 1, True),)] * 11)
+    together = replace(case, script=[(Rows(0, count, True),) for count in (2, 9)])
+    assert_array_equal(together.run(devices=[device]), case.run(devices=[device]))
+    assert error_on(device, together) < 0.03
+
+
 @pytest.mark.parametrize(
     "case", [cases()["experts, quantized"], Case(hyper_connections)], ids=["experts", "hyper"]
 )
