@@ -164,6 +164,13 @@ __global__ void __launch_bounds__(kMostThreads) scale_streams(Streams s, Scaled*
   });
 }
 
+// AMD's compiler declines to unroll these loops, and then keeps their arrays in memory.
+template <int kCount>
+STRATA_INLINE void each_of(auto visit) {
+  if constexpr (kCount > 1) each_of<kCount - 1>(visit);
+  visit(kCount - 1);
+}
+
 // As matvec_tiles(), with the same bits. Block (kOctets octets, 16 rows, stream).
 template <int kOctets, class Known>
 __global__ void __launch_bounds__(kOctets == 1 ? 1024 : kMostThreads)
@@ -183,16 +190,16 @@ __global__ void __launch_bounds__(kOctets == 1 ? 1024 : kMostThreads)
       warm(p.ahead);
       await_inputs(true);
     }
-    STRATA_UNROLL for (int n = 0; n < kOctets; ++n) {
+    each_of<kOctets>([&](int n) {
       const unsigned octet = smaller(first + n * kPieceTokens, tokens - 1) / kPieceTokens;
       const Scaled& piece = scaled[(octet * s.x.width + column) / kDepth];
       const Tile tile = multiply_piece<Known>(m, weights, piece.inputs[0], kDepth);
       squares[n] += piece.squares[threadIdx.x % kPieceTokens];
       STRATA_UNROLL for (int i = 0; i < kSums; ++i) totals[n].sum[i] =
           fmaf(tile.sum[i], piece.lengths[Tile::column(i) % kPieceTokens], totals[n].sum[i]);
-    }
+    });
   }
-  STRATA_UNROLL for (int n = 0; n < kOctets; ++n) put_sums(n, totals[n], squares[n]);
+  each_of<kOctets>([&](int n) { put_sums(n, totals[n], squares[n]); });
   emit_tile(p, s, m, top, first, count);
 }
 
