@@ -13,9 +13,9 @@ inline int float_blocks(const Matrix& m, int tokens, int threads, int each = 1) 
 
 // `block` counts from the matrix's first. token_of(i) is the i-th of the block's `count` tokens. It awaits
 // the kernel's inputs.
-template <int kEach = 1>
+template <int kEach = 1, class TokenOf>
 STRATA_INLINE void multiply_float_rows(const Product& p, const Matrix& m, const uint8_t* matrix, int block,
-                                       int count, auto token_of) {
+                                       int count, TokenOf token_of) {
   const int lane = threadIdx.x % 32, index = block * (blockDim.x / 32) + threadIdx.x / 32;
   const int warps = divide_up(count, kEach);  // of a row
   const int row = index / warps, first = index % warps * kEach;
