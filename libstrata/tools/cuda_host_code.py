@@ -62,7 +62,8 @@ def host_types(layouts: str) -> dict[str, Size]:
 def host_parameters(signature: str, types: dict[str, Size]) -> list[Size]:
     listed = re.findall(r"\(((?:\(anonymous namespace\)|[^()])*)\)$", signature)[0]
     names = re.findall(r"(?:[^,<]|<[^>]*>)+", listed)
-    return [Size(8, 8) if name.endswith("*") else types[name.strip()] for name in names]
+    # The dump has every struct, so any other name is an enum's. One that is no int then fails the check.
+    return [Size(8, 8) if name.endswith("*") else types.get(name.strip(), types["int"]) for name in names]
 
 
 def check_kernels(host: dict[str, str], types: dict[str, Size], ptx: str) -> dict[str, str]:
