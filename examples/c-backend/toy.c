@@ -84,7 +84,7 @@ static strata_status launch(void* self, void* handle, const strata_batch* batch,
     if (!missed) continue;
     strata_mailbox* mailbox = op->offload->mailbox;
     mailbox->op = op->offload->op;
-    ++mailbox->posted;
+    __atomic_add_fetch(&mailbox->posted, 1, __ATOMIC_RELEASE); /* another thread may be watching */
     const strata_status status = batch->serve_mailbox(batch, error);
     if (status != STRATA_OK) return status;
     for (uint32_t row = 0; row < rows; ++row) {

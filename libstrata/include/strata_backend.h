@@ -55,8 +55,8 @@ typedef struct strata_batch {
   void* engine;
   /* For a backend on host memory: the CPU backend computes the run's op at this index, for this step. */
   strata_status (*run_on_cpu)(const struct strata_batch* batch, uint32_t index, strata_error* error);
-  /* For a backend that waits for its work inside `launch`: answers now what it has posted to its mailbox.
-   * Otherwise another thread answers, a fraction of a millisecond later. */
+  /* For a backend that waits for its work inside `launch`: returns once what it has posted is answered.
+   * With or without this call, another thread may start on a request as soon as `posted` has grown. */
   strata_status (*serve_mailbox)(const struct strata_batch* batch, strata_error* error);
 
   /* Since 1.2 */

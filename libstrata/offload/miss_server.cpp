@@ -140,7 +140,12 @@ void MissServer::answer(uint32_t posted) {
 
 bool MissServer::try_serving() noexcept {
   const std::unique_lock lock(serving_, std::try_to_lock);
-  if (!lock || !batch_ || failed_) return false;
+  return lock && answer_if_posted();
+}
+
+// Under the lock.
+bool MissServer::answer_if_posted() noexcept {
+  if (!batch_ || failed_) return false;
   if (reading_ && has_done_its_share(reading_->request)) {
     link_share_->note_link(reading_->bytes, reading_->since_posting.seconds());
     reading_.reset();
@@ -157,11 +162,18 @@ bool MissServer::try_serving() noexcept {
   return true;
 }
 
-bool MissServer::serve() {
+bool MissServer::poll() {
   standby_.beat();
   const bool served = try_serving();
   if (failed_) std::rethrow_exception(failure_);
   return served;
+}
+
+void MissServer::serve() {
+  standby_.beat();
+  const std::lock_guard lock(serving_);  // the standby thread may be halfway through the answer
+  answer_if_posted();
+  if (failed_) std::rethrow_exception(failure_);
 }
 
 void MissServer::serve_ahead(uint32_t layer) {

@@ -30,13 +30,15 @@ class MissServer {
   strata_mailbox& box() const { return *reinterpret_cast<strata_mailbox*>(memory_.get()); }
   uint32_t& linked() const { return *reinterpret_cast<uint32_t*>(&box() + 1); }  // as in strata_offload
 
-  // Between these, requests are answered even if nobody calls serve(). The device must be idle at close(),
-  // which returns why a request went unanswered, if one did.
+  // Between these, requests are answered even if nobody polls. The device must be idle at close(), which
+  // returns why a request went unanswered, if one did.
   void open(const strata_batch& batch, bool expects_misses);
   std::exception_ptr close();
 
-  // Computes the misses that the device has posted. Returns whether there were any.
-  bool serve();
+  // Computes the misses that the device has posted, unless another thread is at it. Returns whether it did.
+  bool poll();
+  // Returns once what has been posted is answered, by whichever thread.
+  void serve();
 
   // Computes what the caller has put in the mailbox, and answers the request that the device has yet to post.
   void serve_ahead(uint32_t layer);
@@ -62,6 +64,7 @@ class MissServer {
   };
 
   bool try_serving() noexcept;
+  bool answer_if_posted() noexcept;
   bool has_done_its_share(uint32_t request) const;
   void note_times(uint32_t layer, uint32_t request, const Stopwatch& since_posting);
   void answer(uint32_t posted);

@@ -117,7 +117,7 @@ void Offload::keep_threads_awake() {
 
 void Offload::poll() {
   try {
-    if (!misses_.serve() && !uploader_.advance()) keep_threads_awake();
+    if (!misses_.poll() && !uploader_.advance()) keep_threads_awake();
   } catch (...) {
     std::atomic_ref(*const_cast<uint32_t*>(step_.batch.abort)).store(1);  // or the device would go on waiting
     throw;
