@@ -7,9 +7,12 @@ import pytest
 from helpers import kl
 from numpy.testing import assert_array_equal
 
+from strata._binding.blocks import dequantize
 from strata._binding.engine import Engine, machine
+from strata._binding.program import Weight
 from strata._devices.conformance import encoders
-from strata._devices.conformance.cases import TOKENS, cases
+from strata._devices.conformance.cases import TOKENS, Case, cases
+from strata._gguf import FORMATS
 from strata.backends._table import KINDS
 
 CASES = cases()
@@ -32,6 +35,31 @@ def test_each_build_agrees_with_numpy_whatever_the_threads(name):
         assert case.error(found, expected) <= case.tolerance, build
         for threads in (2, 5):
             assert_array_equal(case.run(cpu=build, threads=threads), found, f"{build}, {threads} threads")
+
+
+def extreme_rows(format):
+    """Rows of 256 weights, whose blocks are one byte repeated, or two in turn."""
+    fills = [0x00, 0x08, 0x7F, 0x80, 0x88, 0xFF]
+    pairs = np.array([(a, b) for a in fills for b in fills], np.uint8)
+    blocks = np.tile(pairs, format.block_bytes)[:, : format.block_bytes]
+    # A block's own scale is near one of its ends, and must be finite.
+    heads, tails = blocks.copy(), blocks.copy()
+    heads[:, :4], tails[:, -4:] = 0x28, 0x28
+    blocks = np.vstack([blocks, heads, tails])
+    size = np.abs(dequantize(blocks, format.name)).max(1)
+    return np.tile(blocks[(size > 1e-9) & (size < 1e9)], 256 // format.block_weights)
+
+
+@pytest.mark.parametrize("name", [name for name, format in FORMATS.items() if format.block_weights > 1])
+def test_the_largest_codes_overflow_no_sum(name):
+    rows = extreme_rows(FORMATS[name])
+    matrix = Weight(FORMATS[name], 1, len(rows), 256, rows.size, rows.tobytes())
+    inputs = Weight.constant(np.resize([127, -127], (TOKENS, 1)).repeat(256, 1))
+    case = Case(lambda maker: maker.p.project(maker.p.embed(inputs), matrix))
+    expected = case.expected()
+    magnitudes = 127 * np.abs(dequantize(rows, name)).sum(1)  # of the terms, some of which cancel
+    for build in BUILDS:
+        assert np.max(np.abs(case.run(cpu=build) - expected) / magnitudes) < case.tolerance, build
 
 
 def check_decode_rows_ignore_their_company(engine, tokens):
