@@ -14,8 +14,8 @@ class Prefetcher {
   // For while the `rows` rows from `top` on are read.
   Prefetcher(const Product& p, size_t row_bytes, int top, int rows) {
     const size_t band = rows * row_bytes, end = p.rows * row_bytes;
-    const size_t ahead = top * row_bytes + (band < kLeastLead ? 2 * band : band);
-    next_ = ahead < end ? p.weights + ahead : p.next_weights + (band < kLeastLead ? ahead - end : 0);
+    const size_t ahead = top * row_bytes + std::min(end, (kLeastLead + band - 1) / band * band);
+    next_ = ahead < end ? p.weights + ahead : p.next_weights + (ahead - end);
   }
 
   template <int kBytes>
@@ -27,7 +27,7 @@ class Prefetcher {
   }
 
  private:
-  static constexpr size_t kLeastLead = 4096;  // bytes; with less, the memory cannot answer in time
+  static constexpr size_t kLeastLead = 8192;  // bytes; with less, the memory cannot answer in time
   static constexpr int kFirstLevel = 3;       // on Zen 5, the second is up to 8% slower
 
   const uint8_t* next_;
