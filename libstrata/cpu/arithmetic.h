@@ -10,6 +10,9 @@
 //   step          multiplies operands into the sum of a run, which is up to kRunQuads long
 //   widen, finish turn that into an integer which other runs can join, and that into floats
 //   kTokens       how many tokens' sums fit in registers
+// and, where one token is multiplied without transposing the weights:
+//   along_row     a sum for each quad of one row's group, whose weights have no bias if kSignedRows
+//   add           adds such sums
 #pragma once
 
 #include "cpu/product.h"
@@ -44,9 +47,11 @@ struct IntegerArithmetic {
   static constexpr int kColumns = 32, kChains = 1, kTokens = Dot::kTokens, kHalves = 32 / kSpan;
   static constexpr int kRunQuads = std::min(Dot::kRunQuads, kSpan / 4), kRuns = 8 / kRunQuads;
 
+  using Factors = WideFloats[1 + kHasMinimum][kHalves];  // scales, then minimums
+
   struct Weights {  // a group of a band
     WideInts codes[8][Dot::kParts];
-    WideFloats factors[1 + kHasMinimum][kHalves];  // scales, then minimums
+    Factors factors;
   };
 
   struct Inputs {  // a group of a token
@@ -89,19 +94,38 @@ struct IntegerArithmetic {
       sum_span<kCount>(sums, h, bands, input);
       STRATA_UNROLL for (int t = 0; t < kCount; ++t) {
         STRATA_UNROLL for (int b = 0; b < kBands; ++b) {
-          const auto& factors = bands[b].factors;
           const WideInts sum = kSpanRuns == 1 ? Dot::widen(sums[t][b]) : sums[t][b];
-          WideFloats& total = totals[t][b];
-          total = fma(Dot::finish(sum), factors[0][h] * input(t).scale, total);
-          if constexpr (kHasMinimum)
-            total = fma(factors[1][h], splat<WideFloats>(input(t).negated_sums[h]), total);
+          add_span(totals[t][b], sum, bands[b].factors, input(t), h);
         }
       }
     }
   }
 
+  // The same for one token, from the codes of each row as they lie. Exact sums may be added in any order.
+  STRATA_INLINE static void add_rows(WideFloats& total, auto codes_of, const Factors& factors,
+                                     const Inputs& input) {
+    static_assert(kSpanRuns == 1);
+    Ints parts[Dot::kParts], sums[kHalves];
+    STRATA_UNROLL for (int i = 0; i < Dot::kParts; ++i) parts[i] = load<Ints>(input.codes[i]);
+    auto row = [&](int r) __attribute__((always_inline)) {
+      return Dot::along_row(bits_as<Ints>(codes_of(r)), parts);
+    };
+    sum_rows<kHalves>(row, Dot::add, sums);
+    STRATA_UNROLL for (int h = 0; h < kHalves; ++h) {
+      if constexpr (kSeeded && !Dot::kSignedRows) sums[h] = Dot::add(sums[h], splat<Ints>(input.seeds[h]));
+      add_span(total, Dot::widen(sums[h]), factors, input, h);
+    }
+  }
+
  private:
   static constexpr int kSpanRuns = kRuns / kHalves;
+
+  STRATA_INLINE static void add_span(WideFloats& total, WideInts sum, const Factors& factors,
+                                     const Inputs& input, int half) {
+    total = fma(Dot::finish(sum), factors[0][half] * input.scale, total);
+    if constexpr (kHasMinimum)
+      total = fma(factors[1][half], splat<WideFloats>(input.negated_sums[half]), total);
+  }
 
   // The sums are widened only if the span has several runs.
   template <int kCount, int kBands>

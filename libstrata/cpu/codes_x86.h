@@ -31,8 +31,7 @@ class BandScales<quant::Q4_K> {
 
  private:
   STRATA_INLINE WideFloats factor(unsigned g, int which) const {
-    const WideInts sixes = sixes_[which][g / 4];
-    return units_[which] * to_floats(g % 4 == 3 ? sixes >> 24 : sixes >> g % 4 * 8 & 255);
+    return units_[which] * to_floats(byte_to<0>(sixes_[which][g / 4], g % 4));
   }
 
   WideFloats units_[2];
@@ -47,18 +46,20 @@ struct BandScales<quant::Q5_K> : BandScales<quant::Q4_K> {
 template <>
 class BandScales<quant::Q6_K> {
  public:
-  STRATA_INLINE BandScales(Block block, const Band& band)
-      : unit_(side_by_side(
-            [&](int i) { return quant::half_at(block + 208, quant::EightRows{band.offsets + 8 * i, 0}); })) {
+  STRATA_INLINE BandScales(Block block, const Band& band) {
+    auto units = [&](int i) {
+      return quant::half_at(block + 208, quant::EightRows{band.offsets + 8 * i, 0});
+    };
+    unit_ = side_by_side(units) * 0x1p-24f;
     load_columns(block + 192, band, bytes_);
   }
 
   STRATA_INLINE WideFloats scale(unsigned g, int half) const {
-    return unit_ * to_floats(bytes_[g / 2] << (24 - g % 2 * 16 - 8 * half) >> 24);
+    return unit_ * to_floats(byte_to<3>(bytes_[g / 2], g % 2 * 2 + half));
   }
 
  private:
-  WideFloats unit_;
+  WideFloats unit_;  // of a signed byte at the top of its lane
   WideInts bytes_[4];
 };
 

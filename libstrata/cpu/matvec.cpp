@@ -40,9 +40,14 @@ template <class F, int kMost>
           if (t < 2 || t < count) Arithmetic::template add<1>(totals[chain] + t, &weights, input);
         }
       };
-      const size_t skipped = left / F::kWeights * F::kBytes;
-      Unpacker<F>::template each<kMost == 1>(rows + skipped, band, std::min(width, p.columns - left), ahead,
-                                             add);
+      const Block first = rows + left / F::kWeights * F::kBytes;
+      const int columns = std::min(width, p.columns - left);
+      if constexpr (kMost == 1 &&
+                    requires { Unpacker<F>::along_rows(first, band, columns, ahead, *inputs); }) {
+        totals[0][0][0] = Unpacker<F>::along_rows(first, band, columns, ahead, *inputs);
+      } else {
+        Unpacker<F>::template each<kMost == 1>(first, band, columns, ahead, add);
+      }
       STRATA_UNROLL for (int t = 0; t < kMost; ++t) {
         WideFloats total = totals[0][t][0];
         STRATA_UNROLL for (int chain = 1; chain < kChains; ++chain) total = total + totals[chain][t][0];

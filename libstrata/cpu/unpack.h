@@ -25,6 +25,12 @@ template <class F>
 constexpr bool kIsCodebook = kIsAmong<F, quant::IQ1_S, quant::IQ1_M, quant::IQ2_XXS, quant::IQ2_XS,
                                       quant::IQ2_S, quant::IQ3_XXS, quant::IQ3_S>;
 
+// Transposing one token's sums takes fewer instructions than transposing the weights. The exceptions are
+// small codes that need no more than a shift or a lookup once they are transposed.
+template <class F, class Dot>
+concept SumsAlongRows = requires { Dot::along_row; } && !kStridedQuads<F> &&
+                        (Dot::kSignedRows || !requires { F::indices(nullptr, 0); });
+
 template <class F>
 struct Unpacker {
   using Arithmetic = FloatArithmetic;
@@ -109,21 +115,46 @@ struct Unpacker<F> {
 
   static constexpr int length(int columns) { return columns / 32; }
 
+  // One token's totals, without transposing the weights.
+  STRATA_INLINE static WideFloats along_rows(Block first, const Band& band, int columns, Prefetcher& ahead,
+                                             const typename Arithmetic::Inputs* inputs)
+    requires SumsAlongRows<F, Dot>
+  {
+    constexpr int kRowBias = Dot::kSignedRows ? 0 : kBias - kCentre;
+    WideFloats total{};
+    for (const auto* end = inputs + columns / 32; inputs < end; inputs += kGroups, first += F::kBytes) {
+      const BandScales<F> scales{first, band};
+      STRATA_UNROLL for (int g = 0; g < kGroups; ++g) {
+        ahead.advance<kWideLanes * F::kBytes / kGroups>();
+        typename Arithmetic::Factors factors;
+        fill_factors(factors, scales, g);
+        auto codes = [&](int r) __attribute__((always_inline)) {
+          return quant::biased_codes<F, kRowBias>(first + band.offsets[r], g);
+        };
+        Arithmetic::add_rows(total, codes, factors, inputs[g]);
+      }
+    }
+    return total;
+  }
+
  private:
   static constexpr int kGroups = F::kWeights / 32;
   static constexpr int kStep = std::max(kGroups, kWideGroups), kStepBytes = kStep / kGroups * F::kBytes;
   using Weights = typename Arithmetic::Weights;
 
+  STRATA_INLINE static void fill_factors(typename Arithmetic::Factors& factors, const BandScales<F>& scales,
+                                         unsigned g) {
+    STRATA_UNROLL for (int h = 0; h < Arithmetic::kHalves; ++h) {
+      factors[0][h] = scales.scale(g, h);
+      if constexpr (F::kHasMinimum)
+        factors[1][h] =
+            kCentre ? scales.minimum(g, h) - factors[0][h] * float(kCentre) : scales.minimum(g, h);
+    }
+  }
+
   STRATA_INLINE static void fill(Weights& weights, const WideInts* quads, const BandScales<F>& scales,
                                  unsigned g) {
-    STRATA_UNROLL for (int h = 0; h < Arithmetic::kHalves; ++h) {
-      const WideFloats scale = scales.scale(g, h);
-      weights.factors[0][h] = scale;
-      if constexpr (F::kHasMinimum) {
-        weights.factors[1][h] =
-            kCentre ? scales.minimum(g, h) - scale * float(kCentre) : scales.minimum(g, h);
-      }
-    }
+    fill_factors(weights.factors, scales, g);
     STRATA_UNROLL for (int q = 0; q < 8; ++q) {
       STRATA_UNROLL for (int i = 0; i < Dot::kParts; ++i) weights.codes[q][i] = Dot::weight_part(quads[q], i);
     }

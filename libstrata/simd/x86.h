@@ -239,6 +239,38 @@ STRATA_INLINE void transpose_fours(IntVec* v) {
   }
 }
 
+// Byte i of each lane, moved to byte kPlace, with zeros in the others.
+template <int kPlace>
+STRATA_INLINE IntVec byte_to(IntVec words, int i) {
+#if defined(__AVX512VNNI__)
+  return (i < kPlace ? words << 8 * (kPlace - i) : words >> 8 * (i - kPlace)) & 0xff << 8 * kPlace;
+#else
+  const Ints index = (Ints{0, 4, 8, 12, 0, 4, 8, 12} + i) << 8 * kPlace | ~(0xff << 8 * kPlace);
+  return Ints(_mm256_shuffle_epi8(__m256i(words), __m256i(index)));
+#endif
+}
+
+// Lane r of sums[h] is the sum of the lanes of row(r): all of them, or those of its h-th half.
+template <int kHalves>
+STRATA_INLINE void sum_rows(auto row, auto add, Ints* sums) {
+  auto two = [&](int r) __attribute__((always_inline)) {
+    const __m256i a = __m256i(row(r)), b = __m256i(row(r + 1));
+    return __m256(add(Ints(_mm256_blend_epi32(a, b, 0xcc)), Ints(_mm256_alignr_epi8(b, a, 8))));
+  };
+  auto four = [&](int r) __attribute__((always_inline)) {
+    const __m256 a = two(r), b = two(r + 2);
+    return __m256i(add(Ints(_mm256_shuffle_ps(a, b, 0x88)), Ints(_mm256_shuffle_ps(a, b, 0xdd))));
+  };
+  const __m256i low = four(0), high = four(4);
+  if constexpr (kHalves == 1) {
+    sums[0] =
+        add(Ints(_mm256_blend_epi32(low, high, 0xf0)), Ints(_mm256_permute2x128_si256(low, high, 0x21)));
+  } else {
+    sums[0] = Ints(_mm256_permute2x128_si256(low, high, 0x20));
+    sums[1] = Ints(_mm256_permute2x128_si256(low, high, 0x31));
+  }
+}
+
 // ---- Dot products of bytes. cpu/arithmetic.h says what these policies provide.
 
 // Keeps a sum in its register: left alone, GCC reorders integer sums and spills the products.
@@ -249,15 +281,16 @@ STRATA_INLINE Ints pinned(__m256i sum) {
 
 // The multipliers take unsigned weights and signed inputs.
 struct UnsignedDot {
-  static constexpr bool kUnsigned = true;
+  static constexpr bool kUnsigned = true, kSignedRows = false;
   static constexpr int kParts = 1, kRunQuads = 8;
   STRATA_INLINE static WideInts weight_part(WideInts quads, int) { return quads; }
   STRATA_INLINE static Ints input_part(Ints quads, int) { return quads; }
   STRATA_INLINE static WideInts widen(WideInts sum) { return sum; }
   STRATA_INLINE static WideFloats finish(WideInts sum) { return to_floats(sum); }
+  static constexpr auto add = [](Ints a, Ints b) { return a + b; };
   STRATA_INLINE static Ints seeds(Bytes inputs, int bias, int quads) {
     const Ints each = Ints(_mm256_madd_epi16(negated_pairs(inputs, bias), _mm256_set1_epi16(1)));
-    return sum_runs(each, quads, [](Ints a, Ints b) { return a + b; });
+    return sum_runs(each, quads, add);
   }
 
  protected:
@@ -285,6 +318,11 @@ struct VnniDot : UnsignedDot {
     return pinned(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(weights), __m256i(inputs)));
 #endif
   }
+#if !defined(__AVX512VNNI__)
+  STRATA_INLINE static Ints along_row(Ints weights, const Ints* inputs) {
+    return step(Ints{}, weights, *inputs);
+  }
+#endif
 };
 
 template <int kMagnitude, int kSpan>
@@ -298,8 +336,11 @@ template <int kQuads>
 struct ByteDot : UnsignedDot {
   static constexpr int kRunQuads = kQuads, kTokens = kQuads == 2 ? 3 : 5;
   STRATA_INLINE static Ints seeds(Bytes inputs, int bias, int quads) {
-    return sum_runs(Ints(negated_pairs(inputs, bias)), quads,
-                    [](Ints a, Ints b) { return Ints(_mm256_add_epi16(__m256i(a), __m256i(b))); });
+    return sum_runs(Ints(negated_pairs(inputs, bias)), quads, add);
+  }
+  static constexpr auto add = [](Ints a, Ints b) { return Ints(_mm256_add_epi16(__m256i(a), __m256i(b))); };
+  STRATA_INLINE static Ints along_row(Ints weights, const Ints* inputs) {
+    return Ints(_mm256_maddubs_epi16(__m256i(weights), __m256i(*inputs)));
   }
   STRATA_INLINE static Ints step(Ints sum, Ints weights, Ints inputs) {
     return pinned(_mm256_add_epi16(__m256i(sum), _mm256_maddubs_epi16(__m256i(weights), __m256i(inputs))));
@@ -320,6 +361,15 @@ struct WordDot : UnsignedDot {
   }
   STRATA_INLINE static Ints step(Ints sum, Ints weights, Ints inputs) {
     return pinned(_mm256_add_epi32(__m256i(sum), _mm256_madd_epi16(__m256i(weights), __m256i(inputs))));
+  }
+
+  // A weight that is used once is not worth splitting. Its magnitude times a signed input cannot saturate.
+  static constexpr bool kSignedRows = true;
+  STRATA_INLINE static Ints along_row(Ints weights, const Ints* parts) {
+    const __m256i inputs = __m256i(parts[0] & 0x00ff00ff) | _mm256_slli_epi16(__m256i(parts[1]), 8);
+    const __m256i pairs =
+        _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(weights)), _mm256_sign_epi8(inputs, __m256i(weights)));
+    return Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
   }
 };
 
