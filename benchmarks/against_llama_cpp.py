@@ -21,7 +21,7 @@ from strata._gguf import open_pack
 
 SHORT, LONG, DECODE = 512, 4096, 64
 Q8_0 = 7  # as general.file_type
-# A warm-up would read a long prompt a second time.
+# The programs' own warm-ups differ, from one token to the whole prompt. So each runs a short test twice.
 NO_WARMUP = {"llama.cpp": ["--no-warmup"], "ik_llama.cpp": ["--warmup", "0"]}
 Target = tuple[float | None, float | None]  # must and aim
 
@@ -73,20 +73,23 @@ class Contest:
     device: str
     threads: int
 
-    def ours(self, prompt: int, *decode: int) -> Result:
+    def ours(self, prompts: list[int], *decodes: int) -> Result:
+        """A length that is given twice is reported from its second run. No peer loads the MTP head."""
         output, peak = run(
             *(sys.executable, "-m", "strata", "bench", self.model, "--device", self.device, "--json"),
-            *("--threads", self.threads, "--repeats", 1, "--prompt", prompt, "--decode", *decode),
+            *("--mtp", "none", "--threads", self.threads, "--repeats", 1),
+            *("--prompt", *prompts, "--decode", *decodes),
         )
         rates = json.loads(output)
-        return Result(rates[f"prefill {prompt}"], rates.get(f"decode {DECODE}", 0), peak)
+        return Result(rates[f"prefill {prompts[-1]}"], rates.get(f"decode {DECODE}", 0), peak)
 
-    def theirs(self, peer: str, prompt: int, decode: int, *flags: str) -> Result:
+    def theirs(self, peer: str, prompt: int, decode: int, runs: int) -> Result:
+        """From the last of the runs."""
         output, peak = run(
-            *(*self.peers[peer], "-m", self.model, "-o", "json"),
-            *("-t", self.threads, "-r", 1, "-p", prompt, "-n", decode, *flags),
+            *(*self.peers[peer], "-m", self.model, "-o", "json", *NO_WARMUP[peer]),
+            *("-t", self.threads, "-r", runs, "-p", prompt, "-n", decode),
         )
-        rates = {test["n_prompt"]: test["avg_ts"] for test in json.loads(output)}
+        rates = {test["n_prompt"]: test["samples_ts"][-1] for test in json.loads(output)}
         return Result(rates[prompt], rates.get(0, 0), peak)
 
     def short(self, rounds: int) -> Iterator[Row]:
@@ -94,8 +97,8 @@ class Contest:
             probe = compile_c("bandwidth.c", Path(folder), "-fopenmp")
             results: list[list[Any]] = alternate(
                 rounds,
-                *(partial(self.theirs, peer, SHORT, DECODE) for peer in self.peers),
-                lambda: self.ours(SHORT, DECODE),
+                *(partial(self.theirs, peer, SHORT, DECODE, runs=2) for peer in self.peers),
+                lambda: self.ours([SHORT, SHORT], DECODE, DECODE),
                 lambda: float(run(probe, self.threads)[0]),
             )
         *theirs, ours, bandwidths = results
@@ -107,8 +110,8 @@ class Contest:
         yield Row(self._name("decode, of bandwidth"), shares, "%", aim=90, note=note)
 
     def long(self, rounds: int) -> Iterator[Row]:
-        peers = (partial(self.theirs, peer, LONG, 0, *NO_WARMUP[peer]) for peer in self.peers)
-        *theirs, ours = alternate(rounds, *peers, lambda: self.ours(LONG))
+        peers = (partial(self.theirs, peer, LONG, 0, runs=1) for peer in self.peers)
+        *theirs, ours = alternate(rounds, *peers, lambda: self.ours([LONG]))
         yield self._compare(f"prefill {LONG}", "prefill", ours, theirs, (1.4, 2.5))
         with strata.Model(self.model, device="cpu") as model:
             state = model._runtime.engine.bytes_for(LONG)
