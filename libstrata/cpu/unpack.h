@@ -36,11 +36,11 @@ struct Unpacker {
   using Arithmetic = FloatArithmetic;
   static constexpr const Layout& kLayout = Arithmetic::kLayout;
 
-  template <bool kShortVisit>
+  template <bool kOneToken>
   STRATA_INLINE static void each(Block first, const Band& band, int columns, Prefetcher& ahead, auto visit) {
     int column = 0;
     for (; column + kStep <= columns; column += kStep, first += kStep * F::kBytes) {
-      ahead.advance<kWideLanes * kStep * F::kBytes>();
+      ahead.advance<kWideLanes * kStep * F::kBytes, kOneToken>();
       step(first, band, column / kChains, visit);
     }
     if (column < columns) {
@@ -85,7 +85,7 @@ struct Unpacker<F> {
   using Arithmetic = IntegerArithmetic<Dot, F::kSpan, F::kHasMinimum, kBias != 0>;
   static constexpr const Layout& kLayout = Arithmetic::template kLayout<kBias, kStridedQuads<F>>;
 
-  template <bool kShortVisit>
+  template <bool kOneToken>
   STRATA_INLINE static void each(Block first, const Band& band, int columns, Prefetcher& ahead, auto visit) {
     const size_t groups = columns / 32;
     for (size_t start = 0; start < groups; start += kStep, first += kStepBytes) {
@@ -93,7 +93,7 @@ struct Unpacker<F> {
       BandCodes<F, kBias - kCentre> codes{first, band};
       const BandScales<F> scales{first, band};
       auto unpack = [&](unsigned g) __attribute__((always_inline)) {
-        ahead.advance<kWideLanes * kStepBytes * kWideGroups / kStep>();
+        ahead.advance<kWideLanes * kStepBytes * kWideGroups / kStep, kOneToken>();
         WideInts quads[kWideLanes];
         codes.get(g, end, quads);
         STRATA_UNROLL for (int i = 0; i < kWideGroups; ++i) {
@@ -103,9 +103,8 @@ struct Unpacker<F> {
           });
         }
       };
-      // Unrolling makes shifts constant. Doing so for a whole block pays only on AVX2, and with a short
-      // visit.
-      constexpr int kMost = kIsCodebook<F> ? kWideGroups : kShortVisit && kLanes == 8 ? 8 : 2 * kWideGroups;
+      // Unrolling makes shifts constant. Doing so for a whole block pays only on AVX2, for one token.
+      constexpr int kMost = kIsCodebook<F> ? kWideGroups : kOneToken && kLanes == 8 ? 8 : 2 * kWideGroups;
       constexpr int kTogether = std::min(kStep, kMost);
       _Pragma("GCC unroll 1") for (unsigned g = 0; g < kStep; g += kTogether) {
         STRATA_UNROLL for (int i = 0; i < kTogether; i += kWideGroups) unpack(g + i);
