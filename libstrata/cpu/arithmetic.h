@@ -101,7 +101,9 @@ struct IntegerArithmetic {
     }
   }
 
-  // The same for one token, from the codes of each row as they lie. Exact sums may be added in any order.
+  static constexpr int bias_along_rows(int bias) { return Dot::kSignedRows ? 0 : bias; }
+
+  // As add(), for one token and the codes of each row as they lie. Exact sums may be added in any order.
   STRATA_INLINE static void add_rows(WideFloats& total, auto codes_of, const Factors& factors,
                                      const Inputs& input) {
     static_assert(kSpanRuns == 1);

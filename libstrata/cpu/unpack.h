@@ -119,7 +119,7 @@ struct Unpacker<F> {
                                              const typename Arithmetic::Inputs* inputs)
     requires SumsAlongRows<F, Dot>
   {
-    constexpr int kRowBias = Dot::kSignedRows ? 0 : kBias - kCentre;
+    constexpr int kRowBias = Arithmetic::bias_along_rows(kBias - kCentre);
     WideFloats total{};
     for (const auto* end = inputs + columns / 32; inputs < end; inputs += kGroups, first += F::kBytes) {
       const BandScales<F> scales{first, band};
