@@ -3,6 +3,7 @@
 from helpers import ROOT
 from helpers.fake_device import holding
 from helpers.native import build_backend
+from helpers.systems import WINDOWS
 
 import strata
 from strata._binding.engine import Device
@@ -23,7 +24,8 @@ LATE_CALL = f"""
 def test_serve_mailbox_returns_with_the_answer_however_late_it_is_called(mini_path, tmp_path):
     assert CALL in TOY
     (source := tmp_path / "toy.c").write_text("#include <time.h>\n" + TOY.replace(CALL, LATE_CALL))
-    flags = "-D_POSIX_C_SOURCE=200809L", "-pthread"
+    # MinGW has nanosleep in a library of its own, which the loader would not find.
+    flags = ("-pthread", "-static") if WINDOWS else ("-D_POSIX_C_SOURCE=200809L",)
     library = build_backend(source, strata.get_include(), tmp_path / "toy.so", *flags)
     toy = holding(Device(str(library)), 0.2)
     with strata.Model(mini_path, device=toy, context=256, mtp=None) as model:
