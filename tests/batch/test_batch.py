@@ -141,10 +141,10 @@ def test_an_interruption_stops_the_work_and_keeps_the_rows(model, out):
     def interrupt(row):
         raise KeyboardInterrupt
 
-    threads = threading.active_count()
+    threads = set(threading.enumerate())
     with pytest.raises(KeyboardInterrupt):
         run(model, documents(9), QUESTIONS, out=out, on_row=interrupt, think=False)
-    assert threading.active_count() == threads
+    assert set(threading.enumerate()) <= threads
     assert len(read_rows(out)) == 2
     assert run(model, documents(3), QUESTIONS, out=out, think=False).kept == 2
 

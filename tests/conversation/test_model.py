@@ -258,23 +258,6 @@ def test_a_forgotten_model_closes_itself(mini_path):
 
 
 @needs_proc
-def test_closing_frees_memory_threads_and_files(mini_path):
-    def cycle(times):
-        for _ in range(times):
-            with strata.Model(mini_path, threads=2) as model:
-                model.generate("import", max_tokens=2)
-        gc.collect()
-        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-
-    memory = cycle(3)
-    threads = len(os.listdir("/proc/self/task"))
-    files = len(os.listdir("/proc/self/fd"))
-    assert cycle(20) - memory < 20 * 2**20
-    assert len(os.listdir("/proc/self/fd")) <= files
-    wait_until(lambda: len(os.listdir("/proc/self/task")) <= threads)
-
-
-@needs_proc
 def test_it_prints_nothing_and_sleeps_when_idle(mini_path, capfd):
     others = set(os.listdir("/proc/self/task"))
 

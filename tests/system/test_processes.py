@@ -1,4 +1,4 @@
-"""Forks, spawned workers and exits. Each case is a program of its own, which must end soon and in silence."""
+"""Forks, spawned workers, exits and leaks. Each case is a program that must end soon and in silence."""
 
 import subprocess
 import sys
@@ -118,3 +118,29 @@ def test_the_interpreter_may_exit_with_work_in_flight(program, work):
         "",
         "",
     )
+
+
+@linux_only("it reads /proc")
+def test_closing_frees_memory_threads_and_files(program):
+    """After other tests, resident memory would also grow as the heap's free pages are touched again."""
+    source = """
+        import gc
+
+        def cycle(times):
+            for _ in range(times):
+                with strata.Model(PATH, threads=2) as model:
+                    model.generate("import", max_tokens=2)
+            gc.collect()
+            with open("/proc/self/statm") as sizes:
+                return int(sizes.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+        memory = cycle(3)
+        threads = len(os.listdir("/proc/self/task"))
+        files = len(os.listdir("/proc/self/fd"))
+        growth = cycle(60) - memory
+        assert growth < 20 * 2**20, growth
+        assert len(os.listdir("/proc/self/fd")) <= files
+        while len(os.listdir("/proc/self/task")) > threads:
+            time.sleep(0.01)
+    """
+    assert program(source) == (0, "", "")
