@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from helpers import TESTS, kl
 from helpers.kl import feed, rows_of
+from helpers.scripted import wait_until
 from helpers.systems import linux_only
 from numpy.testing import assert_array_equal
 
@@ -341,13 +342,6 @@ with kl.open_engine({str(mini_path)!r}) as engine:
     assert output.split() == ["1", "0"]
 
 
-def eventually(condition):
-    deadline = time.monotonic() + 30
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.01)
-    return condition()
-
-
 @linux_only("it reads /proc")
 def test_the_pool_keeps_the_affinity_sleeps_when_idle_and_ends_with_the_engine(mini_path):
     tasks = Path("/proc/self/task")
@@ -368,5 +362,5 @@ def test_the_pool_keeps_the_affinity_sleeps_when_idle_and_ends_with_the_engine(m
             time.sleep(0.1)
             return activity() == seen and sum("sleeping" in line for line in seen) == 3
 
-        assert eventually(asleep)
-    assert eventually(lambda: not workers & set(tasks.iterdir()))
+        wait_until(asleep)
+    wait_until(lambda: not workers & set(tasks.iterdir()))

@@ -9,12 +9,12 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 
 import pytest
+from helpers.scripted import wait_until
 from helpers.serving import CHAT, serving
 from helpers.systems import WINDOWS, link_or_copy
 
@@ -43,14 +43,6 @@ def ask(port, method, path, body=None, **headers):
 def client_for(url, key="none"):
     direct = openai.DefaultHttpxClient(trust_env=False)  # past any proxy
     return openai.OpenAI(base_url=url, api_key=key, max_retries=0, http_client=direct)
-
-
-def eventually(condition):
-    for _ in range(1000):
-        if condition():
-            return True
-        time.sleep(0.01)
-    return False
 
 
 def test_a_stream_on_the_wire():
@@ -105,8 +97,8 @@ def test_a_dropped_connection_cancels_its_request(stream, caplog):
     with scripted_model(["la" * 400_000]) as model, serving(strata.openai.app(model)) as port:
         with connect(port) as connection:
             connection.request("POST", CHAT, json.dumps(HI | {"stream": stream}))
-            assert eventually(lambda: model.requests and model.stats.running)
-        assert eventually(lambda: not model.stats.running)
+            wait_until(lambda: model.requests and model.stats.running)
+        wait_until(lambda: not model.stats.running)
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
 
 
@@ -164,7 +156,7 @@ def test_requests_are_logged_and_counted_without_their_text(caplog):
         ask(port, "POST", CHAT + "?key=private", json.dumps(HI | {"stream": True}))
         ask(port, "POST", CHAT, json.dumps(HI | {"temperature": "private"}))
         ask(port, "GET", "/a%0Dforged")
-        assert eventually(lambda: len(caplog.messages) == 3)
+        wait_until(lambda: len(caplog.messages) == 3)
         families = text_string_to_metric_families(ask(port, "GET", "/metrics")[1])
     values = {
         (each.name, *each.labels.values()): each.value for family in families for each in family.samples
@@ -193,7 +185,7 @@ def test_an_idle_model_is_unloaded_and_comes_back(mini_path, tmp_path):
     ) as process:
         try:
             port = int(re.search(rb":(\d+)/v1", process.stderr.readline())[1])
-            assert eventually(lambda: not is_loaded())
+            wait_until(lambda: not is_loaded())
             assert [ask(port, "GET", each)[0] for each in ("/health", "/v1/models", "/metrics")] == [200] * 3
             assert ask(port, "POST", "/absent", body)[0] == 404
             assert not is_loaded()
@@ -202,7 +194,7 @@ def test_an_idle_model_is_unloaded_and_comes_back(mini_path, tmp_path):
             link_or_copy(path, mini_path)
             with ThreadPoolExecutor() as pool:
                 assert list(pool.map(lambda _: ask(port, "POST", CHAT, body)[0], range(3))) == [200] * 3
-            assert eventually(lambda: not is_loaded())
+            wait_until(lambda: not is_loaded())
             status = json.loads(ask(port, "GET", "/v1/status")[1])
             assert (status["max_context"], status["state_bytes"]) == (1024, 0)
         finally:
@@ -264,10 +256,10 @@ def test_requests_past_the_limit_get_a_429():
     ):
         with connect(port) as connection:
             connection.request("POST", CHAT, json.dumps(HI))
-            assert eventually(lambda: model.requests)
+            wait_until(lambda: model.requests)
             assert ask(port, "POST", CHAT, json.dumps(HI))[0] == 429
             assert ask(port, "GET", "/health")[0] == 200
-        assert eventually(lambda: ask(port, "POST", CHAT, json.dumps(HI))[0] == 200)
+        wait_until(lambda: ask(port, "POST", CHAT, json.dumps(HI))[0] == 200)
 
 
 @pytest.mark.parametrize("prefix", ["/llm", ""])
