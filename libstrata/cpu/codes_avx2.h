@@ -103,9 +103,10 @@ struct BandCodes<quant::Q2_0, kBias> {
 // kBias + or - each byte, by the four bits of its lane's signs that begin at bit 4 * q.
 template <int kBias>
 STRATA_INLINE Ints with_signs(Ints magnitudes, Ints signs, int q) {
+  using Words [[gnu::vector_size(32)]] = uint32_t;
   const Ints byte = Ints{0, 4, 8, 12, 0, 4, 8, 12} * 0x01010101;
-  const Ints bit = Ints(_mm256_shuffle_epi8(__m256i(signs >> 4 * q), __m256i(byte))) & 0x08040201;
-  const Ints carried = bit + 0x787c7e7f;  // each byte is negative if its bit was set, and else positive
+  const Words bit = Words(_mm256_shuffle_epi8(__m256i(signs >> 4 * q), __m256i(byte))) & 0x08040201;
+  const Words carried = bit + 0x787c7e7f;  // each byte is negative if its bit was set, and else positive
   return Ints(Bytes(_mm256_sign_epi8(__m256i(magnitudes), __m256i(carried))) + uint8_t(kBias));
 }
 
