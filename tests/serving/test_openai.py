@@ -4,13 +4,13 @@ import itertools
 import json
 import sys
 import threading
-import time
 from contextlib import ExitStack
 from functools import partial
 
 import anyio
 import numpy as np
 import pytest
+from helpers.scripted import settle
 from helpers.systems import TRIO
 
 import strata
@@ -51,14 +51,6 @@ def mini(mini_path):
 
 def chat(client, messages=HI, **parameters):
     return client.chat.completions.create(model="any", messages=messages, **parameters)
-
-
-def becomes_idle(model):
-    for _ in range(1000):
-        if not model.stats.running and not model.stats.queued:
-            return True
-        time.sleep(0.01)
-    return False
 
 
 def test_a_reply_has_text_reasoning_usage_and_timings(script):
@@ -439,9 +431,9 @@ def test_closing_or_dropping_a_stream_stops_the_compute(script):
     with chat(client, stream=True) as stream:
         assert [chunk.choices[0].delta.content for chunk in itertools.islice(stream, 3)] == ["", "l", "a"]
         assert model.stats.running == 1
-    assert becomes_idle(model)
+    settle(model)
     next(chat(client, stream=True))
-    assert becomes_idle(model)
+    settle(model)
 
 
 def test_the_clients_timeout_stops_the_compute(script):
@@ -450,7 +442,7 @@ def test_the_clients_timeout_stops_the_compute(script):
         chat(client, timeout=0.05)
     with pytest.raises(openai.APITimeoutError):
         list(chat(client, timeout=0.05, stream=True))
-    assert becomes_idle(model)
+    settle(model)
 
 
 @pytest.mark.parametrize("backend", ["asyncio", TRIO])
@@ -469,14 +461,14 @@ def test_the_async_client_replies_streams_and_cancels(script, backend):
         async with await chat(client, stream=True):
             while len(model.requests) < 3:
                 await anyio.sleep(0.01)
-        assert becomes_idle(model)
+        settle(model)
 
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(chat, client)
             while len(model.requests) < 4:
                 await anyio.sleep(0.01)
             tasks.cancel_scope.cancel()
-        assert becomes_idle(model)
+        settle(model)
 
     anyio.run(main, backend=backend)
 
