@@ -57,11 +57,13 @@ void Pipeline::fetch(const Binding::Run& run, const Slice& slice) {
 // One GPU computes at a time here, so that the host is free to serve whichever does.
 void Pipeline::launch_runs(const Job& job, Runs runs, std::span<const Side> sides, const Slice& slice,
                            bool fetched) {
+  bool has_copied = false;  // until then no device reads the host's buffers, so the host need not wait
   for (const Binding::Run& run : runs) {
     if (is_aborted()) return;
     if (!fetched || &run != &runs[0]) fetch(run, slice);
+    has_copied |= !run.inputs.empty();
     for (Side side : sides) {
-      if (side != run.side) finish(side);
+      if (side != run.side && (run.side != kHost || has_copied)) finish(side);
     }
     Offload* const offload = offloads_[run.side];
     if (job.streaming && run.ops[0].offload) {

@@ -154,14 +154,14 @@ class FlashNext(Trunk):
         blocks = self.blocks()
         embedding = file.weight("token_embd", None, file.width)
         ngram_layers = [i for i in file.integers("ple.layers", []) if i < file.layers]
-        # The host looks these up. Coming first, they leave a device one unbroken run.
-        features = self.ngram_features() if ngram_layers else None
+        # The host looks these up once, while a device works on the layers that come before.
+        features = cache(self.ngram_features)
         residual = self.embed_rows(embedding, streams=self.streams)
         for i in range(file.layers):
             if not recurrent[i] and not blocks[i]:
                 file.refuse(f"attention.compress_ratios gives the attention of layer {i} no block size")
-            if features and i in ngram_layers:
-                self.ngrams(f"blk.{i}.ple_", features, residual)
+            if i in ngram_layers:
+                self.ngrams(f"blk.{i}.ple_", features(), residual)
             self.layer(f"blk.{i}.", residual, 0 if recurrent[i] else blocks[i])
         if file.head:
             self.finish_with_head(residual, embedding)
