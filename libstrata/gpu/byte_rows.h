@@ -73,7 +73,9 @@ class ByteRows {
         groups_(reinterpret_cast<Group*>(memory)),
         halves_{WaveRows([&](int slot) { return start_of(matrix, top, slot); }),
                 WaveRows([&](int slot) { return start_of(matrix, top, 16 + slot); })},
-        skew_(reinterpret_cast<uintptr_t>(start_of(matrix, top, lane())) % 16) {}
+        skew_(reinterpret_cast<uintptr_t>(start_of(matrix, top, lane())) % 16),
+        first_(matrix + size_t(top) * m.row_bytes),
+        last_at_((smaller(kByteRows, m.rows - top) - 1) * m.row_bytes) {}
 
   STRATA_INLINE static int first_row() { return lane() / 4 * 4; }
   STRATA_INLINE static int token(int nth) { return lane() % 4 + 4 * nth; }
@@ -84,9 +86,27 @@ class ByteRows {
                                                                column, m_.row_bytes);
   }
 
-  // Unpacks the unit at `column`. If that ends a stretch, it fetches the next.
+  // The same, with eight lanes to each line of the cache. That halves the requests, which limit a product
+  // with few tokens. It takes more instructions, which limit one with many.
+  STRATA_INLINE void fetch_by_lines(int column) const {
+    constexpr int kLine = 128, kMostLines = 4;  // that 256 columns reach into, at up to 12 bits each
+    const int offset = stretch_.offset_of(column), bytes = smaller(stretch_.bytes, m_.row_bytes - offset);
+    uint8_t* to = raw_ + lane() / 8 * 8 * stretch_.pitch;
+    int row_at = lane() / 8 * m_.row_bytes;
+    STRATA_UNROLL_BY(2) for (int n = 0; n < 8; ++n, to += stretch_.pitch, row_at += 4 * m_.row_bytes) {
+      const uint8_t* const start = first_ + unsigned(offset + smaller(row_at, last_at_));
+      const int in_line = reinterpret_cast<uintptr_t>(start) % kLine, skew = in_line % 16;
+      const int at = lane() % 8 * 16 - (in_line & ~15);
+      const uint8_t* const from = start + (at - skew);
+      STRATA_UNROLL for (int line = 0; line < kMostLines * kLine; line += kLine) {
+        if (unsigned(at + line) < unsigned(skew + bytes)) copy_to_shared(to + at + line, from + line);
+      }
+    }
+  }
+
+  // Unpacks the unit at `column`. Returns whether that leaves room for the next stretch, if there is one.
   template <class S>
-  STRATA_INLINE void unpack(int column, int end, Unit& unit) const {
+  STRATA_INLINE bool unpack(int column, int end, Unit& unit) const {
     const uint8_t* row = raw_ + lane() * stretch_.pitch + ((skew_ + stretch_.offset_of(column)) & 15);
     const unsigned within = column & (stretch_.columns - 1);
     quant::with_format(m_.format, [&]<class F>(F) {
@@ -95,9 +115,9 @@ class ByteRows {
           unpack_unit<F>(row, within / kUnit, end - column, unit);
       }
     });
-    if (int(within) + kUnit < stretch_.columns || column + kUnit >= end) return;
+    if (int(within) + kUnit < stretch_.columns || column + kUnit >= end) return false;
     warp_sync();
-    fetch(column + kUnit);
+    return true;
   }
 
   // sums += two groups times the first `count` tokens, of which octet(n) gives eight at a time.
@@ -150,6 +170,8 @@ class ByteRows {
   Group* groups_;
   WaveRows halves_[2];
   int skew_;
+  const uint8_t* first_;  // of the rows
+  int last_at_;           // in bytes from there
 };
 
 #endif

@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(32 * kMostWarps)
       if (int((pair + 1) * kPair) < end) fetch_tokens(pair + 1);
       if (top >= m.rows) continue;
       if (pair % 2 == 0) {
-        rows.unpack<S>(pair * kPair, end, unit);
+        if (rows.unpack<S>(pair * kPair, end, unit)) rows.fetch(pair * kPair + kUnit);
       } else {  // so that the products below are compiled once
         unit[0] = unit[2];
         unit[1] = unit[3];

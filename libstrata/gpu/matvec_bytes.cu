@@ -33,10 +33,9 @@ __global__ void __launch_bounds__(32 * kWarps)
   const int part = threadIdx.x / 32;
   const int begin = part * part_columns, end = smaller(p.columns, begin + part_columns);
   const ByteRows rows(m.data, m, top, stretch, shared_memory() + part * warp_bytes);
-  rows.fetch(begin);
+  rows.fetch_by_lines(begin);
   if (part_columns > stretch.columns && blockIdx.x == 0 && part == 0)
     warm_stretch(m.data + size_t(top) * m.row_bytes, smaller(kByteRows, m.rows - top) * m.row_bytes);
-  await_inputs(true);
 
   const int lane = threadIdx.x % 32;
   auto row_of = [&](int token) {
@@ -48,11 +47,20 @@ __global__ void __launch_bounds__(32 * kWarps)
       auto load_octet = [&](int i, int n) {
         return Octet::of([&](int token) { return row_of(8 * n + token) + unsigned(column) / kPair + i; });
       };
-      const Octet firsts[2] = {load_octet(0, 0), load_octet(1, 0)};  // they arrive during the unpacking
+      Octet firsts[2];
+      auto load_firsts = [&] { STRATA_UNROLL for (int i = 0; i < 2; ++i) firsts[i] = load_octet(i, 0); };
+      // Inputs arrive during the unpacking, except that the first unit is unpacked before they are ready.
+      const bool is_early = kStartsEarly && column == begin;
+      if (!is_early) load_firsts();
       await_copies();
       warp_sync();
       Unit unit = {};
-      rows.unpack<S>(column, end, unit);
+      if (rows.unpack<S>(column, end, unit)) rows.fetch_by_lines(column + kUnit);
+      if (is_early) {
+        await_inputs(true);
+        load_firsts();
+      }
+      if (column == begin) warm(p.ahead);  // at the end, it would hold up the block's own last loads
       OctetSums sums[kOctets] = {};
       STRATA_UNROLL for (int i = 0; i < 2; ++i) rows.multiply<S>(
           unit + 2 * i, kTokens, [&](int n) { return n ? load_octet(i, n) : firsts[i]; }, sums);
@@ -60,7 +68,6 @@ __global__ void __launch_bounds__(32 * kWarps)
           sums[i / 8][i / 4 % 2][i % 4];
     }
   });
-  warm(p.ahead);
 
   auto sum_of = [&](int part, int token, int row) -> float& {
     return reinterpret_cast<float*>(shared_memory() + part * warp_bytes)[token * kByteRows + row];

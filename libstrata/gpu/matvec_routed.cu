@@ -14,7 +14,7 @@ namespace strata::gpu {
 namespace {
 
 constexpr int kUsualGroups = 6;  // of a slice
-// Of a warp. Long blocks leave processors idle at the end, which matters less after many rounds of them.
+// Of a warp. Long blocks leave processors idle at the end, unless all run at once or there are many rounds.
 constexpr int kUsualTurns = 5, kMostTurns = 7, kManyRounds = 2;
 constexpr int kFewWarps = 8;
 constexpr int kMostCodebookBytes = 32 << 10;
@@ -273,9 +273,9 @@ Layout layout_of(const Gpu& gpu, const Product& p, int held) {
   return layout;
 }
 
-// Gives each matrix its blocks, as near to `wanted` as keeps the warps' turns within bounds. Returns the
+// Gives each matrix the `wanted` blocks, or if those would be too long, blocks of `usual_turns`. Returns the
 // places that a shared expert takes.
-int deal_blocks(Layout& layout, int held, int warps, int wanted, int most_turns) {
+int deal_blocks(Layout& layout, int held, int warps, int wanted, int usual_turns) {
   int shared_places = 0;
   for (int i = 0; i < 4; ++i) {
     Cut& cut = layout.cuts[i];
@@ -287,7 +287,8 @@ int deal_blocks(Layout& layout, int held, int warps, int wanted, int most_turns)
     } else if (is_shared) {
       cut.blocks = divide_up(turns, layout.cuts[0].block_rows / layout.cuts[0].warp_rows());
     } else {
-      cut.blocks = std::clamp(wanted, divide_up(turns, warps * most_turns), divide_up(turns, warps));
+      auto blocks_of = [&](int warp_turns) { return divide_up(turns, warps * warp_turns); };
+      cut.blocks = wanted >= blocks_of(kMostTurns) ? std::min(wanted, blocks_of(1)) : blocks_of(usual_turns);
     }
     cut.block_rows = divide_up(turns, cut.blocks) * cut.warp_rows();
     if (is_shared) {
@@ -317,8 +318,8 @@ bool multiply_routed(Step& step, Product p) {
   const int at_once = gpu.processors * (2 * most_warps(held) / warps);
   const int matrices = step.decode_rows * p.in.per_row * p.matrix_count;
   const int wanted = held > 1 ? 9 * at_once / (8 * matrices) : at_once / matrices;
-  const int most_turns = matrices >= kManyRounds * at_once ? kMostTurns : kUsualTurns;
-  const int places = p.in.per_row - p.shared_route + deal_blocks(layout, held, warps, wanted, most_turns);
+  const int usual_turns = matrices >= kManyRounds * at_once ? kMostTurns : kUsualTurns;
+  const int places = p.in.per_row - p.shared_route + deal_blocks(layout, held, warps, wanted, usual_turns);
   step.launch(held == 1 ? matvec_routed<1> : matvec_routed<kMostCompany>,
               dim3(layout.blocks * p.matrix_count, places, step.decode_rows), 32 * warps, shared_bytes(), p,
               layout);

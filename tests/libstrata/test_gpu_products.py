@@ -17,6 +17,7 @@ from strata._gguf import FORMATS
 from strata.quant import quantize
 
 SHORT = ((Rows(0, 40),), (Rows(0, 1, True),), (Rows(0, 7, True), Rows(1, 4, True), Rows(2, 3)))
+QUANTIZED = [name for name, format in FORMATS.items() if format.block_weights > 1]
 
 
 @pytest.fixture(params=["shim as AMD", "shim as NVIDIA", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -76,7 +77,20 @@ def test_long_rows_give_the_same_bits_for_one_row_and_for_many(device, name, wid
     assert error_on(device, together) < 1e-3
 
 
-@pytest.mark.parametrize("name", [name for name, format in FORMATS.items() if format.block_weights > 1])
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_rows_that_start_anywhere_in_a_cache_line_give_the_same_bits_for_one_row_and_for_six(device, name):
+    width = 2560 + FORMATS[name].block_weights
+
+    def project(m):
+        return m.p.project(m.input(width), m.matrix(FORMATS[name], 67, width))
+
+    case = Case(project, script=[(Rows(0, 1, True),)] * 6)
+    together = replace(case, script=[(Rows(0, 6, True),)])
+    assert_array_equal(together.run(devices=[device]), case.run(devices=[device]))
+    assert error_on(device, together) < 1e-3
+
+
+@pytest.mark.parametrize("name", QUANTIZED)
 def test_decode_rows_multiply_routed_matrices_of_every_format(device, name):
     """The widths give a row from 4 to 32 slices, of which some are longer than others."""
     format = FORMATS[name]
