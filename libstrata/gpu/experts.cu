@@ -169,9 +169,8 @@ void run_dense(Step& step, const strata_op& op, bool decodes) {
 void run_routed(Step& step, const Chooser& route, const strata_op* before, const strata_op& op,
                 const Ahead& ahead) {
   const strata_op* shared = before && is_shared_expert(*before, op) ? before : nullptr;
-  const Routes routes = find_routes(step, route, op, shared);
-  if (before) run_dense(step, *before, !shared);
-
+  const Router router = router_for(step, route, op, shared);
+  const Routes& routes = router.routes;
   SwiGlu decode(step, op, step.decode_rows, routes.used + routes.shared, routes.decode, shared);
   decode.up.rounded_rows = routes.inputs;
   decode.down.routes_settled = true;
@@ -180,8 +179,12 @@ void run_routed(Step& step, const Chooser& route, const strata_op* before, const
     if ((p->shared_route = shared))
       std::copy_n(product_of(*shared, first, first + !first).matrices, 2, p->matrices + 2);
   }
-  decode.up.companies = decode.down.companies = find_companies(step, routes);
-  multiply_decode(step, decode.up);
+  if (before != shared || !route_and_multiply(step, router, decode.up)) {
+    find_routes(step, router);
+    if (before) run_dense(step, *before, !shared);
+    decode.up.companies = decode.down.companies = find_companies(step, routes);
+    multiply_decode(step, decode.up);
+  }
   decode.activate_rows(step, 0, step.decode_rows);
   multiply_decode(step, decode.down);
   const bool has_terms = op.weights[3].count;

@@ -7,38 +7,14 @@
 #include "gpu/codebook.h"
 #include "gpu/expert_inputs.h"
 #include "gpu/float_rows.h"
+#include "gpu/own_routing.h"
+#include "gpu/routed_layout.h"
+#include "gpu/routing.h"
 #include "gpu/shuffled.h"
 #include "quant/decode.h"
 
 namespace strata::gpu {
 namespace {
-
-constexpr int kUsualGroups = 6;  // of a slice
-// Of a warp. Long blocks leave processors idle at the end, unless all run at once or there are many rounds.
-constexpr int kUsualTurns = 5, kMostTurns = 7, kManyRounds = 2;
-constexpr int kFewWarps = 8;
-constexpr int kMostCodebookBytes = 32 << 10;
-constexpr int kMargin = 16;  // bytes on either side of a warp's rows, since copies and loads are aligned
-
-// Two such blocks fill a processor's registers.
-STRATA_EVERYWHERE constexpr int most_warps(int tokens) { return tokens == 1 ? 16 : 12; }
-
-// A matrix, and how it is cut.
-struct Cut {
-  STRATA_EVERYWHERE int warp_rows() const { return 2 * 32 >> slice_bits; }
-
-  Matrix m;
-  int slice_bits, copy_bits;
-  int blocks, block_rows;
-};
-
-// Places in shared memory are in bytes.
-struct Layout {
-  Cut cuts[4];                            // of the product's matrices
-  int blocks;                             // of a routed matrix
-  int inputs_at, weights_at, warp_bytes;  // the codebook comes first
-  int token_bytes;
-};
 
 // Where a token's results go.
 struct alignas(16) Output {
@@ -78,7 +54,7 @@ STRATA_INLINE void dot_slice(const uint8_t* const (&rows)[2], int slice, int sli
 
 // Warps share the tokens out, and a token's warps its columns. Unless they are rounded already, that is done
 // here.
-STRATA_INLINE void load_inputs(const Product& p, const Layout& layout, int own_route, int count) {
+STRATA_INLINE void load_inputs(const Product& p, const RoutedLayout& layout, int own_route, int count) {
   const int eighths = units_of(p.columns) * (kUnit / 8), bytes = layout.token_bytes;
   const int turns = divide_up(p.rounded_rows.data ? bytes / sizeof(Quad) : eighths, 32);
   const int warps = blockDim.x / 32;
@@ -123,13 +99,17 @@ STRATA_INLINE float add_two(const float (&values)[2], int lanes) {
 }
 
 // Block (rows of one matrix, route, decode row). A shared expert's blocks come first, and may take the places
-// of several routes.
+// of several routes. If the router has scores, the blocks route their row, and one more place follows those.
 template <int kTokens>
 __global__ void __launch_bounds__(32 * most_warps(kTokens), kLoadsInFlight > 8 ? 2 : 1)
-    matvec_routed(Product p, Layout layout) {
+    matvec_routed(Product p, RoutedLayout layout, Router router) {
   __shared__ Output outputs[kTokens];
+  __shared__ Route found;
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int routed = p.in.per_row - p.shared_route, shared_places = gridDim.y - routed;
+  const bool are_routing = kTokens == 1 && router.choice.scores.width;
+  float* const chosen = reinterpret_cast<float*>(shared_memory() + layout.weights_at);
+  if (are_routing && int(blockIdx.y) == shared_places - 1) return record_routes(router, chosen);
   const bool is_shared = int(blockIdx.y) < shared_places, is_second = int(blockIdx.x) >= layout.blocks;
   const Cut cut = layout.cuts[2 * is_shared + is_second];
   const Matrix& m = cut.m;
@@ -142,9 +122,14 @@ __global__ void __launch_bounds__(32 * most_warps(kTokens), kLoadsInFlight > 8 ?
   if (fills_early) fill_codebook<Shuffled>(m.format, shared_memory(), cut.copy_bits);
 
   const bool is_known = kTokens == 1 && is_shared;
+  const bool routes_itself = are_routing && !is_shared;
   const bool weights_lead = p.routes_settled || (is_known && kStartsEarly);
   const bool inputs_lead = kTokens == 1 && !weights_lead && p.rounded_rows.data;
-  if (!weights_lead) await_inputs(true);
+  if (routes_itself) {
+    route_and_round(router, blockIdx.y - shared_places, chosen, found, reinterpret_cast<InputUnit*>(inputs));
+  } else if (!weights_lead) {
+    await_inputs(true);
+  }
   STRATA_UNROLL_BY(1)
   for (int at = 16 * threadIdx.x; inputs_lead && at < layout.token_bytes; at += 16 * blockDim.x)
     copy_to_shared(inputs + at, p.rounded_rows[blockIdx.z] + at);
@@ -153,7 +138,7 @@ __global__ void __launch_bounds__(32 * most_warps(kTokens), kLoadsInFlight > 8 ?
   int own_route = blockIdx.z * p.in.per_row + (is_shared ? routed : blockIdx.y - shared_places);
   const uint8_t* start = m.data;
   bool linked = false;
-  if (!is_known) {
+  if (!is_known && !routes_itself) {
     const volatile Route& route = p.routes[own_route];
     start = route.matrices[m.slot];
     linked = route.linked;
@@ -161,6 +146,11 @@ __global__ void __launch_bounds__(32 * most_warps(kTokens), kLoadsInFlight > 8 ?
       own_route = static_cast<const volatile int*>(p.companies[own_route].routes)[lane % kMostCompany];
   }
   if (kTokens == 1 && !fills_early) fill_codebook<Shuffled>(m.format, shared_memory(), cut.copy_bits);
+  if (routes_itself) {
+    __syncthreads();
+    start = found.matrices[m.slot];
+    linked = found.linked;
+  }
   const int count = kTokens == 1 ? 1 : __popc(warp_vote(own_route >= 0) % (1 << kMostCompany));
   if (!start || !count) {
     await_copies();
@@ -173,12 +163,12 @@ __global__ void __launch_bounds__(32 * most_warps(kTokens), kLoadsInFlight > 8 ?
   const int end = smaller(m.rows, (block + 1) * cut.block_rows);
   int top = block * cut.block_rows + warp * warp_rows;
   start += size_t(top) * m.row_bytes;
-  uint8_t* const raw = shared_memory() + layout.weights_at + warp * layout.warp_bytes + kMargin;
+  uint8_t* const raw = shared_memory() + layout.weights_at + warp * layout.warp_bytes + kRowsMargin;
   auto request = [&] {
     if (top < end) intake.request(raw, start, smaller(warp_rows, end - top) * int(m.row_bytes), linked);
   };
   if (weights_lead) request();
-  if (!inputs_lead) {
+  if (!inputs_lead && !routes_itself) {
     await_inputs(true);
     load_inputs(p, layout, own_route, count);
   }
@@ -225,104 +215,32 @@ __global__ void __launch_bounds__(32 * most_warps(kTokens), kLoadsInFlight > 8 ?
   warm(p.ahead);
 }
 
-// The fewest slices that give short loops, and steps of whole blocks and words.
-int slice_bits_of(const Matrix& m, int columns) {
-  const quant::Geometry block = quant::geometry(m.format);
-  auto serves = [&](int slices) {
-    return slices * 32 % block.weights == 0 && block.bytes_of(slices * 32) % 4 == 0 &&
-           slices * 32 * kUsualGroups >= columns;
-  };
-  int bits = std::countr_zero(unsigned(kUnitGroups));
-  while (bits < 5 && !serves(1 << bits)) ++bits;
-  return bits;
-}
-
-// With 128 bytes for each entry no lanes meet in a bank, and with less than half of that hardly fewer than
-// with one copy.
-int copy_bits_of(uint32_t format, int most_bytes) {
-  int entry_bytes = 0;
-  if (format == quant::IQ3_XXS::kId || format == quant::IQ3_S::kId) entry_bytes = sizeof(uint32_t);
-  if (format == quant::IQ2_XXS::kId) entry_bytes = sizeof(uint64_t);
-  const int copies = entry_bytes ? std::min(128 / entry_bytes, most_bytes / quant::grid_bytes(format)) : 0;
-  return copies * entry_bytes >= 64 ? std::bit_width(unsigned(copies)) - 1 : 0;
-}
-
-// All but the blocks. The slices set the order of the sums, so they depend on the matrices alone.
-Layout layout_of(const Gpu& gpu, const Product& p, int held) {
-  Layout layout{};
-  int routed_bytes = 0, most_bytes = 0;
-  for (int i = 0; i < 4; ++i) {
-    const bool is_shared = i >= 2;
-    if (i % 2 >= p.matrix_count || (is_shared && !p.shared_route)) continue;
-    Cut& cut = layout.cuts[i];
-    const Matrix& m = cut.m = p.matrices[i];
-    if (!quant::is_quantized(m.format)) continue;
-    cut.slice_bits = slice_bits_of(m, p.columns);
-    auto bytes = [&] { return cut.warp_rows() * int(m.row_bytes); };
-    // A shared expert's rows may be much longer than the routed ones'.
-    if (is_shared && cut.slice_bits < 5 && bytes() > routed_bytes * 5 / 4) ++cut.slice_bits;
-    if (!is_shared) routed_bytes = std::max(routed_bytes, bytes());
-    most_bytes = std::max(most_bytes, bytes());
-    cut.copy_bits = copy_bits_of(m.format, std::min(kMostCodebookBytes, gpu.dynamic_shared_bytes() / 3));
-    layout.inputs_at = std::max(layout.inputs_at, quant::grid_bytes(m.format) << cut.copy_bits);
-  }
-  if (!most_bytes) return layout;
-  layout.token_bytes = rounded_bytes(p.columns);
-  layout.weights_at = layout.inputs_at + held * layout.token_bytes;
-  layout.warp_bytes = round_up(most_bytes, 16) + 3 * kMargin;
-  return layout;
-}
-
-// Gives each matrix the `wanted` blocks, or if those would be too long, blocks of `usual_turns`. Returns the
-// places that a shared expert takes.
-int deal_blocks(Layout& layout, int held, int warps, int wanted, int usual_turns) {
-  int shared_places = 0;
-  for (int i = 0; i < 4; ++i) {
-    Cut& cut = layout.cuts[i];
-    if (!cut.m.rows) continue;
-    const bool is_shared = i >= 2;
-    const int turns = divide_up(cut.m.rows, cut.warp_rows());
-    if (!quant::is_quantized(cut.m.format)) {
-      cut.blocks = float_blocks(cut.m, held, 32 * warps);
-    } else if (is_shared) {
-      cut.blocks = divide_up(turns, layout.cuts[0].block_rows / layout.cuts[0].warp_rows());
-    } else {
-      auto blocks_of = [&](int warp_turns) { return divide_up(turns, warps * warp_turns); };
-      cut.blocks = wanted >= blocks_of(kMostTurns) ? std::min(wanted, blocks_of(1)) : blocks_of(usual_turns);
-    }
-    cut.block_rows = divide_up(turns, cut.blocks) * cut.warp_rows();
-    if (is_shared) {
-      shared_places = std::max(shared_places, divide_up(cut.blocks, layout.blocks));
-    } else {
-      layout.blocks = std::max(layout.blocks, cut.blocks);
-    }
-  }
-  return shared_places;
+void launch_planned(const Step& step, const RoutedLaunch& plan, const Product& p, const Router& router) {
+  step.launch(plan.held == 1 ? matvec_routed<1> : matvec_routed<kMostCompany>, plan.grid, 32 * plan.warps,
+              plan.shared_bytes, p, plan.layout, router);
 }
 
 }  // namespace
 
 bool multiply_routed(Step& step, Product p) {
-  const Gpu& gpu = step.gpu;
-  const bool has_room = 2 * kMostCompany * rounded_bytes(p.columns) <= gpu.dynamic_shared_bytes();
-  const int held = p.companies && p.has_quantized() && has_room ? kMostCompany : 1;
-  Layout layout = layout_of(gpu, p, held);
-  // Large blocks share their inputs and codebook. Where there is little to share, small ones start sooner.
-  int warps = layout.weights_at > layout.warp_bytes ? most_warps(held) : kFewWarps;
-  auto shared_bytes = [&] { return layout.weights_at + warps * layout.warp_bytes; };
-  while (warps && shared_bytes() > gpu.dynamic_shared_bytes()) --warps;
-  if (!warps) return false;
+  const std::optional<RoutedLaunch> plan = plan_routed(step, p);
+  if (plan) launch_planned(step, *plan, p, {});
+  return plan.has_value();
+}
 
-  // All blocks should run at once. Routes in another's company take none, and even unrelated rows have about
-  // a ninth of those.
-  const int at_once = gpu.processors * (2 * most_warps(held) / warps);
-  const int matrices = step.decode_rows * p.in.per_row * p.matrix_count;
-  const int wanted = held > 1 ? 9 * at_once / (8 * matrices) : at_once / matrices;
-  const int usual_turns = matrices >= kManyRounds * at_once ? kMostTurns : kUsualTurns;
-  const int places = p.in.per_row - p.shared_route + deal_blocks(layout, held, warps, wanted, usual_turns);
-  step.launch(held == 1 ? matvec_routed<1> : matvec_routed<kMostCompany>,
-              dim3(layout.blocks * p.matrix_count, places, step.decode_rows), 32 * warps, shared_bytes(), p,
-              layout);
+bool route_and_multiply(Step& step, const Router& router, Product p) {
+  const Choice& c = router.choice;
+  const bool is_alone = step.rows == 1 && step.decode_rows == 1;
+  const bool is_plain = c.scores.width && !c.groups && router.routes.used <= 32;
+  if (!is_alone || !is_plain || p.has_floats() || step.gpu.choices.plain_decode) return false;
+  std::optional<RoutedLaunch> plan = plan_routed(step, p);
+  // Each further round of blocks would take the time for routing again.
+  if (!plan || !plan->is_one_round || plan->warps < 2) return false;
+  plan->shared_bytes = std::max(plan->shared_bytes, plan->layout.weights_at + shared_bytes_for(c));
+  if (plan->shared_bytes > step.gpu.dynamic_shared_bytes()) return false;
+  ++plan->grid.y;
+  p.rounded_rows = {};
+  launch_planned(step, *plan, p, router);
   return true;
 }
 

@@ -122,6 +122,33 @@ def test_experts_beside_a_wider_shared_one_give_the_same_bits_for_one_row_and_fo
 
 
 @pytest.mark.parametrize(
+    ("count", "options"),
+    [
+        (600, {"used": 3}),
+        (40, {"used": 32, "scale": 2.5}),
+        (40, {"used": 33}),
+        (12, {"used": 4, "sigmoid": True}),
+        (12, {"used": 4, "sigmoid": True, "groups": 4, "groups_used": 2}),
+    ],
+    ids=str,
+)
+def test_a_row_that_is_alone_goes_to_the_same_experts_with_the_same_weights(device, count, options):
+    """Its first product routes it, where that can. The routes are read again afterwards."""
+
+    def experts(m):
+        bias = m.floats(count, spread=0.1) if "sigmoid" in options else None
+        x, routes = m.input(96), m.p.route(m.input(count), bias=bias, **options)
+        shapes = (32, 96), (32, 96), (routes.width, 32)
+        weights = tuple(m.matrix(FORMATS["Q8_0"], *shape, count) for shape in shapes)
+        return m.p.join(m.p.experts(x, weights, routes=routes), routes, count=1)
+
+    case = Case(experts, script=[(Rows(0, 1, True),)] * 4)
+    together = replace(case, script=[(Rows(0, 4, True),)])
+    assert_array_equal(together.run(devices=[device]), case.run(devices=[device]))
+    assert error_on(device, case) < 0.03
+
+
+@pytest.mark.parametrize(
     "case", [cases()["experts, quantized"], Case(hyper_connections)], ids=["experts", "hyper"]
 )
 def test_a_decode_row_has_the_same_bits_among_very_many(device, case):
