@@ -149,7 +149,6 @@ __global__ void __launch_bounds__(32 * most_warps(kTokens), kLoadsInFlight > 8 ?
   if (routes_itself) {
     __syncthreads();
     start = found.matrices[m.slot];
-    linked = found.linked;
   }
   const int count = kTokens == 1 ? 1 : __popc(warp_vote(own_route >= 0) % (1 << kMostCompany));
   if (!start || !count) {
@@ -233,6 +232,8 @@ bool route_and_multiply(Step& step, const Router& router, Product p) {
   const bool is_alone = step.rows == 1 && step.decode_rows == 1;
   const bool is_plain = c.scores.width && !c.groups && router.routes.used <= 32;
   if (!is_alone || !is_plain || p.has_floats() || step.gpu.choices.plain_decode) return false;
+  // The post of the misses would wait behind the blocks' reads over the link.
+  if (router.placement.on_host[0]) return false;
   std::optional<RoutedLaunch> plan = plan_routed(step, p);
   // Each further round of blocks would take the time for routing again.
   if (!plan || !plan->is_one_round || plan->warps < 2) return false;

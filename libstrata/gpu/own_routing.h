@@ -16,16 +16,6 @@ STRATA_INLINE void record_routes(const Router& r, float* chosen) {
   write_choice(r.choice, 0, chosen);
   dispatch(r, 0, 1, chosen);
   __threadfence();
-  if (threadIdx.x == 0) static_cast<volatile Signals*>(r.signals)->recorded = r.placement.op + 1;
-}
-
-// Behind an expert's reads, a post would take as long to cross the link as they do. No result depends on this
-// wait, so it can end early if the recording block has not found room.
-STRATA_INLINE void let_post_go_first(const Router& r) {
-  constexpr uint64_t kMostMicroseconds = 30;
-  const volatile uint32_t& recorded = r.signals->recorded;
-  const uint64_t started = microseconds();
-  while (recorded != r.placement.op + 1 && microseconds() - started < kMostMicroseconds) rest();
 }
 
 // The first warp finds the `nth` route, while the others round the input. A barrier must follow.
@@ -42,10 +32,7 @@ STRATA_INLINE void route_and_round(const Router& r, int nth, float* chosen, Rout
   choose<false>(r.choice, 0, chosen);
   Intake::follow_own_writes();  // weights take the place of `chosen`
   const Route route = locate(r, 0, threadIdx.x, chosen, [](int) { return 0; });
-  const bool posts = warp_vote(route.expert == kOnHost);
-  if (int(threadIdx.x) != nth) return;
-  found = route;
-  if (route.linked && posts) let_post_go_first(r);
+  if (int(threadIdx.x) == nth) found = route;
 }
 
 }  // namespace strata::gpu

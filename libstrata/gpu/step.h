@@ -84,7 +84,6 @@ struct alignas(16) Signals {
   uint32_t halted;              // the step was aborted, or the host's answer did not come
   uint32_t misses;              // of the decode rows that have been routed
   unsigned long long arrivals;  // rows that have been routed, and in the upper half those with misses
-  uint32_t recorded;            // 1 + the routed op whose routes record_routes() last wrote and posted
 };
 
 // These change with every step, in place, so a graph serves every step of its shape. They are
