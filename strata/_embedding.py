@@ -4,18 +4,21 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from strata._binding.engine import Engine
+from strata._errors import ClosedError
 from strata._gguf import Pack
 from strata._loading.open_files import OpenFiles
 from strata._runtime import POLL_SECONDS, name_of, timed_out
 from strata._scheduling import Stats
 from strata._scheduling.encoder import Encoder, Encoding, Item
 from strata._support.counters import Counters
+from strata._support.shutdown import delays_exit
 from strata._support.wakeup import Wakeup
 from strata._text import Tokenizer
 from strata._text.passages import Passage, Passages
@@ -55,8 +58,9 @@ class Embedder:
         self._finalizer = weakref.finalize(self, self.encoder.close)
 
     def close(self) -> None:
-        self._finalizer()
-        self.files.close()
+        with suppress(ClosedError), delays_exit():  # if it is too late, the exit runs the finalizer
+            self._finalizer()
+            self.files.close()
 
     def check_open(self) -> None:
         self.encoder.check_open()

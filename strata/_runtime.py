@@ -29,6 +29,7 @@ from strata._scheduling import Job, PrefixCache, Scheduler, Stats
 from strata._scheduling.archive import DiskArchive
 from strata._scheduling.sights import Sight
 from strata._support.counters import Counters
+from strata._support.shutdown import delays_exit
 from strata._support.wakeup import Wakeup
 from strata._text import ChatTemplate, Tokenizer, normalize_messages
 from strata._text.pictures import marks_in, urls_in, with_marks
@@ -113,9 +114,10 @@ class Runtime:
             self._parts.callback(self.vision.close)
 
     def close(self) -> None:
-        self._finalizer()
-        self.template.close()
-        self._files.close()
+        with suppress(ClosedError), delays_exit():  # if it is too late, the exit runs the finalizer
+            self._finalizer()
+            self.template.close()
+            self._files.close()
 
     def check_open(self) -> None:
         self.scheduler.check_open()

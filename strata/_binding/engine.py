@@ -4,6 +4,7 @@ import hashlib
 import os
 import threading
 from collections.abc import Sequence as SequenceOf
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -16,6 +17,7 @@ from strata._binding.native import DIRECTORY, call, ffi, lib, new
 from strata._binding.program import Program
 from strata._binding.sampler import Sampler
 from strata._errors import BackendError, ClosedError
+from strata._support.shutdown import delays_exit
 
 Tokens: TypeAlias = NDArray[np.int32]
 PAGE_TOKENS: int = lib.STRATA_PAGE_TOKENS
@@ -265,7 +267,8 @@ class Engine:
         )
         handle = ffi.new("strata_engine**")
         try:
-            self._call(lib.strata_engine_open, config, handle)
+            with delays_exit() if self._tables else nullcontext():  # only a table calls back into Python
+                self._call(lib.strata_engine_open, config, handle)
         except BaseException:
             lib.strata_engine_close(handle[0])
             raise

@@ -20,6 +20,7 @@ from strata._chat.schema import Schema
 from strata._chat.tools import CheckedTool
 from strata._chat.unfinished import Unfinished
 from strata._errors import SchemaError
+from strata._support.shutdown import delays_exit
 from strata._text import Tokenizer
 from strata._text.tokenizer import check_text
 
@@ -42,6 +43,7 @@ class MaskerFactory:
         self._lock = threading.Lock()
         self._index: LLTokenizer | None = None
 
+    @delays_exit()
     def make(
         self,
         prompt_ids: Sequence[int],

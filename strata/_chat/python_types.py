@@ -19,6 +19,7 @@ import typing_extensions
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from strata._chat.schema_tree import JsonSchema, children, subschemas
+from strata._support.shutdown import delays_exit
 from strata._text.messages import plain
 
 _MODEL = "x-strata-model"  # marks the schema of a pydantic model until it is tidied
@@ -55,6 +56,7 @@ class PythonType:
     def _validator(self) -> pydantic_core.SchemaValidator:
         return pydantic_core.SchemaValidator(_for_json(self.adapter.core_schema))
 
+    @delays_exit()
     def convert(self, value: Any) -> Any:
         """JSON data as an instance of the type. A `ValueError` says why it is none."""
         try:

@@ -9,6 +9,7 @@ from strata import SchemaError, ToolCall
 from strata._serving.errors import ApiError
 from strata._serving.faults import INVALID_TOOL
 from strata._serving.fields import Fields, Json
+from strata._support.shutdown import delays_exit
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -88,7 +89,8 @@ class Toolbox:
             return None
         matcher = matcher.deep_copy()
         data = text.encode(errors="replace")
-        taken = matcher.try_consume_tokens(list(data))
+        with delays_exit():
+            taken = matcher.try_consume_tokens(list(data))
         if taken < len(data):
             rest = data[taken:].decode(errors="replace")
             return f"the input of {call.name} leaves its grammar at {rest!r:.60}"
@@ -100,6 +102,7 @@ def text_as_arguments(text: str) -> str:
     return json.dumps({_INPUT: text})
 
 
+@delays_exit()
 def _matcher(name: str, grammar: Grammar) -> "LLMatcher":
     from llguidance import LLMatcher, LLTokenizer
 

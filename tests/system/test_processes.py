@@ -120,6 +120,88 @@ def test_the_interpreter_may_exit_with_work_in_flight(program, work):
     )
 
 
+def test_the_interpreter_may_exit_while_threads_compile_constraints(program):
+    source = """
+        model = strata.Model(PATH, threads=2)
+
+        def work(regex):
+            try:
+                while True:
+                    model.generate("a", max_tokens=1, regex=regex)
+            except strata.ClosedError:
+                pass
+
+        for count in (10_000, 15_000, 20_000):
+            threading.Thread(target=work, args=["|".join(map(str, range(count)))], daemon=True).start()
+        time.sleep(0.3)
+        sys.exit(3)
+    """
+    assert program(source) == (3, "", "")
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        "strata.Model(PATH, device=SlowToOpen())",
+        "close_in_a_step(strata.Model(PATH, device=SlowToRun()))",
+        "strata.Model(PATH).chat('Hi', schema=SlowToValidate, think=False, temperature=0).parsed",
+    ],
+    ids=["opening", "closing", "validating"],
+)
+def test_the_exit_waits_for_python_code_that_native_code_has_called(program, work):
+    source = f"""
+        import functools, typing, pydantic
+
+        entered, may_exit = threading.Event(), threading.Event()
+
+        @functools.cache
+        def linger():
+            entered.set()
+            time.sleep(0.3)
+            may_exit.set()
+            time.sleep(0.5)
+            print("returned")
+
+        class SlowToOpen(strata.backends.NumpyBackend):
+            def prepare(self, op):
+                linger()
+                return super().prepare(op)
+
+        class SlowToRun(strata.backends.NumpyBackend):
+            def prepare(self, op):
+                kernel = super().prepare(op)
+                return kernel and (lambda *arguments: linger() or kernel(*arguments))
+
+        class SlowToValidate(pydantic.BaseModel):
+            answer: typing.Annotated[bool, pydantic.AfterValidator(lambda value: linger() or value)]
+
+        def close_in_a_step(model):
+            with model.stream("def"):
+                entered.wait()
+                model.close()
+
+        def work():
+            try:
+                {work}
+            except strata.ClosedError:
+                pass
+
+        threading.Thread(target=work, daemon=True).start()
+        may_exit.wait()
+    """
+    assert program(source) == (0, "returned\n", "")
+
+
+def test_an_exit_handler_may_still_use_a_constraint(program):
+    source = """
+        import atexit
+
+        atexit._run_exitfuncs()  # strata's own, as if the handler had been registered before its import
+        print(strata.Model(PATH, threads=1).generate("a", max_tokens=4, regex="yes").text)
+    """
+    assert program(source) == (0, "yes\n", "")
+
+
 @linux_only("it reads /proc")
 def test_closing_frees_memory_threads_and_files(program):
     """After other tests, resident memory would also grow as the heap's free pages are touched again."""
