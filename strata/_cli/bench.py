@@ -142,6 +142,8 @@ def draw(figure: Any, title: str, rates: dict[str, float]) -> None:
             (int(name.split()[-1]), rate) for name, rate in rates.items() if name.startswith(stage)
         )
         axes.plot(*zip(*points, strict=True), marker="o")
+        axes.update_datalim([(0, 0)])  # so that the margin above the best rate is a share of the whole axis
+        axes.autoscale_view()
         axes.set(title=stage, xlabel="tokens in the prompt", ylabel="tokens/s", xlim=0, ylim=0)
 
 
