@@ -123,7 +123,7 @@ class Contest:
     def open(self, rounds: int) -> Iterator[Row]:
         whole, after_import = [], []
         for _ in range(rounds + 1):
-            started = time.monotonic()
+            started = time.perf_counter()
             output, _ = run(sys.executable, HERE / "first_token.py", self.model, self.threads)
             imported, answered = map(float, output.split())
             whole.append(answered - started)

@@ -94,7 +94,7 @@ class Embedder:
         items = []
         for index, text in enumerate(texts):
             items.append(self._item(tokenize(text, f"{name}[{index}]", truncate)))
-            if time.monotonic() > deadline:
+            if time.perf_counter() > deadline:
                 raise timed_out()
         return Pooled(self, items, deadline)
 
@@ -147,7 +147,7 @@ class Pooled:
         self._embedder.encoder.submit(self._request)
 
     def _seconds_left(self) -> float:
-        left = self._deadline - time.monotonic()
+        left = self._deadline - time.perf_counter()
         if left < 0:
             raise timed_out()
         return left

@@ -45,7 +45,7 @@ _CLOSEST_MARKS = 256  # tokens; a snapshot is large, and fewer than these are re
 
 
 def deadline_for(timeout: float | None) -> float:
-    return math.inf if timeout is None else time.monotonic() + timeout
+    return math.inf if timeout is None else time.perf_counter() + timeout
 
 
 def timed_out() -> TimeoutError:
@@ -285,7 +285,7 @@ class Runtime:
         deadline = deadline_for(timeout)
         while not wait([future], POLL_SECONDS).done:
             self.scheduler.check_alive()
-            if time.monotonic() > deadline:
+            if time.perf_counter() > deadline:
                 raise timed_out()
         return future.result()
 
@@ -302,14 +302,14 @@ class Runtime:
         """Wait a little for the job to change, and raise whatever has ended it."""
         self.scheduler.check_alive()
         if not job.finished:
-            job.changed.wait(min(seconds, job.deadline - time.monotonic()))
+            job.changed.wait(min(seconds, job.deadline - time.perf_counter()))
         if job.error:
             raise job.error
-        if not job.finished and time.monotonic() > job.deadline:
+        if not job.finished and time.perf_counter() > job.deadline:
             raise timed_out()
 
     async def wait_async(self, job: Job, seconds: float = _IDLE_SECONDS) -> None:
-        await job.changed.wait_async(min(seconds, job.deadline - time.monotonic()))
+        await job.changed.wait_async(min(seconds, job.deadline - time.perf_counter()))
 
     def run(self, job: Job) -> None:
         """See a job that needs no reader through, or cancel it if the wait is interrupted."""

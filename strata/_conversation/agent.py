@@ -69,7 +69,7 @@ class Run(Source):
             follows_results = [message["role"] for message in (new or history.messages)[-1:]] == ["tool"]
             if follows_results and options.get("tool_choice") != "none":
                 options["tool_choice"] = None
-            remaining = max(0, deadline - time.monotonic())
+            remaining = max(0, deadline - time.perf_counter())
             stream = history.stream(new, {**options, "timeout": remaining}, exclusive=False)
             yield stream
             usage = Usage(*map(operator.add, astuple(reply.usage), astuple(stream.reply.usage)))
@@ -83,8 +83,8 @@ class Run(Source):
     def _stopping(self) -> Iterator[float]:
         """The waits that it takes for async tools to end."""
         deadline = deadline_for(_SECONDS_TO_STOP)
-        while hasattr(self, "_calling") and not self._calling.stop() and time.monotonic() < deadline:
-            yield deadline - time.monotonic()
+        while hasattr(self, "_calling") and not self._calling.stop() and time.perf_counter() < deadline:
+            yield deadline - time.perf_counter()
 
     def _next_step(self, on_loop: bool) -> Step | Stream:
         if self._stream:

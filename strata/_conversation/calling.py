@@ -50,7 +50,7 @@ class Calling:
         has_ids = len({str(entry["id"]) for entry in entries if entry.get("id")}) == len(entries)
         is_concurrent = self._options.get("concurrent_tools") and has_ids
         self._progress = Progress("tools", 0, len(entries))
-        self._silence_ends = time.monotonic() + LONGEST_SILENCE
+        self._silence_ends = time.perf_counter() + LONGEST_SILENCE
         for entry in entries:
             if not self._goes_on():
                 return
@@ -69,7 +69,7 @@ class Calling:
 
     def _goes_on(self) -> bool:
         self._history.check_open()
-        if time.monotonic() > self._deadline:
+        if time.perf_counter() > self._deadline:
             raise timed_out()
         return not self.cancelled
 
@@ -109,7 +109,7 @@ class Calling:
                 return
         if not self._goes_on():
             return
-        now = time.monotonic()
+        now = time.perf_counter()
         if now >= self._silence_ends:
             self._silence_ends = now + LONGEST_SILENCE
             yield self._progress
@@ -120,7 +120,7 @@ class Calling:
         assert invocation.result
         self._add_result(invocation)
         self._progress = Progress("tools", self._progress.done + 1, self._progress.total)
-        self._silence_ends = time.monotonic() + LONGEST_SILENCE
+        self._silence_ends = time.perf_counter() + LONGEST_SILENCE
         yield invocation.result
 
     def _add_result(self, invocation: Invocation) -> None:

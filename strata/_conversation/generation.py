@@ -53,7 +53,7 @@ class Generation:
             if not job.finished:
                 return None
 
-        tokens, ended = self._sampler.read(max(0, min(seconds, job.deadline - time.monotonic())))
+        tokens, ended = self._sampler.read(max(0, min(seconds, job.deadline - time.perf_counter())))
         if failure := self._sampler.failure:
             raise failure
         if job.error or not self._sampler.ended:
@@ -63,8 +63,8 @@ class Generation:
         return Output(tokens, ended) if tokens or ended else None
 
     async def read_async(self, until: float) -> Progress | Output | None:
-        """None if there is still nothing when `time.monotonic` has passed `until`."""
-        while (news := self.read(0)) is None and time.monotonic() < until:
+        """None if there is still nothing when `time.perf_counter` has passed `until`."""
+        while (news := self.read(0)) is None and time.perf_counter() < until:
             if self._is_in_prompt:
                 await self._runtime.wait_async(self.job)
             else:

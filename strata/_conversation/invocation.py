@@ -65,7 +65,7 @@ class Invocation:
         """Sets `result` once there is one."""
         if self.execution.advance():
             self._take_outcome()
-        elif time.monotonic() >= self.deadline:
+        elif time.perf_counter() >= self.deadline:
             self.execution.cancel()
             logger.warning("the tool %s did not finish within its timeout", self.call.name)
             self._conclude(f"Error: the tool gave no result in {self._timeout:g} seconds. {_MAY_HAVE_ACTED}")

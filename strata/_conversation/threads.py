@@ -39,7 +39,7 @@ class Threads:
         if limiter is None:
             limiter = anyio.CapacityLimiter(self._count)
             self._limiter.set(limiter)
-        with anyio.move_on_after(deadline - time.monotonic()):
+        with anyio.move_on_after(deadline - time.perf_counter()):
             return await anyio.to_thread.run_sync(function, abandon_on_cancel=True, limiter=limiter)
         raise timed_out()
 
@@ -69,9 +69,9 @@ class Task(Future[T]):
 
     def wait(self, deadline: float = math.inf) -> None:
         while not self.done():
-            if time.monotonic() > deadline:
+            if time.perf_counter() > deadline:
                 raise timed_out()
-            self._ended.wait(min(POLL_SECONDS, deadline - time.monotonic()))
+            self._ended.wait(min(POLL_SECONDS, deadline - time.perf_counter()))
 
 
 def within(function: Callable[[], T], deadline: float) -> T:

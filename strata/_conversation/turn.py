@@ -89,7 +89,7 @@ class Turn:
         self._cancelled = False
         self._generation = self._prepare(prompt, runtime.marks(prompt), resumed=False)
         self._first_job = self._generation.job
-        self._silence_ends = time.monotonic() + LONGEST_SILENCE
+        self._silence_ends = time.perf_counter() + LONGEST_SILENCE
 
     def _encode(self) -> Any:
         runtime = self._runtime
@@ -188,7 +188,7 @@ class Turn:
 
     def _or_progress(self, events: list[Event]) -> list[Event]:
         """A queue, a slow step and text that is held back must not look like a hang."""
-        now = time.monotonic()
+        now = time.perf_counter()
         if not events and now < self._silence_ends:
             return []
         self._silence_ends = now + LONGEST_SILENCE
@@ -297,7 +297,7 @@ class Turn:
 
     def _timings(self) -> Timings:
         job = self._first_job
-        ended = self._generation.job.finished_at or time.monotonic()
+        ended = self._generation.job.finished_at or time.perf_counter()
         started = job.started_at or ended
         first_token = job.first_token_at or ended
         prompt_seconds = first_token - started

@@ -32,7 +32,7 @@ class Admission:
 
     def retire(self) -> None:
         """Finish the jobs that are over, or past their deadlines."""
-        now = time.monotonic()
+        now = time.perf_counter()
         for job in self.running + [job for job in self.waiting if job.cancelled or now > job.deadline]:
             if job.is_over:
                 self.finish(job)
@@ -46,7 +46,7 @@ class Admission:
         else:
             self.waiting.remove(job)
         job.error = error
-        job.finished_at = time.monotonic()
+        job.finished_at = time.perf_counter()
         job.finished = True
         if job.sampler:
             job.sampler.cancel()
@@ -162,7 +162,7 @@ class Admission:
                 marks.add(len(job.prompt))  # the next turn reads the reply again from here
         job.marks = sorted(mark for mark in marks if mark > job.held)
         if job.started_at is None:
-            job.started_at = time.monotonic()
+            job.started_at = time.perf_counter()
             job.cached = job.read = job.held
             self.prompt_tokens += len(job.prompt)
             self.cached_tokens += job.cached

@@ -34,7 +34,7 @@ class Job:
     error: BaseException | None = None
     finished: bool = False
     changed: Wakeup = field(default_factory=Wakeup)
-    submitted_at: float = field(default_factory=time.monotonic)
+    submitted_at: float = field(default_factory=time.perf_counter)
     started_at: float | None = None
     first_token_at: float | None = None
     finished_at: float | None = None

@@ -145,7 +145,7 @@ class Scheduler:
 
     def _sleep(self) -> None:
         deadlines = (job.deadline for job in self._jobs.running + self._jobs.waiting)
-        self._wakeup.wait(min(deadlines, default=float("inf")) - time.monotonic())
+        self._wakeup.wait(min(deadlines, default=float("inf")) - time.perf_counter())
 
     def _shut_down(self) -> None:
         with self._door:

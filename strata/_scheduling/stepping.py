@@ -123,9 +123,9 @@ class Stepper:
         )
 
     def _step(self, works: dict[Job, Work]) -> None:
-        started = time.monotonic()
+        started = time.perf_counter()
         self._engine.step(list(works.values()))
-        now = time.monotonic()
+        now = time.perf_counter()
         self._cost.note(sum(work.rows for work in works.values() if not work.decode), now - started)
         for job, work in works.items():
             job.suspect = False

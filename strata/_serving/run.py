@@ -30,7 +30,7 @@ class Run:
     def __init__(self, exchange: Exchange, timeout: float | None, outcome: Outcome) -> None:
         self.exchange = exchange
         self.outcome = outcome
-        self._deadline = None if timeout is None else time.monotonic() + timeout
+        self._deadline = None if timeout is None else time.perf_counter() + timeout
         self._streams: list[Stream] = []
         self._choices: list[Choice] = []
         self._unfinished: deque[int] = deque()
@@ -66,7 +66,7 @@ class Run:
     def _time_left(self) -> float | None:
         if self._deadline is None:
             return None
-        left = self._deadline - time.monotonic()
+        left = self._deadline - time.perf_counter()
         if left <= 0:
             raise TimeoutError("the request did not finish within its timeout")
         return left

@@ -45,7 +45,7 @@ class _Endpoint:
         self._requests = 0  # that need the model, in progress
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        arrival = time.monotonic()
+        arrival = time.perf_counter()
         incoming = requests.Request(scope, receive)
         path = "/" + incoming.path_params["path"]
         request = Request(incoming.method, path, names_anthropic="anthropic-version" in incoming.headers)
@@ -65,7 +65,7 @@ class _Endpoint:
             pass
         finally:
             client = incoming.client.host if incoming.client else "-"
-            self._monitor.record(client, request, outcome, time.monotonic() - arrival)
+            self._monitor.record(client, request, outcome, time.perf_counter() - arrival)
 
     async def _read_body(self, incoming: requests.Request) -> bytes:
         body = bytearray()
@@ -129,7 +129,7 @@ class _EventSender:
         self._events = events
         self._send = send
         self._in_order = anyio.Lock(fast_acquire=True)
-        self._last_sent = time.monotonic()
+        self._last_sent = time.perf_counter()
 
     async def run(self) -> None:
         async with anyio.create_task_group() as tasks:
@@ -141,11 +141,11 @@ class _EventSender:
 
     async def _break_silences(self) -> None:
         while True:
-            await anyio.sleep(max(0, self._last_sent + _LONGEST_SILENCE - time.monotonic()))
-            if time.monotonic() >= self._last_sent + _LONGEST_SILENCE:
+            await anyio.sleep(max(0, self._last_sent + _LONGEST_SILENCE - time.perf_counter()))
+            if time.perf_counter() >= self._last_sent + _LONGEST_SILENCE:
                 await self._write(self._events.keep_alive())
 
     async def _write(self, data: bytes) -> None:
         async with self._in_order:
             await self._send({"type": "http.response.body", "body": data, "more_body": True})
-        self._last_sent = time.monotonic()
+        self._last_sent = time.perf_counter()

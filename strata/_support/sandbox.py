@@ -140,7 +140,7 @@ class _Child:
 
     def _await_reply(self) -> None:
         patience = self._channel.gettimeout() or 0
-        deadline = time.monotonic() + patience
+        deadline = time.perf_counter() + patience
         self._warden.start_clock()
         self._channel.settimeout(_WATCH_SECONDS)
         while True:
@@ -148,7 +148,7 @@ class _Child:
                 self._channel.recv(1, socket.MSG_PEEK)
                 break
             except TimeoutError:
-                if time.monotonic() > deadline:
+                if time.perf_counter() > deadline:
                     raise
                 self._warden.check()
         self._channel.settimeout(patience)

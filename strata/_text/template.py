@@ -102,7 +102,7 @@ class ChatTemplate:
         """Spares the template a chat that is far too long. Only text that no template leaves out counts."""
         texts = [turn["content"].strip() for turn in turns if turn["role"] == "user" or turn is turns[-1]]
         room = math.inf if limit is None else _CHARACTERS_PER_TOKEN * limit
-        reach = _CHARACTERS_PER_SECOND * (deadline - time.monotonic())
+        reach = _CHARACTERS_PER_SECOND * (deadline - time.perf_counter())
         if sum(map(len, texts)) > min(room, reach):
             self._tokenizer.encode_prompt("\n".join(texts), limit=limit, deadline=deadline)
 

@@ -143,7 +143,7 @@ class Tokenizer:
     ) -> list[int]:
         """With markers, and one BOS if the model uses one. `guard` is dropped once markers are found.
 
-        It gives up on a prompt that is far over `limit` tokens, or when `time.monotonic` passes `deadline`.
+        It gives up on a prompt that is far over `limit` tokens, or when `perf_counter` passes `deadline`.
         Text that `follows` other text gets no BOS, and no space from SentencePiece.
         """
         check_text(text, "the prompt")
@@ -152,7 +152,7 @@ class Tokenizer:
             ids += batch
             if limit is not None and len(ids) > limit + _COUNTED_EXCESS:
                 raise ContextOverflowError(len(ids), limit, at_least=True)
-            if time.monotonic() > deadline:
+            if time.perf_counter() > deadline:
                 raise TimeoutError("the request did not finish within its timeout")
         if self.add_bos and self.bos_id is not None and not follows:
             return [self.bos_id, *dropwhile(self.bos_id.__eq__, ids)]

@@ -10,7 +10,7 @@ from strata.batch._rows import Row, Summary
 
 class Tally:
     def __init__(self) -> None:
-        self._started = time.monotonic()
+        self._started = time.perf_counter()
         self._documents = self._answered = self._failed = self._kept = self._read = self._written = 0
         self._bar: Any = None
 
@@ -36,7 +36,7 @@ class Tally:
             # A document that took no work says nothing about the time left.
             if not any(row["usage"]["prompt_tokens"] for row in rows):
                 self._bar.initial += 1
-            rate = (self._read + self._written) / (time.monotonic() - self._started)
+            rate = (self._read + self._written) / (time.perf_counter() - self._started)
             self._bar.set_postfix_str(f"{rate:,.0f} tokens/s, {self._failed:,} rows failed", refresh=False)
             self._bar.update()
 
@@ -50,4 +50,4 @@ class Tally:
 
     def summary(self) -> Summary:
         counts = self._documents, self._answered, self._failed, self._kept, self._read, self._written
-        return Summary(*counts, time.monotonic() - self._started)
+        return Summary(*counts, time.perf_counter() - self._started)

@@ -71,7 +71,7 @@ class RayWorkers:
         self._first: Future[Identity] = Future()
         self._unfinished: set[Future[Any]] = {self._first}
         self._failure: BaseException | None = None
-        self._last_alive = time.monotonic()
+        self._last_alive = time.perf_counter()
         with ExitStack() as stack:
             if not ray.is_initialized():
                 ray.init(cluster._address, log_to_driver=False)
@@ -126,7 +126,7 @@ class RayWorkers:
             self._fail(error)
 
     def _check_patience(self) -> None:
-        if time.monotonic() - self._last_alive > self._patience + 2 * _POLL_SECONDS:
+        if time.perf_counter() - self._last_alive > self._patience + 2 * _POLL_SECONDS:
             raise BackendError(
                 f"no Ray worker has been ready for {self._patience:g} seconds: "
                 "see whether the cluster has the resources that they ask for"
@@ -135,7 +135,7 @@ class RayWorkers:
     def _wait(self, reference: Any, *, alive: bool) -> Any:
         while not self._closed.is_set():
             if alive:
-                self._last_alive = time.monotonic()
+                self._last_alive = time.perf_counter()
             else:
                 self._check_patience()
             try:
@@ -152,7 +152,7 @@ class RayWorkers:
 
     def _feed(self, actor: Any) -> None:
         while not self._closed.is_set():
-            self._last_alive = time.monotonic()
+            self._last_alive = time.perf_counter()
             try:
                 task = self._tasks.get(timeout=_POLL_SECONDS)
             except queue.Empty:

@@ -53,6 +53,14 @@ def test_a_stream_reports_progress_then_text_then_the_reply(model):
     assert min(reply.timings.prompt_rate, reply.timings.decode_rate) > 0
 
 
+def test_timings_resolve_less_than_a_tick_of_the_system_s_clock(model, monkeypatch):
+    """Before Python 3.13, `time.monotonic` stands still for 16 ms at a time on Windows."""
+    tick = time.perf_counter()
+    monkeypatch.setattr("time.monotonic", lambda: tick)
+    timings = model.generate([5, 6, 7], max_tokens=4, decoder=None).timings
+    assert min(timings.prompt_seconds, timings.decode_seconds, timings.prompt_rate, timings.decode_rate) > 0
+
+
 def test_a_character_may_span_tokens(scripted):
     scripted.will_say("a🦩鱻b")
     with scripted.stream("x") as stream:

@@ -226,9 +226,9 @@ class FakeDevice(Table):
             kernel(replace(step, inputs=(step.inputs[0], routes, *step.inputs[2:])))
 
         if not resident.all():
-            deadline = time.monotonic() + mailbox.patience_ms / 1000
+            deadline = time.perf_counter() + mailbox.patience_ms / 1000
             while mailbox.served != mailbox.posted and not batch.abort[0]:
-                if time.monotonic() > deadline:
+                if time.perf_counter() > deadline:
                     mailbox.expired = 1
                     return
                 time.sleep(1e-4)

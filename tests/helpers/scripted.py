@@ -105,9 +105,9 @@ def call(name, **arguments):
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.perf_counter() + PATIENCE
     while not condition():
-        assert time.monotonic() < deadline, "it never happened"
+        assert time.perf_counter() < deadline, "it never happened"
         time.sleep(0.002)
 
 

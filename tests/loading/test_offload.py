@@ -285,12 +285,12 @@ def test_a_stream_decodes_between_a_prompt_s_layers(device, mini_path):
         assert engine.interleaves
         stream, sampler = engine.sequence(), engine.sampler(max_tokens=1000)
         engine.step([kl.Work(stream, TEXT.ids[:20], sampler)])
-        fake, started = options["devices"][0].source, time.monotonic()
+        fake, started = options["devices"][0].source, time.perf_counter()
 
         def dawdle(event):
             """Until the stream's share of the prompt's time is worth another step."""
             if event == "route" and fake.rows > 8:
-                time.sleep(9 * (time.monotonic() - started))
+                time.sleep(9 * (time.perf_counter() - started))
                 fake.hook = lambda event: None
 
         if is_fake := isinstance(fake, FakeDevice):

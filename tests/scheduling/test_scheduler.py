@@ -241,7 +241,7 @@ def test_a_job_that_fails_a_step_fails_alone(engine, scheduler):
 @pytest.fixture
 def clock(engine, monkeypatch):
     """Steps take `cost(prompt rows)` on a clock of their own. `pauses` are those beside a stream."""
-    clock = SimpleNamespace(now=0.0, pauses=[], monotonic=lambda: clock.now)
+    clock = SimpleNamespace(now=0.0, pauses=[], perf_counter=lambda: clock.now)
 
     def spend(decode_rows, prompt_rows):
         seconds = clock.cost(prompt_rows) if prompt_rows else 0
@@ -330,7 +330,7 @@ def test_a_paused_job_gives_up_its_memory_and_carries_on_later(engine, scheduler
 
 
 def test_a_deadline_passes_while_the_worker_sleeps(engine, scheduler):
-    paused = job(0, pause_at=1, deadline=time.monotonic() + 0.2)
+    paused = job(0, pause_at=1, deadline=time.perf_counter() + 0.2)
     run(engine, scheduler, paused)
     assert isinstance(paused.error, TimeoutError)
 

@@ -97,8 +97,8 @@ class Client:
                     list(itertools.islice(response, lines))
 
     def run(self, seconds):
-        deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline:
+        deadline = time.perf_counter() + seconds
+        while time.perf_counter() < deadline:
             action = self.random.choice([self.chat, self.fork, self.cancel, self.time_out, self.disconnect])
             action()
             self.counts[action.__name__] += 1

@@ -125,7 +125,7 @@ class Warden:
 
     def _clock(self) -> float:
         if not self._limits.cpu_time:
-            return time.monotonic()
+            return time.perf_counter()
         created, ended, in_kernel, in_user = (c_uint64() for _ in range(4))
         kernel32.GetThreadTimes(self._thread, byref(created), byref(ended), byref(in_kernel), byref(in_user))
         return (in_kernel.value + in_user.value) * _TICK_SECONDS

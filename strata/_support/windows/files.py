@@ -107,13 +107,13 @@ def _delete(path: Path) -> None:
 
 
 def _patiently(action: Callable[[], object], path: Path) -> None:
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.perf_counter() + _PATIENCE
     while True:
         try:
             action()
             return
         except PermissionError as error:
-            if time.monotonic() > deadline:
+            if time.perf_counter() > deadline:
                 cause = "It is read-only, or another program has it open"
                 raise PermissionError(error.errno, cause, str(path)) from error
         time.sleep(_POLL_SECONDS)
