@@ -79,7 +79,7 @@ if(hip_targets)
       set(own_flags -fno-slp-vectorize)
     endif()
     set(architectures ${targets})
-    if(stem MATCHES "^(backend|fusion|matmul_bytes|matmul_unpacked|matvec_bytes|memory|properties|routed_layout)$") # these have no kernels, so one target will do
+    if(stem MATCHES "^(backend|dense_layout|fusion|matmul_bytes|matmul_unpacked|matvec_bytes|memory|properties|routed_layout)$") # these have no kernels, so one target will do
       list(GET hip_targets 0 architectures)
     endif()
     add_custom_command(

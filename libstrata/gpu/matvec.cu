@@ -1,30 +1,17 @@
-// The product of decode rows and dense matrices, by dot products of bytes.
+// The product of a few decode rows and dense matrices, in bytes.
 //
 // A block copies a few rows of weights into shared memory as the file holds them, and does so before its
 // inputs are ready. A thread then takes one unit of two rows, and unpacks it once for all of the block's
-// tokens. The sums are in the order that matmul.h gives.
+// tokens. It multiplies by dot products, or on tensor cores (small_batch.h). The sums are in the order that
+// matmul.h gives.
 #include "gpu/codebook.h"
+#include "gpu/dense_layout.h"
 #include "gpu/float_rows.h"
 #include "gpu/matmul.h"
+#include "gpu/small_batch.h"
 
 namespace strata::gpu {
 namespace {
-
-constexpr int kMostThreads = 384, kMostRows = 128, kMostTokens = 8;
-constexpr int kFewestForTiles = 5;  // tokens; with fewer, unpacking outweighs what tensor cores save
-constexpr int kBlocksAtOnce = 3;    // that a processor should have room for
-constexpr int kMargin = 64;         // bytes around the weights, since copies and loads are aligned
-
-struct Layout {
-  int units;
-  int part_size, part_bits;    // a result is the sum of 2^part_bits parts of so many units
-  int row_bits;                // a block has 2^row_bits rows
-  int codebook_at, inputs_at;  // in shared memory, where the weights come first
-  int tokens, held;            // of the product, and the most of one block
-};
-
-// Rows whose length is an even multiple of 16 bytes would meet in the same banks.
-STRATA_EVERYWHERE int pitch_of(const Matrix& m) { return m.row_bytes + (m.row_bytes % 32 ? 0 : 16); }
 
 // The block's warps share the copies out.
 STRATA_INLINE void request_rows(const Intake& intake, uint8_t* to, const Matrix& m, const uint8_t* from,
@@ -39,17 +26,16 @@ STRATA_INLINE void request_rows(const Intake& intake, uint8_t* to, const Matrix&
   }
 }
 
-STRATA_INLINE void load_inputs(const Product& p, const Rounded& given, int first, int count,
-                               InputPair* inputs) {
-  if (given.data) {
-    STRATA_UNROLL_BY(2) for (int at = 16 * threadIdx.x; at < count * given.row_bytes; at += 16 * blockDim.x) {
-      copy_to_shared(reinterpret_cast<uint8_t*>(inputs) + at, given[first] + at);
-    }
-    return;
+STRATA_INLINE void copy_inputs(uint8_t* to, const uint8_t* from, int bytes) {
+  STRATA_UNROLL_BY(2) for (int at = 16 * threadIdx.x; at < bytes; at += 16 * blockDim.x) {
+    copy_to_shared(to + at, from + at);
   }
-  // There is one token. The loads of two turns are in flight together.
+}
+
+// The loads of two turns are in flight together.
+STRATA_INLINE void round_token(const Product& p, InputPair* inputs) {
   const int eighths = pairs_of(p.columns) * (kPair / 8);
-  const float* const token = p.in[first];
+  const float* const token = p.in[0];
   STRATA_UNROLL_BY(1) for (int i = threadIdx.x; i < round_up(eighths, 32); i += 2 * blockDim.x) {
     const bool more = i + int(blockDim.x) < round_up(eighths, 32);
     const Floats x = p.input(token, 8 * i), next = more ? p.input(token, 8 * (i + blockDim.x)) : x;
@@ -58,21 +44,33 @@ STRATA_INLINE void load_inputs(const Product& p, const Rounded& given, int first
   }
 }
 
-// Adds a unit of two rows to each token's totals. A row has `groups`, and a token `pairs`.
-template <class F, int kTokens>
-STRATA_INLINE void dot_unit(const uint8_t* const (&rows)[2], unsigned unit, int groups,
-                            const InputPair* inputs, int pairs, int count, float (&totals)[kTokens][2],
-                            const auto&... codebook) {
-  using S = ScalingOf<F>;
-  constexpr unsigned kUnits = F::kWeights > kUnit ? F::kWeights / kUnit : 1;  // of a block
-  const unsigned skipped = unit / kUnits * (kUnits * kUnit / F::kWeights * F::kBytes);
-  const unsigned first = unit % kUnits * kUnitGroups;
-  inputs += unit * (kUnit / kPair);
+// A thread's unit of two rows. Each has `groups` in all.
+template <class F>
+struct OwnUnit {
+  STRATA_INLINE bool has(unsigned g) const {
+    return F::kWeights >= kUnit || int(index * kUnitGroups + g) < groups;
+  }
+
   // Seeing that the groups stay within a unit, the compiler loads what they share only once.
-  STRATA_UNROLL_BY(1) for (unsigned g = 0; g < kUnitGroups; ++g) {
-    if (F::kWeights < kUnit && int(unit * kUnitGroups + g) >= groups) break;
-    const Group w[2] = {unpack_signed<F>(rows[0] + skipped, first | g % kUnitGroups, codebook...),
-                        unpack_signed<F>(rows[1] + skipped, first | g % kUnitGroups, codebook...)};
+  STRATA_INLINE Group unpack(int row, unsigned g, const auto&... codebook) const {
+    constexpr unsigned kUnits = F::kWeights > kUnit ? F::kWeights / kUnit : 1;  // of a block
+    const unsigned skipped = index / kUnits * (kUnits * kUnit / F::kWeights * F::kBytes);
+    return unpack_signed<F>(rows[row] + skipped, index % kUnits * kUnitGroups | g % kUnitGroups, codebook...);
+  }
+
+  const uint8_t* rows[2];
+  unsigned index;
+  int groups;
+};
+
+// Adds the unit to each token's totals. A token has `pairs`.
+template <class F, int kTokens>
+STRATA_INLINE void dot_unit(const OwnUnit<F>& unit, const InputPair* inputs, int pairs, int count,
+                            float (&totals)[kTokens][2], const auto&... codebook) {
+  using S = ScalingOf<F>;
+  inputs += unit.index * (kUnit / kPair);
+  STRATA_UNROLL_BY(1) for (unsigned g = 0; g < kUnitGroups && unit.has(g); ++g) {
+    const Group w[2] = {unit.unpack(0, g, codebook...), unit.unpack(1, g, codebook...)};
     const InputPair* pair = inputs + g / 2;
     STRATA_UNROLL for (int t = 0; t < kTokens; ++t, pair += pairs) {
       if (t && t >= count) break;
@@ -87,6 +85,20 @@ STRATA_INLINE void dot_unit(const uint8_t* const (&rows)[2], unsigned unit, int 
   }
 }
 
+// The same on tensor cores, which need every lane. Inputs past a row's end are zeros, so any group serves
+// there.
+template <class F, int kTokens>
+STRATA_INLINE void multiply_unit(const OwnUnit<F>& unit, const BatchUnit<kTokens>* inputs,
+                                 float (&totals)[kTokens][2], const auto&... codebook) {
+  BatchOperands<kTokens> x(inputs[unit.index]);
+  STRATA_UNROLL_BY(1) for (unsigned g = 0; g < kUnitGroups; ++g) {
+    x.load_next();
+    const unsigned real = unit.has(g) ? g : 0;
+    const Group w[2] = {unit.unpack(0, real, codebook...), unit.unpack(1, real, codebook...)};
+    x.template multiply<ScalingOf<F>>(w, totals);
+  }
+}
+
 // Rows that are a multiple of 16 bytes apart leave it to the units to spread the lanes over the banks of each
 // 16 bytes. Units that are four apart do so in every format, and their inputs if they are five apart.
 STRATA_INLINE int spread_unit(int unit, int units, int pitch) {
@@ -94,12 +106,41 @@ STRATA_INLINE int spread_unit(int unit, int units, int pitch) {
   return (unit & ~15) | (unit & 3) << 2 | (((unit >> 2) + unit) & 3);
 }
 
+// Adds up each row's units, which lie `pitch` apart, and calls emit(token, row, sum). A thread takes one part
+// of a row for all tokens.
+template <int kTokens>
+STRATA_INLINE void add_units(const DenseLayout& layout, const Packed<kTokens>* sums, int pitch, int rows,
+                             int count, auto emit) {
+  using Sums = Packed<kTokens>;
+  const int parts = 1 << layout.part_bits, part = threadIdx.x & (parts - 1);
+  const int first = part * layout.part_size, end = smaller(layout.units, first + layout.part_size);
+  STRATA_UNROLL_BY(1) for (int i = threadIdx.x; i < round_up(rows * parts, 32); i += blockDim.x) {
+    const int row = i >> layout.part_bits;
+    const Sums* from = sums + first * pitch + smaller(row, rows - 1);
+    Sums total = {};
+    STRATA_UNROLL_BY(1) for (int unit = first; unit < end; unit += 2, from += 2 * pitch) {
+      const Sums even = *from, odd = unit + 1 < end ? from[pitch] : Sums{};
+      STRATA_UNROLL for (int t = 0; t < kTokens; ++t) total.at[t] = total.at[t] + even.at[t] + odd.at[t];
+    }
+    STRATA_UNROLL for (int mask = kMostParts / 2; mask; mask /= 2) {
+      if (mask >= parts) continue;
+      STRATA_UNROLL for (float& sum : total.at) sum += shuffle_xor(sum, mask);
+    }
+    if (row >= rows) continue;
+    STRATA_UNROLL_BY(1) for (int t = part; t < count; t += parts) {
+      float sum = total.at[0];  // indexing would go through memory
+      STRATA_UNROLL for (int n = 1; n < kTokens; ++n) sum = t == n ? total.at[n] : sum;
+      emit(t, row, sum);
+    }
+  }
+}
+
 // Block (rows of one matrix, `held` tokens). For one token the bounds are more than a block has, so that
 // three fit on a processor.
-template <int kTokens>
-__global__ void __launch_bounds__(kTokens == 1 ? 512 : kMostThreads,
+template <int kTokens, bool kIsBatch = false>
+__global__ void __launch_bounds__(kTokens == 1 ? 512 : kMostDenseThreads,
                                   kTokens <= 4 && kLoadsInFlight > 8 ? 2 : 1)
-    matvec(Product p, Rounded given, Layout layout) {
+    matvec(Product p, Rounded given, DenseLayout layout) {
   const Matrix m = p.matrix_of(blockIdx.x);
   const int block = blockIdx.x - m.first_block, first = blockIdx.y * layout.held;
   const int count = kTokens == 1 ? 1 : smaller(layout.held, layout.tokens - first);
@@ -112,117 +153,81 @@ __global__ void __launch_bounds__(kTokens == 1 ? 512 : kMostThreads,
   Intake intake;
   request_rows(intake, shared_memory() + 16, m, start, rows);
 
-  const int half = 1 << (row_bits - 1), own = threadIdx.x & (half - 1);
-  const int unit = spread_unit(threadIdx.x >> (row_bits - 1), layout.units, pitch);
+  const unsigned thread = kIsBatch ? batch_thread(row_bits - 1) : threadIdx.x;
+  const int half = 1 << (row_bits - 1), own = thread & (half - 1);
+  const int unit = spread_unit(thread >> (row_bits - 1), layout.units, pitch);
   const bool works = unit < layout.units;
-  const uint8_t* const weights = shared_memory() + 16 + Intake::skew_of(start);
-  const uint8_t* const own_rows[2] = {weights + own * pitch, weights + (own + half) * pitch};
+  const uint8_t* const upper = shared_memory() + 16 + Intake::skew_of(start) + own * pitch;
   uint8_t* const codebook = shared_memory() + layout.codebook_at;
-  InputPair* const inputs = reinterpret_cast<InputPair*>(shared_memory() + layout.inputs_at);
+  uint8_t* const inputs = shared_memory() + layout.inputs_at;
   if (layout.codebook_at < layout.inputs_at) fill_codebook(m.format, codebook, 0);
   await_inputs(true);
 
-  load_inputs(p, given, first, count, inputs);
+  if (kTokens > 1 || given.data) {
+    copy_inputs(inputs, given[first], (kIsBatch ? 1 : count) * given.row_bytes);
+  } else {
+    round_token(p, reinterpret_cast<InputPair*>(inputs));
+  }
   await_copies();
   intake.await();
   __syncthreads();
   float totals[kTokens][2] = {};
   quant::with_format(m.format, [&]<class F>(F) {
     if constexpr (quant::IsQuantized<F>) {
+      const unsigned index = kIsBatch && !works ? 0 : unit;
+      const OwnUnit<F> weights{{upper, upper + half * pitch}, index, p.columns / 32};
       with_codebook<F>(codebook, 0, [&](const auto&... entries) {
-        if (works)
-          dot_unit<F>(own_rows, unit, p.columns / 32, inputs, pairs_of(p.columns), count, totals, entries...);
+        if constexpr (kIsBatch) {
+          multiply_unit(weights, reinterpret_cast<const BatchUnit<kTokens>*>(inputs), totals, entries...);
+        } else if (works) {
+          dot_unit(weights, reinterpret_cast<const InputPair*>(inputs), pairs_of(p.columns), count, totals,
+                   entries...);
+        }
       });
     }
   });
 
   // The units' sums take the weights' place.
-  auto sum_of = [&](int t, int unit, int row) -> float& {
-    return reinterpret_cast<float*>(shared_memory())[(t * layout.units + unit) * (2 * half + 1) + row];
-  };
+  auto* const sums = reinterpret_cast<Packed<kTokens>*>(shared_memory());
+  const int sums_pitch = 2 * half + 1;
   __syncthreads();
-  STRATA_UNROLL for (int n = 0; n < 2 * kTokens; ++n) {
-    if (works && n / 2 < count) sum_of(n / 2, unit, own + n % 2 * half) = totals[n / 2][n % 2];
+  STRATA_UNROLL for (int r = 0; r < 2; ++r) {
+    Packed<kTokens> of_row;
+    STRATA_UNROLL for (int t = 0; t < kTokens; ++t) of_row.at[t] = totals[t][r];
+    if (works) sums[unit * sums_pitch + r * half + own] = of_row;
   }
   __syncthreads();
-  const int parts = 1 << layout.part_bits, results = count << row_bits;
-  const int first_unit = (threadIdx.x & (parts - 1)) * layout.part_size;
-  const int end_unit = smaller(layout.units, first_unit + layout.part_size);
-  STRATA_UNROLL_BY(1) for (int i = threadIdx.x; i < round_up(results * parts, 32); i += blockDim.x) {
-    const int result = i >> layout.part_bits, t = smaller(result, results - 1) >> row_bits,
-              row = result & (2 * half - 1);
-    float sum = 0;
-    STRATA_UNROLL_BY(1)
-    for (int nth = first_unit; nth < end_unit; nth += 2)
-      sum = sum + sum_of(t, nth, row) + (nth + 1 < end_unit ? sum_of(t, nth + 1, row) : 0.0f);
-    sum = warp_sum(sum, parts);
-    if (first_unit == 0 && result < results && row < rows) p.emit(first + t, m.first_column + top + row, sum);
-  }
+  add_units(layout, sums, sums_pitch, rows, count,
+            [&](int t, int row, float sum) { p.emit(first + t, m.first_column + top + row, sum); });
   warm(p.ahead);
 }
 
-struct Launch {
-  Layout layout;
-  int threads, shared_bytes;
-
-  bool fits(const Gpu& gpu) const {
-    return threads <= kMostThreads && shared_bytes <= gpu.dynamic_shared_bytes();
-  }
-};
-
-Launch launch_of(const Gpu& gpu, const Product& p, int tokens, int held, int row_bits) {
-  const int units = units_of(p.columns), part = part_size(gpu, p);
-  int weight_bytes = held * units * ((1 << row_bits) + 1) * sizeof(float), codebook_bytes = 0;
-  for (const Matrix& m : p.own()) {
-    if (quant::is_quantized(m.format))
-      weight_bytes = std::max(weight_bytes, (pitch_of(m) << row_bits) + kMargin);
-    codebook_bytes = std::max(codebook_bytes, quant::grid_bytes(m.format));
-  }
-  const int codebook_at = round_up(weight_bytes, 16), inputs_at = codebook_at + codebook_bytes;
-  const int part_bits = std::bit_width(unsigned(divide_up(units, part) - 1));
-  return {{units, part, part_bits, row_bits, codebook_at, inputs_at, tokens, held},
-          round_up(units << (row_bits - 1), 32),
-          inputs_at + held * pairs_of(p.columns) * int(sizeof(InputPair))};
-}
-
-// Smaller blocks fill more of the GPU, and leave more of them to hide each other's waits.
-Launch plan_launch(const Gpu& gpu, const Product& p, int tokens, int held) {
-  if (!p.has_quantized()) return {{1, 1, 0, 1, 0, 0, tokens, held}, 256, 0};
-  const int most_threads = gpu.choices.decode_threads ? gpu.choices.decode_threads : kMostThreads;
-  for (int row_bits = std::countr_zero(unsigned(kMostRows));; --row_bits) {
-    const Launch launch = launch_of(gpu, p, tokens, held, row_bits);
-    const int blocks = (p.rows() >> row_bits) * divide_up(tokens, held);
-    const bool are_few = blocks < gpu.processors && launch.threads >= 128;
-    const bool are_large = blocks > kBlocksAtOnce * gpu.processors && launch.threads >= 256 &&
-                           kBlocksAtOnce * launch.shared_bytes > gpu.dynamic_shared_bytes();
-    if (row_bits == 1 || (launch.fits(gpu) && launch.threads <= most_threads && !are_few && !are_large))
-      return launch;
-  }
+auto* kernel_of(const DenseLaunch& plan) {
+#if defined(STRATA_BYTE_TILES)
+  if (plan.is_batch) return plan.room == 2 ? matvec<2, true> : matvec<kMostInBatch, true>;
+#endif
+  return plan.room == 1 ? matvec<1> : plan.room == 4 ? matvec<4> : matvec<kMostDenseTokens>;
 }
 
 // Returns false if the rows are too long for shared memory.
 bool multiply_dense(Step& step, Product p, int tokens) {
-  const Gpu& gpu = step.gpu;
-  if (!plan_launch(gpu, p, 1, 1).fits(gpu)) return false;
-  if (tokens >= kFewestForTiles && fits_few_bytes(gpu, p)) {
+  const std::optional<DenseLaunch> plan = plan_dense(step.gpu, p, tokens);
+  if (!plan) return false;
+  if (tokens > kMostInBatch && fits_few_bytes(step.gpu, p)) {
     multiply_few_bytes(step, p, round_to_bytes(step, p, 0, tokens));
     return true;
   }
-  int held = std::min(tokens, kMostTokens);
-  const size_t token_bytes = pairs_of(p.columns) * sizeof(InputPair);
-  while (held > 1 &&
-         (held * token_bytes > gpu.shared_bytes / 2 || !plan_launch(gpu, p, tokens, held).fits(gpu)))
-    held = divide_up(held, 2);
-  const auto [layout, threads, shared_bytes] = plan_launch(gpu, p, tokens, held);
-  const int blocks = p.deal_blocks_by([&, bits = layout.row_bits, count = threads](const Matrix& m) {
-    return quant::is_quantized(m.format) ? divide_up(m.rows, 1 << bits) : float_blocks(m, held, count);
+  const DenseLayout& layout = plan->layout;
+  const int blocks = p.deal_blocks_by([&](const Matrix& m) {
+    return quant::is_quantized(m.format) ? divide_up(m.rows, 1 << layout.row_bits)
+                                         : float_blocks(m, layout.held, plan->threads);
   });
   // Each block rounds a single token itself, in less time than another launch takes.
-  const Rounded given = tokens > 1 && p.has_quantized() ? round_to_bytes(step, p, 0, tokens) : Rounded{};
-  step.launch(held == 1   ? matvec<1>
-              : held <= 4 ? matvec<4>
-                          : matvec<kMostTokens>,
-              dim3(blocks, divide_up(tokens, held)), threads, shared_bytes, p, given, layout);
+  Rounded given;
+  if (tokens > 1 && p.has_quantized())
+    given = plan->is_batch ? round_to_batch(step, p, tokens) : round_to_bytes(step, p, 0, tokens);
+  step.launch(kernel_of(*plan), dim3(blocks, divide_up(tokens, layout.held)), plan->threads,
+              plan->shared_bytes, p, given, layout);
   return true;
 }
 

@@ -1,5 +1,6 @@
 // Rounds a product's inputs once for all of its blocks. Rows are padded with zeros.
 #include "gpu/matmul.h"
+#include "gpu/small_batch.h"
 
 namespace strata::gpu {
 namespace {
@@ -38,6 +39,23 @@ __global__ void quantize_inputs(Product p, Rounded x, int each, int end) {
              p.input(p.in[x.first + own / each * x.repeats], own % each * 8));
 }
 
+// Block (columns, token). The last of the `count` tokens stands in for a missing one.
+template <int kTokens>
+__global__ void quantize_batch(Product p, Rounded x, int count) {
+  await_inputs();
+  const unsigned eighth = blockIdx.x * blockDim.x + threadIdx.x, t = blockIdx.y;
+  const Quarter quarter = quantize(p.input(p.in[smaller(t, count - 1)], 8 * eighth));
+  const float sum = sum_of_group(quarter);
+  const int unit = eighth / (kUnit / 8);
+  if (unit >= units_of(p.columns)) return;
+  auto& group = reinterpret_cast<BatchUnit<kTokens>*>(x.data)[unit].groups[eighth / 4 % kUnitGroups];
+  STRATA_UNROLL for (int i = 0; i < 2; ++i) group.codes[t][eighth / 2 % 2].word[eighth % 2 * 2 + i] =
+      quarter.codes[i];
+  if (eighth % 4) return;
+  group.scales.at[t] = quarter.scale;
+  group.sums.at[t] = sum;
+}
+
 // The routes of a row share its input.
 Rounded allocate_rows(Step& step, const Product& p, int first, int count, int row_bytes) {
   const int repeats = p.in.part_stride ? 1 : p.in.per_row;
@@ -59,6 +77,14 @@ Rounded round_to_bytes(Step& step, const Product& p, int first, int count) {
   const Rounded x = allocate_rows(step, p, first, count, pairs_of(p.columns) * sizeof(InputPair));
   const int each = pairs_of(p.columns) * kPair / 8, end = count / x.repeats * each;
   step.launch(quantize_inputs, divide_up(end, kThreads), kThreads, 0, p, x, each, end);
+  return x;
+}
+
+Rounded round_to_batch(Step& step, const Product& p, int tokens) {
+  const int bytes = batch_bytes(tokens, p.columns), threads = kThreads / 2;
+  const Rounded x{step.allocate<uint8_t>(bytes), 0, tokens, tokens, bytes};
+  const dim3 grid(divide_up(units_of(p.columns) * kUnit / 8, threads), round_up(tokens, 2));
+  step.launch(tokens == 2 ? quantize_batch<2> : quantize_batch<kMostInBatch>, grid, threads, 0, p, x, tokens);
   return x;
 }
 

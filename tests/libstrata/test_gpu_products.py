@@ -58,7 +58,7 @@ def test_hyper_connections_agree_with_numpy(device, options):
 @pytest.mark.parametrize("name", ["Q8_0", "Q4_1", "Q6_K", "Q2_K", "NVFP4"])
 def test_every_kind_of_scale_gives_the_same_bits_for_one_row_and_for_many(device, name):
     case = replace(cases()[f"project {name}"], script=[(Rows(0, 1, True),)] * 30)
-    together = replace(case, script=[(Rows(0, count, True),) for count in (3, 9, 18)])
+    together = replace(case, script=[(Rows(0, count, True),) for count in (2, 3, 7, 18)])
     assert_array_equal(together.run(devices=[device]), case.run(devices=[device]))
     assert error_on(device, together) < 1e-3
 
@@ -88,6 +88,21 @@ def test_rows_that_start_anywhere_in_a_cache_line_give_the_same_bits_for_one_row
     together = replace(case, script=[(Rows(0, 6, True),)])
     assert_array_equal(together.run(devices=[device]), case.run(devices=[device]))
     assert error_on(device, together) < 1e-3
+
+
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_two_to_four_rows_give_the_bits_of_one_in_every_format(request, device, name):
+    """On tensor cores, with spare lanes, a short last block, and where the format allows a short unit."""
+    format = FORMATS[name]
+    rows = 4307 if request.node.get_closest_marker("gpu") else 67  # at least 16 for every processor
+    for width in (format.block_weights, 1280 + format.block_weights, 3584 + format.block_weights):
+
+        def project(m, width=width):
+            return m.p.project(m.input(width), m.matrix(format, rows, width))
+
+        case = Case(project, script=[(Rows(0, 1, True),)] * 9)
+        together = replace(case, script=[(Rows(0, count, True),) for count in (2, 3, 4)])
+        assert_array_equal(together.run(devices=[device]), case.run(devices=[device]), err_msg=str(width))
 
 
 @pytest.mark.parametrize("name", QUANTIZED)
