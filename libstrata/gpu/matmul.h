@@ -201,6 +201,8 @@ enum class Rounding {
 // Of `count` tokens from `first` on.
 Rounded round_to_halves(Step& step, const Product& product, int first, int count, Rounding rounding);
 Rounded round_to_bytes(Step& step, const Product& product, int first, int count);
+// As InputPairs, by panel of kBytePanelTokens, then by columns, and then by token.
+Rounded round_to_panels(Step& step, const Product& product, int first, int count);
 Rounded allocate_halves(Step& step, int first, int count, int columns);
 
 // ---- Kernels, and the most tokens of their blocks
@@ -215,7 +217,7 @@ void multiply_few(Step& step, Product product, const Rounded& dealt, const Sched
 constexpr int kBytePanelTokens = 128;
 void multiply_bytes(Step& step, Product product, const Rounded& bytes, const Schedule& schedule);
 size_t unpacked_bytes(Product product);
-void multiply_unpacked(Step& step, Product product, const Rounded& bytes);
+void multiply_unpacked(Step& step, Product product, const Rounded& panels);
 
 // For decode rows and dense matrices. A result is the sum of up to kMostParts parts, in warp_sum()'s order. A
 // part is a sum of part_size() neighbouring units, in rising order. That does not depend on the tokens.

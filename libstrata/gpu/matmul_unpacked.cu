@@ -11,7 +11,7 @@ namespace strata::gpu {
 
 namespace {
 
-constexpr int kBands = 4, kTokens = 128, kOwnTokens = 64;
+constexpr int kBands = 4, kTokens = kBytePanelTokens, kOwnTokens = 64;
 constexpr int kThreads = 32 * kBands * (kTokens / kOwnTokens);
 constexpr int kNeighbours = 8;  // so many panels run side by side, and read the same weights
 
@@ -68,35 +68,30 @@ STRATA_INLINE Dealt own_share(const BandGroup& group) {
   return dealt;
 }
 
+// Both start on a line of the cache. Gathering the tokens from rows would take a tenth longer in all.
+template <class T>
+STRATA_INLINE void copy_whole(T& to, const void* from) {
+  uint8_t* const own_to = reinterpret_cast<uint8_t*>(&to) + 16 * threadIdx.x;
+  const uint8_t* const own_from = static_cast<const uint8_t*>(from) + 16 * threadIdx.x;
+  STRATA_UNROLL for (unsigned at = 0; at < sizeof to; at += 16 * kThreads) {
+    if (at + 16 * kThreads <= sizeof to || at + 16 * threadIdx.x < sizeof to)
+      copy_to_shared(own_to + at, own_from + at);
+  }
+}
+
 // Block (panel, rows, further panels).
 __global__ void __launch_bounds__(kThreads, 2)
     matmul_unpacked(Product p, const BandGroup* unpacked, Rounded x, const Signals* signals) {
-  constexpr int kWeightQuads = sizeof(Stage::weights) / sizeof(Quad),
-                kPairQuads = sizeof(InputPair) / sizeof(Quad);
   Stage* const stages = reinterpret_cast<Stage*>(shared_memory());
   const int first = (blockIdx.z * gridDim.x + blockIdx.x) * kTokens, pairs = divide_up(p.columns, kPair);
   await_inputs();
   if (first >= x.count || signals->halted) return;
 
-  const Quad* const weights =
-      reinterpret_cast<const Quad*>(unpacked) + size_t(blockIdx.y) * pairs * kWeightQuads;
-  constexpr int kCopies = divide_up(kTokens * kPairQuads, kThreads);
-  uint32_t sources[kCopies];
-  STRATA_UNROLL for (int n = 0; n < kCopies; ++n) {
-    const int i = threadIdx.x + n * kThreads;
-    sources[n] = smaller(first + i / kPairQuads, x.count - 1) * (x.row_bytes / sizeof(Quad)) + i % kPairQuads;
-  }
+  const BandGroup* const weights = unpacked + size_t(blockIdx.y) * pairs * (2 * kBands);
+  const InputPair* const tokens = reinterpret_cast<const InputPair*>(x[first]);
   auto fetch = [&](unsigned pair) {
-    Stage& stage = stages[pair % 2];
-    STRATA_UNROLL for (int i = 0; i < kWeightQuads; i += kThreads)
-        copy_to_shared(reinterpret_cast<Quad*>(stage.weights) + i + threadIdx.x,
-                       weights + (pair * kWeightQuads + i + threadIdx.x));
-    STRATA_UNROLL for (int n = 0; n < kCopies; ++n) {
-      const int i = threadIdx.x + n * kThreads;
-      if (i < kTokens * kPairQuads)
-        copy_to_shared(reinterpret_cast<Quad*>(stage.tokens) + i,
-                       reinterpret_cast<const Quad*>(x.data) + (sources[n] + pair * kPairQuads));
-    }
+    copy_whole(stages[pair % 2].weights, weights + pair * (2 * kBands));
+    copy_whole(stages[pair % 2].tokens, tokens + pair * kTokens);
   };
   fetch(0);
 

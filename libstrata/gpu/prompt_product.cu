@@ -98,7 +98,7 @@ void multiply_alike(Step& step, const Product& p, int first, int count, Schedule
   const Gpu& gpu = step.gpu;
   if (widens_first(gpu, p, count))
     return multiply_halves(step, p, round_to_halves(step, p, first, count, Rounding::kPlain));
-  if (unpacks_first(gpu, p, count)) return multiply_unpacked(step, p, round_to_bytes(step, p, first, count));
+  if (unpacks_first(gpu, p, count)) return multiply_unpacked(step, p, round_to_panels(step, p, first, count));
   if (!p.routes) {
     schedule.side = side_for(gpu, p, count);
     schedule.visit_count = divide_up(count, schedule.side);

@@ -39,6 +39,15 @@ __global__ void quantize_inputs(Product p, Rounded x, int each, int end) {
              p.input(p.in[x.first + own / each * x.repeats], own % each * 8));
 }
 
+// Block (tokens of a panel, pair, panel). The last token fills its panel up.
+__global__ void quantize_panels(Product p, Rounded x) {
+  await_inputs();
+  const int eighth = blockIdx.x * blockDim.x + threadIdx.x, first = blockIdx.z * kBytePanelTokens;
+  const float* const token = p.in[x.first + smaller(first + eighth / 8, x.count - 1)];
+  InputPair* const pairs = reinterpret_cast<InputPair*>(x[first]) + blockIdx.y * kBytePanelTokens;
+  put_eighth(pairs, eighth, 8 * kBytePanelTokens, p.input(token, blockIdx.y * kPair + eighth % 8 * 8));
+}
+
 // Block (columns, token). The last of the `count` tokens stands in for a missing one.
 template <int kTokens>
 __global__ void quantize_batch(Product p, Rounded x, int count) {
@@ -77,6 +86,14 @@ Rounded round_to_bytes(Step& step, const Product& p, int first, int count) {
   const Rounded x = allocate_rows(step, p, first, count, pairs_of(p.columns) * sizeof(InputPair));
   const int each = pairs_of(p.columns) * kPair / 8, end = count / x.repeats * each;
   step.launch(quantize_inputs, divide_up(end, kThreads), kThreads, 0, p, x, each, end);
+  return x;
+}
+
+Rounded round_to_panels(Step& step, const Product& p, int first, int count) {
+  const int panels = divide_up(count, kBytePanelTokens), pairs = pairs_of(p.columns);
+  Rounded x = allocate_rows(step, p, first, panels * kBytePanelTokens, pairs * sizeof(InputPair));
+  x.count = count;
+  step.launch(quantize_panels, dim3(8 * kBytePanelTokens / kThreads, pairs, panels), kThreads, 0, p, x);
   return x;
 }
 

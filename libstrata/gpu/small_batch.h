@@ -32,7 +32,7 @@ inline int batch_bytes(int tokens, int columns) {
   return units_of(columns) * (tokens == 2 ? sizeof(BatchUnit<2>) : sizeof(BatchUnit<kMostInBatch>));
 }
 
-// Gives one row of BatchUnits.
+// The result has one row, of BatchUnits.
 Rounded round_to_batch(Step& step, const Product& product, int tokens);
 
 // Renumbers a block's threads. Where each 2^bits of the new numbers share their inputs, every fourth lane

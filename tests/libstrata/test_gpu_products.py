@@ -200,14 +200,17 @@ def test_a_decode_row_s_experts_come_near_the_cpu_s_bits(device, name, limit, wi
     assert errors.max() < case.error(on_cpu, case.expected())
 
 
-@pytest.mark.parametrize("name", ["Q4_1", "Q6_K"])
-def test_a_matrix_that_is_unpacked_beforehand_gives_the_same_bits(device, name):
+@pytest.mark.parametrize(("name", "width"), [("Q4_1", 160), ("Q6_K", 256)])
+def test_a_matrix_that_is_unpacked_beforehand_gives_the_same_bits(device, name, width):
+    """A decode row comes before the prompt's."""
+
     def project(m):
-        return m.p.project(m.input(256), m.matrix(FORMATS[name], 35, 256), m.matrix(FORMATS["Q8_0"], 6, 256))
+        weights = m.matrix(FORMATS[name], 35, width), m.matrix(FORMATS["Q8_0"], 6, width)
+        return m.p.project(m.input(width), *weights)
 
     device = replace(device, options="whole-sums")
-    whole = Case(project, script=[(Rows(0, 1030),)])
-    pieces = replace(whole, script=[(Rows(0, 515),)] * 2)
+    whole = Case(project, script=[(Rows(1, 1, True), Rows(0, 1030))])
+    pieces = replace(whole, script=[(Rows(1, 1, True), Rows(0, 515)), (Rows(0, 515),)])
     assert_array_equal(whole.run(devices=[device]), pieces.run(devices=[device]))
 
 
